@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+COVERAGE := COVERAGE_RCFILE=$(CURDIR)/coverage.ini COVERAGE_FILE=$(CURDIR)/.coverage $(BIN)/coverage
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+MC2_RULES := */parallel_all_gather_matmul.py,*/parallel_matmul_reduce_scatter.py
+
+.PHONY: verify test lint clean
+
+verify: $(VENV)/.installed
+	$(BIN)/hp-verify run
+
+test: $(VENV)/.installed-test
+	$(COVERAGE) erase
+	$(COVERAGE) run -m pytest -n 2
+	$(COVERAGE) combine --quiet
+	$(COVERAGE) report
+	$(COVERAGE) report --include='$(MC2_RULES)' --no-skip-covered --fail-under=100
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) .coverage .coverage.* build *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	touch $@ $(VENV)/.installed

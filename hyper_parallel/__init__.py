@@ -1,0 +1,59 @@
+"""Distributed tensors and operators. Names load on first use, so importing the package is free."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from hyper_parallel.core.dtensor.device_mesh import DeviceMesh, init_device_mesh
+    from hyper_parallel.core.dtensor.dtensor import DTensor, SkipDTensorDispatch, distribute_tensor
+    from hyper_parallel.core.dtensor.layout import Layout
+    from hyper_parallel.core.dtensor.placement_types import Partial, Placement, Replicate, Shard, StridedShard
+    from hyper_parallel.core.shard._op_dispatch import distributed_operator
+    from hyper_parallel.core.shard.errors import NoRuleError, RefusalError, RuleError
+    from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
+    from hyper_parallel.platform import get_platform
+
+__all__ = [
+    "DTensor",
+    "DeviceMesh",
+    "DistributedOp",
+    "Layout",
+    "NoRuleError",
+    "Partial",
+    "Placement",
+    "RefusalError",
+    "Replicate",
+    "RuleError",
+    "Shard",
+    "SkipDTensorDispatch",
+    "StridedShard",
+    "distribute_tensor",
+    "distributed_operator",
+    "get_platform",
+    "init_device_mesh",
+]
+
+_HOMES = {
+    "core.dtensor.device_mesh": ("DeviceMesh", "init_device_mesh"),
+    "core.dtensor.dtensor": ("DTensor", "SkipDTensorDispatch", "distribute_tensor"),
+    "core.dtensor.layout": ("Layout",),
+    "core.dtensor.placement_types": ("Partial", "Placement", "Replicate", "Shard", "StridedShard"),
+    "core.shard._op_dispatch": ("distributed_operator",),
+    "core.shard.errors": ("NoRuleError", "RefusalError", "RuleError"),
+    "core.shard.ops.parallel_ops": ("DistributedOp",),
+    "platform": ("get_platform",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

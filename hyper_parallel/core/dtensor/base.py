@@ -1,0 +1,146 @@
+"""What a distributed tensor is in any framework: a local tensor, a layout and a global shape.
+
+The dispatcher and the rules see only this class. Each framework subclasses it together with its own tensor.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
+from hyper_parallel.core.dtensor.layout import Layout
+from hyper_parallel.core.dtensor.placement_types import Placement
+from hyper_parallel.core.dtensor.sharding import Shape, Sharding, to_placements
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+SKIP_DISPATCH: ContextVar[bool] = ContextVar("skip_dispatch", default=False)
+
+
+@dataclass(frozen=True)
+class GradientHints:
+    """What a rule knows about its backward beyond the layouts. The defaults are right for every rule.
+
+    differentiable: False if no output depends on the inputs' values, as for ``detach``.
+    redundant_axes: axes on which every rank repeats the same computation once any gather is done, so that
+        a replicated input's gradient stays Replicate there if the outputs are.
+    whole_gradient: the local backward is right when each piece of a Partial max, min or prod output is
+        given the whole gradient. Otherwise that backward is refused.
+    """
+
+    differentiable: bool = True
+    redundant_axes: tuple[int, ...] = ()
+    whole_gradient: bool = False
+
+
+class DTensorBase:
+    _local: Any
+    _layout: Layout
+    _shape: Shape
+
+    #: Installed by the dispatcher: ``(operator, args, kwargs) -> result``.
+    _dispatch: ClassVar[Callable[[Any, Args, Kwargs], Any]]
+    #: Each framework's tensor class, and the distributed tensor that wraps it.
+    _wrappers: ClassVar[dict[type, type["DTensorBase"]]] = {}
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self._layout.mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return to_placements(self._layout.sharding, self._layout.mesh.mesh_shape)
+
+    @property
+    def local_shape(self) -> Shape:
+        return self._local.shape
+
+    @classmethod
+    @abstractmethod
+    def _wrap(cls, local: Any, layout: Layout, shape: Shape) -> "DTensorBase":
+        """Make one with no checks and no history. It takes ownership of ``layout``."""
+
+    @abstractmethod
+    def _placeholder(self, sharding: Sharding) -> "DTensorBase":
+        """A tensor like this one under another sharding, with no data."""
+
+    @staticmethod
+    @abstractmethod
+    def _needs_history(args: Args, kwargs: Kwargs) -> bool:
+        """Whether a call with these arguments must be recorded for backward."""
+
+    @staticmethod
+    @abstractmethod
+    def _record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], args: Args, kwargs: Kwargs) -> Any:
+        """Call ``run``, and give its outputs a history that leads to the inputs."""
+
+    @staticmethod
+    @abstractmethod
+    def _trace_shapes(operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[Shape | None] | None:
+        """The shapes that an operator returns for the whole tensors, or None if that takes their values."""
+
+
+def wrap_local(local: Any, layout: Layout) -> Any:
+    """An operator's local output as a distributed tensor. Values that are not tensors pass through."""
+    wrapper = DTensorBase._wrappers.get(type(local))
+    if wrapper is None:
+        wrapper = next((made for plain, made in DTensorBase._wrappers.items() if isinstance(local, plain)), None)
+        if wrapper is None or isinstance(local, DTensorBase):
+            return local
+    shape = layout.tensor_shape
+    if shape is None:
+        shape = assumed_shape(local.shape, layout)
+    return wrapper._wrap(local, layout.bare_copy(), shape)
+
+
+def assumed_shape(local_shape: Shape, layout: Layout) -> Shape:
+    """The global shape if shards are even. Some upstream rules give an empty output a layout of any rank."""
+    sharding = layout.sharding
+    if len(sharding.dims) != len(local_shape):
+        return tuple(local_shape)
+    return sharding.even_shape(local_shape, layout.mesh.mesh_shape)
+
+
+def find_dtensors(values: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[DTensorBase]:
+    """The distributed tensors among arguments, in order, looking into lists and tuples."""
+    found = []
+    for value in (*values, *kwargs.values()) if kwargs else values:
+        if isinstance(value, DTensorBase):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += find_dtensors(value)
+    return found
+
+
+def map_dtensors(convert: Callable[[Any], Any], value: Any, kind: type = DTensorBase) -> Any:
+    """``value`` with ``convert`` applied to each tensor in it, through lists, tuples and dictionaries."""
+    if isinstance(value, kind):
+        return convert(value)
+    if isinstance(value, (list, tuple)):
+        return rebuild(value, [map_dtensors(convert, item, kind) for item in value])
+    if type(value) is dict:
+        return {key: map_dtensors(convert, item, kind) for key, item in value.items()}
+    return value
+
+
+def rebuild(original: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:
+    """``items`` in the type of ``original``, so that fields such as ``.values`` and ``.indices`` survive."""
+    make = getattr(original, "_make", type(original))
+    return make(items)
+
+
+class SkipDTensorDispatch:
+    """Inside this context, operators run on the local tensors and return plain tensors."""
+
+    def __enter__(self) -> None:
+        self._token = SKIP_DISPATCH.set(True)
+
+    def __exit__(self, *exception: object) -> None:
+        SKIP_DISPATCH.reset(self._token)

@@ -1,0 +1,235 @@
+"""The distributed torch tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.core.dtensor import gradients, torch_protocol
+from hyper_parallel.core.dtensor.base import (
+    Args,
+    DTensorBase,
+    GradientHints,
+    Kwargs,
+    SkipDTensorDispatch,
+    assumed_shape,
+)
+from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
+from hyper_parallel.core.dtensor.layout import Layout
+from hyper_parallel.core.dtensor.placement_types import Placement, Shard
+from hyper_parallel.core.dtensor.sharding import Shape, Sharding
+from hyper_parallel.platform.rank_local import RankLocalDict
+
+__all__ = ["DTensor", "SkipDTensorDispatch", "distribute_tensor"]
+
+#: One placement for each mesh axis; or for each tensor dimension an axis name, a tuple of them, or "None".
+Placements = Sequence[Placement] | Sequence[str | tuple[str, ...]]
+
+_LAYOUT_CACHE = RankLocalDict("layouts")
+
+_make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+_any_requires_grad = torch._C._any_requires_grad
+
+
+def _build_layout(device_mesh: DeviceMesh, placements: Placements, tensor_dim: int) -> Layout:
+    """The layout of a tensor with ``tensor_dim`` dimensions. The caller may change it: nobody else holds it."""
+    if not isinstance(device_mesh, DeviceMesh):
+        raise TypeError(f"expected a DeviceMesh from init_device_mesh, not {type(device_mesh).__name__}")
+    if not isinstance(placements, list | tuple):
+        raise TypeError(f"placements must be a list with one entry for each mesh axis, not {placements!r}")
+    key = (device_mesh, tuple(placements), tensor_dim)
+    sharding = _LAYOUT_CACHE.get(key)
+    if sharding is None:
+        layout = Layout.from_device_mesh(device_mesh)
+        if all(isinstance(entry, str | tuple) for entry in placements):
+            if len(placements) != tensor_dim:
+                raise ValueError(f"{list(placements)} must have an entry for each of {tensor_dim} tensor dimensions")
+            layout = layout(*placements)
+        else:
+            layout.set_placements(placements)
+            layout.placement_to_tensor_map(tensor_dim)
+        sharding = _LAYOUT_CACHE[key] = layout.sharding
+    return Layout.from_sharding(device_mesh, sharding)
+
+
+class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as upstream's is
+    """A tensor spread over a mesh. Its shape, and the meaning of every operator on it, are the whole tensor's.
+
+    Operators never communicate unless they say so: ``redistribute``, ``reduce_partial``, ``full_tensor`` and
+    the fused operators do. Gradients are DTensors; ``gradients`` explains their layouts.
+    """
+
+    _local: Tensor
+    _epoch: float
+
+    def __new__(cls, local_tensor: Tensor, device_mesh: DeviceMesh, placements: Placements) -> "DTensor":
+        return cls.from_local(local_tensor, device_mesh, placements)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """``__new__`` has done the work."""
+
+    @staticmethod
+    def from_local(
+        local_tensor: Tensor,
+        device_mesh: DeviceMesh,
+        placements: Placements,
+        *,
+        run_check: bool = False,
+        shape: Sequence[int] | None = None,
+        stride: Sequence[int] | None = None,
+    ) -> "DTensor":
+        """Wrap this rank's part, sharing its memory. Without ``shape``, every rank's part must be this size.
+
+        ``run_check`` communicates to confirm that the ranks agree on the global shape. ``stride`` is
+        accepted as upstream accepts it, and has no effect.
+        """
+        _require_plain(local_tensor, "from_local")
+        layout = _build_layout(device_mesh, placements, local_tensor.ndim)
+        if run_check:
+            _check_agreement(shape or assumed_shape(local_tensor.shape, layout), device_mesh, local_tensor.device)
+        return DTensor.from_local_with_layout(local_tensor, layout, shape=shape)
+
+    @staticmethod
+    def from_local_with_layout(local: Tensor, layout: Layout, *, shape: Sequence[int] | None = None) -> "DTensor":
+        mesh, sharding = layout.mesh, layout.sharding
+        whole = layout.get_global_shape(local.shape) if shape is None else tuple(shape)
+        expected = sharding.local_shape(whole, mesh.mesh_shape, mesh.coordinate)
+        if len(whole) != local.ndim or expected != local.shape:
+            raise ValueError(
+                f"a tensor of shape {whole} with placements {list(layout.placements or ())} on mesh {mesh} "
+                f"gives rank {mesh.rank} a part of shape {expected}, not {tuple(local.shape)}"
+            )
+        return gradients.from_local(DTensor, local, layout.bare_copy(), whole)
+
+    def to_local(self, *, grad_placements: Placements | None = None) -> Tensor:
+        """This rank's part, sharing its memory.
+
+        A gradient that comes back is taken to be the same on all replicas. If ranks compute different
+        things from a replicated part, pass ``grad_placements`` with ``Partial()`` on that axis.
+        """
+        if not (_any_requires_grad(self) and torch.is_grad_enabled()):
+            return self._local
+        declared = None if grad_placements is None else _build_layout(self.device_mesh, grad_placements, self.ndim)
+        return gradients.to_local(self, None if declared is None else declared.sharding)
+
+    def redistribute(self, device_mesh: DeviceMesh | None = None, placements: Placements | None = None) -> "DTensor":
+        """The same tensor under other placements, on this mesh or another arrangement of its ranks."""
+        if placements is None:
+            raise TypeError("redistribute(device_mesh, placements) needs the placements")
+        layout = _build_layout(self.device_mesh if device_mesh is None else device_mesh, placements, self.ndim)
+        if layout.mesh != self.device_mesh and sorted(layout.rank_list) != sorted(self.device_mesh.rank_list):
+            raise ValueError(f"cannot redistribute from ranks {self.device_mesh.rank_list} to {layout.rank_list}")
+        return self._redistribute(layout.mesh, layout.sharding)
+
+    def reduce_partial(self) -> "DTensor":
+        """Carry out the pending reductions, and keep the shards."""
+        return self._redistribute(self.device_mesh, self._layout.sharding.reduced())
+
+    def full_tensor(self, *, grad_placements: Placements | None = None) -> Tensor:
+        """The whole tensor, on every rank. A loss computed from it counts once, however many ranks compute it."""
+        whole = self._redistribute(self.device_mesh, Sharding.replicated(self.ndim, self.device_mesh.ndim))
+        local = whole.to_local(grad_placements=grad_placements)
+        return local.clone() if whole is self or local.requires_grad else local
+
+    def _redistribute(self, mesh: DeviceMesh, sharding: Sharding) -> "DTensor":
+        if mesh == self.device_mesh and sharding == self._layout.sharding:
+            return self
+        return gradients.redistribute(self, mesh, sharding)
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(self._shape)
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self._shape)
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._local.dtype
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        placements = list(self.placements)
+        return f"DTensor(shape={self._shape}, placements={placements}, mesh={self.device_mesh}, local={self._local})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = {name: value for name, value in self.__dict__.items() if name not in ("_local", "_epoch")}
+        return _restore, (self._local.detach(), state, self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":
+        restore, (local, state, requires_grad) = self.__reduce_ex__(None)
+        return memo.setdefault(id(self), restore(local.clone(), state, requires_grad))
+
+    __torch_function__: Any = classmethod(torch_protocol.torch_function)
+    __torch_dispatch__: Any = classmethod(torch_protocol.torch_dispatch)
+
+    # What the dispatcher asks of a framework
+
+    @classmethod
+    def _wrap(cls, local: Tensor, layout: Layout, shape: Shape) -> "DTensor":
+        made = _make_wrapper(cls, shape, None, None, None, local.dtype, torch.strided, local.device)
+        made._local = local
+        made._layout = layout
+        made._shape = shape
+        made._epoch = gradients.Writes.epoch
+        return made
+
+    def _placeholder(self, sharding: Sharding) -> "DTensor":
+        mesh = self.device_mesh
+        local_shape = sharding.local_shape(self._shape, mesh.mesh_shape, mesh.coordinate)
+        local = torch.empty(local_shape, dtype=self.dtype, device="meta")
+        return self._wrap(local, Layout.from_sharding(mesh, sharding), self._shape)
+
+    @staticmethod
+    def _needs_history(args: Args, kwargs: Kwargs) -> bool:
+        return _any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
+
+    @staticmethod
+    def _record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], args: Args, kwargs: Kwargs) -> Any:
+        return gradients.record(name, run, args, kwargs)
+
+    _trace_shapes = staticmethod(torch_protocol.trace_shapes)
+
+
+DTensorBase._wrappers[Tensor] = DTensor
+
+
+def distribute_tensor(tensor: Tensor, device_mesh: DeviceMesh, placements: Placements) -> DTensor:
+    """Copy this rank's part of a tensor that every rank holds. Nothing is communicated.
+
+    The result always stands for ``tensor``: under ``Partial()``, the first rank holds it and the others
+    zeros. A leaf gives a new leaf, with the same ``requires_grad``.
+    """
+    _require_plain(tensor, "distribute_tensor")
+    target = _build_layout(device_mesh, placements, tensor.ndim).sharding
+    source = tensor.detach() if tensor.is_leaf else tensor
+    if tensor.device.type not in (device_mesh.device_type, "meta") and hasattr(torch, device_mesh.device_type):
+        source = source.to(device_mesh.device_type)
+    everywhere = Layout.from_sharding(device_mesh, Sharding.replicated(tensor.ndim, device_mesh.ndim))
+    result = gradients.redistribute(DTensor.from_local_with_layout(source, everywhere), device_mesh, target)
+    if tensor.is_leaf:
+        result.requires_grad_(tensor.requires_grad)
+    return result
+
+
+def _restore(local: Tensor, state: dict[str, Any], requires_grad: bool) -> DTensor:
+    restored = DTensor._wrap(local, state["_layout"].bare_copy(), state["_shape"])
+    restored.__dict__.update(state, _layout=restored._layout)
+    restored.requires_grad_(requires_grad)
+    return restored
+
+
+def _require_plain(tensor: Tensor, caller: str) -> None:
+    if isinstance(tensor, DTensor):
+        raise TypeError(f"{caller} takes a plain tensor; to change a DTensor's placements, call redistribute")
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{caller} takes a torch.Tensor, not {type(tensor).__name__}")
+
+
+def _check_agreement(shape: Sequence[int], mesh: DeviceMesh, device: torch.device) -> None:
+    mine = torch.tensor([list(shape)], dtype=torch.int64, device=device)
+    stacked = DTensor.from_local(mine, mesh, [Shard(0)] * mesh.ndim)
+    shapes = {tuple(row) for row in stacked.full_tensor().tolist()}
+    if len(shapes) > 1:
+        raise ValueError(f"the ranks disagree on the global shape, {sorted(shapes)}; for uneven shards pass shape=")

@@ -1,0 +1,180 @@
+"""How torch's calls reach a DTensor.
+
+A program's calls arrive at ``__torch_function__`` and go to the dispatcher, except those that concern the
+tensor object and not its values. The autograd engine's few bookkeeping calls arrive at ``__torch_dispatch__``.
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from hyper_parallel.core.dtensor import gradients
+from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, Kwargs, map_dtensors
+from hyper_parallel.core.dtensor.layout import Layout
+from hyper_parallel.core.dtensor.sharding import Shape
+
+aten = torch.ops.aten
+_Handler = Callable[[Any, Args, Kwargs], Any]
+
+
+def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    return _HANDLERS.get(func.__name__, DTensorBase._dispatch)(func, args, kwargs or {})
+
+
+def _on_wrapper(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The wrapper has the global shape and the autograd state, so torch's own answer is right."""
+    with DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+def _on_local(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return func(args[0]._local, *args[1:], **kwargs)
+
+
+def _read_values(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensor, mesh = args[0], args[0].device_mesh
+    split = [size > 1 and not placement.is_replicate() for size, placement in zip(mesh.mesh_shape, tensor.placements)]
+    if any(split) and not SKIP_DISPATCH.get():
+        raise ValueError(
+            f"{func.__name__} needs the whole tensor, but it has shape {tensor._shape} and placements "
+            f"{list(tensor.placements)} on mesh {mesh}; call full_tensor() first, or "
+            f"redistribute(mesh, [{', '.join(['Replicate()'] * mesh.ndim)}])"
+        )
+    return _on_local(func, args, kwargs)
+
+
+def _format(func: Any, args: Args, kwargs: Kwargs) -> str:
+    return _read_values(func, args, kwargs) if args[1] else repr(args[0])
+
+
+def _detach(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return gradients.detach(args[0])
+
+
+def _get_property(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    name, tensor = getattr(func.__self__, "__name__", None), args[0]
+    if name == "T":
+        return tensor.permute(tuple(reversed(range(tensor.ndim))))
+    if name == "mT":
+        return tensor.transpose(-2, -1)
+    if name == "data":
+        return gradients.detach(tensor)
+    return _on_wrapper(func, args, kwargs)
+
+
+def _set_property(func: Any, args: Args, kwargs: Kwargs) -> None:
+    tensor, value = args
+    if getattr(func.__self__, "__name__", None) != "data":
+        return _on_wrapper(func, args, kwargs)
+    if not isinstance(value, DTensorBase):
+        raise TypeError("the .data of a DTensor must be a DTensor")
+    _on_wrapper(func, args, kwargs)
+    return _become(tensor, gradients.detach(value))
+
+
+def _become(tensor: Any, other: Any) -> None:
+    tensor._local, tensor._layout, tensor._shape = other._local, other._layout, other._shape
+
+
+def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Run the engine with ``__torch_function__`` still on, for the hooks and custom functions that it calls."""
+    if func is Tensor.backward:
+        kwargs = dict(kwargs)
+        return torch.autograd.backward(args[0], kwargs.pop("gradient", None), **kwargs)
+    if func is torch.autograd.backward or func is torch.autograd.grad:
+        return _run_engine(func, args, kwargs)
+    return DTensorBase._dispatch(func, args, kwargs)
+
+
+def _run_engine(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A scalar's implicit gradient is a replicated one, so that the loss counts once."""
+    seeds_name = "grad_outputs" if func is torch.autograd.grad else "grad_tensors"
+    if kwargs.get(seeds_name) is None:
+        roots = [args[0]] if isinstance(args[0], Tensor) else args[0]
+        seeds = [
+            _constant(root, 1) if isinstance(root, DTensorBase) and prod(root._shape) == 1 else None for root in roots
+        ]
+        kwargs = {**kwargs, seeds_name: seeds}
+    return redispatch_function(func, (), args, kwargs)
+
+
+def _constant(like: Any, value: int) -> Any:
+    sharding = like._layout.sharding.reduced()
+    return like._wrap(
+        torch.full_like(like._local, value), Layout.from_sharding(like.device_mesh, sharding), like._shape
+    )
+
+
+def _named(handler: _Handler, names: str) -> dict[str, _Handler]:
+    return dict.fromkeys(names.split(), handler)
+
+
+_HANDLERS: dict[str, _Handler] = {
+    **_named(
+        _on_wrapper,
+        "size dim ndimension numel nelement element_size is_floating_point is_complex is_signed get_device stride "
+        "storage_offset is_inference is_conj is_neg is_same_size result_type __len__ __hash__ __dir__ _is_view "
+        "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook detach_ "
+        "_has_compatible_shallow_copy_type __delete__",
+    ),
+    **_named(_on_local, "is_contiguous data_ptr untyped_storage is_pinned is_shared"),
+    **_named(_read_values, "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __complex__"),
+    **_named(_backward, "backward grad"),
+    "__format__": _format,
+    "__get__": _get_property,
+    "__set__": _set_property,
+    "detach": _detach,
+}
+
+
+def torch_dispatch(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    first, kwargs = args[0], kwargs or {}
+    if func in (aten.add.Tensor, aten.add_.Tensor) and not kwargs and isinstance(args[1], Tensor):
+        if isinstance(first, DTensorBase):
+            total = gradients.accumulate(first, args[1])
+        else:
+            total = gradients.accumulate(args[1], first)
+        if func is aten.add.Tensor or not isinstance(first, DTensorBase):
+            return total
+        _become(first, total)
+        return first
+    if func in (aten.detach.default, aten.alias.default, aten.clone.default, aten._to_copy.default):
+        return first._wrap(func(first._local, **kwargs), first._layout.bare_copy(), first._shape)
+    if func is aten.view.default and tuple(args[1]) == first._shape:
+        return gradients.detach(first)
+    if func is aten.ones_like.default:
+        return _constant(first, 1)
+    if func is aten.new_empty_strided.default and tuple(args[1]) == first._shape:
+        return _constant(first, 0)
+    if func is aten.copy_.default and isinstance(args[1], DTensorBase):
+        source = args[1]
+        _become(
+            first, source._wrap(source._local.to(first.dtype, copy=True), source._layout.bare_copy(), source._shape)
+        )
+        return first
+    raise NotImplementedError(f"{func} reached a DTensor below __torch_function__, where no layout rule applies")
+
+
+class _NoCollectives(TorchFunctionMode):
+    """A collective's result on whole tensors says nothing about its global shape."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            raise RuntimeError("the operator communicates")
+        return func(*args, **(kwargs or {}))
+
+
+def trace_shapes(operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> list[Shape | None] | None:
+    meta = map_dtensors(lambda like: torch.empty(like.shape, dtype=like.dtype, device="meta"), (args, kwargs), Tensor)
+    try:
+        with _NoCollectives():
+            result = operator(*meta[0], **meta[1])
+    except Exception:  # whatever the cause, the shapes cannot be had this way; the real call reports real errors
+        return None
+    outputs = result if isinstance(result, list | tuple) else [result]
+    return [tuple(output.shape) if isinstance(output, Tensor) else None for output in outputs]

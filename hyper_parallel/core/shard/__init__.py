@@ -1,0 +1,1 @@
+"""Layout rules and the dispatcher that applies them."""

@@ -1,0 +1,194 @@
+"""Runs an operator on distributed tensors: rule, cache, local kernel, wrapping. It never communicates."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any
+
+from hyper_parallel.core.dtensor.base import (
+    SKIP_DISPATCH,
+    Args,
+    DTensorBase,
+    GradientHints,
+    Kwargs,
+    assumed_shape,
+    find_dtensors,
+    map_dtensors,
+)
+from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
+from hyper_parallel.core.shard import advice
+from hyper_parallel.core.shard.cache import LayoutCacheManager, Uncacheable, freeze, remember
+from hyper_parallel.core.shard.errors import NoRuleError, RefusalError
+from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
+from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS, SHAPE_FUNCTIONS
+from hyper_parallel.core.shard.plan import Layouts, Plan, decide, prepare, with_shapes
+
+Operator = Callable[..., Any]
+
+
+@dataclass
+class Overrides:
+    """A private view of dispatch, for whoever examines rules. It holds in one thread, and changes no registry."""
+
+    rules: Mapping[str, DistributedOp] = field(default_factory=dict)
+    advise: bool = True  # searching for a valid redistribute costs far more than the refusal
+    on_plan: Callable[[str, Layouts], None] | None = None  # called before the kernel; may raise to stop there
+
+
+_OVERRIDES: ContextVar[Overrides] = ContextVar("dispatch_overrides", default=Overrides())  # noqa: B039
+
+
+@contextmanager
+def overriding(overrides: Overrides) -> Iterator[None]:
+    token = _OVERRIDES.set(overrides)
+    try:
+        yield
+    finally:
+        _OVERRIDES.reset(token)
+
+
+class OpDispatcher:
+    def dispatch(self, op_call: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Call ``op_call``, whose ``__name__`` selects the rule, on arguments that include a distributed tensor."""
+        if SKIP_DISPATCH.get():
+            args, kwargs = map_dtensors(lambda tensor: tensor.to_local(), (args, kwargs))
+            return op_call(*args, **kwargs)
+        name = op_call.__name__
+        overrides = _OVERRIDES.get()
+        rule = overrides.rules.get(name) or _DISTRIBUTED_OPS.get(name)
+        operands = find_dtensors(args, kwargs)
+        if not operands:
+            raise NoRuleError(f"{name} got a DTensor inside a container other than a list or a tuple")
+        if rule is None:
+            raise NoRuleError(
+                f"{name} has no layout rule, and got {advice.describe((), args, kwargs)}. "
+                + advice.without_rule(args, kwargs)
+            )
+        first = operands[0]
+        mesh = first._layout.mesh
+        for other in operands:
+            if other._layout.mesh is not mesh and other._layout.mesh != mesh:
+                raise RefusalError(
+                    f"{name} refuses {advice.describe(rule.operand_names, args, kwargs)}: the meshes differ. "
+                    "redistribute moves a tensor to another mesh of the same ranks."
+                )
+        if first._needs_history(args, kwargs):
+            return first._record(name, partial(_run, rule, op_call, mesh, overrides), args, kwargs)
+        return _run(rule, op_call, mesh, overrides, args, kwargs)[0]
+
+
+def _run(
+    rule: DistributedOp, operator: Operator, mesh: DeviceMesh, overrides: Overrides, args: Args, kwargs: Kwargs
+) -> tuple[Any, GradientHints]:
+    try:
+        local_args, local_kwargs, values = prepare(rule, args, kwargs)
+        plan = _plan(rule, operator, values, mesh)
+        layouts = plan.layouts if plan.states_shapes else _shaped(plan, operator, args, kwargs)
+    except (ValueError, NotImplementedError) as error:
+        raise _refusal(rule, operator, mesh, overrides.advise, args, kwargs, error) from error
+    if overrides.on_plan is not None:
+        overrides.on_plan(operator.__name__, layouts)
+
+    local_result = (plan.kernel or operator)(*local_args, **local_kwargs)
+    if type(rule).wrap_output is DistributedOp.wrap_output:
+        result = rule.wrap_output(local_result, layouts)
+    else:
+        result = _wrap_with_shapes(rule, local_result, layouts)
+    if operator.__name__[-1] == "_" and _wrote_in_place(operator.__name__, args, result):
+        args[0]._layout = result._layout
+        return args[0], plan.hints
+    return result, plan.hints
+
+
+def _plan(rule: DistributedOp, operator: Operator, values: Any, mesh: DeviceMesh) -> Plan:
+    try:
+        key = (rule, operator, freeze(values))
+        plan = mesh.dispatch_cache.get(key)
+    except (Uncacheable, TypeError):
+        return decide(rule, operator, values, mesh)
+    if plan is None:
+        plan = decide(rule, operator, values, mesh)
+        LayoutCacheManager.get_instance().store(mesh, key, plan)
+    return plan
+
+
+def _shaped(plan: Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Layouts:
+    key = layouts = None
+    with suppress(Uncacheable, TypeError):
+        signature = freeze((*args, kwargs), tensors_by_shape=True)
+        layouts, key = plan.shaped.get(signature), signature
+    if layouts is None:
+        layouts = with_shapes(plan, operator, SHAPE_FUNCTIONS.get(operator.__name__), args, kwargs)
+        if key is not None:
+            remember(plan.shaped, key, layouts)
+    return layouts
+
+
+def _wrap_with_shapes(rule: DistributedOp, local_result: Any, layouts: Layouts) -> Any:
+    """A ``wrap_output`` written for upstream calls ``from_local`` without a shape, and so assumes even shards."""
+    known = iter([copy.copy(layout) for layout in layouts if layout is not None])
+
+    def restore(output: DTensorBase) -> DTensorBase:
+        layout = next(known, None)
+        if layout is None or layout.tensor_shape in (None, output._shape) or layout != output._layout:
+            return output
+        if output._shape != assumed_shape(output._local.shape, layout):
+            return output
+        return output._wrap(output._local, output._layout, layout.tensor_shape or ())
+
+    return map_dtensors(restore, rule.wrap_output(local_result, layouts))
+
+
+def _wrote_in_place(name: str, args: Args, result: Any) -> bool:
+    """``add_`` and ``__iand__`` return their first argument; ``__pos__`` may too, but writes nothing."""
+    if (name.endswith("__") and not name.startswith("__i")) or not isinstance(result, DTensorBase):
+        return False
+    return bool(args) and isinstance(args[0], DTensorBase) and result._local is args[0]._local
+
+
+def _refusal(
+    rule: DistributedOp, operator: Operator, mesh: DeviceMesh, advise: bool, args: Args, kwargs: Kwargs, why: Exception
+) -> RefusalError:
+    def accepts(trial_args: Args, trial_kwargs: Kwargs) -> bool:
+        try:
+            plan = decide(rule, operator, prepare(rule, trial_args, trial_kwargs)[2], mesh)
+            if not plan.states_shapes:
+                with_shapes(plan, operator, SHAPE_FUNCTIONS.get(operator.__name__), trial_args, trial_kwargs)
+        except Exception:  # a trial layout that crashes the rule is no advice either
+            return False
+        return True
+
+    if not advise:
+        return RefusalError(why)
+    reason = " ".join(str(why).split()).rstrip(".")
+    return RefusalError(
+        f"{operator.__name__} refuses {advice.describe(rule.operand_names, args, kwargs)}: {reason}. "
+        f"{advice.redistribution(accepts, rule.operand_names, args, kwargs)}."
+    )
+
+
+def distributed_operator(name: str) -> Callable[[Operator], Operator]:
+    """Make a function of plain tensors an operator: given DTensors, it goes through the rule registered as ``name``."""
+
+    def decorate(function: Operator) -> Operator:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        kernel.__name__ = name
+
+        @wraps(function)
+        def operator(*args: Any, **kwargs: Any) -> Any:
+            if find_dtensors(args, kwargs):
+                return _OP_DISPATCHER.dispatch(kernel, args, kwargs)
+            return function(*args, **kwargs)
+
+        return operator
+
+    return decorate
+
+
+_OP_DISPATCHER = OpDispatcher()
+DTensorBase._dispatch = _OP_DISPATCHER.dispatch
