@@ -1,0 +1,31 @@
+"""The verifier's two errors. Whatever is wrong with the code under test is a finding instead."""
+
+import traceback
+from pathlib import Path
+
+
+class UsageError(Exception):
+    """Bad usage, bad input or an unusable environment. The message names the cause; commands exit with 2."""
+
+
+class RankFailure(Exception):
+    """A rank raised or died (``kind`` is "crash"), or did not finish (``kind`` is "hang")."""
+
+    def __init__(self, kind: str, summary: str, detail: str = "", step: int | None = None) -> None:
+        super().__init__(kind, summary, detail, step)
+        self.kind, self.summary, self.detail, self.step = kind, summary, detail, step
+
+    def __str__(self) -> str:
+        return f"{self.summary}\n{self.detail}".rstrip()
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")
+
+
+def failed_to_load(path: Path, error: BaseException) -> UsageError:
+    """Name the line of a user's file at which running it failed."""
+    if isinstance(error, SyntaxError):
+        return UsageError(f"{error.filename or path}, line {error.lineno}: syntax error: {error.msg}")
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    return UsageError(f"{path}{f', line {lines[-1]}' if lines else ''}: cannot be loaded: {one_line(error)}")

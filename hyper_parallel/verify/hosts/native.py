@@ -1,0 +1,135 @@
+"""This project's own operator layer, as a host."""
+
+import dis
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_parallel import mc2
+from hyper_parallel.core.dtensor import gradients
+from hyper_parallel.core.dtensor import layout as layouts
+from hyper_parallel.core.dtensor.device_mesh import init_device_mesh
+from hyper_parallel.core.dtensor.dtensor import DTensor, SkipDTensorDispatch
+from hyper_parallel.core.shard._op_dispatch import Overrides, distributed_operator, overriding
+from hyper_parallel.core.shard.errors import RefusalError, RuleError
+from hyper_parallel.mc2 import portable
+
+from ..geometry import Layout, Mesh, Shape
+from ..specs import OpSpec
+from .host import Held, Rank
+
+KERNEL_BACKEND = portable.BACKEND
+
+_FUSED: dict[str, Callable[..., Any]] = {
+    "AllGatherMatmul": mc2.all_gather_matmul,
+    "MatmulReduceScatter": mc2.matmul_reduce_scatter,
+}
+
+
+def built_in_kernel(name: str) -> Callable[..., Any]:
+    """A fused operator on plain tensors, as ``kernel(x1, x2, group=...)``."""
+    return _FUSED[name]
+
+
+class NativeHost:
+    @contextmanager
+    def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> Iterator[Rank]:
+        rank = _NativeRank(mesh, spec)
+        rules = {} if rule is None else {spec.name: rule}
+        with overriding(Overrides(rules, advise=False, on_plan=rank.on_plan)):
+            yield rank
+
+
+class _Answered(BaseException):
+    """Ends a probe. Not an Exception, so that no handler in the operator under test can swallow it."""
+
+
+class _NativeRank:
+    def __init__(self, mesh: Mesh, spec: OpSpec) -> None:
+        # Most rules never communicate, and then a thousand ranks need not each make sixty groups.
+        self._mesh = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names, init_backend=False)
+        self._name = spec.name
+        self._operator = spec.call or _FUSED.get(spec.name) or distributed_operator(spec.name)(spec.golden)
+        self._probing = False
+        self.planned = False
+
+    def on_plan(self, name: str, answer: Sequence[Any]) -> None:
+        if name == self._name:
+            self.planned = True
+            if self._probing:
+                raise _Answered([layout and (layout.tensor_map, *layout.partial) for layout in answer])
+
+    def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Any:
+        theirs = layouts.Layout.from_device_mesh(self._mesh)
+        theirs.set_tensor_map(_tensor_map(layout))
+        theirs.partial[:] = layout.partial
+        return DTensor._wrap(local, theirs, shape)
+
+    def observe(self, tensor: Any) -> Held:
+        if not isinstance(tensor, DTensor):
+            plain = torch.as_tensor(tensor)
+            return Held(plain, None, tuple(plain.shape))
+        # Only tensor_map and partial are trusted: upstream's other fields can be stale.
+        claim = _read_layout(tensor.layout.tensor_map, tuple(tensor.layout.partial))
+        return Held(tensor._local, claim, tuple(tensor._shape))
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.planned = False
+        return self._operator(*args, **kwargs)
+
+    def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        self._probing = True
+        try:
+            self.call(args, kwargs)
+        except _Answered as answer:
+            return tuple(answer.args[0])
+        finally:
+            self._probing = False
+        return None
+
+    def call_without_rule(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with SkipDTensorDispatch():
+            return self._operator(*args, **kwargs)
+
+    def writable(self, leaf: Any) -> Any:
+        return gradients.redistribute(leaf, leaf.device_mesh, leaf.layout.sharding)
+
+    def gradients(self, outputs: Sequence[Any], seeds: Sequence[Any], leaves: Sequence[Any]) -> Sequence[Any]:
+        # What torch.autograd.grad calls, less the half second that it takes to import sympy on first use.
+        return torch.autograd.graph._engine_run_backward(
+            tuple(outputs), tuple(seeds), True, False, tuple(leaves), True, accumulate_grad=False
+        )
+
+    def classify(self, error: BaseException) -> str:
+        if isinstance(error, RuleError):
+            return "impossible"
+        if isinstance(error, gradients.GradientRefusal):
+            return "refused"
+        return "refused" if isinstance(error, RefusalError) and _is_deliberate(error.__cause__) else "crashed"
+
+    def clear_cache(self) -> None:
+        self._mesh.dispatch_cache.clear()
+
+
+def _is_deliberate(error: BaseException | None) -> bool:
+    """A refusal comes from a ``raise``. A failed unpacking or ``list.index`` gives a ValueError too, by accident."""
+    trace = error.__traceback__ if error else None
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    return trace is not None and trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
+@lru_cache(maxsize=1 << 14)
+def _tensor_map(layout: Layout) -> tuple[Any, ...]:
+    entries = [[len(layout.partial) - 1 - axis for axis in axes] or [-1] for axes in layout.dims]
+    return tuple(entry[0] if len(entry) == 1 else tuple(entry) for entry in entries)
+
+
+@lru_cache(maxsize=1 << 14)
+def _read_layout(tensor_map: tuple[Any, ...], partial: tuple[str | None, ...]) -> Layout:
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in tensor_map]
+    return Layout(tuple(tuple(len(partial) - 1 - n for n in entry if n != -1) for entry in entries), partial)

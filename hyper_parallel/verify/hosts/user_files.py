@@ -1,0 +1,125 @@
+"""Runs a user's rule or kernel file. It is their own code, with their rights; it leaves the registry as it was."""
+
+import copy
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from hyper_parallel.core.shard import ops
+from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
+from hyper_parallel.core.shard.ops.parallel_ops_register import scratch_registry
+
+from ..errors import UsageError, failed_to_load
+from .host import Rule
+
+MAX_FILE_BYTES = 4 << 20
+
+_serial = count()
+
+
+@dataclass
+class RuleClass:
+    """A rule class that the file itself defines, and a name that the file registered it under."""
+
+    cls: type
+    registered_as: str | None
+
+
+class UserFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._code = _compiled(path)
+        self.namespace, self._registered = self._execute()
+
+    def rule_classes(self) -> list[RuleClass]:
+        """Imported classes are not the file's, and one that is only a base for others is a helper."""
+        module = self.namespace["__name__"]
+        found = [RuleClass(type(rule), name) for name, rule in self._registered if type(rule).__module__ == module]
+        defined = [
+            value
+            for value in self.namespace.values()
+            if isinstance(value, type) and issubclass(value, DistributedOp) and value.__module__ == module
+        ]
+        used = {base for cls in (*defined, *(rule.cls for rule in found)) for base in cls.__mro__[1:]}
+        used.update(rule.cls for rule in found)
+        every = found + [RuleClass(cls, None) for cls in defined if cls not in used]
+        return list({(rule.cls, rule.registered_as): rule for rule in every}.values())
+
+    def rule(self, chosen: RuleClass, operator: str) -> Rule:
+        first = self._instance(chosen, operator, self.namespace, self._registered)
+
+        def make() -> Any:
+            """Run the file again, so that ranks share no module state and no class state."""
+            try:
+                with redirect_stdout(io.StringIO()):
+                    return self._instance(chosen, operator, *self._execute())
+            except UsageError:  # it can run only once in a process, as when it defines a torch.library operator
+                return copy.copy(first)
+
+        return Rule(f"{self.path}:{chosen.cls.__name__}", make, self.path)
+
+    def _instance(
+        self, chosen: RuleClass, operator: str, namespace: dict[str, Any], registered: list[tuple[str, Any]]
+    ) -> Any:
+        for name, rule in reversed(registered):
+            if (name, type(rule).__qualname__) == (chosen.registered_as, chosen.cls.__qualname__):
+                return rule
+        cls = namespace.get(chosen.cls.__name__, chosen.cls)
+        takes_name = cls.__init__.__code__.co_argcount > 1 or cls.__init__.__code__.co_flags & 0x04  # or *args
+        with self._running():
+            return cls(operator) if takes_name else cls()
+
+    def _execute(self) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+        # Upstream's rules say "from .parallel_ops import ...", so the file runs as a module of that package.
+        module = ModuleType(f"{ops.__name__}._user_file_{next(_serial)}")
+        module.__package__, module.__file__ = ops.__name__, str(self.path)
+        sys.modules[module.__name__] = module
+        try:
+            with self._running() as registered:
+                exec(self._code, module.__dict__)
+        finally:
+            del sys.modules[module.__name__]
+        return module.__dict__, registered
+
+    @contextmanager
+    def _running(self) -> Iterator[list[tuple[str, Any]]]:
+        folder = str(self.path.resolve().parent)
+        if folder not in sys.path:
+            sys.path.append(folder)  # for its neighbours, which a function may import much later
+        ops.__path__.append(folder)
+        known = set(vars(ops))
+        try:
+            with scratch_registry() as registered:
+                yield registered
+        except UsageError as error:
+            raise UsageError(f"{self.path}: {error}") from error
+        except (Exception, SystemExit) as error:
+            raise failed_to_load(self.path, error) from error
+        finally:
+            ops.__path__.remove(folder)
+            for neighbour in set(vars(ops)) - known:
+                delattr(ops, neighbour)
+                sys.modules.pop(f"{ops.__name__}.{neighbour}", None)
+
+
+def _compiled(path: Path) -> CodeType:
+    try:
+        if not path.is_file():
+            raise UsageError(f"{path} is not a file" if path.exists() else f"{path}: no such file")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB, the limit for a rule or kernel file")
+        source = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}") from error
+    try:
+        # Python reads a UTF-8 mark and a coding line itself. PowerShell's redirection writes UTF-16.
+        text = source.decode("utf-16") if source[:2] in (b"\xff\xfe", b"\xfe\xff") else source
+        return compile(text, str(path), "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        raise failed_to_load(path, error) from error

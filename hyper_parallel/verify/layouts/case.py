@@ -1,0 +1,169 @@
+"""One call to replay: its sizes, its name on a command line, and what makes one smaller than another."""
+
+from functools import lru_cache
+from math import lcm, prod
+from typing import NamedTuple
+
+from ..errors import UsageError
+from ..geometry import Layout, Mesh, Shape
+from ..specs import OpSpec, Sample, TensorArg
+
+#: How a sharded dimension is sized: equal shards; shards of one; a short last shard; an empty last shard.
+SIZINGS = ("even", "unit", "uneven", "empty")
+
+#: Elements of one case, over all ranks. Only large meshes come near it.
+MAX_ELEMENTS = 1 << 23
+
+
+class Combination(NamedTuple):
+    sample: int
+    group: int | None  # the mesh axis, for an operator that takes a group
+    layouts: tuple[Layout | None, ...]  # None is a plain tensor
+
+
+class Case(NamedTuple):
+    mesh: Mesh
+    combination: Combination
+    sizing: str = "even"
+
+    def sizes(self, spec: OpSpec) -> Shape:
+        """A size for each of the sample's dimension names."""
+        index, group, layouts = self.combination
+        sample = spec.samples[index]
+        splits = dict.fromkeys(sample.symbols, 1)
+        for arg, layout in zip(sample.tensors, layouts):
+            for dim, axes in zip(arg.dims, layout.dims if layout else ()):
+                if isinstance(dim, str):
+                    if group is not None and spec.fusion and dim == spec.fusion.rows and group not in axes:
+                        axes = (*axes, group)
+                    splits[dim] = lcm(splits[dim], self.mesh.ranks_along(axes))
+        always_even = spec.fusion and spec.fusion.rows
+        sizings = tuple("even" if dim == always_even and self.sizing != "unit" else self.sizing for dim in splits)
+        return _sizes(tuple(splits.values()), sizings)
+
+    def shapes(self, spec: OpSpec) -> list[Shape]:
+        return spec.samples[self.combination.sample].shapes(self.sizes(spec))
+
+    def is_uneven(self, spec: OpSpec) -> bool:
+        return any(
+            size % self.mesh.ranks_along(axes)
+            for shape, layout in zip(self.shapes(spec), self.combination.layouts)
+            for size, axes in zip(shape, layout.dims if layout else ())
+        )
+
+    def has_partial_input(self) -> bool:
+        return any(layout and any(layout.partial) for layout in self.combination.layouts)
+
+    def is_too_large(self, sizes: Shape, shapes: list[Shape]) -> bool:
+        """No output is larger than the product of all sizes, but that bound is only near on a large mesh."""
+        largest = max(map(prod, shapes)) if self.mesh.size < 64 else max(prod(sizes), *map(prod, shapes))
+        return largest * self.mesh.size > MAX_ELEMENTS * (1 if self.mesh.size < 64 else 8)
+
+    def complexity(self) -> tuple[int, ...]:
+        """The one definition of "smaller". In order: fewer mesh axes, fewer ranks, fewer placements other than
+        Replicate, fewer plain tensors, a plainer sizing, an earlier sample, plainer reductions, and joint
+        shardings in mesh order."""
+        layouts = [layout for layout in self.combination.layouts if layout]
+        return (
+            self.mesh.ndim,
+            self.mesh.size,
+            sum(layout.role(axis) is not None for layout in layouts for axis in range(self.mesh.ndim)),
+            len(self.combination.layouts) - len(layouts),
+            SIZINGS.index(self.sizing),
+            self.combination.sample,
+            sum(kind not in (None, "sum") for layout in layouts for kind in layout.partial),
+            sum(list(axes) != sorted(axes) for layout in layouts for axes in layout.dims),
+        )
+
+    def described(self, spec: OpSpec) -> str:
+        index, group, layouts = self.combination
+        sample = spec.samples[index]
+        parts = [
+            f"{spec.operand_name(position)} {shape} {layout.described(self.mesh) if layout else 'as a plain tensor'}"
+            for position, (shape, layout) in enumerate(zip(self.shapes(spec), layouts))
+        ]
+        if group is not None:
+            parts.append(f"group {self.mesh.names[group]!r}")
+        args, kwargs = sample.bind([_Name(spec.operand_name(n)) for n in range(len(layouts))], _Name("group"))
+        if kwargs or not all(isinstance(arg, _Name) for arg in args):
+            written = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+            parts.append(f"called as {spec.name}({', '.join(written)})")
+        return "; ".join([f"mesh {self.mesh.described()}", *parts])
+
+    def encoded(self) -> str:
+        """``MESH/SAMPLE/SIZING/GROUP/LAYOUT/...``; a layout is ``dp+tp,_`` for its dimensions, then ``,sum@cp``."""
+        names = self.mesh.names
+        index, group, layouts = self.combination
+        fields = [str(self.mesh), str(index), self.sizing, "_" if group is None else names[group]]
+        for layout in layouts:
+            words = ["+".join(names[axis] for axis in axes) or "_" for axes in layout.dims] if layout else ["plain"]
+            words += [f"{kind}@{name}" for kind, name in zip(layout.partial if layout else (), names) if kind]
+            fields.append(",".join(words) or "scalar")
+        return "/".join(fields)
+
+    @staticmethod
+    def decoded(text: str, spec: OpSpec) -> "Case":
+        try:
+            mesh_text, index, sizing, group, *fields = text.split("/")
+            mesh, sample = Mesh.parse(mesh_text), spec.samples[abs(int(index))]
+            layouts = tuple(_decoded_layout(*pair, mesh) for pair in zip(fields, sample.tensors, strict=True))
+            axis = mesh.names.index(group) if sample.has_group else None
+            case = Case(mesh, Combination(int(index), axis, layouts), SIZINGS[SIZINGS.index(sizing)])
+            if case.encoded() != text or not any(layouts) or int(index) < 0:
+                raise ValueError(text)
+        except (ValueError, IndexError) as error:
+            raise UsageError(f"{text!r} is not a case of {spec.name}; copy it from a finding's command") from error
+        return case
+
+
+class _Name(str):
+    __repr__ = str.__str__
+
+
+def reductions(arg: TensorArg) -> tuple[str, ...]:
+    """The Partial kinds whose pieces can hold this argument's values exactly."""
+    if arg.values == "bool":
+        return ("all",)
+    return ("sum", "max", "min") if arg.values in ("integer", "index") else ("sum", "avg", "max", "min", "prod")
+
+
+def distinct_sizings(spec: OpSpec, mesh: Mesh, combination: Combination) -> list[str]:
+    """Sizings that give the same sizes give the same case, as when nothing is sharded."""
+    first: dict[Shape, str] = {}
+    for sizing in SIZINGS:
+        first.setdefault(Case(mesh, combination, sizing).sizes(spec), sizing)
+    return list(first.values())
+
+
+def allows_plain(sample: Sample) -> bool:
+    return len(sample.tensors) > 1 and not sample.has_group
+
+
+@lru_cache(maxsize=1 << 12)
+def _sizes(splits: Shape, sizings: tuple[str, ...]) -> Shape:
+    """Where the sizing leaves a choice, sizes differ both globally and locally, so that no mix-up fits by luck."""
+    sizes: list[int] = []
+    local = 1
+    for count, sizing in zip(splits, sizings):
+        if count > 1 and sizing in ("unit", "empty"):
+            sizes.append(count - (sizing == "empty"))
+            continue
+        extra = count > 1 and sizing == "uneven"
+        local += 1
+        while count * local + extra in sizes:
+            local += 1
+        sizes.append(count * local + extra)
+    return tuple(sizes)
+
+
+def _decoded_layout(text: str, arg: TensorArg, mesh: Mesh) -> Layout | None:
+    if text == "plain":
+        return None
+    words = [] if text == "scalar" else text.split(",")
+    shards = [word for word in words if "@" not in word]
+    dims = tuple(tuple(mesh.names.index(name) for name in word.split("+") if word != "_") for word in shards)
+    pending = {mesh.names.index(name): kind for kind, _, name in (word.partition("@") for word in words) if name}
+    used = [*sum(dims, ()), *pending]
+    if len(dims) != len(arg.dims) or len(set(used)) != len(used) or not set(pending.values()) <= set(reductions(arg)):
+        raise ValueError(text)
+    return Layout(dims, tuple(pending.get(axis) for axis in range(mesh.ndim)))

@@ -1,0 +1,183 @@
+"""Turns the failing cases of one rule into findings: one for each cause, at its smallest case."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..geometry import Layout, Mesh
+from ..results import Finding
+from .case import Case
+from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, nearest, true_layout
+from .explain import story
+from .replay import Replayer, Stuck, Subject
+from .shrink import shortest_history, shrink
+from .values import Problem
+from .verdict import Failure, Outcome
+
+#: Failing cases on larger meshes are shrunk before anyone looks for their true layout.
+_MAX_RANKS_TO_CLASSIFY = 32
+
+
+@dataclass
+class _Group:
+    case: Case
+    cause: Cause
+    count: int
+
+
+class Investigation:
+    def __init__(self, subject: Subject, command: Sequence[str]) -> None:
+        self._subject, self._spec, self._command = subject, subject.spec, command
+        self._buckets: dict[object, _Group] = {}
+        self._alone: dict[Case, tuple[Outcome, Cause | None]] = {}
+        #: What ran on each mesh, for a failure that needs an earlier call.
+        self.history: dict[Mesh, list[Case]] = defaultdict(list)
+        self._order_dependent: list[Case] = []
+
+    def add(self, outcome: Outcome) -> None:
+        """Keep only the smallest case of each look-alike set, so that memory does not grow with failures."""
+        case, failure = outcome.case, outcome.failure
+        assert failure is not None
+        cause = cause_of(failure, true_layout(failure) if case.mesh.size <= _MAX_RANKS_TO_CLASSIFY else None)
+        key = (cause, failure.stage, self._trigger(case, cause))
+        known = self._buckets.setdefault(key, _Group(case, cause, 0))
+        known.count += 1
+        known.case = min(known.case, case, key=Case.complexity)
+
+    def add_order_dependent(self, case: Case) -> None:
+        self._order_dependent.append(case)
+
+    def findings(self) -> list[Finding]:
+        groups: dict[object, _Group] = {}
+        needs_history = len(self._order_dependent)
+        for bucket in self._buckets.values():
+            cause = self._cause_alone(bucket.case)
+            if cause is None:
+                self._order_dependent.append(bucket.case)
+                needs_history += bucket.count
+                continue
+            case = self._shrunk(bucket.case, cause)
+            cause = cause_of(self._failure(case), self._confirmed_truth(case))
+            known = groups.setdefault((cause, self._trigger(case, cause)), _Group(case, cause, 0))
+            known.count += bucket.count
+            # A silent wrong answer tells more than a kernel's error.
+            known.case = min(known.case, case, key=lambda c: (self._failure(c).stage == "kernel", c.complexity()))
+        repeated = groups.get((CACHE, None))
+        if repeated:
+            repeated.count += needs_history
+        found = [self._finding(group) for group in sorted(groups.values(), key=lambda group: group.case.complexity())]
+        return [self._history_finding(needs_history), *found] if needs_history and not repeated else found
+
+    def stuck(self, error: Stuck) -> Finding:
+        details = {"case": error.case.described(self._spec), "true": error.failure.summary}
+        kind = error.failure.kind
+        title = "the rule or its kernel does not return" if kind == "hang" else "the replay of this case crashed"
+        reproduce = self._reproduce([error.case])
+        return Finding.tell(self._spec.name, kind, "layout", title, details, reproduce, picture=error.failure.detail)
+
+    def _shrunk(self, case: Case, cause: Cause) -> Case:
+        unclassified = cause == UNCOMPUTABLE and case.mesh.size > _MAX_RANKS_TO_CLASSIFY
+
+        def same_failure(other: Case) -> bool:
+            found = self._cause_alone(other)
+            if found is None or found.stage != cause.stage:
+                return False
+            # A result that is wrong on fewer axes may fit some odd layout once there are more.
+            return found == cause or unclassified or (found == UNCOMPUTABLE and other.mesh.ndim < case.mesh.ndim)
+
+        smaller = shrink(case, self._spec, same_failure)
+        found = self._cause_alone(smaller)
+        return smaller if found in (cause, None) else self._shrunk(smaller, found or cause)
+
+    def _trigger(self, case: Case, cause: Cause) -> object:
+        """Where no layout is true, what the inputs have in common is all that tells two faults apart."""
+        return (case.has_partial_input(), case.is_uneven(self._spec)) if cause == UNCOMPUTABLE else None
+
+    def _run(self, cases: Sequence[Case], variation: int = 0) -> Outcome:
+        """The last case's outcome, on new ranks that have seen only the others."""
+        marked = [(case, position == len(cases) - 1) for position, case in enumerate(cases)]
+        return list(Replayer(self._subject, cases[-1].mesh, variation).replay(marked))[-1]
+
+    def _cause_alone(self, case: Case) -> Cause | None:
+        if case not in self._alone:
+            outcome = self._run([case])
+            failure = outcome.failure
+            small = case.mesh.size <= _MAX_RANKS_TO_CLASSIFY
+            cause = None if failure is None else cause_of(failure, true_layout(failure) if small else None)
+            self._alone[case] = outcome, cause
+        return self._alone[case][1]
+
+    def _failure(self, case: Case) -> Failure:
+        failure = self._alone[case][0].failure
+        assert failure is not None
+        return failure
+
+    def _confirmed_truth(self, case: Case) -> Layout | None:
+        """A layout may fit a small tensor by luck, so it must fit other values too."""
+        failure = self._failure(case)
+        if true_layout(failure) is None or failure.evidence is None or failure.claim is None:
+            return None
+        candidates = list(failure.evidence.true_layouts())
+        for variation in range(1, 6):
+            outcome = self._run([case], variation)
+            other = outcome.failure
+            if other is None:  # the claim itself fits these values, so neither it nor a rival is always right
+                candidates = [layout for layout in candidates if not set(layout.partial) & {"max", "min", "all"}]
+            elif other.evidence is not None and other.subject == failure.subject:
+                candidates = [layout for layout in candidates if other.evidence.against(layout) is None]
+        return nearest(failure.claim.layout, candidates)
+
+    def _finding(self, group: _Group) -> Finding:
+        case = group.case
+        problem = Problem(
+            self._spec, case.combination.sample, case.sizes(self._spec), case.mesh, self._subject.seed * 16
+        )
+        kind, title, details, picture = story(
+            self._spec, case, problem, self._failure(case), group.cause, self._confirmed_truth(case)
+        )
+        reproduce = self._reproduce([case])
+        return Finding.tell(
+            self._spec.name, kind, "layout", title, details, reproduce, picture=picture, cases=group.count
+        )
+
+    def _history_finding(self, count: int) -> Finding:
+        """Find the one earlier call that changes the answer."""
+        details, reproduce = {}, shlex.join(self._command)
+        suspects = sorted(dict.fromkeys(self._order_dependent), key=Case.complexity)
+        for case in suspects[:4]:
+            alone = self._run([case])
+
+            def differs(before: Sequence[Case]) -> bool:
+                after = self._run([*before, case])  # noqa: B023
+                return (after.verdict, after.claims) != (alone.verdict, alone.claims)  # noqa: B023
+
+            earlier = [other for other in dict.fromkeys(self.history[case.mesh]) if other != case]
+            # Which of two confused calls fills the cache depends on the order.
+            enough = next(filter(differs, (earlier, earlier[::-1])), None) if earlier else None
+            if enough is not None:
+                history = shortest_history(enough, differs)
+                after = self._run([*history, case])
+                details = {
+                    "case": case.described(self._spec),
+                    "after": history[0].described(self._spec) if len(history) == 1 else f"{len(history)} other calls",
+                    "true": f"alone it is {_answer(alone)}; after that call it is {_answer(after)}",
+                }
+                reproduce = self._reproduce([*history, case]) if len(history) <= 8 else reproduce
+                break
+        details = details or {"case": suspects[0].described(self._spec), "true": "it fails only among other calls"}
+        details["fix"] = (
+            "put all that infer_layout and get_expand_impl read into the cache values (every layout, flag and shape), "
+            "and keep nothing on the rule between calls"
+        )
+        title = "the answer depends on an earlier call, through the cache"
+        return Finding.tell(self._spec.name, "wrong-layout", "layout", title, details, reproduce, cases=count)
+
+    def _reproduce(self, cases: Sequence[Case]) -> str:
+        return shlex.join([*self._command, *(word for case in cases for word in ("--case", case.encoded()))])
+
+
+def _answer(outcome: Outcome) -> str:
+    claims = ", ".join(claim.described(outcome.case.mesh) if claim else "plain" for claim in outcome.claims)
+    why = f" ({outcome.failure.text})" if outcome.failure else ""
+    return outcome.verdict + (f", as {claims}" if claims else "") + why

@@ -1,0 +1,161 @@
+"""Runs cases on the simulated ranks of one mesh. Caches stay warm from case to case, as they do in a program."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from ..errors import RankFailure, one_line
+from ..geometry import Layout, Mesh
+from ..hosts import Host, Rank, Rule
+from ..ranks import SimulatedRanks
+from ..specs import OpSpec
+from .case import Case
+from .judge import Evidence
+from .rank_work import RankWork, Trace
+from .values import Problem, Problems
+from .verdict import Outcome, decide
+
+#: Calls on all ranks whose results are held at once.
+_BATCH_CALLS = 2048
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A rule under test, with everything that decides a case's outcome."""
+
+    spec: OpSpec
+    rule: Rule
+    host: Host
+    seed: int = 0
+    timeout: float = 60
+
+
+class Stuck(Exception):
+    """A rank did not come back from a case."""
+
+    def __init__(self, case: Case, failure: RankFailure) -> None:
+        super().__init__(str(failure))
+        self.case, self.failure = case, failure
+
+
+class Replayer:
+    def __init__(self, subject: Subject, mesh: Mesh, variation: int = 0) -> None:
+        """Another ``variation`` gives the same cases other values."""
+        self._subject, self._mesh, self._spec = subject, mesh, subject.spec
+        self._ranks = SimulatedRanks(mesh.size)
+        self._rules: dict[int, Any] = {}
+        self._problems = Problems(subject.spec, mesh, subject.seed * 16 + variation)
+
+    def screen(self, cases: Sequence[Case], both_orders: bool) -> tuple[list[Hashable], list[Hashable]]:
+        """The rule's answer to each case, on rank 0 and without its kernel: in this order, then in the reverse.
+
+        If the cache confuses two cases, one of them comes second each time, and its two answers differ.
+        """
+        shapes = [case.shapes(self._spec) for case in cases]
+
+        def answers(layer: Rank, work: RankWork) -> list[list[Hashable]]:
+            both: list[list[Hashable]] = []
+            for order in (range(len(cases)), range(len(cases) - 1, -1, -1))[: 1 + both_orders]:
+                both.append([None] * len(cases))
+                for index in order:
+                    self._ranks.begin_step(index)
+                    both[-1][index] = work.probe(cases[index], shapes[index])
+                layer.clear_cache()
+            return both
+
+        found = self._on_ranks(answers, cases, only_first=True)[0]
+        return found[0], found[-1]
+
+    def replay(self, cases: Sequence[tuple[Case, bool]]) -> Iterator[Outcome]:
+        """Each case's outcome, in order. With its flag set, a case is called again, and then run backward."""
+        size = max(_BATCH_CALLS // self._mesh.size, 1)
+        for start in range(0, len(cases), size):
+            yield from self._replay_batch(cases[start : start + size])
+
+    def _replay_batch(self, batch: Sequence[tuple[Case, bool]]) -> Iterator[Outcome]:
+        problems = [self._problem(case) for case, _ in batch]
+        backward = [
+            deep and isinstance(problem, Problem) and self._spec.differentiable and problem.gradients is not None
+            for (_, deep), problem in zip(batch, problems)
+        ]
+
+        def traces(layer: Rank, work: RankWork) -> list[tuple[Trace, ...]]:
+            made: list[tuple[Trace, ...]] = []
+            for index, ((case, deep), problem) in enumerate(zip(batch, problems)):
+                self._ranks.begin_step(index)
+                if isinstance(problem, str):
+                    made.append(())
+                    continue
+                first = work.forward(case, problem)
+                if not deep or first.raised:
+                    made.append((first,))
+                else:
+                    made.append(
+                        (first, (work.forward_and_backward if backward[index] else work.forward)(case, problem))
+                    )
+            return made
+
+        by_rank = self._on_ranks(traces, [case for case, _ in batch])
+        for (case, _), problem, calls in zip(batch, problems, zip(*by_rank)):
+            if isinstance(problem, str):
+                yield Outcome(case, "skipped", note=problem)
+            else:
+                second = [own[1] for own in calls] if all(len(own) > 1 for own in calls) else []
+                yield decide(case, problem, [own[0] for own in calls], second)
+
+    def valid_layouts(self, cases: Sequence[Case]) -> list[list[list[Layout]] | None]:
+        """With no rule: for each case and output, the layouts that describe the plain kernel's results."""
+        problems = [self._problem(case) for case in cases]
+
+        def traces(layer: Rank, work: RankWork) -> list[Trace | None]:
+            made: list[Trace | None] = []
+            for index, (case, problem) in enumerate(zip(cases, problems)):
+                self._ranks.begin_step(index)
+                made.append(None if isinstance(problem, str) else work.forward(case, problem, with_rule=False))
+            return made
+
+        found: list[list[list[Layout]] | None] = []
+        for problem, calls in zip(problems, zip(*self._on_ranks(traces, cases))):
+            if isinstance(problem, str) or any(len(call.outputs) != len(problem.expected) for call in calls):
+                found.append(None)
+                continue
+            found.append([])
+            for index, (expected, output) in enumerate(zip(problem.expected, problem.outputs)):
+                pieces = [call.outputs[index].local for call in calls]
+                evidence = Evidence(self._mesh, pieces, expected, output.dtype, self._spec.exact)
+                found[-1].append(list(evidence.true_layouts()))  # type: ignore[union-attr]
+        return found
+
+    def _problem(self, case: Case) -> Problem | str:
+        """The case's problem, or why it must be skipped."""
+        sizes = case.sizes(self._spec)
+        if case.is_too_large(sizes, self._spec.samples[case.combination.sample].shapes(sizes)):
+            return "its tensors would be too large on this mesh"
+        problem = self._problems.get(case.combination.sample, sizes)
+        if problem.undefined is not None:
+            return f"the golden is undefined at these sizes ({one_line(problem.undefined).partition(':')[0]})"
+        return problem
+
+    def _on_ranks(
+        self, task: Callable[[Rank, RankWork], T], cases: Sequence[Case], only_first: bool = False
+    ) -> list[Any]:
+        subject, make = self._subject, self._subject.rule.make
+        for rank in range(1 if only_first else self._mesh.size):
+            if rank not in self._rules:
+                self._rules[rank] = make and make()
+
+        def on_rank() -> T | None:
+            rank = dist.get_rank()
+            if only_first and rank:
+                return None
+            with subject.host.join(self._mesh, self._spec, self._rules[rank]) as layer:
+                return task(layer, RankWork(layer, rank, self._mesh, self._spec, subject.rule.source))
+
+        try:
+            return self._ranks.run(on_rank, timeout=subject.timeout)
+        except RankFailure as failure:
+            raise Stuck(cases[failure.step or 0], failure) from failure

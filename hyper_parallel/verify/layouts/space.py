@@ -1,0 +1,146 @@
+"""The combinations of one operator on one mesh: all of them where that is affordable, else a seeded sample.
+
+A *column* is what one mesh axis does to each input. Most random combinations are refused, so the sampler
+builds most of its draws from columns that the rule has accepted before.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import combinations, product
+from math import comb, prod
+
+from ..geometry import Layout, Mesh, Role, all_layouts
+from ..specs import OpSpec, Sample
+from .case import Combination, allows_plain, reductions
+
+Column = tuple[Role, ...]
+
+_KNOWN_COLUMN = 0.8  # the chance that an axis gets a column accepted before
+_SAME_ORDER = 0.75  # that all inputs shard jointly in the same order
+_PLAIN = 0.1  # that one input is a plain tensor
+
+
+def column(combination: Combination, axis: int) -> Column:
+    return tuple([layout and layout.role(axis) for layout in combination.layouts])
+
+
+class Space:
+    def __init__(self, spec: OpSpec) -> None:
+        self._samples: Sequence[Sample] = spec.samples
+        #: By sample, and by whether the axis is the group. A dictionary keeps the order repeatable.
+        self._accepted: dict[tuple[int, bool], dict[Column, None]] = defaultdict(dict)
+
+    @property
+    def has_learned(self) -> bool:
+        return bool(self._accepted)
+
+    def learn(self, mesh: Mesh, accepted: Sequence[Combination]) -> None:
+        for combination in accepted:
+            for axis in range(mesh.ndim):
+                if mesh.shape[axis] > 1:
+                    self._accepted[combination.sample, axis == combination.group][column(combination, axis)] = None
+
+    def count(self, mesh: Mesh) -> int:
+        return sum(_count(sample, mesh, full=True) for sample in self._samples)
+
+    def draw(self, mesh: Mesh, quota: int, rng: random.Random) -> list[Combination]:
+        indices = range(len(self._samples))
+        if self.count(mesh) <= quota:
+            return [combination for index in indices for combination in self._enumerate(index, mesh, full=True)]
+        # Shards and replicas alone are what programs mostly use, so they come first and whole.
+        drawn: dict[Combination, None] = {}
+        for index in indices:
+            if len(drawn) + _count(self._samples[index], mesh, full=False) <= quota * 0.7:
+                drawn.update(dict.fromkeys(self._enumerate(index, mesh, full=False)))
+        pools = {key: list(columns) for key, columns in self._accepted.items()}
+        for attempt in range(2 * quota):
+            if len(drawn) >= quota:
+                break
+            # Once the known columns yield nothing new, look further afield.
+            drawn[self._random(attempt % len(indices), mesh, pools if attempt < 1.5 * quota else {}, rng)] = None
+        return list(drawn)
+
+    def _enumerate(self, index: int, mesh: Mesh, full: bool) -> Iterator[Combination]:
+        sample = self._samples[index]
+        plain = (None,) if full and allows_plain(sample) else ()
+        choices = [all_layouts(len(arg.dims), mesh, reductions(arg) if full else ()) + plain for arg in sample.tensors]
+        for group in range(mesh.ndim) if sample.has_group else (None,):
+            for layouts in product(*choices):
+                if any(layouts):
+                    yield Combination(index, group, layouts)
+
+    def _random(
+        self, index: int, mesh: Mesh, pools: dict[tuple[int, bool], list[Column]], rng: random.Random
+    ) -> Combination:
+        sample = self._samples[index]
+        group = rng.randrange(mesh.ndim) if sample.has_group else None
+        plain = rng.randrange(len(sample.tensors)) if allows_plain(sample) and rng.random() < _PLAIN else None
+        columns = []
+        for axis in range(mesh.ndim):
+            pool = pools.get((index, axis == group), [])
+            if plain is not None:
+                pool = [known for known in pool if known[plain] is None]
+            if pool and rng.random() < _KNOWN_COLUMN:
+                # Partial kinds outnumber shards in most pools; the better of two draws restores the balance.
+                columns.append(max(rng.choice(pool), rng.choice(pool), key=_shard_count))
+            else:
+                columns.append(tuple([_random_role(len(arg.dims), reductions(arg), rng) for arg in sample.tensors]))
+        order = list(range(mesh.ndim))
+        rng.shuffle(order)
+        shared = rng.random() < _SAME_ORDER
+        layouts: list[Layout | None] = []
+        for position, (arg, roles) in enumerate(zip(sample.tensors, zip(*columns))):
+            if not shared:
+                rng.shuffle(order)
+            layouts.append(None if position == plain else Layout.from_roles(len(arg.dims), roles, tuple(order)))
+        return Combination(index, group, tuple(layouts))
+
+
+def by_novelty(mesh: Mesh, found: Sequence[Combination], rng: random.Random) -> list[Combination]:
+    """The order in which to spend a replay budget.
+
+    First those that show a column on an axis for the first time. Then those that show a new pair of columns,
+    in a new joint order: these are the ones that are no mirror image of an earlier one. Then the rest.
+    """
+    shuffled = rng.sample(found, len(found))
+    seen: set[object] = set()
+    tiers: tuple[list[Combination], ...] = ([], [], [])
+    for combination in shuffled:
+        columns = [(column(combination, axis), axis == combination.group) for axis in range(mesh.ndim)]
+        plain = tuple([layout is None for layout in combination.layouts])
+        singles = {(combination.sample, plain, axis, own) for axis, own in enumerate(columns)}
+        joint = [axes for layout in combination.layouts if layout for axes in layout.dims if len(axes) > 1]
+        pairs: set[object] = {frozenset(pair) for pair in combinations(columns, 2)}
+        pairs.update((axes, *[columns[axis] for axis in axes]) for axes in joint)
+        tier = 0 if not singles <= seen else 1 if not pairs <= seen else 2
+        if tier < 2:
+            seen |= singles | pairs
+        tiers[tier].append(combination)
+    # With many samples the first tier alone can exhaust a budget, so the first two alternate.
+    places = {combination: place for tier in tiers[:2] for place, combination in enumerate(tier)}
+    return sorted(places, key=places.__getitem__) + tiers[2]
+
+
+def _shard_count(roles: Column) -> int:
+    return any(type(role) is int for role in roles)
+
+
+def _random_role(ndim: int, kinds: tuple[str, ...], rng: random.Random) -> Role:
+    draw = rng.random()
+    if draw < 0.25:
+        return rng.choice(kinds)
+    return rng.randrange(ndim) if ndim and draw < 0.65 else None
+
+
+def _count(sample: Sample, mesh: Mesh, full: bool) -> int:
+    plain = full and allows_plain(sample)
+    each = [_layout_count(len(arg.dims), mesh.ndim, 1 + full * len(reductions(arg))) + plain for arg in sample.tensors]
+    return (prod(each) - plain) * (mesh.ndim if sample.has_group else 1)
+
+
+def _layout_count(ndim: int, axes: int, unsharded_roles: int) -> int:
+    """Choose the axes that shard; each in turn has one more place to go among the dimensions' ordered lists."""
+    return sum(
+        comb(axes, used) * unsharded_roles ** (axes - used) * prod(range(ndim, ndim + used)) for used in range(axes + 1)
+    )

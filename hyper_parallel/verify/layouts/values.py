@@ -1,0 +1,173 @@
+"""Input values that let nothing pass by luck, each rank's pieces of them, and the golden's answers."""
+
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..geometry import Layout, Mesh, Shape, blocks, coordinates
+from ..specs import OpSpec, TensorArg
+
+_MAX_CACHED_BYTES = 64 << 20
+_NUMPY_DTYPES = {torch.float64, torch.float32, torch.float16, torch.int64, torch.int32, torch.bool}
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype not in _NUMPY_DTYPES and tensor.is_floating_point():
+        tensor = tensor.detach().double()
+    return tensor.numpy(force=True)
+
+
+def flatten(result: Any) -> list[Any]:
+    """An operator's outputs, in order."""
+    if isinstance(result, (tuple, list)):
+        return [leaf for item in result for leaf in flatten(item)]
+    return [] if result is None else [result]
+
+
+class Whole:
+    """A whole tensor, and its pieces under any layout."""
+
+    def __init__(self, array: np.ndarray, unit: float, mesh: Mesh, rng: np.random.Generator) -> None:
+        self.array, self._unit, self._mesh = array, unit, mesh
+        self._noise_seed = int(rng.integers(1 << 62))
+        self._stacks: dict[tuple[str | None, ...], np.ndarray] = {}
+
+    def piece(self, layout: Layout, rank: int) -> np.ndarray:
+        block = blocks(self._mesh, layout.dims, self.array.shape)[rank]
+        if not any(layout.partial):
+            return np.asarray(self.array[block])
+        if layout.partial not in self._stacks:
+            self._stacks[layout.partial] = self._stack(layout.partial)
+        place = [index for index, kind in zip(coordinates(self._mesh)[rank], layout.partial) if kind]
+        return np.asarray(self._stacks[layout.partial][(*place, *block)])
+
+    def _stack(self, partial: tuple[str | None, ...]) -> np.ndarray:
+        """Pieces, indexed by the Partial axes. The first axis is combined first, so it is split last."""
+        rng = np.random.default_rng(self._noise_seed)
+        stack = self.array
+        for kind, count in reversed(list(zip(partial, self._mesh.shape))):
+            if kind:
+                stack = _split(stack, kind, count, self._unit, rng)
+        return stack
+
+
+def _split(total: np.ndarray, kind: str, count: int, unit: float, rng: np.random.Generator) -> np.ndarray:
+    """Lopsided, signed pieces that differ on every rank and combine to ``total`` with no rounding."""
+    shape = (count, *total.shape)
+    # Each element has one rank that makes it come out right, and the ranks take turns in a random order.
+    turns = (rng.permutation(total.size) + rng.integers(count)).reshape(total.shape) % count
+    decides = turns == np.arange(count).reshape(count, *[1] * total.ndim)
+    if kind == "all":
+        return total | (~decides & (rng.random(shape) < 0.7))
+    signs = rng.integers(0, 2, shape) * 2 - 1
+    if kind == "prod":
+        # At most two ranks hold other than 1 or -1, so that a long axis cannot overflow.
+        factors = signs * np.where(np.roll(decides, 1, axis=0), 2.0 ** rng.integers(1, 3, shape), 1.0)
+        factors = np.where(decides, 1.0, factors)
+        return np.where(decides, total / factors.prod(axis=0), factors)
+    reach = max(int(np.abs(total).max(initial=0) / unit), 2)
+    noise = (rng.integers(1, 2 * reach + 1, shape) * unit).astype(total.dtype)
+    if kind in ("max", "min"):
+        return np.where(decides, total, total - noise if kind == "max" else total + noise)
+    noise = np.where(decides, 0, noise * signs)
+    return np.where(decides, (total * count if kind == "avg" else total) - noise.sum(axis=0), noise)
+
+
+class Problem:
+    """One sample at one set of sizes: the whole inputs, and what a single device makes of them."""
+
+    def __init__(self, spec: OpSpec, index: int, sizes: Shape, mesh: Mesh, seed: int) -> None:
+        self.spec, self.sample, self._mesh = spec, spec.samples[index], mesh
+        self.shapes = self.sample.shapes(sizes)
+        self._rng = np.random.default_rng([seed, zlib.crc32(repr((index, sizes)).encode())])
+        named = dict(zip(self.sample.symbols, sizes))
+        self.inputs = [self._whole(arg, shape, named) for arg, shape in zip(self.sample.tensors, self.shapes)]
+        #: Why the operator is not defined for these arguments, if it is not.
+        self.undefined: Exception | None = None
+        try:
+            self.outputs = self._golden([torch.from_numpy(whole.array.copy()) for whole in self.inputs])
+        except Exception as error:
+            self.undefined, self.outputs = error, []
+        self.expected = [as_array(output) for output in self.outputs]
+        real = TensorArg(())
+        #: The gradient that backward starts from, for each floating-point output.
+        self.seeds = [
+            self._whole(real, tuple(output.shape), {}) if output.is_floating_point() else None
+            for output in self.outputs
+        ]
+
+    def given(self, results: Sequence[np.ndarray]) -> "Problem":
+        """For a random operator: this problem, with the draws that its results show."""
+        known = Problem.__new__(Problem)
+        known.__dict__.update(self.__dict__, _result=torch.from_numpy(np.array(results[0])))
+        known.__dict__.pop("gradients", None)
+        known.outputs = known._golden([torch.from_numpy(whole.array.copy()) for whole in self.inputs])
+        known.expected = [as_array(output) for output in known.outputs]
+        return known
+
+    @cached_property
+    def gradients(self) -> list[np.ndarray | None] | None:
+        """Each input's gradient, or None if the operator has no backward."""
+        leaves = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
+        leaves = [leaf.requires_grad_(leaf.is_floating_point()) for leaf in leaves]
+        with torch.enable_grad():
+            try:
+                outputs = self._golden([leaf.clone() for leaf in leaves])
+                pairs = [(out, seed) for out, seed in zip(outputs, self.seeds) if seed and out.requires_grad]
+                if not pairs:
+                    return None
+                terms = [(out * torch.from_numpy(seed.array).to(out.dtype)).sum().double() for out, seed in pairs]
+                torch.stack(terms).sum().backward()
+            except RuntimeError:  # torch has no derivative for it, or it leaves torch for numpy
+                return None
+        return [None if leaf.grad is None else as_array(leaf.grad) for leaf in leaves]
+
+    def _golden(self, tensors: list[Tensor]) -> list[Tensor]:
+        args, kwargs = self.sample.bind(tensors)
+        if self.spec.random:
+            kwargs["result"] = self.__dict__.get("_result")
+        outputs = flatten(self.spec.golden(*args, **kwargs))
+        return [torch.as_tensor(output) for output in ([*outputs, tensors[0]] if self.spec.in_place else outputs)]
+
+    def _whole(self, arg: TensorArg, shape: Shape, sizes: dict[str, int]) -> Whole:
+        rng, count, unit = self._rng, prod(shape), 1.0
+        if arg.values == "bool":
+            flat = (rng.permutation(count) + rng.integers(2)) % 2 == 0
+        elif arg.values == "index":
+            limit = sizes[arg.below] if isinstance(arg.below, str) else int(arg.below or 1)
+            flat = rng.permutation(limit)[rng.permutation(count) % max(min(limit, count - 1), 1)]
+        elif arg.values == "ties":
+            flat = rng.integers(-1, 2, count).astype(np.float64)
+        else:
+            # Distinct magnitudes, none zero, and both signs wherever there are two elements.
+            flat = rng.permutation(2 * count + 6)[:count] + 2
+            if arg.values != "positive":
+                flat = flat * (1 - 2 * ((rng.permutation(count) + rng.integers(2)) % 2))
+            if arg.values != "integer":
+                # Exact operators get multiples of the mesh size, since a right rule may divide a term by an axis.
+                unit = float(self._mesh.size) if self.spec.exact else 2.0 ** (2 - (2 * count + 8).bit_length())
+                flat = flat * unit
+        return Whole(flat.reshape(shape), unit, self._mesh, rng)
+
+
+class Problems:
+    """Cases of different layouts share problems, so the golden runs once for each set of sizes."""
+
+    def __init__(self, spec: OpSpec, mesh: Mesh, seed: int) -> None:
+        self._spec, self._mesh, self._seed = spec, mesh, seed
+        self._known: dict[tuple[int, Shape], Problem] = {}
+        self._bytes = 0
+
+    def get(self, sample: int, sizes: Shape) -> Problem:
+        if (sample, sizes) not in self._known:
+            if self._bytes > _MAX_CACHED_BYTES:
+                self._known, self._bytes = {}, 0
+            problem = self._known[sample, sizes] = Problem(self._spec, sample, sizes, self._mesh, self._seed)
+            self._bytes += sum(whole.array.nbytes for whole in problem.inputs) * 4 * self._mesh.size
+        return self._known[sample, sizes]

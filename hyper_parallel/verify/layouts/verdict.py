@@ -1,0 +1,147 @@
+"""From the ranks' traces of one case to a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..geometry import Layout, Mesh
+from .case import Case
+from .judge import Evidence, Seen
+from .rank_work import Raised, Trace
+from .values import Problem
+
+
+@dataclass
+class Failure:
+    #: Where it showed: output, repeat (the second, cached call), gradient, input, ranks, claim, kernel, rule or hang.
+    stage: str
+    text: str
+    symptom: str = ""
+    subject: str = ""  # "output 1", "the gradient of x2"
+    claim: Seen | None = None
+    evidence: Evidence | None = None
+    place: str = ""
+
+
+@dataclass
+class Outcome:
+    case: Case
+    verdict: str  # sound, wrong, crashed, refused or skipped
+    failure: Failure | None = None
+    note: str = ""  # why it was refused or skipped
+    ran_backward: bool = False
+    claims: tuple[Layout | None, ...] = ()
+
+
+def decide(case: Case, problem: Problem, first: Sequence[Trace], second: Sequence[Trace]) -> Outcome:
+    """``second`` holds each rank's repeat of the call, with backward, or is empty."""
+    raised = [trace.raised for trace in first]
+    if all(error and error.kind == "refused" for error in raised):
+        return Outcome(case, "refused", note=raised[0].text if raised[0] else "")
+    failure = _errors(raised) or _outputs(case.mesh, problem, first)[0]
+    modified = next((trace.modified for trace in first if trace.modified), None)
+    if modified and failure is None:
+        failure = Failure("input", modified)
+    ran_backward = False
+    if second and failure is None:
+        failure, ran_backward = _second_call(case, problem, first, second)
+    verdict = "sound" if failure is None else "crashed" if failure.stage in ("kernel", "rule", "hang") else "wrong"
+    return Outcome(case, verdict, failure, "", ran_backward, tuple([seen.layout for seen in first[0].outputs]))
+
+
+def _errors(raised: Sequence[Raised | None]) -> Failure | None:
+    if not any(raised):
+        return None
+    first = {}
+    for rank, error in reversed(list(enumerate(raised))):
+        first[error.kind if error else "returned"] = rank, error or Raised("")
+    if "impossible" in first:
+        return Failure("claim", first["impossible"][1].text.partition(": ")[2])
+    if "crashed" in first:
+        rank, error = first["crashed"]
+        # Where the plain kernel fails on what the rule let through, the fault is in accepting it.
+        stage = "kernel" if error.after_rule and not error.place else "rule"
+        return Failure(stage, f"rank {rank} raised {error.text}", error.text.partition(":")[0], place=error.place)
+    if "refused" in first:
+        rank, error = first["refused"]
+        other = first["returned" if "returned" in first else "deadlock"][0]
+        text = f"rank {rank} refuses ({error.text}), while rank {other} goes ahead"
+        return Failure("ranks", text, "hang" if "deadlock" in first else "")
+    error = first["deadlock"][1]
+    return Failure("kernel" if error.after_rule and not error.place else "hang", error.text.partition(": ")[2], "hang")
+
+
+def _outputs(mesh: Mesh, problem: Problem, traces: Sequence[Trace]) -> tuple[Failure | None, Problem]:
+    count = len(problem.expected)
+    for rank, trace in enumerate(traces):
+        if len(trace.outputs) != count:
+            text = f"rank {rank} returns {len(trace.outputs)} outputs, and one device returns {count}"
+            return Failure("output", text, "count"), problem
+    if problem.spec.random and (claim := traces[0].outputs[0].layout) is not None:
+        pieces = [trace.outputs[0].local for trace in traces]
+        drawn = Evidence(mesh, pieces, problem.expected[0], problem.outputs[0].dtype, False).assembled(claim)
+        problem = problem if drawn is None else problem.given([drawn])
+    for index, expected in enumerate(problem.expected):
+        subject = "the output" if count == 1 else f"output {index}"
+        if problem.spec.in_place:
+            subject = "the written input" if index else "the output"
+        seen = [trace.outputs[index] for trace in traces]
+        failure = _tensor("output", subject, mesh, seen, expected, problem.outputs[index].dtype, problem.spec.exact)
+        if failure:
+            return failure, problem
+    return None, problem
+
+
+def _tensor(
+    stage: str, subject: str, mesh: Mesh, seen: Sequence[Seen], expected: np.ndarray, dtype: torch.dtype, exact: bool
+) -> Failure | None:
+    evidence = Evidence(mesh, [part.local for part in seen], expected, dtype, exact)
+    mismatch = evidence.against_claims(seen)
+    return mismatch and Failure(stage, mismatch.text, mismatch.symptom, subject, seen[0], evidence)
+
+
+def _second_call(
+    case: Case, problem: Problem, first: Sequence[Trace], second: Sequence[Trace]
+) -> tuple[Failure | None, bool]:
+    raised = [trace.raised for trace in second]
+    if all(error and error.kind == "refused" for error in raised):
+        return Failure("repeat", f"it is refused ({raised[0].text if raised[0] else ''})"), False
+    failure = _errors(raised)
+    if failure is None:
+        failure, problem = _outputs(case.mesh, problem, second)
+    if failure is None and [seen.layout for seen in first[0].outputs] != [seen.layout for seen in second[0].outputs]:
+        failure = Failure("repeat", "its outputs have other layouts")
+    if failure is not None:
+        failure.stage = "repeat" if failure.stage != "rule" else "rule"
+        return failure, False
+
+    ran = False
+    for passes in zip(*[trace.gradients for trace in second]):
+        errors = [found if isinstance(found, Raised) else None for found in passes]
+        if all(error and error.kind == "refused" for error in errors):
+            continue
+        if failure := _errors(errors):
+            return Failure("gradient", f"in backward, {failure.text}", "error", place=failure.place), True
+        ran = True
+        for position, expected in enumerate(problem.gradients or ()):
+            if case.combination.layouts[position] is not None:
+                found = [gradients[position] for gradients in passes if not isinstance(gradients, Raised)]
+                if failure := _gradient(case, problem, position, found, expected):
+                    return failure, True
+    return None, ran
+
+
+def _gradient(
+    case: Case, problem: Problem, position: int, found: Sequence[Seen | None], expected: np.ndarray | None
+) -> Failure | None:
+    subject = f"the gradient of {problem.spec.operand_name(position)}"
+    seen = [part for part in found if part is not None]
+    if not seen and (expected is None or not expected.any()):
+        return None
+    if len(seen) < len(found):
+        return Failure("gradient", f"rank {found.index(None)} gets none, though one device does", "lost", subject)
+    if expected is None:
+        expected = np.zeros(problem.shapes[position])
+    return _tensor("gradient", subject, case.mesh, seen, expected, torch.float64, problem.spec.exact)

@@ -1,0 +1,27 @@
+"""Run one function on N ``torch.distributed`` ranks: simulated in this process, or real local processes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..errors import UsageError
+from .processes import MAX_PROCESSES, ForkServer, ProcessRanks
+from .simulated import SimulatedRanks
+
+__all__ = ["MAX_PROCESSES", "ForkServer", "ProcessRanks", "SimulatedRanks", "run_on_ranks"]
+
+T = TypeVar("T")
+
+
+def run_on_ranks(
+    function: Callable[..., T], size: int, *args: Any, real: bool = False, device: str = "cpu", timeout: float = 60
+) -> list[T]:
+    """Call ``function(*args)`` on each of ``size`` ranks, inside a default process group, and list the results.
+
+    Ranks are simulated unless ``real`` is set. A rank that raises, dies or hangs gives a ``RankFailure``.
+    """
+    if not real:
+        if device != "cpu":
+            raise UsageError(f"simulated ranks run on the cpu; pass real=True for {device}")
+        return SimulatedRanks(size).run(function, *args, timeout=timeout)
+    with ProcessRanks(ForkServer.shared(), size, device) as ranks:
+        return ranks.run(function, *args, timeout=timeout)

@@ -1,0 +1,126 @@
+"""The fork server's process: it imports torch once, forks ranks on request, and outlives none of them.
+
+It never touches an accelerator. When its client goes away, even by SIGKILL, it kills every rank and removes
+the job folder. multiprocessing's own fork server does neither, and re-imports the user's main script.
+"""
+
+import faulthandler
+import os
+import random
+import shutil
+import signal
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import cloudpickle
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..errors import one_line
+from ..hosts import devices
+
+
+def serve(descriptor: int, folder: str) -> NoReturn:
+    control = Connection(descriptor)
+    statuses: dict[int, int | None] = {}
+    lifeline, keeper = os.pipe()  # ranks see it close if this process is killed
+    try:
+        while True:
+            request, argument = control.recv()
+            if request == "fork":
+                with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as carrier:
+                    channel = socket.recv_fds(carrier, 1, 1)[1][0]
+                pid = os.fork()
+                if pid == 0:
+                    control.close()
+                    os.close(keeper)
+                    _be_rank(Connection(channel), argument, lifeline)
+                os.close(channel)
+                statuses[pid] = None
+                control.send(pid)
+            elif request == "signal":
+                for pid in argument:
+                    if _reap(statuses, pid, wait=False) is None:
+                        os.kill(pid, signal.SIGUSR1)
+                control.send(None)
+            else:
+                control.send([_reap(statuses, pid, wait=request == "kill") for pid in argument])
+    except (EOFError, OSError):
+        pass
+    finally:
+        for pid in statuses:
+            _reap(statuses, pid, wait=True)
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _reap(statuses: dict[int, int | None], pid: int, wait: bool) -> int | None:
+    """A rank's exit code, or None while it runs. ``wait`` kills it first. Whatever it started goes with it."""
+    if statuses[pid] is None:
+        if wait:
+            os.kill(pid, signal.SIGKILL)
+        ended, status = os.waitpid(pid, 0 if wait else os.WNOHANG)
+        if ended:
+            statuses[pid] = os.waitstatus_to_exitcode(status)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)
+    return statuses[pid]
+
+
+def _be_rank(channel: Connection, log_path: str, lifeline: int) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        faulthandler.enable(all_threads=False)
+        faulthandler.register(signal.SIGUSR1, all_threads=False)
+        threading.Thread(target=_die_with_server, args=(lifeline,), daemon=True).start()
+        os.environ.clear()
+        environment, sys.path[:], directory = channel.recv()
+        os.environ.update(environment)
+        os.chdir(directory)
+        random.seed()
+        np.random.seed()
+        while True:
+            channel.send_bytes(_answer(channel.recv_bytes()))
+    except (EOFError, OSError):
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _die_with_server(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _answer(request: bytes) -> bytes:
+    try:
+        function, args = cloudpickle.loads(request)
+        return cloudpickle.dumps((True, function(*args)))
+    except BaseException as error:  # a sys.exit in a kernel is a crash to report too
+        return cloudpickle.dumps((False, (one_line(error), traceback.format_exc())))
+
+
+def join_job(rank: int, size: int, device: str, store: str) -> Any:
+    """A file store has no server, so nothing listens beyond loopback."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    devices.listen_on_loopback()
+    devices.claim(device, rank)
+    torch.set_num_threads(1)
+    # The launcher has the clock; the back end must not give up first.
+    dist.init_process_group(
+        devices.BACKENDS[device],
+        store=dist.FileStore(store, size),
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(days=1),
+    )

@@ -1,0 +1,122 @@
+"""All ranks in this process, each with its own process groups, random state and grad mode."""
+
+import copy
+import random
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from torch.distributed import distributed_c10d as c10d
+
+from ..errors import RankFailure, UsageError, one_line
+from ..geometry import MAX_RANKS
+from .scheduler import Scheduler
+from .simulated_group import BACKEND, Deadlock, Exchange, SimulatedGroup
+
+T = TypeVar("T")
+
+_ONE_AT_A_TIME = threading.Lock()  # a run borrows torch.distributed's module state
+_in_rank = threading.local()
+
+
+class _RandomState:
+    """The global generators of torch, Python and numpy. numpy's state is slow to copy, so its generator is swapped."""
+
+    def __init__(self, numpy_generator: np.random.BitGenerator) -> None:
+        self._numpy = numpy_generator
+        self.save()
+
+    def save(self) -> None:
+        self._torch, self._python = torch.get_rng_state(), random.getstate()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._torch)
+        random.setstate(self._python)
+        set_bit_generator(self._numpy)
+
+
+class SimulatedRanks:
+    """Ranks keep their groups and meshes from one ``run`` to the next."""
+
+    def __init__(self, size: int) -> None:
+        if not 1 <= size <= MAX_RANKS:
+            raise UsageError(f"simulated ranks number from 1 to {MAX_RANKS}, not {size}")
+        self.size = size
+        self._exchange = Exchange()
+        numbering = {rank: rank for rank in range(size)}
+        self._worlds = [_world(SimulatedGroup(self._exchange, "0", range(size), rank), numbering) for rank in numbering]
+        self._random = [_RandomState(copy.deepcopy(get_bit_generator())) for _ in range(size)]
+
+    def begin_step(self, step: int) -> None:
+        """On a rank: start an independent piece of work. Steps must rise, and each gets the whole timeout."""
+        self._exchange.scheduler.begin_step(step)
+
+    def run(self, function: Callable[..., T], *args: Any, timeout: float = 60) -> list[T]:
+        if getattr(_in_rank, "active", False):
+            raise UsageError("a simulated rank cannot start simulated ranks")
+        results: list[Any] = [None] * self.size
+        errors: list[tuple[int, BaseException]] = []
+
+        def body(rank: int) -> None:
+            _in_rank.active = True
+            try:
+                results[rank] = function(*args)
+            except BaseException as error:  # pytest's own outcomes are not Exceptions
+                errors.append((rank, error))
+
+        scheduler = Scheduler(self.size, self._enter, self._leave)
+        with _borrowed_module_state():
+            self._exchange.reset(scheduler)
+            scheduler.run(body, timeout)
+        if errors:
+            # A deadlock among the others is only the echo of one rank's error.
+            rank, error = min(errors, key=lambda failed: isinstance(failed[1], Deadlock))
+            kind = "hang" if isinstance(error, Deadlock) else "crash"
+            detail = "".join(traceback.format_exception(error))
+            raise RankFailure(kind, f"rank {rank} raised {one_line(error)}", detail, scheduler.steps[rank]) from error
+        return results
+
+    def _enter(self, rank: int) -> None:
+        c10d._world = self._worlds[rank]
+        self._random[rank].restore()
+
+    def _leave(self, rank: int) -> None:
+        self._random[rank].save()
+
+
+def _world(group: SimulatedGroup, numbering: dict[int, int]) -> Any:
+    """What ``torch.distributed`` knows in one process after ``init_process_group``."""
+    return SimpleNamespace(
+        default_pg=group,
+        pg_map={group: (BACKEND, dist.HashStore())},
+        pg_names={group: "0"},
+        pg_group_ranks={group: numbering},
+        pg_backend_config={group: f"cpu:{BACKEND}"},
+        group_count=1,
+        tags_to_pg=defaultdict(list),
+        pg_to_tag={},
+        pg_coalesce_state={},
+        comms=[],
+    )
+
+
+@contextmanager
+def _borrowed_module_state() -> Iterator[None]:
+    with _ONE_AT_A_TIME:
+        world, register = c10d._world, c10d._register_process_group
+        caller_random = _RandomState(get_bit_generator())
+        # The C++ registry of groups is process-wide, and every rank would register the same names.
+        c10d._register_process_group = lambda name, group: None  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            c10d._world, c10d._register_process_group = world, register
+            caller_random.restore()

@@ -1,0 +1,22 @@
+"""The built-in specs, and how a name that a user typed finds one."""
+
+from collections.abc import Sequence
+
+from . import mc2
+from .spec import OpSpec
+
+
+def built_in_specs() -> list[OpSpec]:
+    return [*mc2.SPECS]
+
+
+def find_spec(name: str, specs: Sequence[OpSpec]) -> OpSpec | None:
+    """``all_gather_matmul`` and ``AllGatherMatmul`` are one operator; ``add`` and ``add_`` are two."""
+    exact = [spec for spec in specs if spec.name == name]
+    alike = [spec for spec in specs if _folded(spec.name) == _folded(name)]
+    return next(iter(exact + alike), None)
+
+
+def _folded(name: str) -> str:
+    inner = name.strip("_")
+    return name.replace(inner, inner.replace("_", "").replace("-", "").lower())

@@ -1,0 +1,146 @@
+"""The spec of one operator. It drives layout replay, gradients and the precision layers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import UsageError
+
+VALUE_KINDS = ("real", "positive", "ties", "integer", "bool", "index")
+
+
+class _Group:
+    def __repr__(self) -> str:
+        return "GROUP"
+
+
+#: In a sample, the communication group. Each mesh axis is tried in turn, by name. Goldens get None.
+GROUP = _Group()
+
+
+@dataclass(frozen=True)
+class TensorArg:
+    dims: tuple[str | int, ...]
+    values: str = "real"
+    below: str | int | None = None
+
+
+def tensor(dims: str | Sequence[str | int], values: str = "real", below: str | int | None = None) -> TensorArg:
+    """A tensor argument, as ``tensor("m k")``. The verifier chooses a size for each name; a number is fixed.
+
+    ``values`` is "real" (signed, all distinct), "positive", "ties" (few, repeated), "integer", "bool", or
+    "index": integers from 0 up to ``below``, which is a number or a dimension's name.
+    """
+    if values not in VALUE_KINDS:
+        raise UsageError(f"values must be one of {', '.join(VALUE_KINDS)}, not {values!r}")
+    if (values == "index") != (below is not None):
+        raise UsageError('values="index" and below= go together')
+    words = dims.split() if isinstance(dims, str) else dims
+    return TensorArg(tuple(int(word) if str(word).isdigit() else word for word in words), values, below)
+
+
+class Sample:
+    """One way to call an operator: its arguments, with ``tensor(...)`` for each tensor, alone or in a list."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.tensors = tuple(_tensors_in((*args, *kwargs.values())))
+        self.symbols = tuple(dict.fromkeys(dim for arg in self.tensors for dim in arg.dims if isinstance(dim, str)))
+        self.has_group = any(value is GROUP for value in (*args, *kwargs.values()))
+        if not self.tensors:
+            raise UsageError(f"a sample needs at least one tensor(...), and {args} has none")
+        for arg in self.tensors:
+            if isinstance(arg.below, str) and arg.below not in self.symbols:
+                raise UsageError(f"below={arg.below!r} names no dimension of the sample")
+
+    def bind(self, tensors: Sequence[Any], group: Any = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with these in place of the tensors."""
+        supply = iter(tensors)
+        args = tuple([_filled(value, supply, group) for value in self.args])
+        return args, {name: _filled(value, supply, group) for name, value in self.kwargs.items()}
+
+    def shapes(self, sizes: Sequence[int]) -> list[tuple[int, ...]]:
+        named = dict(zip(self.symbols, sizes))
+        return [tuple([named[dim] if isinstance(dim, str) else dim for dim in arg.dims]) for arg in self.tensors]
+
+
+def _filled(value: Any, supply: Iterator[Any], group: Any) -> Any:
+    kind = type(value)
+    if kind is TensorArg:
+        return next(supply)
+    if kind is list or kind is tuple:
+        return kind([_filled(item, supply, group) for item in value])
+    return group if value is GROUP else value
+
+
+def _tensors_in(values: Sequence[Any]) -> Iterator[TensorArg]:
+    for value in values:
+        if isinstance(value, TensorArg):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from _tensors_in(value)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """How a fused matmul lies on its group: for each tensor, the dimension that the ranks split, or None."""
+
+    collective: str
+    inputs: tuple[int, int]
+    outputs: tuple[int | None, ...]
+    #: The dimension that the collective moves in equal blocks.
+    rows: str = "m"
+
+    @property
+    def reduces(self) -> bool:
+        return self.inputs == (1, 0)
+
+
+@dataclass
+class OpSpec:
+    """An operator, for the verifier.
+
+    name: what its rule is registered as.
+    golden: the operator on whole, plain torch tensors.
+    samples: each a ``Sample``, or just a list of shapes, one for each tensor argument. Sizes that are equal
+        there stay equal, and 1 stays 1, while the verifier tries other sizes.
+    call: the operator on DTensors. By default ``golden`` is also the local kernel, dispatched as ``name``.
+    exact: on integers it is computed without rounding, so the tolerance is zero.
+    in_place: it writes its result into its first argument.
+    random: it draws random numbers. The golden then gets the operator's own result as ``result=``, and
+        returns what that result should be, given the draws that it shows.
+    """
+
+    name: str
+    golden: Callable[..., Any]
+    samples: Sequence[Any]
+    call: Callable[..., Any] | None = None
+    exact: bool = False
+    differentiable: bool = True
+    in_place: bool = False
+    random: bool = False
+    operands: Sequence[str] = ()
+    family: str = "user"
+    fusion: Fusion | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not callable(self.golden) or not self.samples:
+            raise UsageError(f"the spec of {self.name} needs a callable golden and at least one sample")
+        self.samples = [sample for given in self.samples for sample in self._as_samples(given)]
+
+    def operand_name(self, position: int) -> str:
+        return self.operands[position] if position < len(self.operands) else f"input {position}"
+
+    def _as_samples(self, given: Any) -> list[Sample]:
+        if isinstance(given, Sample):
+            return [given]
+        shapes = [given] if isinstance(given, tuple | list) and given and isinstance(given[0], int) else given
+        if not isinstance(shapes, tuple | list) or not all(map(_is_shape, shapes)):
+            raise UsageError(f"a sample of {self.name} must be a Sample or a list of shapes, not {given!r}")
+        # As written too: the golden may hold a size, and then is undefined for the others.
+        resized = [tensor([f"d{size}" if size > 1 else size for size in shape]) for shape in shapes]
+        return [Sample(*resized), Sample(*map(tensor, shapes))]
+
+
+def _is_shape(shape: Any) -> bool:
+    return isinstance(shape, tuple | list) and all(isinstance(size, int) and size >= 0 for size in shape)

@@ -1,0 +1,34 @@
+import os
+import time
+import uuid
+
+import psutil
+import pytest
+
+
+@pytest.fixture
+def job(tmp_path):
+    """An environment that marks every process a command starts. None of them, and no file, may be left."""
+
+    class Job:
+        mark = uuid.uuid4().hex
+        scratch = tmp_path / "scratch"
+
+        @property
+        def env(self):
+            return {**os.environ, "HP_TEST_MARK": self.mark, "TMPDIR": str(self.scratch)}
+
+        def processes(self):
+            every = psutil.process_iter(["environ"])
+            return [each for each in every if (each.info["environ"] or {}).get("HP_TEST_MARK") == self.mark]
+
+        def wait_until(self, condition):
+            deadline = time.monotonic() + 120
+            while not condition():
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+
+    Job.scratch.mkdir()
+    yield Job()
+    assert Job().processes() == []
+    assert list(Job.scratch.glob("hp-verify-*")) == []

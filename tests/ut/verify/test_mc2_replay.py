@@ -1,0 +1,286 @@
+"""Faults seeded into the two fused rules, each caught and explained; and right rules, passed."""
+
+import itertools
+import shlex
+
+import pytest
+
+from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
+from hyper_parallel.verify import check_layouts
+from hyper_parallel.verify.geometry import Mesh, all_layouts
+from hyper_parallel.verify.hosts import NativeHost
+from hyper_parallel.verify.layouts.case import Case, Combination
+from hyper_parallel.verify.layouts.replay import Replayer, Subject
+from hyper_parallel.verify.targets import resolve
+from tests.helpers import ROOT
+
+EXAMPLE = ROOT / "examples" / "unchecked_group_rule.py"
+HEADER = """
+import torch
+import torch.distributed as dist
+from hyper_parallel.core.shard.ops import parallel_all_gather_matmul, parallel_matmul_reduce_scatter
+Gather = parallel_all_gather_matmul.AllGatherMatmulDistributedOp
+Scatter = parallel_matmul_reduce_scatter.MatmulReduceScatterDistributedOp
+"""
+
+
+def scatter_rule(write, body):
+    return write(f"{HEADER}\nclass MatmulReduceScatterDistributedOp(Scatter):{body}")
+
+
+def replay_again(finding):
+    words = shlex.split(finding.reproduce)
+    cases = [word for flag, word in itertools.pairwise(words) if flag == "--case"]
+    assert words[:2] == ["hp-verify", "layouts"] and cases
+    return check_layouts([words[2]], cases=cases)
+
+
+@pytest.mark.parametrize("name", ["all_gather_matmul", "MatmulReduceScatter"])
+def test_the_built_in_rules_pass(name):
+    report = check_layouts([name])
+    assert report.passed
+    for counts in report.layouts[0].meshes:
+        assert counts.sound and counts.refused and counts.gradients and not counts.skipped
+    assert report.layouts[0].meshes[0].checked == report.layouts[0].meshes[0].combinations
+
+
+def test_the_verdicts_on_a_two_by_two_mesh_are_those_worked_out_by_hand():
+    """The gather is valid for 18 combinations. A rule that ignores the group gets 14, and accepts 36 others."""
+    mesh = Mesh((2, 2))
+    layouts = all_layouts(2, mesh, ())
+    cases = [
+        (Case(mesh, Combination(0, group, pair)), False)
+        for group in (0, 1)
+        for pair in itertools.product(layouts, layouts)
+    ]
+
+    def verdicts(target):
+        (found,) = resolve([target]).targets
+        return [
+            outcome.verdict for outcome in Replayer(Subject(found.spec, found.rule, NativeHost()), mesh).replay(cases)
+        ]
+
+    pairs = list(zip(verdicts("AllGatherMatmul"), verdicts(EXAMPLE)))
+    assert {pair: pairs.count(pair) for pair in set(pairs)} == {
+        ("sound", "sound"): 14,
+        ("refused", "wrong"): 36,
+        ("sound", "refused"): 4,
+        ("refused", "refused"): 188,
+    }
+
+
+def test_the_example_rule_is_shown_at_its_smallest_case_and_replaces_nothing():
+    built_in = get_distributed_op("AllGatherMatmul")
+    report = check_layouts([EXAMPLE, "AllGatherMatmul"], meshes=["2x2"], effort=0.3)
+    finding = report.findings[0]
+    assert (finding.op, finding.kind, finding.blame) == ("AllGatherMatmul", "wrong-layout", "layout")
+    assert finding.details["case"] == "mesh (tp=2); x1 (4, 3) [Replicate()]; x2 (3, 5) [Replicate()]; group 'tp'"
+    assert "rows 0, 1, 2, 3, 0, 1, 2, 3" in finding.picture and "innermost axis that shards m" in finding.details["fix"]
+    assert len(report.findings) == 1 and finding.cases > 30
+    assert get_distributed_op("AllGatherMatmul") is built_in and not report.layouts[1].findings
+    assert replay_again(finding).findings[0].details == finding.details
+
+
+FAULTS = {
+    "joint order": (
+        """
+    def infer_layout(self, values):
+        layout, _ = super().infer_layout(values)
+        m, n = layout.tensor_map
+        layout.set_tensor_map(((m[-1], *m[:-1]) if isinstance(m, tuple) else m, n))
+        return layout, None
+""",
+        "wrong-layout",
+        "joint sharding is in the wrong order",
+    ),
+    "partial dropped": (
+        """
+    def infer_layout(self, values):
+        layout, _ = super().infer_layout(values)
+        layout.reset_partial()
+        return layout, None
+""",
+        "wrong-layout",
+        "Partial status is wrong",
+    ),
+    "rows called whole": (
+        """
+    def infer_layout(self, values):
+        layout, _ = super().infer_layout(values)
+        layout.set_tensor_map((-1, layout.tensor_map[1]))
+        return layout, None
+""",
+        "wrong-layout",
+        "return [Shard(0)], which is tensor_map (0, -1)",
+    ),
+    "order of k ignored": (
+        """
+    def infer_layout(self, values):
+        x1, x2, trans_x2, *rest = values
+        k, dims = x1.tensor_map[1], list(x2.tensor_map)
+        if isinstance(k, tuple) and dims[trans_x2] == k[::-1]:
+            dims[trans_x2], x2 = k, x2.bare_copy()
+            x2.set_tensor_map(dims)
+        return super().infer_layout([x1, x2, trans_x2, *rest])
+""",
+        "wrong-layout",
+        "jointly sharded in different orders",
+    ),
+    "average for a sum": (
+        """
+    def get_expand_impl(self, func, result, values):
+        return lambda *args, **kwargs: func(*args, **kwargs) / args[3]
+""",
+        "wrong-layout",
+        "every value is 0.5 times the true one",
+    ),
+    "one element on one rank": (
+        """
+    def get_expand_impl(self, func, result, values):
+        def kernel(*args, **kwargs):
+            out = func(*args, **kwargs)
+            out.detach()[-1:, -1:] += dist.get_rank() == 1
+            return out
+        return kernel
+""",
+        "wrong-layout",
+        "no layout describes",
+    ),
+    "dtype": (
+        """
+    def get_expand_impl(self, func, result, values):
+        return lambda *args, **kwargs: func(*args, **kwargs).float()
+""",
+        "wrong-layout",
+        "dtype on rank 0 is torch.float32",
+    ),
+    "global shape": (
+        """
+    def infer_layout(self, values):
+        layout, _ = super().infer_layout(values)
+        layout.set_tensor_meta((values[-1], 1))
+        return layout, None
+""",
+        "wrong-layout",
+        "global shape is wrong",
+    ),
+    "axis used twice": (
+        """
+    def infer_layout(self, values):
+        layout, _ = super().infer_layout(values)
+        layout.set_tensor_map(layout.tensor_map[:1] * 2)
+        return layout, None
+""",
+        "wrong-layout",
+        "uses one mesh axis twice",
+    ),
+    "flag left out of the cache key": (
+        """
+    def preprocess(self, args, kwargs):
+        args, kwargs, values = super().preprocess(args, kwargs)
+        self.trans_x2, values[2] = values[2], None
+        return args, kwargs, values
+    def infer_layout(self, values):
+        return super().infer_layout([*values[:2], self.trans_x2, *values[3:]])
+""",
+        "wrong-layout",
+        "depends on an earlier call",
+    ),
+    "cached shape drifts": (
+        """
+    def wrap_output(self, output, layouts):
+        result = super().wrap_output(output, layouts)
+        layouts[0].set_tensor_meta((result.shape[0] * 2, result.shape[1]))
+        return result
+""",
+        "wrong-layout",
+        "another answer the second time",
+    ),
+    "input layout changed": (
+        """
+    def infer_layout(self, values):
+        answer = super().infer_layout(values)
+        values[1].set_tensor_map((-1, -1))
+        return answer
+""",
+        "input-modified",
+        "the layout of x2 is [Replicate()] after the call",
+    ),
+    "input values changed": (
+        """
+    def get_expand_impl(self, func, result, values):
+        return lambda x1, *args, **kwargs: (func(x1, *args, **kwargs), x1.data.zero_())[0]
+""",
+        "input-modified",
+        "the values of x1",
+    ),
+    "gradient cut": (
+        """
+    def get_expand_impl(self, func, result, values):
+        return lambda x1, x2, *args, **kwargs: func(x1, x2.detach(), *args, **kwargs)
+""",
+        "wrong-layout",
+        "the gradient of x2",
+    ),
+    "accidental ValueError": (
+        """
+    def infer_layout(self, values):
+        if values[2]:
+            x1, x2 = values
+        return super().infer_layout(values)
+""",
+        "crash",
+        "too many values to unpack",
+    ),
+    "sys.exit": ("\n    def infer_layout(self, values):\n        raise SystemExit(0)\n", "crash", "SystemExit"),
+    "one rank refuses": (
+        """
+    def infer_layout(self, values):
+        if dist.get_rank() == 1:
+            raise ValueError("not here")
+        return super().infer_layout(values)
+""",
+        "hang",
+        "rank 1 refuses (not here), while rank 0 goes ahead",
+    ),
+    "refuses everything": (
+        "\n    def infer_layout(self, values):\n        raise ValueError('no')\n",
+        "nothing-checked",
+        "refuses everything",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_seeded_fault_is_one_finding_that_reproduces(write, fault):
+    body, kind, words = FAULTS[fault]
+    report = check_layouts([scatter_rule(write, body)], meshes=["2", "2x2"], effort=0.4)
+    assert not report.passed
+    assert [(finding.kind, words in finding.message) for finding in report.findings] == [(kind, True)]
+    if kind != "nothing-checked":
+        assert replay_again(report.findings[0]).findings[0].title == report.findings[0].title
+
+
+def test_a_rule_that_never_returns_is_a_hang(write):
+    rule = scatter_rule(write, "\n    def infer_layout(self, values):\n        while True:\n            pass\n")
+    (finding,) = check_layouts([rule], timeout=1).findings
+    assert finding.kind == "hang" and "infer_layout" in finding.picture
+
+
+def test_state_that_each_process_would_own_is_no_false_alarm(write):
+    body = """
+    ranks = []
+    def infer_layout(self, values):
+        self.ranks.append(dist.get_rank())
+        assert len(set(self.ranks)) == 1
+        return super().infer_layout(values)
+"""
+    assert check_layouts([scatter_rule(write, body)], meshes=["2x2"], effort=0.2).passed
+
+
+def test_missed_rules_are_advice_on_request():
+    assert not check_layouts(["MatmulReduceScatter"], meshes=["2"]).layouts[0].missed
+    report = check_layouts(["MatmulReduceScatter"], meshes=["2"], missed=True)
+    advice = "x1 (4, 3) [Partial('sum')]; x2 (3, 5) [Replicate()]; group 'tp' is refused, but could return [Shard(0)]"
+    assert report.passed and any(advice in line for line in report.layouts[0].missed)
+    assert not any("max" in line for line in report.layouts[0].missed)
