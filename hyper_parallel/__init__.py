@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from hyper_parallel.core.dtensor.dtensor import DTensor, SkipDTensorDispatch, distribute_tensor
     from hyper_parallel.core.dtensor.layout import Layout
     from hyper_parallel.core.dtensor.placement_types import Partial, Placement, Replicate, Shard, StridedShard
+    from hyper_parallel.core.dtensor.random import manual_seed
     from hyper_parallel.core.shard._op_dispatch import distributed_operator
     from hyper_parallel.core.shard.errors import NoRuleError, RefusalError, RuleError
     from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
@@ -33,6 +34,7 @@ __all__ = [
     "distributed_operator",
     "get_platform",
     "init_device_mesh",
+    "manual_seed",
 ]
 
 _HOMES = {
@@ -40,6 +42,7 @@ _HOMES = {
     "core.dtensor.dtensor": ("DTensor", "SkipDTensorDispatch", "distribute_tensor"),
     "core.dtensor.layout": ("Layout",),
     "core.dtensor.placement_types": ("Partial", "Placement", "Replicate", "Shard", "StridedShard"),
+    "core.dtensor.random": ("manual_seed",),
     "core.shard._op_dispatch": ("distributed_operator",),
     "core.shard.errors": ("NoRuleError", "RefusalError", "RuleError"),
     "core.shard.ops.parallel_ops": ("DistributedOp",),

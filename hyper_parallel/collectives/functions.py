@@ -44,7 +44,7 @@ def reduce_scatter(whole: Tensor, group: ProcessGroup, dim: int = 0, sizes: Sequ
 
 
 def all_reduce(piece: Tensor, group: ProcessGroup, op: str = "sum") -> Tensor:
-    """Combine the ranks' pieces with sum, avg, max, min, prod or all: ``a | b  ->  a+b | a+b``."""
+    """Combine the ranks' pieces with sum, avg, max, min, prod, all or normP: ``a | b  ->  a+b | a+b``."""
     if op == "sum":
         total = partial(wire.all_reduce, group=group)
         return _apply(piece, total, total)
@@ -54,6 +54,8 @@ def all_reduce(piece: Tensor, group: ProcessGroup, op: str = "sum") -> Tensor:
             wide = piece.float() if piece.element_size() < 4 else piece  # the sum may overflow where the mean does not
             return (all_reduce(wide, group) / count).to(piece.dtype)
         return all_reduce(piece.long(), group).div(count, rounding_mode="trunc").to(piece.dtype)
+    if op.startswith("norm"):
+        return torch.linalg.vector_norm(all_gather(piece.unsqueeze(0), group), float(op.removeprefix("norm")), dim=0)
     if op not in _LOCAL_REDUCTIONS:
         raise ValueError(f"unknown reduction {op!r}; use sum, avg, {', '.join(_LOCAL_REDUCTIONS)}")
     # Back ends disagree on NaN in max and min, and some lack prod. Reducing locally also gives the gradient.

@@ -1,6 +1,7 @@
 """Ranks and process groups, behind the object that upstream's rules get from ``get_platform()``."""
 
 import os
+import zlib
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any
@@ -55,18 +56,17 @@ class TorchPlatform:
         import torch.distributed as dist
 
         rank, everyone = self.get_rank(), tuple(range(self.get_world_size()))
-        if sum(map(len, partition)) == len(everyone):
-            # All ranks come here together, and all must create the same groups: hence one key for the lot.
-            key, only_members = tuple(sorted(partition)), False
-        else:
-            key, only_members = tuple(ranks for ranks in partition if rank in ranks), True
+        # All ranks of a job come here together, and must all create the same groups: hence one key for the lot.
+        whole_job = sum(map(len, partition)) == len(everyone)
+        key = tuple(sorted(ranks for ranks in partition if whole_job or rank in ranks))
         if key not in EXISTING_COMM_GROUPS:
-            own = dist.group.WORLD if key == (everyone,) else None
-            for ranks in key if own is None else ():
-                group = dist.new_group(list(ranks), use_local_synchronization=only_members, sort_ranks=False)
-                if rank in ranks:
-                    own = group
-            EXISTING_COMM_GROUPS[key] = own
+            if key == (everyone,):
+                groups = [dist.group.WORLD]
+            elif whole_job:
+                groups = [dist.new_group(list(ranks), sort_ranks=False) for ranks in key]
+            else:
+                groups = [_new_group_of_members_only(ranks) for ranks in key]
+            EXISTING_COMM_GROUPS[key] = next((group for group, ranks in zip(groups, key) if rank in ranks), None)
         return EXISTING_COMM_GROUPS[key]
 
     def get_process_group_ranks(self, group: Any) -> tuple[int, ...]:
@@ -80,6 +80,19 @@ class TorchPlatform:
         from hyper_parallel.collectives import all_reduce
 
         return all_reduce(data, group, op)
+
+
+def _new_group_of_members_only(ranks: tuple[int, ...]) -> Any:
+    """torch names such a group by how many others a rank has, so members with different histories would never meet."""
+    from torch.distributed import distributed_c10d as c10d
+
+    stem = f"mesh{zlib.crc32(repr(ranks).encode()):08x}_"
+    name = stem + str(sum(known.startswith(stem) for known in c10d._world.pg_names.values()))
+    original, c10d._hash_ranks_to_str = c10d._hash_ranks_to_str, lambda ranks: name
+    try:
+        return c10d.new_group(list(ranks), use_local_synchronization=True, sort_ranks=False)
+    finally:
+        c10d._hash_ranks_to_str = original
 
 
 _PLATFORM = TorchPlatform()

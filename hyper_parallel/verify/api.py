@@ -15,7 +15,7 @@ from .fusion import Kernel, PrecisionOptions, check_kernels
 from .fusion.check import DTYPES
 from .geometry import Mesh
 from .hosts import NativeHost, devices
-from .layouts import DEFAULT_MESHES, LayoutOptions, check_rule
+from .layouts import DEFAULT_MESHES, LayoutOptions, check_rule, survey_effort
 from .layouts.replay import Subject
 from .layouts.workers import run_in_workers
 from .ranks import MAX_PROCESSES, ForkServer, ProcessRanks
@@ -159,7 +159,8 @@ class _Job:
         for target in self.rules:
             assert target.rule is not None
             subject = Subject(target.spec, target.rule, NativeHost(), self._seed, self._timeout)
-            tasks.append((subject, options, self._command("layouts", target.words)))
+            own = replace(options, effort=survey_effort(target.spec)) if default_effort and not self._named else options
+            tasks.append((subject, own, self._command("layouts", target.words)))
 
         def advance(name: str, share: float) -> None:
             self._advance(f"layouts: {name}", share)

@@ -41,6 +41,8 @@ class MeshCounts:
     wrong: int = 0
     crashed: int = 0
     refused: int = 0
+    #: Accepted by the rule, but past the budget. They count as not covered.
+    not_replayed: int = 0
     #: Calls on every rank: a combination is replayed at several sizes.
     replays: int = 0
     #: Replays that also ran backward.
@@ -60,6 +62,7 @@ class MeshCounts:
 class LayoutCheck:
     op: str
     rule: str  # "built-in", or the file and class
+    family: str = "user"
     meshes: list[MeshCounts] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     #: Advice, on request: refused inputs for which some output layout would have been right.
@@ -105,9 +108,9 @@ class Report:
     @property
     def passed(self) -> bool:
         """A run that checked nothing has not passed."""
-        sound = any(check.total("sound") for check in self.layouts)
+        replayed = any(check.total("checked") for check in self.layouts)
         ran = any(layer.status == "passed" for check in self.precision for layer in check.layers)
-        return (sound or ran) and not self.findings
+        return (replayed or ran) and not self.findings
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -49,7 +49,10 @@ def _from_file(path: Path, operator: str | None, built_in: list[OpSpec]) -> list
     specs = [value for value in file.namespace.values() if isinstance(value, OpSpec)] + built_in
     word = f".{os.sep}{path}" if str(path).startswith("-") or find_spec(str(path), built_in) else str(path)
     targets = []
-    for found in file.rule_classes():
+    classes = file.rule_classes()
+    for found in classes:
+        if _is_helper(found, classes, specs):
+            continue
         spec, named_by_flag = _operator_of(found, path, operator, specs)
         words = (word, "--as", spec.name) if named_by_flag else (word,)
         targets.append(Target(spec, words, file.rule(found, spec.name), has_kernel=spec.fusion is not None))
@@ -67,8 +70,21 @@ def _from_file(path: Path, operator: str | None, built_in: list[OpSpec]) -> list
     return targets
 
 
+def _own_name(found: RuleClass) -> str:
+    return found.registered_as or found.cls.__name__.removesuffix("DistributedOp")
+
+
+def _is_helper(found: RuleClass, classes: list[RuleClass], specs: list[OpSpec]) -> bool:
+    """A base class that is never instantiated, unless it is named for an operator that its subclasses are not."""
+    heirs = [other for other in classes if found.cls in other.cls.__mro__[1:]]
+    if found.registered_as or not heirs:
+        return False
+    spec = find_spec(_own_name(found), specs)
+    return spec is None or any(find_spec(_own_name(heir), specs) is spec for heir in heirs)
+
+
 def _operator_of(found: RuleClass, path: Path, operator: str | None, specs: list[OpSpec]) -> tuple[OpSpec, bool]:
-    own_name = found.registered_as or found.cls.__name__.removesuffix("DistributedOp")
+    own_name = _own_name(found)
     spec = find_spec(own_name, specs)
     if spec is not None:
         return spec, False

@@ -40,7 +40,11 @@ class DTensorBase:
     _local: Any
     _layout: Layout
     _shape: Shape
+    #: Under Partial("weighted"), the weight of this rank's piece.
+    _weight: Any = None
 
+    #: A module of the framework's local computations, for rules' kernels.
+    _kernels: ClassVar[Any]
     #: Installed by the dispatcher: ``(operator, args, kwargs) -> result``.
     _dispatch: ClassVar[Callable[[Any, Args, Kwargs], Any]]
     #: Each framework's tensor class, and the distributed tensor that wraps it.
@@ -67,6 +71,13 @@ class DTensorBase:
     def _wrap(cls, local: Any, layout: Layout, shape: Shape) -> "DTensorBase":
         """Make one with no checks and no history. It takes ownership of ``layout``."""
 
+    def _holding(self, local: Any, layout: Layout) -> Any:
+        """The same tensor over another local object."""
+        made = self._wrap(local, layout, self._shape)
+        if self._weight is not None:
+            made._weight = self._weight
+        return made
+
     @abstractmethod
     def _placeholder(self, sharding: Sharding) -> "DTensorBase":
         """A tensor like this one under another sharding, with no data."""
@@ -87,11 +98,17 @@ class DTensorBase:
         """The shapes that an operator returns for the whole tensors, or None if that takes their values."""
 
 
+def framework_of(local: Any) -> type[DTensorBase] | None:
+    """The class that wraps a plain tensor of this kind, or None for anything else."""
+    wrappers = DTensorBase._wrappers
+    return next((wrappers[plain] for plain in wrappers if isinstance(local, plain)), None)
+
+
 def wrap_local(local: Any, layout: Layout) -> Any:
     """An operator's local output as a distributed tensor. Values that are not tensors pass through."""
     wrapper = DTensorBase._wrappers.get(type(local))
     if wrapper is None:
-        wrapper = next((made for plain, made in DTensorBase._wrappers.items() if isinstance(local, plain)), None)
+        wrapper = framework_of(local)
         if wrapper is None or isinstance(local, DTensorBase):
             return local
     shape = layout.tensor_shape

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.dtensor import gradients, torch_protocol
+from hyper_parallel.core.dtensor import gradients, torch_kernels, torch_protocol
 from hyper_parallel.core.dtensor.base import (
     Args,
     DTensorBase,
@@ -93,6 +93,8 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     @staticmethod
     def from_local_with_layout(local: Tensor, layout: Layout, *, shape: Sequence[int] | None = None) -> "DTensor":
         mesh, sharding = layout.mesh, layout.sharding
+        if "weighted" in sharding.partial:
+            raise ValueError('Partial("weighted") needs a weight for each piece, and only a loss supplies them')
         whole = layout.get_global_shape(local.shape) if shape is None else tuple(shape)
         expected = sharding.local_shape(whole, mesh.mesh_shape, mesh.coordinate)
         if len(whole) != local.ndim or expected != local.shape:
@@ -136,6 +138,17 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         if mesh == self.device_mesh and sharding == self._layout.sharding:
             return self
         return gradients.redistribute(self, mesh, sharding)
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> "DTensor":  # type: ignore[override]
+        return self._to_card("cuda", device, non_blocking)
+
+    def npu(self, device: Any = None, non_blocking: bool = False) -> "DTensor":
+        return self._to_card("npu", device, non_blocking)
+
+    def _to_card(self, kind: str, device: Any, non_blocking: bool) -> Any:
+        return self.to(
+            torch.device(kind, device) if isinstance(device, int) else device or kind, non_blocking=non_blocking
+        )
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -189,6 +202,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     def _record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], args: Args, kwargs: Kwargs) -> Any:
         return gradients.record(name, run, args, kwargs)
 
+    _kernels = torch_kernels
     _trace_shapes = staticmethod(torch_protocol.trace_shapes)
 
 

@@ -13,6 +13,7 @@ Local graphs and collectives give the gradient of the sum over ranks. So on an a
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import inf, prod
 from typing import Any, TypeVar
@@ -32,12 +33,15 @@ from hyper_parallel.core.dtensor.base import (
 )
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
-from hyper_parallel.core.dtensor.redistribution import redistribute_local
+from hyper_parallel.core.dtensor.placement_types import REDUCE_OPS
+from hyper_parallel.core.dtensor.redistribution import redistribute_local, weighted_as_sum
 from hyper_parallel.core.dtensor.sharding import LINEAR, Shape, Sharding
 
 D = TypeVar("D", bound=DTensorBase)
 
 _requires_grad = torch._C._any_requires_grad  # reads the flag without a trip through __torch_function__
+#: While a rule runs, DTensors are twins whose local tensors carry the graph, and so are those that it makes.
+_INSIDE_RULE: ContextVar[bool] = ContextVar("inside_rule", default=False)
 
 
 class GradientRefusal(NotImplementedError):
@@ -103,16 +107,18 @@ class _Slot:
         return wrap_local(local, layout)
 
 
-def _local_under(gradient: Any, mesh: DeviceMesh, sharding: Sharding) -> Tensor:
+def _local_under(tensor: Any, mesh: DeviceMesh, sharding: Sharding) -> Tensor:
     """A tensor's part under ``sharding``. A plain tensor counts as replicated."""
     everywhere = Sharding.replicated(len(sharding.dims), mesh.ndim)
-    if not isinstance(gradient, DTensorBase):
-        return redistribute_local(gradient, tuple(gradient.shape), mesh, everywhere, sharding)
-    local, own_mesh, source = gradient._local, gradient._layout.mesh, gradient._layout.sharding
+    if not isinstance(tensor, DTensorBase):
+        return redistribute_local(tensor, tuple(tensor.shape), mesh, everywhere, sharding)
+    local, own_mesh, source = tensor._local, tensor._layout.mesh, tensor._layout.sharding
+    if "weighted" in source.partial:
+        local, source = weighted_as_sum(local, tensor._weight, own_mesh, source)
     if own_mesh != mesh:
         whole = Sharding.replicated(len(sharding.dims), own_mesh.ndim)
-        local, source = redistribute_local(local, gradient._shape, own_mesh, source, whole), everywhere
-    return redistribute_local(local, gradient._shape, mesh, source, sharding)
+        local, source = redistribute_local(local, tensor._shape, own_mesh, source, whole), everywhere
+    return redistribute_local(local, tensor._shape, mesh, source, sharding)
 
 
 def _partial_axes(gradient: Any, mesh: DeviceMesh) -> set[int]:
@@ -162,8 +168,12 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
 
     # The rule sees twins whose local tensors carry the graph.
     locals_ = {key: tensor._local.detach() for key, tensor in operands.items()} | dict(zip(wanted, entered))
-    twins = {key: tensor._wrap(locals_[key], tensor._layout, tensor._shape) for key, tensor in operands.items()}
-    result, call.hints = run(*map_dtensors(lambda tensor: twins[id(tensor)], (args, kwargs)))
+    twins = {key: tensor._holding(locals_[key], tensor._layout) for key, tensor in operands.items()}
+    outer = _INSIDE_RULE.set(True)
+    try:
+        result, call.hints = run(*map_dtensors(lambda tensor: twins[id(tensor)], (args, kwargs)))
+    finally:
+        _INSIDE_RULE.reset(outer)
 
     originals = {id(twin): operands[key] for key, twin in twins.items()}
     outputs = [output for output in find_dtensors([result]) if _has_gradient(output, call.hints)]
@@ -182,7 +192,7 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
 
 
 def detach(tensor: D) -> D:
-    detached: Any = tensor._wrap(tensor._local.detach(), tensor._layout.bare_copy(), tensor._shape)
+    detached: Any = tensor._holding(tensor._local.detach(), tensor._layout.bare_copy())
     detached._epoch = inf  # it has no history to go stale
     return detached
 
@@ -233,7 +243,7 @@ class _Leave(Function):
     def forward(ctx: Any, written: Any, call: _Call, outputs: list[Any], token: Tensor, *pieces: Tensor) -> Args:
         ctx.call = call
         ctx.set_materialize_grads(False)
-        made = [output._wrap(piece.detach(), output._layout, output._shape) for output, piece in zip(outputs, pieces)]
+        made = [output._holding(piece.detach(), output._layout) for output, piece in zip(outputs, pieces)]
         if written is not None:
             ctx.mark_dirty(written)
             made[0] = written
@@ -268,6 +278,10 @@ def redistribute(tensor: D, mesh: DeviceMesh, sharding: Sharding) -> D:
 
 
 def _moved(tensor: Any, mesh: DeviceMesh, sharding: Sharding) -> Any:
+    if sharding == tensor._layout.sharding and mesh == tensor._layout.mesh:
+        return tensor._holding(tensor._local.clone(), tensor._layout.bare_copy())
+    if not set(sharding.partial) <= {None, *REDUCE_OPS}:
+        raise ValueError(f"only an operator can leave {list(filter(None, sharding.partial))} pending; reduce it whole")
     local = _local_under(tensor, mesh, sharding)
     if torch._C._is_alias_of(local, tensor._local):  # type: ignore[attr-defined]
         local = local.clone(memory_format=torch.contiguous_format)
@@ -291,7 +305,7 @@ class _Redistribute(Function):
 
 
 def from_local(kind: type[D], local: Tensor, layout: Layout, shape: Shape) -> Any:
-    if not local.requires_grad:
+    if not local.requires_grad or _INSIDE_RULE.get():
         return kind._wrap(local, layout, shape)
     if not torch.is_grad_enabled():
         return kind._wrap(local.detach(), layout, shape)

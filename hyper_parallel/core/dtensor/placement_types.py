@@ -1,8 +1,11 @@
 """What one mesh axis does to a tensor: splits it, repeats it, or holds pieces yet to be combined."""
 
+import re
 from operator import index
 
 REDUCE_OPS = ("sum", "avg", "max", "min", "prod", "all")
+#: Two more that only operators leave pending: a p-norm of the pieces, such as "norm2", and a loss's weighted mean.
+_FROM_OPERATORS = re.compile(r"weighted|norm[0-9][0-9.e+-]*")
 
 
 class Placement:
@@ -115,6 +118,6 @@ class Partial(Placement):
 
 def checked_reduce_op(reduce_op: str) -> str:
     name = str(reduce_op).lower()
-    if name not in REDUCE_OPS:
+    if name not in REDUCE_OPS and not _FROM_OPERATORS.fullmatch(name):
         raise ValueError(f"unknown Partial reduction {reduce_op!r}; use one of {', '.join(REDUCE_OPS)}")
     return name

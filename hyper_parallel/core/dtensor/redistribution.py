@@ -17,7 +17,18 @@ def redistribute_local(local: Tensor, shape: Shape, mesh: DeviceMesh, source: Sh
     return local
 
 
-def spread(local: Tensor, reduce_op: str, index: int) -> Tensor:
+def weighted_as_sum(local: Tensor, weight: Tensor, mesh: DeviceMesh, source: Sharding) -> tuple[Tensor, Sharding]:
+    """Scale a piece of a weighted mean by its share of the weights, which leaves a plain sum pending."""
+    total = weight
+    for axis, kind in enumerate(source.partial):
+        if kind == "weighted":
+            source = source.with_partial(axis, "sum")
+            if mesh.mesh_shape[axis] > 1:
+                total = collectives.all_reduce(total, mesh.get_group(axis))
+    return (local * (weight / total)).to(local.dtype), source
+
+
+def _spread(local: Tensor, reduce_op: str, index: int) -> Tensor:
     """The piece of a replicated value that rank ``index`` of a Partial axis holds. Combining them is exact."""
     if index == 0 or reduce_op not in ("sum", "prod"):
         return local
@@ -30,7 +41,7 @@ def _take(step: Step, local: Tensor, shape: Shape, mesh: DeviceMesh) -> Tensor:
     action, axis, before, after = step
     count, index = mesh.mesh_shape[axis], mesh.coordinate[axis]
     if action is Action.SPREAD:
-        return spread(local, str(after.partial[axis]), index)
+        return _spread(local, str(after.partial[axis]), index)
     if action is Action.ALL_REDUCE:
         return collectives.all_reduce(local, mesh.get_group(axis), str(before.partial[axis]))
 

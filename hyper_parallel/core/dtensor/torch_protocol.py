@@ -52,10 +52,6 @@ def _format(func: Any, args: Args, kwargs: Kwargs) -> str:
     return _read_values(func, args, kwargs) if args[1] else repr(args[0])
 
 
-def _detach(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    return gradients.detach(args[0])
-
-
 def _get_property(func: Any, args: Args, kwargs: Kwargs) -> Any:
     name, tensor = getattr(func.__self__, "__name__", None), args[0]
     if name == "T":
@@ -128,7 +124,6 @@ _HANDLERS: dict[str, _Handler] = {
     "__format__": _format,
     "__get__": _get_property,
     "__set__": _set_property,
-    "detach": _detach,
 }
 
 

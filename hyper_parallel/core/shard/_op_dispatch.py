@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -23,8 +23,8 @@ from hyper_parallel.core.shard import advice
 from hyper_parallel.core.shard.cache import LayoutCacheManager, Uncacheable, freeze, remember
 from hyper_parallel.core.shard.errors import NoRuleError, RefusalError
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
-from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS, SHAPE_FUNCTIONS
-from hyper_parallel.core.shard.plan import Layouts, Plan, decide, prepare, with_shapes
+from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS
+from hyper_parallel.core.shard.plan import Layouts, Plan, Shaped, confirmed, decide, prepare, with_shapes
 
 Operator = Callable[..., Any]
 
@@ -86,18 +86,24 @@ def _run(
     try:
         local_args, local_kwargs, values = prepare(rule, args, kwargs)
         plan = _plan(rule, operator, values, mesh)
-        layouts = plan.layouts if plan.states_shapes else _shaped(plan, operator, args, kwargs)
+        layouts, provisional = plan.layouts, False
+        if not (rule._states_shapes and plan.states_shapes):
+            layouts, provisional = _shaped(plan, operator, args, kwargs)
     except (ValueError, NotImplementedError) as error:
         raise _refusal(rule, operator, mesh, overrides.advise, args, kwargs, error) from error
     if overrides.on_plan is not None:
         overrides.on_plan(operator.__name__, layouts)
 
     local_result = (plan.kernel or operator)(*local_args, **local_kwargs)
+    if provisional:
+        layouts = confirmed(layouts, plan.layouts, local_result)
     if type(rule).wrap_output is DistributedOp.wrap_output:
         result = rule.wrap_output(local_result, layouts)
     else:
         result = _wrap_with_shapes(rule, local_result, layouts)
-    if operator.__name__[-1] == "_" and _wrote_in_place(operator.__name__, args, result):
+    if plan.weighted:
+        _inherit_weight(result, find_dtensors(args, kwargs))
+    if (operator.__name__[-1] == "_" or kwargs.get("inplace")) and _wrote_in_place(operator.__name__, args, result):
         args[0]._layout = result._layout
         return args[0], plan.hints
     return result, plan.hints
@@ -115,16 +121,16 @@ def _plan(rule: DistributedOp, operator: Operator, values: Any, mesh: DeviceMesh
     return plan
 
 
-def _shaped(plan: Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Layouts:
-    key = layouts = None
-    with suppress(Uncacheable, TypeError):
+def _shaped(plan: Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Shaped:
+    try:
         signature = freeze((*args, kwargs), tensors_by_shape=True)
-        layouts, key = plan.shaped.get(signature), signature
-    if layouts is None:
-        layouts = with_shapes(plan, operator, SHAPE_FUNCTIONS.get(operator.__name__), args, kwargs)
-        if key is not None:
-            remember(plan.shaped, key, layouts)
-    return layouts
+        shaped = plan.shaped.get(signature)
+    except (Uncacheable, TypeError):
+        return with_shapes(plan, operator, args, kwargs)
+    if shaped is None:
+        shaped = with_shapes(plan, operator, args, kwargs)
+        remember(plan.shaped, signature, shaped)
+    return shaped
 
 
 def _wrap_with_shapes(rule: DistributedOp, local_result: Any, layouts: Layouts) -> Any:
@@ -142,6 +148,12 @@ def _wrap_with_shapes(rule: DistributedOp, local_result: Any, layouts: Layouts) 
     return map_dtensors(restore, rule.wrap_output(local_result, layouts))
 
 
+def _inherit_weight(result: Any, operands: list[DTensorBase]) -> None:
+    for output in find_dtensors([result]):
+        if output._weight is None:
+            output._weight = next((tensor._weight for tensor in operands if tensor._weight is not None), None)
+
+
 def _wrote_in_place(name: str, args: Args, result: Any) -> bool:
     """``add_`` and ``__iand__`` return their first argument; ``__pos__`` may too, but writes nothing."""
     if (name.endswith("__") and not name.startswith("__i")) or not isinstance(result, DTensorBase):
@@ -155,8 +167,7 @@ def _refusal(
     def accepts(trial_args: Args, trial_kwargs: Kwargs) -> bool:
         try:
             plan = decide(rule, operator, prepare(rule, trial_args, trial_kwargs)[2], mesh)
-            if not plan.states_shapes:
-                with_shapes(plan, operator, SHAPE_FUNCTIONS.get(operator.__name__), trial_args, trial_kwargs)
+            with_shapes(plan, operator, trial_args, trial_kwargs)
         except Exception:  # a trial layout that crashes the rule is no advice either
             return False
         return True

@@ -11,7 +11,14 @@ from hyper_parallel.core.dtensor.layout import Layout
 #: Entries for one mesh. A program that passes ever-new scalars must not grow without bound.
 MAX_ENTRIES = 1 << 16
 
-_ATOMS = {str, int, type(None)}
+
+class Frozen(tuple[Any, ...]):
+    """A cache value that is a faithful key already."""
+
+    __slots__ = ()
+
+
+_ATOMS = {str, int, type(None), Frozen}
 
 
 class Uncacheable(Exception):

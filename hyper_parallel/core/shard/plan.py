@@ -1,6 +1,5 @@
 """What a rule decided for one kind of call, under either of upstream's protocols."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.shard.errors import RuleError
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
+from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
 
 Layouts = tuple[Layout | None, ...]
 
@@ -20,16 +20,28 @@ class LegacyValues(NamedTuple):
     extra_args: list[Any]
 
 
+class Shaped(NamedTuple):
+    """A plan's layouts with the outputs' global shapes, for one signature of arguments."""
+
+    layouts: Layouts
+    #: They were traced for even inputs. If the kernel then contradicts them, it reads its rank, and is taken as even.
+    provisional: bool = False
+
+
 class Plan:
-    __slots__ = ("hints", "kernel", "layouts", "shaped", "states_shapes")
+    __slots__ = ("hints", "kernel", "layouts", "shaped", "states_shapes", "weighted")
 
     def __init__(self, layouts: Layouts, kernel: Callable[..., Any] | None, hints: GradientHints) -> None:
         self.layouts = layouts
         self.kernel = kernel
         self.hints = hints
-        self.states_shapes = all(layout is None or layout.tensor_shape is not None for layout in layouts)
-        #: Otherwise: the layouts with the outputs' global shapes, for each signature of arguments seen.
-        self.shaped: dict[Any, Layouts] = {}
+        self.states_shapes = True
+        self.weighted = False
+        for layout in layouts:
+            if layout is not None:
+                self.states_shapes &= layout.tensor_shape is not None
+                self.weighted |= "weighted" in layout._partial
+        self.shaped: dict[Any, Shaped] = {}
 
 
 def prepare(rule: DistributedOp, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, Sequence[Any]]:
@@ -70,25 +82,42 @@ def decide(rule: DistributedOp, operator: Callable[..., Any], values: Sequence[A
     return Plan(layouts, rule.get_expand_impl(operator, result, values), rule.gradient_hints(result, values))
 
 
-def with_shapes(
-    plan: Plan, operator: Callable[..., Any], shapes_of: Callable[..., Any] | None, args: Args, kwargs: Kwargs
-) -> Layouts:
-    """The plan's layouts, each with its output's global shape where that can be known before the kernel runs."""
-    operands = find_dtensors(args, kwargs)
-    shapes = shapes_of(*args, **kwargs) if shapes_of else operands[0]._trace_shapes(operator, args, kwargs)
-    if shapes is None or len(shapes) != len(plan.layouts):
+def with_shapes(plan: Plan, operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> Shaped:
+    """Give each layout its output's global shape, where that can be known before the kernel runs."""
+    shapes_of = SHAPE_FUNCTIONS.get(operator.__name__)
+    shapes, even = shapes_of(*args, **kwargs) if shapes_of else None, False
+    if shapes is None and not plan.states_shapes:
+        operands = find_dtensors(args, kwargs)
+        shapes = operands[0]._trace_shapes(operator, args, kwargs)
         even = all(tensor._layout.sharding.is_even(tensor._shape, tensor.device_mesh.mesh_shape) for tensor in operands)
         if shapes is None and not even:
             raise ValueError(
                 "the shards are uneven, and the outputs' global shapes cannot be traced on meta tensors; "
                 "the rule can state them with Layout.set_tensor_meta"
             )
-        return plan.layouts
-    layouts = tuple(map(copy.copy, plan.layouts))
+    if shapes is None or len(shapes) != len(plan.layouts):
+        return Shaped(plan.layouts)
+    layouts = tuple([layout and layout.__copy__() for layout in plan.layouts])
     for layout, shape in zip(layouts, shapes):
         if layout is not None and layout.tensor_shape is None:
             layout.tensor_shape = shape
-    return layouts
+    return Shaped(layouts, provisional=even)
+
+
+def confirmed(traced: Layouts, unshaped: Layouts, local_result: Any) -> Layouts:
+    """Drop each traced shape that does not give this rank the part that its kernel returned."""
+
+    def fits(layout: Layout | None, local: Any) -> bool:
+        if layout is None or layout.tensor_shape is None or len(layout.sharding.dims) != len(layout.tensor_shape):
+            return True
+        return (
+            layout.sharding.local_shape(layout.tensor_shape, layout.mesh_shape, layout.mesh.coordinate) == local.shape
+        )
+
+    outputs = local_result if isinstance(local_result, tuple | list) else [local_result]
+    if len(outputs) != len(traced):
+        return traced
+    return tuple([new if fits(new, local) else old for new, old, local in zip(traced, unshaped, outputs)])
 
 
 def _checked(rule: DistributedOp, answer: Any, mesh: DeviceMesh) -> Layouts:

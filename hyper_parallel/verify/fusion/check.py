@@ -96,7 +96,7 @@ class _KernelCheck:
             self._report(difference.kind, blame, title, self._case, difference.text, layer.ranks, layer.dtype)
 
     def _layer(self, ranks: ProcessRanks, layer: LayerResult) -> Difference | None:
-        dtype, alone = DTYPES[layer.dtype], layer.layer == "computation"
+        dtype = DTYPES[layer.dtype]
         layer.status, layer.note = "failed", ""  # until every trial has come back right
         for trial in trials(self._kernel.spec, layer.layer, ranks.size, dtype, self._options.seed):
             x1, x2 = trial.inputs[0]
@@ -104,7 +104,7 @@ class _KernelCheck:
                 f"{layer.layer} layer; {ranks.size} ranks; {layer.dtype}; "
                 f"local x1 {tuple(x1.shape)} and x2 {tuple(x2.shape)}; {trial.label}"
             )
-            common = (self._name, self._kernel.source, self._options.device, dtype, alone)
+            common = (self._name, self._kernel.source, self._options.device, dtype, trial.groups)
             arguments = [(*common, *(tensor.float().numpy() for tensor in own)) for own in trial.inputs]
             returned = ranks.run_each(on_rank.call, arguments, self._options.timeout)
             layer.calls += 1

@@ -25,21 +25,21 @@ class Returned(NamedTuple):
 
 def prepare(operator: str, source: Path | None) -> None:
     _kernel(operator, source)
-    _own_group()
     # The bound allows fp32 accumulation and nothing coarser.
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
 
 def call(
-    operator: str, source: Path | None, device: str, dtype: torch.dtype, alone: bool, *arrays: np.ndarray
+    operator: str, source: Path | None, device: str, dtype: torch.dtype, groups: int, *arrays: np.ndarray
 ) -> Returned:
     originals = [torch.from_numpy(array).to(dtype) for array in arrays]
     tensors = [tensor.to(devices.claim(device, dist.get_rank()), copy=True) for tensor in originals]
+    group = _own_group(groups)
     try:
-        result = _kernel(operator, source)(*tensors, group=_own_group() if alone else dist.group.WORLD)
+        result = _kernel(operator, source)(*tensors, group=group)
     except Exception as error:
-        if not alone or source is None:
+        if group.size() > 1 or groups == 1 or source is None:
             raise
         return Returned([], [], one_line(error))
     outputs: list[tuple[str, np.ndarray | None]] = [
@@ -58,5 +58,8 @@ def _kernel(operator: str, source: Path | None) -> Callable[..., Any]:
 
 
 @cache
-def _own_group() -> dist.ProcessGroup:
-    return [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
+def _own_group(groups: int) -> Any:
+    if groups == 1:
+        return dist.group.WORLD
+    made = [dist.new_group(list(range(first, dist.get_world_size(), groups))) for first in range(groups)]
+    return made[dist.get_rank() % groups]

@@ -23,6 +23,8 @@ class Trial:
     expected: list[list[Tensor]]  # by rank, then output
     #: By rank, the error that rounding explains in the first output. None where the result must be exact.
     bounds: list[Tensor] | None = None
+    #: How many groups share the ranks. Rank r is in group r % groups.
+    groups: int = 1
 
 
 def trials(spec: OpSpec, layer: str, ranks: int, dtype: torch.dtype, seed: int) -> Iterator[Trial]:
@@ -43,6 +45,8 @@ def trials(spec: OpSpec, layer: str, ranks: int, dtype: torch.dtype, seed: int) 
         trial = _trial("random values", spec, x1, x2, group, copies)
         trial.bounds = _parts(bound, fusion.outputs[0], group) * copies
         yield trial
+    if layer == "communication" and ranks >= 4 and ranks % 2 == 0:
+        yield _two_groups(spec, fusion, ranks // 2)
 
 
 def _moving_only(spec: OpSpec, fusion: Fusion, ranks: int, m: int, k: int) -> Iterator[Trial]:
@@ -56,13 +60,24 @@ def _moving_only(spec: OpSpec, fusion: Fusion, ranks: int, m: int, k: int) -> It
         yield _trial("values that spell their position", spec, digits, identities, ranks)
 
 
+def _two_groups(spec: OpSpec, fusion: Fusion, size: int) -> Trial:
+    """A kernel that ignores its group, or takes its global rank for its place in it, is right on the whole job."""
+    marks, digits, *_ = _moving_only(spec, fusion, size, *LOCAL_SIZES[0][:2])
+    ranks = [(trial, index) for index in range(size) for trial in (marks, digits)]
+    own_inputs, expected = (
+        [trial.inputs[index] for trial, index in ranks],
+        [trial.expected[index] for trial, index in ranks],
+    )
+    return Trial("two groups at once, of the even and the odd ranks", own_inputs, expected, groups=2)
+
+
 def _trial(label: str, spec: OpSpec, x1: Tensor, x2: Tensor, group: int, copies: int = 1) -> Trial:
     assert spec.fusion is not None
     result = spec.golden(x1, x2)
     outputs = result if isinstance(result, tuple) else (result,)
     local_inputs = zip(_parts(x1, spec.fusion.inputs[0], group), _parts(x2, spec.fusion.inputs[1], group))
     expected = zip(*[_parts(output, dim, group) for output, dim in zip(outputs, spec.fusion.outputs)])
-    return Trial(label, list(local_inputs) * copies, [list(own) for own in expected] * copies)
+    return Trial(label, list(local_inputs) * copies, [list(own) for own in expected] * copies, groups=copies)
 
 
 def _parts(whole: Tensor, dim: int | None, ranks: int) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """What layout replay needs from a distributed-tensor layer."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,9 @@ from torch import Tensor
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec
 
+#: A rule's answer: a layout for each output.
+Claims = tuple[Layout | None, ...]
+
 
 class Held(NamedTuple):
     """What one rank has of a tensor, and what the layer claims about it. A plain tensor has no layout."""
@@ -18,6 +21,8 @@ class Held(NamedTuple):
     local: Tensor
     layout: Layout | None
     shape: Shape
+    #: Where a weighted mean is pending, the weight of this piece.
+    weight: float | None = None
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,13 @@ class Rank(Protocol):
 
     def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Any: ...
 
+    def process_group(self, axis: int) -> Any: ...
+
     def observe(self, tensor: Any) -> Held: ...
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
-    def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Claims | None:
         """Go as far as the rule's answer and return it, without running the kernel. None if no rule was asked."""
 
     def call_without_rule(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

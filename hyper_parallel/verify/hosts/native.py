@@ -1,7 +1,7 @@
 """This project's own operator layer, as a host."""
 
 import dis
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -20,7 +20,7 @@ from hyper_parallel.mc2 import portable
 
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec
-from .host import Held, Rank
+from .host import Claims, Held, Rank
 
 KERNEL_BACKEND = portable.BACKEND
 
@@ -54,6 +54,7 @@ class _NativeRank:
         self._mesh = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names, init_backend=False)
         self._name = spec.name
         self._operator = spec.call or _FUSED.get(spec.name) or distributed_operator(spec.name)(spec.golden)
+        self._layouts: dict[Layout, layouts.Layout] = {}
         self._probing = False
         self.planned = False
 
@@ -61,13 +62,20 @@ class _NativeRank:
         if name == self._name:
             self.planned = True
             if self._probing:
-                raise _Answered([layout and (layout.tensor_map, *layout.partial) for layout in answer])
+                raise _Answered(
+                    [layout and _read_layout(layout.tensor_map, tuple(layout.partial)) for layout in answer]
+                )
 
     def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Any:
-        theirs = layouts.Layout.from_device_mesh(self._mesh)
-        theirs.set_tensor_map(_tensor_map(layout))
-        theirs.partial[:] = layout.partial
-        return DTensor._wrap(local, theirs, shape)
+        theirs = self._layouts.get(layout)
+        if theirs is None:
+            theirs = self._layouts[layout] = layouts.Layout.from_device_mesh(self._mesh)
+            theirs.set_tensor_map(_tensor_map(layout))
+            theirs.partial[:] = layout.partial
+        return DTensor._wrap(local, theirs.bare_copy(), shape)
+
+    def process_group(self, axis: int) -> Any:
+        return self._mesh.get_group(axis)
 
     def observe(self, tensor: Any) -> Held:
         if not isinstance(tensor, DTensor):
@@ -75,13 +83,15 @@ class _NativeRank:
             return Held(plain, None, tuple(plain.shape))
         # Only tensor_map and partial are trusted: upstream's other fields can be stale.
         claim = _read_layout(tensor.layout.tensor_map, tuple(tensor.layout.partial))
-        return Held(tensor._local, claim, tuple(tensor._shape))
+        return Held(
+            tensor._local, claim, tuple(tensor._shape), None if tensor._weight is None else float(tensor._weight)
+        )
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.planned = False
         return self._operator(*args, **kwargs)
 
-    def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Claims | None:
         self._probing = True
         try:
             self.call(args, kwargs)

@@ -38,18 +38,14 @@ class UserFile:
         self.namespace, self._registered = self._execute()
 
     def rule_classes(self) -> list[RuleClass]:
-        """Imported classes are not the file's, and one that is only a base for others is a helper."""
+        """Imported classes are not the file's."""
         module = self.namespace["__name__"]
-        found = [RuleClass(type(rule), name) for name, rule in self._registered if type(rule).__module__ == module]
-        defined = [
-            value
-            for value in self.namespace.values()
-            if isinstance(value, type) and issubclass(value, DistributedOp) and value.__module__ == module
-        ]
-        used = {base for cls in (*defined, *(rule.cls for rule in found)) for base in cls.__mro__[1:]}
-        used.update(rule.cls for rule in found)
-        every = found + [RuleClass(cls, None) for cls in defined if cls not in used]
-        return list({(rule.cls, rule.registered_as): rule for rule in every}.values())
+        found = [(type(rule), name) for name, rule in self._registered if type(rule).__module__ == module]
+        for value in self.namespace.values():
+            is_own_rule = isinstance(value, type) and issubclass(value, DistributedOp) and value.__module__ == module
+            if is_own_rule and all(value is not cls for cls, _ in found):
+                found.append((value, None))  # type: ignore[arg-type]
+        return [RuleClass(cls, name) for cls, name in dict.fromkeys(found)]
 
     def rule(self, chosen: RuleClass, operator: str) -> Rule:
         first = self._instance(chosen, operator, self.namespace, self._registered)

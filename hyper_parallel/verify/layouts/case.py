@@ -26,6 +26,11 @@ class Case(NamedTuple):
     combination: Combination
     sizing: str = "even"
 
+    @property
+    def passes_process_group(self) -> bool:
+        """Programs name a group by its axis or pass the object. One sizing does the second."""
+        return self.sizing == "unit"
+
     def sizes(self, spec: OpSpec) -> Shape:
         """A size for each of the sample's dimension names."""
         index, group, layouts = self.combination
@@ -83,7 +88,7 @@ class Case(NamedTuple):
             for position, (shape, layout) in enumerate(zip(self.shapes(spec), layouts))
         ]
         if group is not None:
-            parts.append(f"group {self.mesh.names[group]!r}")
+            parts.append(f"group {self.mesh.names[group]!r}" + ", as a process group" * self.passes_process_group)
         args, kwargs = sample.bind([_Name(spec.operand_name(n)) for n in range(len(layouts))], _Name("group"))
         if kwargs or not all(isinstance(arg, _Name) for arg in args):
             written = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]

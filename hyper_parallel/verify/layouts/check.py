@@ -5,31 +5,27 @@ import random
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import cycle
+from dataclasses import dataclass, replace
 
 from ..errors import UsageError, one_line
 from ..geometry import Layout, Mesh
+from ..hosts import Rule
 from ..results import Finding, LayoutCheck, MeshCounts
 from ..specs import OpSpec
-from .case import Case, Combination, distinct_sizings
+from .case import Case, Combination
 from .findings import Investigation
 from .missed import missed_rules
+from .rank_work import Answer
 from .replay import Replayer, Stuck, Subject
-from .space import Space, by_novelty
+from .selection import Planned, by_promise, cost, select
+from .space import Space
 from .values import Problem
 
 DEFAULT_MESHES = tuple(map(Mesh, [(2,), (3,), (2, 2), (2, 3), (4, 1), (2, 2, 2), (3, 1, 2)]))
 
 #: At effort 1: combinations put to the rule, and calls summed over ranks.
-PROBES = 5500
-RANK_CALLS = 9000
-#: A second call and its backward cost about this many plain calls.
-_DEEP_COST = 4
-#: And a call with a collective in it, this many.
-_COLLECTIVE_COST = 3
-#: However large the mesh, replay this many cases on it.
-_FEWEST_CASES = 6
+PROBES = 5000
+RANK_CALLS = 8000
 
 _SEVERITY = ("skipped", "refused", "sound", "crashed", "wrong")
 
@@ -84,11 +80,13 @@ class _Check:
     def __init__(self, subject: Subject, options: LayoutOptions, command: Sequence[str]) -> None:
         self._subject, self._spec, self._options, self._command = subject, subject.spec, options, command
         self._space = Space(subject.spec)
-        self._probes, self._calls = PROBES * options.effort, RANK_CALLS * options.effort
-        self._calls /= _COLLECTIVE_COST if subject.spec.fusion else 1
+        # A call costs more with a collective in it, or with more than two tensors.
+        weight = 2 if subject.spec.fusion else max(1, *(len(sample.tensors) / 2 for sample in subject.spec.samples))
+        self._probes = PROBES * options.effort
+        self._calls = RANK_CALLS * options.effort / weight
         self._last_note = ""
         self._axes_screened_twice: set[int] = set()
-        self.result = LayoutCheck(subject.spec.name, subject.rule.label)
+        self.result = LayoutCheck(subject.spec.name, subject.rule.label, subject.spec.family)
         self.investigation = Investigation(subject, command)
 
     def cover(self, mesh: Mesh, meshes_left: int) -> None:
@@ -99,10 +97,13 @@ class _Check:
         # Small meshes are cheap and show most faults, so they may take more than an equal share.
         share = min(1, (2 if mesh.shape in ((2,), (2, 2)) else 1) / meshes_left)
         replayer = Replayer(self._subject, mesh)
-        accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), 50), rng)
-        cases = self._choose(mesh, accepted, refused, self._calls * share, rng)
+        accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), 20), rng)
+        ordered = by_promise(mesh, accepted, self._suspects(mesh, accepted), rng)
+        cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng)
+        self._calls = max(self._calls - cost(mesh, cases), 0)
         verdicts = dict.fromkeys(refused, "refused")
-        self._replay(replayer, mesh, cases, verdicts, self._space.count(mesh))
+        counts = self._replay(replayer, mesh, cases, verdicts, self._space.count(mesh))
+        counts.not_replayed = len(accepted.keys() - verdicts.keys())
         if self._options.missed:
             candidates = [Case(mesh, combination) for combination in refused]
             self.result.missed += missed_rules(self._subject, mesh, candidates)
@@ -120,11 +121,12 @@ class _Check:
 
     def _screen(
         self, replayer: Replayer, mesh: Mesh, quota: int, rng: random.Random
-    ) -> tuple[list[Combination], list[Combination]]:
+    ) -> tuple[dict[Combination, Answer], list[Combination]]:
         """Ask rank 0's rule about many combinations, so that the ranks' time goes to those that it accepts."""
         cases = [Case(mesh, combination) for combination in self._space.draw(mesh, quota, rng)]
         self._probes -= len(cases)
-        accepted, refused, learned = [], [], []
+        accepted: dict[Combination, Answer] = {}
+        refused, learned = [], []
         # A cache key that confuses two calls does so on the first mesh with one axis, or with two.
         both_orders = min(mesh.ndim, 2) not in self._axes_screened_twice
         self._axes_screened_twice.add(min(mesh.ndim, 2))
@@ -138,44 +140,30 @@ class _Check:
             if answer == reverse_answer == "refused":
                 refused.append(case.combination)
             else:
-                accepted.append(case.combination)
+                accepted[case.combination] = answer
                 self.investigation.history[mesh].append(case)
             if not isinstance(answer, str):
                 learned.append(case.combination)
         self._space.learn(mesh, learned)
         return accepted, refused
 
-    def _choose(
-        self, mesh: Mesh, accepted: list[Combination], refused: list[Combination], budget: float, rng: random.Random
-    ) -> list[tuple[Case, bool]]:
-        """Accepted combinations at several sizes; then some refused ones, which every rank must refuse alike."""
-        cases: list[tuple[Case, bool]] = []
-        spent, turn = 0, cycle(range(6))
-        for combination in by_novelty(mesh, accepted, rng):
-            if spent >= budget * 0.9 and len(cases) >= _FEWEST_CASES:
-                break
-            even, *others = distinct_sizings(self._spec, mesh, combination)
-            step = next(turn)
-            if mesh.ndim == 1:
-                chosen = [(even, True), *((sizing, (step + n) % 3 == 0) for n, sizing in enumerate(others))]
-            else:
-                chosen = [(even, step == 0), *([(others[step % len(others)], step == 4)] if others else [])]
-            cases += [(Case(mesh, combination, sizing), deep) for sizing, deep in chosen]
-            spent += mesh.size * sum(1 + deep * _DEEP_COST for _, deep in chosen)
-        for combination in rng.sample(refused, min(len(refused), int(budget * 0.1 / mesh.size))):
-            cases.append((Case(mesh, combination, rng.choice(distinct_sizings(self._spec, mesh, combination))), False))
-            spent += mesh.size
-        self._calls = max(self._calls - spent, 0)
-        return cases
+    def _suspects(self, mesh: Mesh, accepted: dict[Combination, Answer]) -> set[Combination]:
+        """Where a user's rule and the built-in one answer differently. That orders the replays, and judges nothing."""
+        suspects = {combination for combination, answer in accepted.items() if isinstance(answer, str)}
+        if self._subject.rule.make is not None and self._spec.family != "user":
+            built_in = Replayer(replace(self._subject, rule=Rule()), mesh)
+            answers = built_in.screen([Case(mesh, combination) for combination in accepted], both_orders=False)[0]
+            suspects.update(each for each, answer in zip(accepted, answers) if answer != accepted[each])
+        return suspects
 
     def _replay(
         self,
         replayer: Replayer,
         mesh: Mesh,
-        cases: list[tuple[Case, bool]],
+        cases: list[Planned],
         verdicts: dict[Combination, str],
         space: int,
-    ) -> None:
+    ) -> MeshCounts:
         """A combination's verdict is the worst of its cases'."""
         counts = MeshCounts(str(mesh), space)
         self.result.meshes.append(counts)
@@ -197,6 +185,7 @@ class _Check:
         for verdict in verdicts.values():
             if verdict != "skipped":
                 setattr(counts, verdict, getattr(counts, verdict) + 1)
+        return counts
 
     def nothing_checked(self) -> Finding:
         refused = self.result.total("refused")
@@ -220,3 +209,8 @@ def _require_working_golden(spec: OpSpec) -> None:
     raise UsageError(
         f"the golden of {spec.name} works on none of its samples: {one_line(error) if error else 'no output'}"
     )
+
+
+def survey_effort(spec: OpSpec) -> float:
+    """The effort for one of hundreds of operators. Most are elementwise and have one sample; the fused ones get it all."""
+    return 1 if spec.fusion else 0.015 * (1 + len(spec.samples))

@@ -1,6 +1,6 @@
 """Does a layout describe what the ranks hold? And if not, which does?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -14,7 +14,15 @@ _FP64_BOUND = 2.0**-38
 #: Past this many axes there are too many layouts to try them all.
 MAX_SEARCH_AXES = 5
 
-_COMBINE = {"sum": np.add, "avg": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply, "all": np.minimum}
+_COMBINE: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "avg": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+    "all": np.minimum,
+}
+_COMBINE["weighted"] = np.add
 
 
 class Seen(NamedTuple):
@@ -24,6 +32,26 @@ class Seen(NamedTuple):
     layout: Layout | None  # None for a plain tensor, which every rank must hold whole
     shape: Shape
     dtype: torch.dtype
+    weight: float | None = None
+
+
+def weighed(mesh: Mesh, seen: Sequence[Seen]) -> list[np.ndarray]:
+    """The local tensors. Those of a weighted mean are scaled by their share, so that they add up to it."""
+    pieces, claim = [part.local for part in seen], seen[0].layout
+    if claim is not None and "weighted" in claim.partial:
+        for ranks in peers(mesh, tuple(axis for axis, kind in enumerate(claim.partial) if kind == "weighted")):
+            weights = np.array([seen[rank].weight for rank in ranks], dtype=float)
+            with np.errstate(all="ignore"):
+                for rank, share in zip(ranks, weights / weights.sum()):
+                    pieces[rank] = np.asarray(pieces[rank] * share)
+    return pieces
+
+
+def _combiner(kind: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    if not kind.startswith("norm"):
+        return _COMBINE[kind]
+    power = float(kind.removeprefix("norm"))
+    return lambda first, second: (np.abs(first) ** power + np.abs(second) ** power) ** (1 / power)
 
 
 class Mismatch(NamedTuple):
@@ -35,8 +63,16 @@ class Evidence:
     """The ranks' local tensors beside the single-device answer."""
 
     def __init__(
-        self, mesh: Mesh, pieces: Sequence[np.ndarray], expected: np.ndarray, dtype: torch.dtype, exact: bool
+        self,
+        mesh: Mesh,
+        pieces: Sequence[np.ndarray],
+        expected: np.ndarray,
+        dtype: torch.dtype,
+        exact: bool,
+        coarsest: torch.dtype | None = None,
     ) -> None:
+        """``coarsest`` is the least precise dtype that the values passed through, if not their own."""
+        self._coarsest = coarsest or dtype
         self.mesh, self.pieces, self.expected, self.dtype, self._exact = mesh, pieces, expected, dtype, exact
         self.shapes = tuple([piece.shape for piece in pieces])
 
@@ -103,7 +139,7 @@ class Evidence:
             with np.errstate(all="ignore"):
                 for kind, count in zip(layout.partial, self.mesh.shape):
                     if kind:
-                        stride, combine = len(parts) // count, _COMBINE[kind]
+                        stride, combine = len(parts) // count, _combiner(kind)
                         totals = parts[:stride]
                         for start in range(stride, len(parts), stride):
                             totals = list(map(combine, totals, parts[start : start + stride]))
@@ -125,7 +161,7 @@ class Evidence:
 
     @property
     def _loose(self) -> bool:
-        return self.dtype != torch.float64 or (self._exact and self.mesh.size >= 64)
+        return self._coarsest != torch.float64 or (self._exact and self.mesh.size >= 64)
 
     @cached_property
     def _tolerance(self) -> tuple[float, float]:
@@ -134,8 +170,8 @@ class Evidence:
         # A sentinel such as -1e308 in one piece must not buy slack for the other elements.
         magnitudes = magnitudes[magnitudes < (2.0**62 if self._exact else 2.0**10)]
         scale = float(magnitudes.max(initial=2.0**-4))
-        if self.dtype not in (torch.float64, torch.complex128):
-            relative = 4 * torch.finfo(self.dtype).eps
+        if self._coarsest not in (torch.float64, torch.complex128):
+            relative = 4 * torch.finfo(self._coarsest).eps
         elif self._exact and scale < 2.0**46 and not (magnitudes % 1).any():
             return 0.0, 0.0
         else:

@@ -1,7 +1,6 @@
 """What one rank does with a case: build its inputs, make the real call, and note what comes back."""
 
 import traceback
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import torch
 
 from ..errors import one_line
 from ..geometry import Layout, Mesh, Shape, local_shapes
-from ..hosts import Rank
+from ..hosts import Claims, Rank
 from ..ranks.simulated_group import Deadlock
 from ..specs import OpSpec, TensorArg
 from .case import Case
@@ -19,6 +18,10 @@ from .judge import Seen
 from .values import Problem, Whole, as_array, flatten
 
 _DTYPES = {"bool": torch.bool, "integer": torch.int64, "index": torch.int64}
+
+
+#: The rule's claims; or "refused", "impossible" or "crashed"; or None if the call never reached it.
+Answer = Claims | str | None
 
 
 class Raised(NamedTuple):
@@ -45,7 +48,7 @@ class RankWork:
         self._layer, self._rank, self._mesh, self._spec, self._source = layer, rank, mesh, spec, source
         self._blanks: dict[tuple[Shape, str], torch.Tensor] = {}
 
-    def probe(self, case: Case, shapes: list[Shape]) -> Hashable:
+    def probe(self, case: Case, shapes: list[Shape]) -> Answer:
         """The rule's answer, or how it failed to give one."""
         sample = self._spec.samples[case.combination.sample]
         tensors = []
@@ -124,13 +127,13 @@ class RankWork:
         return self._part(whole, Layout(claim.dims, tuple(kinds)), output.dtype)
 
     def _seen(self, tensor: Any) -> Seen:
-        local, layout, shape = self._layer.observe(tensor)
-        return Seen(as_array(local), layout, shape, local.dtype)
+        local, layout, shape, weight = self._layer.observe(tensor)
+        return Seen(as_array(local), layout, shape, local.dtype, weight)
 
     def _modified(self, case: Case, problem: Problem, tensors: list[Any]) -> str | None:
         for position in range(self._spec.in_place, len(tensors)):
             whole, layout = problem.inputs[position], case.combination.layouts[position]
-            local, claim, shape = self._layer.observe(tensors[position])
+            local, claim, shape, _ = self._layer.observe(tensors[position])
             name = self._spec.operand_name(position)
             if claim != layout or shape != whole.array.shape:
                 return f"the layout of {name} is {claim.described(self._mesh) if claim else None} after the call"
@@ -141,8 +144,11 @@ class RankWork:
                 return f"the values of {name} on rank {self._rank} are different after the call"
         return None
 
-    def _group(self, case: Case) -> str | None:
-        return None if case.combination.group is None else self._mesh.names[case.combination.group]
+    def _group(self, case: Case) -> Any:
+        axis = case.combination.group
+        if axis is None:
+            return None
+        return self._layer.process_group(axis) if case.passes_process_group else self._mesh.names[axis]
 
     def _blank(self, arg: TensorArg, shape: Shape) -> torch.Tensor:
         if (shape, arg.values) not in self._blanks:

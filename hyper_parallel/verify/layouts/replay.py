@@ -1,9 +1,10 @@
 """Runs cases on the simulated ranks of one mesh. Caches stay warm from case to case, as they do in a program."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from ..errors import RankFailure, one_line
@@ -13,7 +14,7 @@ from ..ranks import SimulatedRanks
 from ..specs import OpSpec
 from .case import Case
 from .judge import Evidence
-from .rank_work import RankWork, Trace
+from .rank_work import Answer, RankWork, Trace
 from .values import Problem, Problems
 from .verdict import Outcome, decide
 
@@ -50,15 +51,15 @@ class Replayer:
         self._rules: dict[int, Any] = {}
         self._problems = Problems(subject.spec, mesh, subject.seed * 16 + variation)
 
-    def screen(self, cases: Sequence[Case], both_orders: bool) -> tuple[list[Hashable], list[Hashable]]:
+    def screen(self, cases: Sequence[Case], both_orders: bool) -> tuple[list[Answer], list[Answer]]:
         """The rule's answer to each case, on rank 0 and without its kernel: in this order, then in the reverse.
 
         If the cache confuses two cases, one of them comes second each time, and its two answers differ.
         """
         shapes = [case.shapes(self._spec) for case in cases]
 
-        def answers(layer: Rank, work: RankWork) -> list[list[Hashable]]:
-            both: list[list[Hashable]] = []
+        def answers(layer: Rank, work: RankWork) -> list[list[Answer]]:
+            both: list[list[Answer]] = []
             for order in (range(len(cases)), range(len(cases) - 1, -1, -1))[: 1 + both_orders]:
                 both.append([None] * len(cases))
                 for index in order:
@@ -152,6 +153,8 @@ class Replayer:
             rank = dist.get_rank()
             if only_first and rank:
                 return None
+            if self._spec.random:  # the processes of a job do not share a seed unless the program gives them one
+                torch.default_generator.manual_seed(int(torch.randint(1 << 31, ())) + rank)
             with subject.host.join(self._mesh, self._spec, self._rules[rank]) as layer:
                 return task(layer, RankWork(layer, rank, self._mesh, self._spec, subject.rule.source))
 

@@ -7,7 +7,7 @@ builds most of its draws from columns that the rule has accepted before.
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import combinations, product
+from itertools import permutations, product
 from math import comb, prod
 
 from ..geometry import Layout, Mesh, Role, all_layouts
@@ -54,6 +54,10 @@ class Space:
             if len(drawn) + _count(self._samples[index], mesh, full=False) <= quota * 0.7:
                 drawn.update(dict.fromkeys(self._enumerate(index, mesh, full=False)))
         pools = {key: list(columns) for key, columns in self._accepted.items()}
+        for index in indices if mesh.ndim > 1 else ():
+            room = int(quota * 0.8 - len(drawn)) // 2
+            joint = [each for each in self._joint(index, mesh, pools, rng) if each not in drawn]
+            drawn.update(dict.fromkeys(rng.sample(joint, max(min(len(joint), room), 0))))
         for attempt in range(2 * quota):
             if len(drawn) >= quota:
                 break
@@ -70,6 +74,23 @@ class Space:
                 if any(layouts):
                     yield Combination(index, group, layouts)
 
+    def _joint(
+        self, index: int, mesh: Mesh, pools: dict[tuple[int, bool], list[Column]], rng: random.Random
+    ) -> Iterator[Combination]:
+        """All axes sharding the same dimension, in every order: rare among random draws, and easy to get wrong."""
+        sample = self._samples[index]
+        axes = range(mesh.ndim)
+        orders = list(permutations(axes)) if mesh.ndim <= 3 else [tuple(rng.sample(axes, mesh.ndim)) for _ in range(6)]
+        for shared in filter(_only_shards, pools.get((index, False), ())):
+            for group in axes if sample.has_group else (None,):
+                for own in filter(_only_shards, pools.get((index, True), ())) if sample.has_group else (shared,):
+                    roles = list(zip(*[own if axis == group else shared for axis in axes]))
+                    for order in orders:
+                        layouts = [
+                            Layout.from_roles(len(arg.dims), each, order) for arg, each in zip(sample.tensors, roles)
+                        ]
+                        yield Combination(index, group, tuple(layouts))
+
     def _random(
         self, index: int, mesh: Mesh, pools: dict[tuple[int, bool], list[Column]], rng: random.Random
     ) -> Combination:
@@ -83,7 +104,7 @@ class Space:
                 pool = [known for known in pool if known[plain] is None]
             if pool and rng.random() < _KNOWN_COLUMN:
                 # Partial kinds outnumber shards in most pools; the better of two draws restores the balance.
-                columns.append(max(rng.choice(pool), rng.choice(pool), key=_shard_count))
+                columns.append(max(rng.choice(pool), rng.choice(pool), key=_only_shards))
             else:
                 columns.append(tuple([_random_role(len(arg.dims), reductions(arg), rng) for arg in sample.tensors]))
         order = list(range(mesh.ndim))
@@ -97,33 +118,8 @@ class Space:
         return Combination(index, group, tuple(layouts))
 
 
-def by_novelty(mesh: Mesh, found: Sequence[Combination], rng: random.Random) -> list[Combination]:
-    """The order in which to spend a replay budget.
-
-    First those that show a column on an axis for the first time. Then those that show a new pair of columns,
-    in a new joint order: these are the ones that are no mirror image of an earlier one. Then the rest.
-    """
-    shuffled = rng.sample(found, len(found))
-    seen: set[object] = set()
-    tiers: tuple[list[Combination], ...] = ([], [], [])
-    for combination in shuffled:
-        columns = [(column(combination, axis), axis == combination.group) for axis in range(mesh.ndim)]
-        plain = tuple([layout is None for layout in combination.layouts])
-        singles = {(combination.sample, plain, axis, own) for axis, own in enumerate(columns)}
-        joint = [axes for layout in combination.layouts if layout for axes in layout.dims if len(axes) > 1]
-        pairs: set[object] = {frozenset(pair) for pair in combinations(columns, 2)}
-        pairs.update((axes, *[columns[axis] for axis in axes]) for axes in joint)
-        tier = 0 if not singles <= seen else 1 if not pairs <= seen else 2
-        if tier < 2:
-            seen |= singles | pairs
-        tiers[tier].append(combination)
-    # With many samples the first tier alone can exhaust a budget, so the first two alternate.
-    places = {combination: place for tier in tiers[:2] for place, combination in enumerate(tier)}
-    return sorted(places, key=places.__getitem__) + tiers[2]
-
-
-def _shard_count(roles: Column) -> int:
-    return any(type(role) is int for role in roles)
+def _only_shards(roles: Column) -> bool:
+    return int in map(type, roles) and str not in map(type, roles)
 
 
 def _random_role(ndim: int, kinds: tuple[str, ...], rng: random.Random) -> Role:

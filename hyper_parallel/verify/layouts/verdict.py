@@ -8,7 +8,7 @@ import torch
 
 from ..geometry import Layout, Mesh
 from .case import Case
-from .judge import Evidence, Seen
+from .judge import Evidence, Seen, weighed
 from .rank_work import Raised, Trace
 from .values import Problem
 
@@ -95,9 +95,16 @@ def _outputs(mesh: Mesh, problem: Problem, traces: Sequence[Trace]) -> tuple[Fai
 
 
 def _tensor(
-    stage: str, subject: str, mesh: Mesh, seen: Sequence[Seen], expected: np.ndarray, dtype: torch.dtype, exact: bool
+    stage: str,
+    subject: str,
+    mesh: Mesh,
+    seen: Sequence[Seen],
+    expected: np.ndarray,
+    dtype: torch.dtype,
+    exact: bool,
+    coarsest: torch.dtype | None = None,
 ) -> Failure | None:
-    evidence = Evidence(mesh, [part.local for part in seen], expected, dtype, exact)
+    evidence = Evidence(mesh, weighed(mesh, seen), expected, dtype, exact, coarsest)
     mismatch = evidence.against_claims(seen)
     return mismatch and Failure(stage, mismatch.text, mismatch.symptom, subject, seen[0], evidence)
 
@@ -144,4 +151,6 @@ def _gradient(
         return Failure("gradient", f"rank {found.index(None)} gets none, though one device does", "lost", subject)
     if expected is None:
         expected = np.zeros(problem.shapes[position])
-    return _tensor("gradient", subject, case.mesh, seen, expected, torch.float64, problem.spec.exact)
+    floats = [output.dtype for output in problem.outputs if output.is_floating_point()]
+    coarsest = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
+    return _tensor("gradient", subject, case.mesh, seen, expected, torch.float64, problem.spec.exact, coarsest)

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from ..results import Capability, Finding, LayoutCheck, OperatorInfo, PrecisionCheck, Report
+from ..results import Capability, Finding, LayoutCheck, MeshCounts, OperatorInfo, PrecisionCheck, Report
 
 _COUNTS = ("accepted", "refused", "wrong", "crashed")
 
@@ -45,10 +45,13 @@ def show_report(report: Report) -> None:
 
 
 def show_operators(operators: Sequence[OperatorInfo]) -> None:
-    table = _table("operator", "family", "checks")
+    table = _table("family", "checks", "operators")
+    families: dict[tuple[str, str], list[str]] = {}
     for operator in operators:
-        checks = f"layouts, precision ({operator.collective})" if operator.collective else "layouts"
-        table.add_row(Text(operator.name), operator.family, checks)
+        checks = "layouts, precision" if operator.collective else "layouts"
+        families.setdefault((operator.family, checks), []).append(operator.name)
+    for (family, checks), names in families.items():
+        table.add_row(family, checks, Text(" ".join(names)))
     _console().print(table)
 
 
@@ -62,21 +65,31 @@ def show_capabilities(capabilities: Sequence[Capability]) -> None:
 
 def _layouts(console: Console, checks: Sequence[LayoutCheck]) -> None:
     table = _table("operator", "meshes", *_COUNTS, "covered", "result")
-    for check in checks:
-        if len(checks) > 2:
-            rows = [(f"{len(check.meshes)} meshes", check.meshes)]
-        else:
-            rows = [(counts.mesh, [counts]) for counts in check.meshes]
-        for position, (label, meshes) in enumerate(rows):
-            share = sum(mesh.checked for mesh in meshes) / sum(mesh.combinations for mesh in meshes)
-            totals = [str(sum(getattr(mesh, count) for mesh in meshes)) for count in _COUNTS]
-            name, result = (Text(check.op), _verdict(not check.findings)) if position == 0 else ("", "")
-            table.add_row(name, label, *totals, _percent(share), result)
+    for name, label, meshes, passed in _layout_rows(checks):
+        share = sum(mesh.checked for mesh in meshes) / max(sum(mesh.combinations for mesh in meshes), 1)
+        totals = [str(sum(getattr(mesh, count) for mesh in meshes)) for count in _COUNTS]
+        table.add_row(Text(name), label, *totals, _percent(share), _verdict(passed) if name else "")
     _line(console, Text.assemble(("Layouts", "bold"), " on simulated ranks (cpu)"))
     for check in checks:
         if check.rule != "built-in":
             _line(console, Text(f"{check.op}: {check.rule}"))
     console.print(table)
+
+
+def _layout_rows(checks: Sequence[LayoutCheck]) -> Iterator[tuple[str, str, list[MeshCounts], bool]]:
+    """A row for each mesh of a rule or two, for each rule of a few, and for each family of many."""
+    families: dict[str, list[LayoutCheck]] = {}
+    for check in checks:
+        if len(checks) <= 2 and check.meshes:
+            for position, mesh in enumerate(check.meshes):
+                yield "" if position else check.op, mesh.mesh, [mesh], not check.findings
+        elif len(checks) <= 20 or check.findings or check.family in ("mc2", "user"):
+            yield check.op, str(len(check.meshes)), check.meshes, not check.findings
+        else:
+            families.setdefault(check.family, []).append(check)
+    for family, members in families.items():
+        meshes = [mesh for check in members for mesh in check.meshes]
+        yield f"{len(members)} {family} operators", str(len(members[0].meshes)), meshes, True
 
 
 def _precision(console: Console, checks: Sequence[PrecisionCheck]) -> None:
@@ -124,7 +137,10 @@ def _skips(report: Report) -> list[str]:
         for mesh in check.meshes:
             skipped.update(mesh.skipped)
     skipped.update(layer.note for check in report.precision for layer in check.layers if layer.status == "skipped")
-    return [f"{count} skipped: {reason}" for reason, count in skipped.items()]
+    skipped["accepted combinations past the budget; --effort raises it"] = sum(
+        check.total("not_replayed") for check in report.layouts
+    )
+    return [f"{count} skipped: {reason}" for reason, count in skipped.items() if count]
 
 
 def _percent(share: float) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from . import mc2
+from . import elementwise, layers, mc2, products, reductions, views
 from .spec import OpSpec
 
 
 def built_in_specs() -> list[OpSpec]:
-    return [*mc2.SPECS]
+    return [spec for family in (mc2, products, elementwise, reductions, views, layers) for spec in family.SPECS]
 
 
 def find_spec(name: str, specs: Sequence[OpSpec]) -> OpSpec | None:

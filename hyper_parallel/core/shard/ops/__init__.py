@@ -1,3 +1,18 @@
 """The layout rules, one family a file. Importing this package registers them."""
 
-from hyper_parallel.core.shard.ops import parallel_all_gather_matmul, parallel_matmul_reduce_scatter  # noqa: F401
+from hyper_parallel.core.shard.ops import (  # noqa: F401
+    parallel_all_gather_matmul,
+    parallel_attention,
+    parallel_copy,
+    parallel_dims,
+    parallel_elementwise,
+    parallel_embedding,
+    parallel_loss,
+    parallel_matmul,
+    parallel_matmul_reduce_scatter,
+    parallel_random,
+    parallel_reduce,
+    parallel_reshape,
+    parallel_rowwise,
+    parallel_slice,
+)

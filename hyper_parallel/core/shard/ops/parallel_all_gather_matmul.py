@@ -56,7 +56,7 @@ class AllGatherMatmulDistributedOp(DistributedOp):
         values = [x1.layout, x2.layout, options["trans_x2"], options["gather_output"], axis_name, world_size, rows]
         return (x1.to_local(), x2.to_local(), axis_name if group is None else group, world_size), options, values
 
-    def infer_layout(self, cache_values: Sequence[Any], /, *_: Any) -> tuple[tuple[Layout, Layout], None]:
+    def infer_layout(self, cache_values: Sequence[Any], *_: Any) -> tuple[tuple[Layout, Layout], None]:
         """From ``[x1, x2, trans_x2, gather_output]`` and then, if known, the group's axis, world_size and rows."""
         x1, x2, trans_x2, gather_output, *group = cache_values
         self._check_partial_inputs([x1, x2])

@@ -54,7 +54,7 @@ class MatmulReduceScatterDistributedOp(DistributedOp):
         values = [x1.layout, x2.layout, options["trans_x2"], axis_name, world_size, rows]
         return (x1.to_local(), x2.to_local(), axis_name if group is None else group, world_size), options, values
 
-    def infer_layout(self, cache_values: Sequence[Any], /, *_: Any) -> tuple[Layout, None]:
+    def infer_layout(self, cache_values: Sequence[Any], *_: Any) -> tuple[Layout, None]:
         """From ``[x1, x2, trans_x2]`` and then, if known, the group's axis, world_size and rows."""
         x1, x2, trans_x2, *given = cache_values
         self._check_partial_inputs([x1, x2])

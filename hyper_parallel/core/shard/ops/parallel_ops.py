@@ -29,6 +29,8 @@ class DistributedOp:
     #: For the older protocol: "WithShape", "WithTupleExpand", "Reshape" or "Slice".
     infer_layout_suffix = ""
     _allow_partial_inputs = False
+    #: The rule checks the arguments' shapes and states every output's, so the dispatcher need do neither.
+    _states_shapes = False
 
     def __init__(self, op_name: str) -> None:
         self.op_name = op_name
@@ -37,7 +39,7 @@ class DistributedOp:
     def preprocess(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, Sequence[Any]] | None:
         return None
 
-    def infer_layout(self, cache_values: Sequence[Any], /, *extra_args: Any) -> Any:
+    def infer_layout(self, cache_values: Sequence[Any], *extra_args: Any) -> Any:
         """By default the output lies as the first distributed input does."""
         layouts = [value for value in cache_values if isinstance(value, Layout)]
         if not self._allow_partial_inputs:
@@ -45,7 +47,7 @@ class DistributedOp:
         return (layouts[0],) if extra_args else ((layouts[0],), None)
 
     def get_expand_impl(
-        self, func: Callable[..., Any], infer_result: Any, cache_values: Sequence[Any], /, *extra_args: Any
+        self, func: Callable[..., Any], infer_result: Any, cache_values: Sequence[Any], *extra_args: Any
     ) -> Callable[..., Any] | None:
         return None
 

@@ -6,9 +6,9 @@ from typing import Any
 
 _DISTRIBUTED_OPS: dict[str, Any] = {}
 
-#: For an operator that knows them, a function from its arguments to its outputs' global shapes. It serves
-#: any rule for that operator, and raises ValueError for arguments that no rule could make valid.
-SHAPE_FUNCTIONS: dict[str, Callable[..., list[tuple[int, ...] | None]]] = {}
+#: For an operator that knows them, a function from its arguments to its outputs' global shapes, or to
+#: None. It serves any rule for that operator, and raises ValueError for arguments that no rule could make valid.
+SHAPE_FUNCTIONS: dict[str, Callable[..., list[tuple[int, ...] | None] | None]] = {}
 
 _LOGS: list[list[tuple[str, Any]]] = []
 

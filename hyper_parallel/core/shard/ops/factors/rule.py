@@ -1,0 +1,114 @@
+"""A function from operands to ``Factors``, as a ``DistributedOp``."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import repeat
+from typing import Any, TypeVar
+
+from hyper_parallel.core.dtensor.base import Args, GradientHints, Kwargs
+from hyper_parallel.core.dtensor.layout import Layout
+from hyper_parallel.core.dtensor.sharding import Shape, Sharding
+from hyper_parallel.core.shard.cache import Frozen
+from hyper_parallel.core.shard.ops.factors.expand import Grid, Solution, expand, label_sizes, output_shapes
+from hyper_parallel.core.shard.ops.factors.model import Factors
+from hyper_parallel.core.shard.ops.factors.operands import restore, strip
+from hyper_parallel.core.shard.ops.factors.site import Site
+from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
+from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
+
+Describe = Callable[..., Factors]
+F = TypeVar("F", bound=Describe)
+
+
+class FactorRule(DistributedOp):
+    """Its cache values are the DTensors' layouts, in order, and then the rest of the call."""
+
+    _states_shapes = True
+
+    def __init__(self, op_name: str, describe: Describe, numbers: bool = False) -> None:
+        super().__init__(op_name)
+        self._describe, self._numbers = describe, numbers
+        self._in_place = op_name.endswith("_") and (not op_name.endswith("__") or op_name in _AUGMENTED)
+
+    def preprocess(self, args: Args, kwargs: Kwargs) -> tuple[Any, Kwargs, list[Any]]:
+        values: list[Any] = []
+        local_args, known = strip(args, values, self._numbers)
+        if not kwargs:
+            values.append(Frozen(((), *known)))
+            return local_args, kwargs, values
+        local_values, known_by_name = strip(kwargs.values(), values, self._numbers)
+        values.append(Frozen((tuple(kwargs), *known, *known_by_name)))
+        return local_args, dict(zip(kwargs, local_values)), values
+
+    def infer_layout(self, cache_values: Sequence[Any], *_: Any) -> tuple[tuple[Layout, ...], Solution]:
+        *layouts, call = cache_values
+        mesh = layouts[0].mesh
+        solution = solve(
+            self, call, tuple([layout.sharding for layout in layouts]), Grid(mesh.mesh_shape, mesh.axis_names)
+        )
+        outputs = []
+        for sharding, shape in solution.outputs:
+            outputs.append(Layout.from_sharding(mesh, sharding))
+            outputs[-1].tensor_shape = shape
+        return tuple(outputs), solution
+
+    def get_expand_impl(
+        self, func: Callable[..., Any], infer_result: Any, cache_values: Sequence[Any], *_: Any
+    ) -> Callable[..., Any] | None:
+        solution, mesh = infer_result[1], cache_values[0].mesh
+        if solution.factors.kernel is None and not solution.adjustments:
+            return None
+        return lambda *args, **kwargs: Site(solution, mesh, func, args, kwargs).run()
+
+    def gradient_hints(self, infer_result: Any, cache_values: Sequence[Any]) -> GradientHints:
+        return infer_result[1].hints
+
+    def factors(self, call: Frozen, shardings: Any, mesh_shape: Shape) -> Factors:
+        args, kwargs, operands = restore(call, shardings, mesh_shape)
+        try:
+            factors = self._describe(*args, **kwargs)
+        except TypeError:
+            try:
+                inspect.signature(self._describe).bind(*args, **kwargs)
+            except TypeError as error:
+                raise ValueError(f"these arguments are not supported ({error})") from None
+            raise
+        for operand in operands:
+            if operand.dtype is not None and operand not in factors.inputs and operand not in factors.ignored:
+                raise ValueError(f"{operand} must not be a tensor")
+        factors.in_place |= self._in_place
+        return factors
+
+
+_AUGMENTED = {"__iand__", "__ior__", "__ixor__"}
+
+
+@lru_cache(maxsize=4096)
+def solve(rule: FactorRule, call: Frozen, shardings: tuple[Sharding, ...], grid: Grid) -> Solution:
+    """No rank appears in this, so ranks that share a process can share it."""
+    return expand(rule.factors(call, shardings, grid.shape), grid)
+
+
+@lru_cache(maxsize=4096)
+def _shapes(rule: FactorRule, call: Frozen) -> list[Shape | None] | None:
+    try:
+        factors = rule.factors(call, repeat(None), ())
+        return list(output_shapes(factors, label_sizes(factors)))
+    except ValueError:  # another rule for this operator may take what this one does not
+        return None
+
+
+def _shapes_of_call(rule: FactorRule, /, *args: Any, **kwargs: Any) -> list[Shape | None] | None:
+    return _shapes(rule, rule.preprocess(args, kwargs)[2][-1])
+
+
+def factor_rule(names: str, *, numbers: bool = False, kind: type[FactorRule] = FactorRule) -> Callable[[F], F]:
+    """Register a function as the rule of the operators in ``names``. With ``numbers``, numbers are operands too."""
+
+    def register(describe: F) -> F:
+        for name in names.split():
+            SHAPE_FUNCTIONS[name] = partial(_shapes_of_call, kind(name, describe, numbers))
+        return describe
+
+    return register
