@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .ranks import run_on_ranks
     from .results import Finding, Report
     from .specs import OpSpec, Sample, tensor
+    from .starter import scaffold
+    from .testing import assert_rule
 
 __all__ = [
     "Finding",
@@ -20,12 +22,14 @@ __all__ = [
     "Report",
     "Sample",
     "UsageError",
+    "assert_rule",
     "check_layouts",
     "check_precision",
     "doctor",
     "list_operators",
     "run",
     "run_on_ranks",
+    "scaffold",
     "tensor",
 ]
 
@@ -34,6 +38,8 @@ _HOMES = {
     "errors": ("RankFailure", "UsageError"),
     "ranks": ("run_on_ranks",),
     "results": ("Finding", "Report"),
+    "starter": ("scaffold",),
+    "testing": ("assert_rule",),
     "specs": ("OpSpec", "Sample", "tensor"),
 }
 

@@ -15,15 +15,14 @@ from .fusion import Kernel, PrecisionOptions, check_kernels
 from .fusion.check import DTYPES
 from .geometry import Mesh
 from .hosts import NativeHost, devices
-from .layouts import DEFAULT_MESHES, LayoutOptions, check_rule, survey_effort
+from .layouts import DEFAULT_MESHES, LayoutOptions, check_rules
 from .layouts.replay import Subject
-from .layouts.workers import run_in_workers
 from .ranks import MAX_PROCESSES, ForkServer, ProcessRanks
 from .results import Capability, OperatorInfo, Report
-from .specs import built_in_specs
+from .specs import OpSpec, built_in_specs
 from .targets import Target, resolve
 
-Targets = Sequence[str | os.PathLike[str]]
+Targets = Sequence[str | os.PathLike[str] | OpSpec]
 Meshes = Sequence[str | Sequence[int]]
 #: Called with what is being checked, and the share of the run that is done.
 Progress = Callable[[str, float], None]
@@ -49,12 +48,12 @@ def run(
 ) -> Report:
     """Replay the targets' layout rules, then check their fused kernels on real ranks."""
     job = _Job(targets, operator, seed, timeout, progress)
-    layout_options = _layout_options(meshes, effort)
+    layout_options = _layout_options(meshes, effort, jobs)
     precision_options = _precision_options(num_cards, dtypes, device, seed, timeout) if job.kernels else None
     # Made first, so that it imports torch while the layouts are replayed.
     with ForkServer() if precision_options else nullcontext() as server:
         job.expect(len(job.rules) + len(job.kernels))
-        job.check_layouts(layout_options, effort is None, jobs)
+        job.check_layouts(layout_options)
         if precision_options and server:
             job.check_precision(precision_options, server)
     return job.report
@@ -77,7 +76,7 @@ def check_layouts(
     job = _Job(targets, operator, seed, timeout, progress)
     job.require(lambda target: target.rule is not None, "has no layout rule; check a kernel with `hp-verify precision`")
     job.expect(len(job.rules))
-    job.check_layouts(replace(_layout_options(meshes, effort), cases=cases, missed=missed), effort is None, jobs)
+    job.check_layouts(replace(_layout_options(meshes, effort, jobs), cases=cases, missed=missed))
     return job.report
 
 
@@ -136,7 +135,7 @@ class _Job:
         if not (timeout > 0 and math.isfinite(timeout)):
             raise UsageError(f"the timeout must be a positive number of seconds, not {timeout}")
         self._named = bool(given)
-        resolved = resolve([given] if isinstance(given, str | os.PathLike) else given, operator)
+        resolved = resolve([given] if isinstance(given, str | os.PathLike | OpSpec) else given, operator)
         self._targets = resolved.targets
         self._seed, self._timeout, self._progress = seed, timeout, progress
         self._done, self._total = 0.0, 1
@@ -154,23 +153,18 @@ class _Job:
     def expect(self, units: int) -> None:
         self._total = max(units, 1)
 
-    def check_layouts(self, options: LayoutOptions, default_effort: bool, jobs: int) -> None:
-        tasks = []
-        for target in self.rules:
-            assert target.rule is not None
-            subject = Subject(target.spec, target.rule, NativeHost(), self._seed, self._timeout)
-            own = replace(options, effort=survey_effort(target.spec)) if default_effort and not self._named else options
-            tasks.append((subject, own, self._command("layouts", target.words)))
-
-        def advance(name: str, share: float) -> None:
-            self._advance(f"layouts: {name}", share)
-
-        if jobs:
-            self.report.layouts = run_in_workers(tasks, jobs, advance)
-        else:
-            for subject, own, command in tasks:
-                name = subject.spec.name
-                self.report.layouts.append(check_rule(subject, own, command, lambda share: advance(name, share)))  # noqa: B023
+    def check_layouts(self, options: LayoutOptions) -> None:
+        rules = [
+            (
+                Subject(target.spec, target.rule, NativeHost(), self._seed, self._timeout),
+                self._command("layouts", target.words),
+            )
+            for target in self.rules
+            if target.rule is not None
+        ]
+        if options.effort is None and self._named:
+            options = replace(options, effort=1)
+        self.report.layouts = check_rules(rules, options, lambda name, share: self._advance(f"layouts: {name}", share))
 
     def check_precision(self, options: PrecisionOptions, server: ForkServer) -> None:
         kernels = []
@@ -192,11 +186,11 @@ class _Job:
             self._progress(what, self._done / self._total)
 
 
-def _layout_options(meshes: Meshes, effort: float | None) -> LayoutOptions:
+def _layout_options(meshes: Meshes, effort: float | None, jobs: int) -> LayoutOptions:
     if effort is not None and not 0 < effort <= _MAX_EFFORT:
         raise UsageError(f"the effort must be above 0 and at most {_MAX_EFFORT}, not {effort}")
     chosen = [Mesh.parse(mesh) if isinstance(mesh, str) else Mesh.of(tuple(mesh)) for mesh in meshes]
-    return LayoutOptions(list(dict.fromkeys(chosen)) or DEFAULT_MESHES, effort or 1)
+    return LayoutOptions(list(dict.fromkeys(chosen)) or DEFAULT_MESHES, effort, jobs=jobs)
 
 
 def _precision_options(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from . import starter
 from .errors import UsageError
 from .report import terminal
 from .report.files import require_writable, write_atomically
@@ -137,6 +139,17 @@ def precision(
         seed=seed,
         timeout=timeout,
     )
+
+
+@app.command()
+def scaffold(
+    name: Annotated[str, typer.Argument(help="The new operator, such as scaled_product.")] = "my_op",
+    directory: Annotated[Path, _option("--dir", "FOLDER", "Where to write the files.")] = Path(),
+) -> None:
+    """Write a rule with its spec, and a test, that pass as written."""
+    rule, test = starter.scaffold(name, directory)
+    print(f"Wrote {rule} and {test}. Check them with:")
+    print(f"  {shlex.join(['hp-verify', 'layouts', str(rule)])}\n  {shlex.join(['pytest', str(test)])}")
 
 
 @app.command("list")

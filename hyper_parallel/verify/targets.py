@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .errors import UsageError
 from .hosts import Rule
-from .hosts.user_files import RuleClass, UserFile
+from .hosts.user_files import RuleClass, UserFile, registered_rule
 from .specs import OpSpec, built_in_specs, find_spec
 
 
@@ -28,15 +28,22 @@ class Resolved:
     notes: list[str] = field(default_factory=list)
 
 
-def resolve(given: Sequence[str | os.PathLike[str]], operator: str | None = None) -> Resolved:
+def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | None = None) -> Resolved:
     """No target means every built-in operator. ``operator`` is for a rule file that does not name its own."""
     specs, resolved = built_in_specs(), Resolved()
-    for text in dict.fromkeys(os.fspath(target) for target in given) or [spec.name for spec in specs]:
+    # A spec by itself stands for whichever rule is registered for it.
+    for own in given:
+        if isinstance(own, OpSpec):
+            resolved.targets.append(Target(own, (own.name,), registered_rule(own.name)))
+    texts = dict.fromkeys(os.fspath(target) for target in given if not isinstance(target, OpSpec))
+    for text in texts if given else [spec.name for spec in specs]:
         spec = find_spec(text, specs)
         if spec is not None:
-            resolved.targets.append(Target(spec, (spec.name,), Rule(), has_kernel=spec.fusion is not None))
+            resolved.targets.append(
+                Target(spec, (spec.name,), registered_rule(spec.name), has_kernel=spec.fusion is not None)
+            )
         elif os.path.exists(text) or os.sep in text or text.endswith(".py"):
-            resolved.targets += _from_file(Path(text), operator, specs)
+            resolved.targets += _from_file(Path(text), operator, specs, resolved.notes)
         else:
             raise UsageError(f"{text!r} is neither a file nor an operator.{_guess(text, specs)}")
     if operator is not None and not any("--as" in target.words for target in resolved.targets):
@@ -44,7 +51,7 @@ def resolve(given: Sequence[str | os.PathLike[str]], operator: str | None = None
     return resolved
 
 
-def _from_file(path: Path, operator: str | None, built_in: list[OpSpec]) -> list[Target]:
+def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], notes: list[str]) -> list[Target]:
     file = UserFile(path)
     specs = [value for value in file.namespace.values() if isinstance(value, OpSpec)] + built_in
     word = f".{os.sep}{path}" if str(path).startswith("-") or find_spec(str(path), built_in) else str(path)
@@ -52,6 +59,10 @@ def _from_file(path: Path, operator: str | None, built_in: list[OpSpec]) -> list
     classes = file.rule_classes()
     for found in classes:
         if _is_helper(found, classes, specs):
+            continue
+        named_like_a_rule = found.cls.__name__.endswith("DistributedOp") and find_spec(_own_name(found), specs)
+        if not (found.registered_as or named_like_a_rule) and any(other.registered_as for other in classes):
+            notes.append(f"{path}: {found.cls.__name__} was not checked, since the file never instantiates it")
             continue
         spec, named_by_flag = _operator_of(found, path, operator, specs)
         words = (word, "--as", spec.name) if named_by_flag else (word,)
@@ -80,7 +91,11 @@ def _is_helper(found: RuleClass, classes: list[RuleClass], specs: list[OpSpec]) 
     if found.registered_as or not heirs:
         return False
     spec = find_spec(_own_name(found), specs)
-    return spec is None or any(find_spec(_own_name(heir), specs) is spec for heir in heirs)
+    return (
+        spec is None
+        or not found.cls.__name__.endswith("DistributedOp")
+        or any(find_spec(_own_name(heir), specs) is spec for heir in heirs)
+    )
 
 
 def _operator_of(found: RuleClass, path: Path, operator: str | None, specs: list[OpSpec]) -> tuple[OpSpec, bool]:

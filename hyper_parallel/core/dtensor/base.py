@@ -7,12 +7,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.placement_types import Placement
-from hyper_parallel.core.dtensor.sharding import Shape, Sharding, to_placements
+from hyper_parallel.core.dtensor.sharding import Shape, Sharding, TensorMap, to_placements
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -36,9 +37,19 @@ class GradientHints:
     whole_gradient: bool = False
 
 
+@dataclass(eq=False, slots=True)
+class Signature:
+    """All that a rule can know of a tensor. The dispatcher keeps one object for each, by dtype too."""
+
+    mesh: DeviceMesh
+    tensor_map: TensorMap | None
+    partial: list[str | None]
+    shape: Shape
+
+
 class DTensorBase:
     _local: Any
-    _layout: Layout
+    _signature: Signature | None = None
     _shape: Shape
     #: Under Partial("weighted"), the weight of this rank's piece.
     _weight: Any = None
@@ -49,6 +60,14 @@ class DTensorBase:
     _dispatch: ClassVar[Callable[[Any, Args, Kwargs], Any]]
     #: Each framework's tensor class, and the distributed tensor that wraps it.
     _wrappers: ClassVar[dict[type, type["DTensorBase"]]] = {}
+
+    @cached_property
+    def _layout(self) -> Layout:
+        """Set when the tensor is made, except by ``_wrap_signed``."""
+        assert self._signature is not None
+        layout = Layout.from_device_mesh(self._signature.mesh)
+        layout._tensor_map, layout._partial = self._signature.tensor_map, self._signature.partial[:]
+        return layout
 
     @property
     def layout(self) -> Layout:
@@ -70,6 +89,11 @@ class DTensorBase:
     @abstractmethod
     def _wrap(cls, local: Any, layout: Layout, shape: Shape) -> "DTensorBase":
         """Make one with no checks and no history. It takes ownership of ``layout``."""
+
+    @classmethod
+    @abstractmethod
+    def _wrap_signed(cls, local: Any, signature: Signature) -> "DTensorBase":
+        """The same, from a signature."""
 
     def _holding(self, local: Any, layout: Layout) -> Any:
         """The same tensor over another local object."""

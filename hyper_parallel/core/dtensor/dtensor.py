@@ -12,6 +12,7 @@ from hyper_parallel.core.dtensor.base import (
     DTensorBase,
     GradientHints,
     Kwargs,
+    Signature,
     SkipDTensorDispatch,
     assumed_shape,
 )
@@ -30,6 +31,7 @@ _LAYOUT_CACHE = RankLocalDict("layouts")
 
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 _any_requires_grad = torch._C._any_requires_grad
+_STRIDED, _WRITES = torch.strided, gradients.Writes
 
 
 def _build_layout(device_mesh: DeviceMesh, placements: Placements, tensor_dim: int) -> Layout:
@@ -167,7 +169,8 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         return f"DTensor(shape={self._shape}, placements={placements}, mesh={self.device_mesh}, local={self._local})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = {name: value for name, value in self.__dict__.items() if name not in ("_local", "_epoch")}
+        state = {name: value for name, value in self.__dict__.items() if name not in ("_local", "_epoch", "_signature")}
+        state["_layout"] = self._layout
         return _restore, (self._local.detach(), state, self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":
@@ -181,11 +184,14 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
     @classmethod
     def _wrap(cls, local: Tensor, layout: Layout, shape: Shape) -> "DTensor":
-        made = _make_wrapper(cls, shape, None, None, None, local.dtype, torch.strided, local.device)
-        made._local = local
-        made._layout = layout
-        made._shape = shape
-        made._epoch = gradients.Writes.epoch
+        made = _make_wrapper(cls, shape, None, None, None, local.dtype, _STRIDED, local.device)
+        made.__dict__ = {"_local": local, "_layout": layout, "_shape": shape, "_epoch": _WRITES.epoch}
+        return made
+
+    @classmethod
+    def _wrap_signed(cls, local: Tensor, signature: Signature) -> "DTensor":
+        made = _make_wrapper(cls, signature.shape, None, None, None, local.dtype, _STRIDED, local.device)
+        made.__dict__ = {"_local": local, "_signature": signature, "_shape": signature.shape, "_epoch": _WRITES.epoch}
         return made
 
     def _placeholder(self, sharding: Sharding) -> "DTensor":

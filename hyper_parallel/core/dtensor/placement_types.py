@@ -5,7 +5,7 @@ from operator import index
 
 REDUCE_OPS = ("sum", "avg", "max", "min", "prod", "all")
 #: Two more that only operators leave pending: a p-norm of the pieces, such as "norm2", and a loss's weighted mean.
-_FROM_OPERATORS = re.compile(r"weighted|norm[0-9][0-9.e+-]*")
+_FROM_OPERATORS = re.compile(r"weighted|norm-?[0-9][0-9.e+-]*")
 
 
 class Placement:

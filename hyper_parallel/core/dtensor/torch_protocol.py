@@ -75,6 +75,7 @@ def _set_property(func: Any, args: Args, kwargs: Kwargs) -> None:
 
 def _become(tensor: Any, other: Any) -> None:
     tensor._local, tensor._layout, tensor._shape = other._local, other._layout, other._shape
+    tensor._signature = None
 
 
 def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -19,7 +19,7 @@ from hyper_parallel.core.dtensor.base import (
     map_dtensors,
 )
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
-from hyper_parallel.core.shard import advice
+from hyper_parallel.core.shard import advice, shortcut
 from hyper_parallel.core.shard.cache import LayoutCacheManager, Uncacheable, freeze, remember
 from hyper_parallel.core.shard.errors import NoRuleError, RefusalError
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
@@ -59,6 +59,14 @@ class OpDispatcher:
         name = op_call.__name__
         overrides = _OVERRIDES.get()
         rule = overrides.rules.get(name) or _DISTRIBUTED_OPS.get(name)
+        if (
+            not (kwargs or overrides.on_plan)
+            and isinstance(args[0], DTensorBase)
+            and not args[0]._needs_history(args, kwargs)
+        ):
+            result = shortcut.take(rule, op_call, args)
+            if result is not None:
+                return result
         operands = find_dtensors(args, kwargs)
         if not operands:
             raise NoRuleError(f"{name} got a DTensor inside a container other than a list or a tuple")
@@ -106,6 +114,10 @@ def _run(
     if (operator.__name__[-1] == "_" or kwargs.get("inplace")) and _wrote_in_place(operator.__name__, args, result):
         args[0]._layout = result._layout
         return args[0], plan.hints
+    # Only from a plan's second use: most plans that are used once never are again. A watcher must see every call.
+    if plan.used and not (kwargs or plan.weighted or overrides.on_plan) and rule._is_pure():
+        shortcut.record(rule, operator, args, plan.kernel or operator, result)
+    plan.used = True
     return result, plan.hints
 
 

@@ -29,14 +29,14 @@ class Shaped(NamedTuple):
 
 
 class Plan:
-    __slots__ = ("hints", "kernel", "layouts", "shaped", "states_shapes", "weighted")
+    __slots__ = ("hints", "kernel", "layouts", "shaped", "states_shapes", "used", "weighted")
 
     def __init__(self, layouts: Layouts, kernel: Callable[..., Any] | None, hints: GradientHints) -> None:
         self.layouts = layouts
         self.kernel = kernel
         self.hints = hints
         self.states_shapes = True
-        self.weighted = False
+        self.weighted = self.used = False
         for layout in layouts:
             if layout is not None:
                 self.states_shapes &= layout.tensor_shape is not None

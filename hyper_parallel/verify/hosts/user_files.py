@@ -13,7 +13,7 @@ from typing import Any
 
 from hyper_parallel.core.shard import ops
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
-from hyper_parallel.core.shard.ops.parallel_ops_register import scratch_registry
+from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op, scratch_registry
 
 from ..errors import UsageError, failed_to_load
 from .host import Rule
@@ -102,6 +102,18 @@ class UserFile:
             for neighbour in set(vars(ops)) - known:
                 delattr(ops, neighbour)
                 sys.modules.pop(f"{ops.__name__}.{neighbour}", None)
+
+
+def registered_rule(operator: str) -> Rule:
+    """The rule in the registry. One that a program put there is copied for each rank, and named in the report."""
+    rule = get_distributed_op(operator)
+    if rule is None:
+        raise UsageError(f"no rule is registered for {operator}; instantiate one, as in MyRule({operator!r})")
+    module = sys.modules.get(type(rule).__module__)
+    if module is not None and module.__name__.startswith(f"{ops.__name__}."):
+        return Rule()
+    source = getattr(module, "__file__", None)
+    return Rule(type(rule).__qualname__, lambda: copy.copy(rule), Path(source) if source else None)
 
 
 def _compiled(path: Path) -> CodeType:

@@ -1,5 +1,5 @@
 """Layout replay: enumerate cases, run them on simulated ranks, judge the results, and explain what failed."""
 
-from .check import DEFAULT_MESHES, LayoutOptions, check_rule, survey_effort
+from .check import DEFAULT_MESHES, LayoutOptions, check_rules
 
-__all__ = ["DEFAULT_MESHES", "LayoutOptions", "check_rule", "survey_effort"]
+__all__ = ["DEFAULT_MESHES", "LayoutOptions", "check_rules"]

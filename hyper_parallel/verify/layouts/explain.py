@@ -34,6 +34,11 @@ _STORIES = {
         "state the global shape with Layout.set_tensor_meta, or refuse uneven shards",
     ),
     Cause("output", "dtype"): ("wrong-layout", "the output's dtype is wrong", "keep the dtype in the local kernel"),
+    Cause("output", "draws"): (
+        "wrong-layout",
+        "the random operator's result does not fit its layout",
+        "draw the same numbers on replicas and on the pieces of a Partial, whatever seed each rank gave torch",
+    ),
     Cause("output", "count"): ("wrong-layout", "the number of outputs is wrong", "return every output"),
     Cause("output", "ranks"): (
         "wrong-layout",

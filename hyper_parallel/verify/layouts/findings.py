@@ -4,6 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..geometry import Layout, Mesh
 from ..results import Finding
@@ -26,6 +27,14 @@ class _Group:
     count: int
 
 
+class Found(NamedTuple):
+    """A finding, with what it takes to merge it with another lane's."""
+
+    cause: object
+    order: tuple[int, ...]  # of two with one cause, the lesser is told
+    finding: Finding
+
+
 class Investigation:
     def __init__(self, subject: Subject, command: Sequence[str]) -> None:
         self._subject, self._spec, self._command = subject, subject.spec, command
@@ -34,6 +43,10 @@ class Investigation:
         #: What ran on each mesh, for a failure that needs an earlier call.
         self.history: dict[Mesh, list[Case]] = defaultdict(list)
         self._order_dependent: list[Case] = []
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._buckets or self._order_dependent)
 
     def add(self, outcome: Outcome) -> None:
         """Keep only the smallest case of each look-alike set, so that memory does not grow with failures."""
@@ -48,7 +61,7 @@ class Investigation:
     def add_order_dependent(self, case: Case) -> None:
         self._order_dependent.append(case)
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Found]:
         groups: dict[object, _Group] = {}
         needs_history = len(self._order_dependent)
         for bucket in self._buckets.values():
@@ -61,20 +74,23 @@ class Investigation:
             cause = cause_of(self._failure(case), self._confirmed_truth(case))
             known = groups.setdefault((cause, self._trigger(case, cause)), _Group(case, cause, 0))
             known.count += bucket.count
-            # A silent wrong answer tells more than a kernel's error.
-            known.case = min(known.case, case, key=lambda c: (self._failure(c).stage == "kernel", c.complexity()))
-        repeated = groups.get((CACHE, None))
-        if repeated:
-            repeated.count += needs_history
-        found = [self._finding(group) for group in sorted(groups.values(), key=lambda group: group.case.complexity())]
-        return [self._history_finding(needs_history), *found] if needs_history and not repeated else found
+            known.case = min(known.case, case, key=self._order)
+        found = [Found(key, self._order(group.case), self._finding(group)) for key, group in groups.items()]
+        if needs_history:
+            found.append(Found((CACHE, None), (2,), self._history_finding(needs_history)))
+        return found
 
-    def stuck(self, error: Stuck) -> Finding:
+    def _order(self, case: Case) -> tuple[int, ...]:
+        """A silent wrong answer tells more than a kernel's error."""
+        return self._failure(case).stage == "kernel", *case.complexity()
+
+    def stuck(self, error: Stuck) -> Found:
         details = {"case": error.case.described(self._spec), "true": error.failure.summary}
         kind = error.failure.kind
         title = "the rule or its kernel does not return" if kind == "hang" else "the replay of this case crashed"
         reproduce = self._reproduce([error.case])
-        return Finding.tell(self._spec.name, kind, "layout", title, details, reproduce, picture=error.failure.detail)
+        finding = Finding.tell(self._spec.name, kind, "layout", title, details, reproduce, picture=error.failure.detail)
+        return Found(title, (0, *error.case.complexity()), finding)
 
     def _shrunk(self, case: Case, cause: Cause) -> Case:
         unclassified = cause == UNCOMPUTABLE and case.mesh.size > _MAX_RANKS_TO_CLASSIFY

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -15,7 +16,7 @@ from ..specs import OpSpec
 from .case import Case
 from .judge import Evidence
 from .rank_work import Answer, RankWork, Trace
-from .values import Problem, Problems
+from .values import Problem, Problems, as_array, flatten
 from .verdict import Outcome, decide
 
 #: Calls on all ranks whose results are held at once.
@@ -109,27 +110,48 @@ class Replayer:
                 yield decide(case, problem, [own[0] for own in calls], second)
 
     def valid_layouts(self, cases: Sequence[Case]) -> list[list[list[Layout]] | None]:
-        """With no rule: for each case and output, the layouts that describe the plain kernel's results."""
+        """With no rule: for each case and output, the layouts that describe the plain kernel's results.
+
+        The kernel runs once, and every candidate layout is held to that one result.
+        """
         problems = [self._problem(case) for case in cases]
 
-        def traces(layer: Rank, work: RankWork) -> list[Trace | None]:
-            made: list[Trace | None] = []
+        def on_rank(layer: Rank, work: RankWork) -> list[list[np.ndarray]]:
+            made = []
             for index, (case, problem) in enumerate(zip(cases, problems)):
                 self._ranks.begin_step(index)
-                made.append(None if isinstance(problem, str) else work.forward(case, problem, with_rule=False))
+                seen = [] if isinstance(problem, str) else work.forward(case, problem, with_rule=False).outputs
+                made.append([output.local for output in seen])
             return made
 
+        # Torch's own operators never communicate, so they need no ranks.
+        needs_ranks = self._spec.family == "user" or self._spec.fusion is not None
+        results = zip(*self._on_ranks(on_rank, cases)) if needs_ranks else map(self._without_ranks, cases, problems)
         found: list[list[list[Layout]] | None] = []
-        for problem, calls in zip(problems, zip(*self._on_ranks(traces, cases))):
-            if isinstance(problem, str) or any(len(call.outputs) != len(problem.expected) for call in calls):
+        for problem, by_rank in zip(problems, results):
+            if isinstance(problem, str) or any(len(own) != len(problem.expected) for own in by_rank):
                 found.append(None)
                 continue
-            found.append([])
-            for index, (expected, output) in enumerate(zip(problem.expected, problem.outputs)):
-                pieces = [call.outputs[index].local for call in calls]
-                evidence = Evidence(self._mesh, pieces, expected, output.dtype, self._spec.exact)
-                found[-1].append(list(evidence.true_layouts()))  # type: ignore[union-attr]
+            outputs = zip(zip(*by_rank), problem.expected, [output.dtype for output in problem.outputs])
+            found.append([list(Evidence(self._mesh, *each, self._spec.exact).true_layouts()) for each in outputs])
         return found
+
+    def _without_ranks(self, case: Case, problem: Problem | str) -> list[list[np.ndarray]]:
+        if isinstance(problem, str):
+            return []
+        kernel, results = self._spec.call or self._spec.golden, []
+        for rank in range(self._mesh.size):
+            pieces = [
+                torch.from_numpy((whole.piece(layout, rank) if layout else whole.array).copy())
+                for whole, layout in zip(problem.inputs, case.combination.layouts)
+            ]
+            args, kwargs = problem.sample.bind(pieces)
+            try:
+                outputs = flatten(kernel(*args, **kwargs)) + pieces[: self._spec.in_place]
+            except Exception:  # the pieces do not fit together, so no layout is valid
+                return [[]]
+            results.append([as_array(output) for output in outputs])
+        return results
 
     def _problem(self, case: Case) -> Problem | str:
         """The case's problem, or why it must be skipped."""
@@ -149,16 +171,14 @@ class Replayer:
             if rank not in self._rules:
                 self._rules[rank] = make and make()
 
-        def on_rank() -> T | None:
+        def on_rank() -> T:
             rank = dist.get_rank()
-            if only_first and rank:
-                return None
             if self._spec.random:  # the processes of a job do not share a seed unless the program gives them one
                 torch.default_generator.manual_seed(int(torch.randint(1 << 31, ())) + rank)
             with subject.host.join(self._mesh, self._spec, self._rules[rank]) as layer:
                 return task(layer, RankWork(layer, rank, self._mesh, self._spec, subject.rule.source))
 
         try:
-            return self._ranks.run(on_rank, timeout=subject.timeout)
+            return self._ranks.run(on_rank, timeout=subject.timeout, first=1 if only_first else None)
         except RankFailure as failure:
             raise Stuck(cases[failure.step or 0], failure) from failure

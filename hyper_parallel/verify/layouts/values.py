@@ -36,9 +36,17 @@ class Whole:
     def __init__(self, array: np.ndarray, unit: float, mesh: Mesh, rng: np.random.Generator) -> None:
         self.array, self._unit, self._mesh = array, unit, mesh
         self._noise_seed = int(rng.integers(1 << 62))
+        self._pieces: dict[tuple[Layout, int], np.ndarray] = {}
         self._stacks: dict[tuple[str | None, ...], np.ndarray] = {}
 
     def piece(self, layout: Layout, rank: int) -> np.ndarray:
+        """A view, which the caller must copy before anything may write to it."""
+        piece = self._pieces.get((layout, rank))
+        if piece is None:
+            piece = self._pieces[layout, rank] = self._cut(layout, rank)
+        return piece
+
+    def _cut(self, layout: Layout, rank: int) -> np.ndarray:
         block = blocks(self._mesh, layout.dims, self.array.shape)[rank]
         if not any(layout.partial):
             return np.asarray(self.array[block])
@@ -95,10 +103,12 @@ class Problem:
         except Exception as error:
             self.undefined, self.outputs = error, []
         self.expected = [as_array(output) for output in self.outputs]
-        real = TensorArg(())
-        #: The gradient that backward starts from, for each floating-point output.
-        self.seeds = [
-            self._whole(real, tuple(output.shape), {}) if output.is_floating_point() else None
+
+    @cached_property
+    def seeds(self) -> list[Whole | None]:
+        """The gradient that backward starts from, for each floating-point output."""
+        return [
+            self._whole(TensorArg(()), tuple(output.shape), {}) if output.is_floating_point() else None
             for output in self.outputs
         ]
 

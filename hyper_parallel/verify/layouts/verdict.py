@@ -90,6 +90,8 @@ def _outputs(mesh: Mesh, problem: Problem, traces: Sequence[Trace]) -> tuple[Fai
         seen = [trace.outputs[index] for trace in traces]
         failure = _tensor("output", subject, mesh, seen, expected, problem.outputs[index].dtype, problem.spec.exact)
         if failure:
+            # A random operator's golden follows the claim, so no other layout can be held against it.
+            failure.symptom = "draws" if problem.spec.random and failure.symptom == "values" else failure.symptom
             return failure, problem
     return None, problem
 

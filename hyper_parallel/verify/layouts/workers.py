@@ -1,4 +1,4 @@
-"""Checks rules in forked processes: several at once, and a rule that kills its process cannot take the verdict along.
+"""Runs lanes in forked processes: several at once, and a rule that kills its process cannot take the verdict along.
 
 Only for a process that has started no thread and touched no accelerator, such as the command's.
 """
@@ -17,17 +17,15 @@ from typing import NoReturn
 import torch
 
 from ..errors import UsageError
-from ..results import Finding, LayoutCheck
-from .check import LayoutOptions, check_rule
-from .replay import Subject
-
-Task = tuple[Subject, LayoutOptions, Sequence[str]]
+from ..results import Finding
+from .findings import Found
+from .lane import Lane, LaneResult, run_lane
 
 
-def run_in_workers(tasks: Sequence[Task], jobs: int, advance: Callable[[str, float], None]) -> list[LayoutCheck]:
-    results: dict[int, LayoutCheck] = {}
-    waiting = list(range(len(tasks)))[::-1]
-    working: dict[Connection, tuple[int, int]] = {}  # to the worker's pid and its task
+def run_in_workers(lanes: Sequence[Lane], jobs: int, advance: Callable[[int, float], None]) -> list[LaneResult]:
+    results: dict[int, LaneResult] = {}
+    waiting = list(range(len(lanes)))[::-1]
+    working: dict[Connection, tuple[int, int]] = {}  # to the worker's pid and its lane
     lifeline, keeper = os.pipe()
     try:
         while waiting or working:
@@ -37,7 +35,7 @@ def run_in_workers(tasks: Sequence[Task], jobs: int, advance: Callable[[str, flo
                 pid = os.fork()
                 if pid == 0:
                     os.close(keeper)
-                    _work(tasks, theirs, lifeline)
+                    _work(lanes, theirs, lifeline)
                 theirs.close()
                 working[ours] = pid, waiting.pop()
                 ours.send(working[ours][1])
@@ -48,16 +46,16 @@ def run_in_workers(tasks: Sequence[Task], jobs: int, advance: Callable[[str, flo
                     message = channel.recv()
                 except (EOFError, OSError):
                     del working[channel]
-                    results[index] = _died(tasks[index], os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+                    results[index] = _died(lanes[index], os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
                     continue
                 if isinstance(message, float):
-                    advance(tasks[index][0].spec.name, message)
+                    advance(index, message)
                     continue
                 if isinstance(message, Exception):
                     raise message
                 results[index] = message
                 # A user's rule gets a process to itself, and so does whatever follows a failure.
-                if waiting and not message.findings and tasks[index][0].rule.source is None:
+                if waiting and not message.found and lanes[index].subject.rule.source is None:
                     working[channel] = pid, waiting.pop()
                     channel.send(working[channel][1])
                 else:
@@ -70,10 +68,10 @@ def run_in_workers(tasks: Sequence[Task], jobs: int, advance: Callable[[str, flo
             os.waitpid(pid, 0)
         os.close(lifeline)
         os.close(keeper)
-    return [results[index] for index in range(len(tasks))]
+    return [results[index] for index in range(len(lanes))]
 
 
-def _work(tasks: Sequence[Task], channel: Connection, lifeline: int) -> NoReturn:
+def _work(lanes: Sequence[Lane], channel: Connection, lifeline: int) -> NoReturn:
     def die_with_parent() -> None:
         os.read(lifeline, 1)
         os._exit(1)
@@ -85,8 +83,7 @@ def _work(tasks: Sequence[Task], channel: Connection, lifeline: int) -> NoReturn
         torch.set_num_threads(1)
         while (index := channel.recv()) is not None:
             try:
-                subject, options, command = tasks[index]
-                channel.send(check_rule(subject, options, command, channel.send))
+                channel.send(run_lane(lanes[index], channel.send))
             except UsageError as error:
                 channel.send(error)
             except Exception:
@@ -97,11 +94,11 @@ def _work(tasks: Sequence[Task], channel: Connection, lifeline: int) -> NoReturn
         os._exit(0)
 
 
-def _died(task: Task, code: int) -> LayoutCheck:
-    subject, _, command = task
+def _died(lane: Lane, code: int) -> LaneResult:
+    subject, command = lane.subject, lane.command
     how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
     details = {"true": f"the process that replayed the rule {how}"}
     finding = Finding.tell(
         subject.spec.name, "crash", "layout", "the rule ends its process", details, shlex.join(command)
     )
-    return LayoutCheck(subject.spec.name, subject.rule.label, findings=[finding])
+    return LaneResult(found=[Found(finding.title, (), finding)])

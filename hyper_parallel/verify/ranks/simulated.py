@@ -59,10 +59,11 @@ class SimulatedRanks:
         """On a rank: start an independent piece of work. Steps must rise, and each gets the whole timeout."""
         self._exchange.scheduler.begin_step(step)
 
-    def run(self, function: Callable[..., T], *args: Any, timeout: float = 60) -> list[T]:
+    def run(self, function: Callable[..., T], *args: Any, timeout: float = 60, first: int | None = None) -> list[T]:
+        """Each rank's result. With ``first``, only that many ranks run, and the others never answer."""
         if getattr(_in_rank, "active", False):
             raise UsageError("a simulated rank cannot start simulated ranks")
-        results: list[Any] = [None] * self.size
+        results: list[Any] = [None] * (first or self.size)
         errors: list[tuple[int, BaseException]] = []
 
         def body(rank: int) -> None:
@@ -72,7 +73,7 @@ class SimulatedRanks:
             except BaseException as error:  # pytest's own outcomes are not Exceptions
                 errors.append((rank, error))
 
-        scheduler = Scheduler(self.size, self._enter, self._leave)
+        scheduler = Scheduler(len(results), self._enter, self._leave)
         with _borrowed_module_state():
             self._exchange.reset(scheduler)
             scheduler.run(body, timeout)

@@ -1,5 +1,6 @@
 """The report in a terminal. Users' text goes through ``Text``, so brackets in it are never read as markup."""
 
+import io
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,6 +43,13 @@ def show_report(report: Report) -> None:
     count = len(report.findings)
     failed = f"FAILED: {count} finding{'s' * (count != 1)}" if count else "FAILED: nothing was checked"
     _line(console, Text("PASSED", "bold green") if report.passed else Text(failed, "bold red"))
+
+
+def as_text(findings: Sequence[Finding]) -> str:
+    text = io.StringIO()
+    for number, finding in enumerate(findings, 1):
+        _finding(Console(file=text, highlight=False, color_system=None), number, finding)
+    return text.getvalue().rstrip()
 
 
 def show_operators(operators: Sequence[OperatorInfo]) -> None:

@@ -21,7 +21,7 @@ class Rule(DistributedOp):
 
     def preprocess(self, args, kwargs):
         tensors, rest = args[: self.operands], args[self.operands :]
-        if not all(isinstance(tensor, DTensor) for tensor in tensors) or "dtype" in kwargs:
+        if not all(isinstance(tensor, DTensor) for tensor in tensors) or kwargs.get("dtype"):
             raise ValueError("DTensors only")
         if any(isinstance(value, torch.Tensor) for value in rest):
             raise ValueError("too many tensors")

@@ -20,13 +20,15 @@ _CASTS |= {"long": "int64", "int": "int32", "bool": "bool"}
 
 
 def cast_flows(input: Operand, dtype: Any) -> list[Flow]:
-    """Rounding keeps the order of values. Only a cast to a floating type also keeps their sum, to within rounding."""
+    """Rounding keeps the order of values. It keeps their sum too, near enough, unless it drops the fractions."""
     name = str(dtype).rpartition(".")[2]
     if dtype is None or name == str(input.dtype).rpartition(".")[2]:
         return [moves(input)]
     if name.startswith(("float", "bfloat", "complex")):
         return [linear(input), rising(input, affine=True)]
-    return [rising(input)] if name == "int64" else []
+    if name not in ("int64", "int32"):
+        return []
+    return [rising(input)] if input.is_float else [rising(input), linear(input)]
 
 
 @factor_rule("clone contiguous positive cpu")

@@ -65,6 +65,10 @@ class DistributedOp:
         outputs = [local if layout is None else wrap_local(local, layout) for local, layout in zip(py_output, layouts)]
         return rebuild(py_output, outputs) if isinstance(py_output, tuple) else tuple(outputs)
 
+    def _is_pure(self) -> bool:
+        """Whether a repeated call may skip the five steps."""
+        return False
+
     def _check_partial_inputs(self, layouts: Iterable[Layout | None]) -> None:
         for position, layout in enumerate(layouts):
             if layout is not None and layout.is_partial():

@@ -156,8 +156,8 @@ def _vector_norm(x: Operand, ord: Any = 2, dim: Dims = None, keepdim: bool = Fal
         return _reduction(x, gone, keepdim, "sum")
     if ord in (inf, -inf):
         return _nonlinear(x, gone, keepdim, "max" if ord > 0 else "min", 0 if ord > 0 else inf, absolute=True)
-    if isinstance(ord, int | float) and ord > 0:
-        return _nonlinear(x, gone, keepdim, f"norm{ord:.17g}", None)
+    if isinstance(ord, int | float):
+        return _nonlinear(x, gone, keepdim, f"norm{ord:.17g}", None if ord > 0 else inf)
     return _needing_whole(x, dim, keepdim)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hyper_parallel.core.shard.ops.factors import Factors, Labels, New, Operand, factor_rule, linear, moves
+from hyper_parallel.core.shard.ops.factors import Factors, Labels, New, Operand, Site, factor_rule, linear, moves
 from hyper_parallel.core.shard.ops.parallel_reduce import linear_after_cast
 
 
@@ -50,19 +50,33 @@ def _layer_norm(
     normalized_shape: Sequence[int],
     weight: Operand | None = None,
     bias: Operand | None = None,
-    eps: Any = None,
+    eps: Any = 1e-5,
     cudnn_enable: bool = True,
 ) -> Factors:
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
-    if not shape or input.shape[-len(shape) :] != shape:
-        raise ValueError(f"normalized_shape {shape} is not the end of the input's shape")
+    if not shape or input.shape[-len(shape) :] != shape or any(op and op.shape != shape for op in (weight, bias)):
+        raise ValueError(f"normalized_shape {shape} must be the end of the input's shape, and the weight's and bias's")
     whole = input.labels[-len(shape) :]
-    flows = [linear(weight, bias)] if weight else []
-    return Factors({input: input.labels, weight: whole, bias: whole}, [resized(input, whole)], flows=flows)
+    if weight is None:
+        return Factors({input: input.labels, bias: whole}, [resized(input, whole)])
+
+    # The statistics need whole rows. The weight does not, so a sharded one selects this rank's columns.
+    columns = [("column", label) for label in whole]
+
+    def kernel(site: Site, x: Any, scale: Any, shift: Any = None) -> Any:
+        y = site.apply(x, shape, eps=eps)
+        for label, column in zip(whole, columns):
+            y = y.narrow(label, site.start(column), scale.shape[label])
+        return (y * scale if shift is None else y * scale + shift).to(y.dtype)
+
+    inputs = {input: input.labels, weight: columns, bias: columns}
+    needs_kernel = weight.is_split or (bias is not None and bias.is_split)
+    output = [*input.labels[: -len(shape)], *columns]
+    return Factors(inputs, [output], flows=[linear(weight, bias)], kernel=kernel if needs_kernel else None)
 
 
 @factor_rule("rms_norm")
 def _rms_norm(
     input: Operand, normalized_shape: Sequence[int], weight: Operand | None = None, eps: Any = None
 ) -> Factors:
-    return _layer_norm(input, normalized_shape, weight)
+    return _layer_norm(input, normalized_shape, weight, None, eps)

@@ -114,11 +114,13 @@ def _joined(tensors: Sequence[Operand], joined: int | None) -> dict[Operand, Lab
 def _cat(tensors: Sequence[Operand], dim: int = 0) -> Factors:
     # torch passes over a 1-D empty tensor, which is how a growing cache starts.
     real = [tensor for tensor in tensors if tensor.shape != (0,)] or list(tensors)
-    if len(tensors) == 1:
-        return view(real[0], real[0].labels)
+    if not real[0].ndim:
+        raise ValueError("scalars cannot be concatenated; use stack")
     label = real[0].label(dim)
-    inputs = _joined(real, label) if real[0].ndim else {}
-    output = resized(real[0], [label], sum(tensor.shape[label] for tensor in inputs))
+    inputs = _joined(real, label)
+    output = resized(real[0], [label], sum(tensor.shape[label] for tensor in real))
+    if len(real) == 1:
+        inputs, output = {real[0]: real[0].labels}, real[0].labels
     return Factors(inputs, [output], flows=[moves(*real)], ignored=[tensor for tensor in tensors if tensor not in real])
 
 

@@ -66,9 +66,9 @@ def expand(factors: Factors, grid: Grid) -> Solution:
         return _solve(factors, inputs, held, sizes, grid)
     except ValueError:
         # An axis of one rank splits nothing. Its placements are kept where they fit, and are never an obstacle.
-        bare = {operand: _without_unit_axes(sharding, grid.shape) for operand, sharding in held.items()}
-        if bare == held:
+        if 1 not in grid.shape:
             raise
+    bare = {operand: _without_unit_axes(sharding, grid.shape) for operand, sharding in held.items()}
     solution = _solve(factors, inputs, bare, sizes, grid)
     if factors.in_place:
         solution.outputs[0] = held[next(iter(inputs))], solution.outputs[0][1]
@@ -225,7 +225,8 @@ class _Pending:
     def check_order(self) -> None:
         """Reductions of different kinds do not commute, so only one operand's own may stay pending together."""
         kinds = {kind for kind in self.output if kind}
-        sources = sum(any(sharding.partial) for sharding in self._held.values()) + self._reduces
+        # A factor that only one rank applies makes a second source: its sign could turn that rank's max into a min.
+        sources = self._reduces + sum(any(held.partial) or "prod" in self.wanted[op] for op, held in self._held.items())
         if sources > 1 and len(kinds) > 1 and not kinds <= set(LINEAR):
             raise ValueError(f"reductions of the kinds {sorted(kinds)} would be pending together, and do not commute")
         if sources > 1 and "weighted" in kinds:

@@ -64,6 +64,9 @@ class FactorRule(DistributedOp):
     def gradient_hints(self, infer_result: Any, cache_values: Sequence[Any]) -> GradientHints:
         return infer_result[1].hints
 
+    def _is_pure(self) -> bool:
+        return type(self) is FactorRule  # a subclass may do anything in any step
+
     def factors(self, call: Frozen, shardings: Any, mesh_shape: Shape) -> Factors:
         args, kwargs, operands = restore(call, shardings, mesh_shape)
         try:

@@ -1,0 +1,77 @@
+"""The time that a DTensor adds to a small matmul, ours beside PyTorch's, with a warm cache and a cold one.
+
+Both run as rank 0 of a fake process group of 8, on layouts that need no communication. A cold call has a
+shape that neither has seen. ``ratio`` is PyTorch's added time over ours when cached, on the less favourable mesh.
+"""
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.tensor as theirs
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import hyper_parallel as ours
+
+#: For each mesh, the dimension of each operand that each axis shards.
+LAYOUTS = {(8,): ([0], [None]), (2, 2, 2): ([0, None, 1], [None, 1, 0])}
+BATCH, ROUNDS, COLD_CALLS = 2000, 25, 15
+
+
+def operands(layer: ModuleType, mesh_shape: tuple[int, ...], rows: int = 4) -> list[Any]:
+    mesh = layer.init_device_mesh("cpu", mesh_shape)
+    placements = [
+        [layer.Replicate() if dim is None else layer.Shard(dim) for dim in own] for own in LAYOUTS[mesh_shape]
+    ]
+    locals_ = torch.ones(rows, 4), torch.ones(4, 4)
+    return [layer.DTensor.from_local(local, mesh, own) for local, own in zip(locals_, placements)]
+
+
+def microseconds(call: Callable[..., Any], arguments: list[Any], count: int) -> float:
+    first, second = arguments
+    start = time.perf_counter()
+    for _ in range(count):
+        call(first, second)
+    return (time.perf_counter() - start) / count * 1e6
+
+
+def measure(mesh_shape: tuple[int, ...]) -> dict[str, float]:
+    subjects = {"plain": [torch.ones(4, 4), torch.ones(4, 4)]}
+    subjects |= {"torch": operands(theirs, mesh_shape), "ours": operands(ours, mesh_shape)}
+    results = [torch.mm(*subjects[name]) for name in ("torch", "ours")]
+    assert results[0].shape == results[1].shape and torch.equal(results[0].to_local(), results[1].to_local())
+
+    # Interleaved, so that a busy moment slows all three alike.
+    rounds = [{name: microseconds(torch.mm, pair, BATCH) for name, pair in subjects.items()} for _ in range(ROUNDS)]
+    figures = {
+        f"{name}_cached_us": statistics.median(r[name] - r["plain"] for r in rounds) for name in ("torch", "ours")
+    }
+    for name, layer in (("torch", theirs), ("ours", ours)):
+        fresh = [operands(layer, mesh_shape, rows) for rows in range(5, 5 + COLD_CALLS)]
+        figures[f"{name}_miss_us"] = statistics.median(microseconds(torch.mm, pair, 1) for pair in fresh)
+    return figures
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    figures = {"x".join(map(str, shape)): measure(shape) for shape in LAYOUTS}
+    print(f"{'mesh':<7}{'cache':<8}{'PyTorch, us':>13}{'ours, us':>10}{'ratio':>8}")
+    ratios = {}
+    for mesh, own in figures.items():
+        for cache in ("cached", "miss"):
+            peer, mine = own[f"torch_{cache}_us"], own[f"ours_{cache}_us"]
+            ratios[mesh, cache] = round(peer / mine, 2)
+            print(f"{mesh:<7}{cache:<8}{peer:>13.1f}{mine:>10.1f}{peer / mine:>8.2f}")
+    cached = min(ratio for (_, cache), ratio in ratios.items() if cache == "cached")
+    print(json.dumps({"ratio": cached, "miss_ratio": ratios["2x2x2", "miss"], "meshes": figures}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""One lane of a check: a rule on some meshes, within a budget that counts calls and so is the same on any machine."""
+
+import gc
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from ..errors import UsageError
+from ..geometry import Mesh
+from ..hosts import Rule
+from ..results import MeshCounts
+from .case import Case, Combination
+from .findings import Found, Investigation
+from .missed import missed_rules
+from .rank_work import Answer
+from .replay import Replayer, Stuck, Subject
+from .selection import Planned, by_promise, cost, select
+from .space import Space
+
+#: At effort 1: combinations put to the rule, and calls summed over ranks.
+PROBES = 5000
+RANK_CALLS = 10000
+
+_SEVERITY = ("skipped", "refused", "sound", "crashed", "wrong")
+
+
+@dataclass(frozen=True)
+class Lane:
+    subject: Subject
+    command: Sequence[str]  # how a shell would check this rule again
+    meshes: Sequence[Mesh] = ()
+    effort: float = 1
+    cases: Sequence[Case] = ()  # in place of meshes: just these, in order
+    missed: bool = False
+    probes_cache: bool = True
+
+
+@dataclass
+class LaneResult:
+    meshes: list[MeshCounts] = field(default_factory=list)
+    found: list[Found] = field(default_factory=list)
+    missed: list[str] = field(default_factory=list)
+    last_refusal: str = ""
+
+
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Replay makes small objects by the million, and each full collection walks all of torch."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_garbage_collection()
+def run_lane(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
+    """``advance`` is told each share of the lane that is done."""
+    run = _Run(lane)
+    try:
+        run.replay_given(lane.cases)
+        for position, mesh in enumerate(lane.meshes):
+            run.cover(mesh, len(lane.meshes) - position)
+            advance(1 / len(lane.meshes))
+        run.result.found = run.investigation.findings()
+    except Stuck as error:
+        run.result.found = [run.investigation.stuck(error)]
+    return run.result
+
+
+class _Run:
+    def __init__(self, lane: Lane) -> None:
+        subject = lane.subject
+        self._subject, self._spec, self._lane = subject, subject.spec, lane
+        self._space = Space(subject.spec)
+        # A call costs more with a collective in it, or with more than two tensors.
+        weight = 2 if subject.spec.fusion else max(1, *(len(sample.tensors) / 2 for sample in subject.spec.samples))
+        self._probes = PROBES * lane.effort
+        self._calls = RANK_CALLS * lane.effort / weight
+        self._axes_screened_twice: set[int] = set()
+        self.result = LaneResult()
+        self.investigation = Investigation(subject, lane.command)
+
+    def cover(self, mesh: Mesh, meshes_left: int) -> None:
+        """What one mesh leaves of its share of the budget goes to the later ones."""
+        rng = random.Random(f"{self._subject.seed} {mesh}")
+        if mesh.ndim > 1 and not self._space.has_learned:
+            self._screen(Replayer(self._subject, Mesh((2,))), Mesh((2,)), int(self._probes / 8), rng)
+        # Small meshes are cheap and show most faults, so they may take more than an equal share.
+        share = min(1, (2 if mesh.shape in ((2,), (2, 2)) else 1) / meshes_left)
+        if self.investigation.has_failures:  # the verdict is in, and its author is waiting
+            share /= 3
+        replayer = Replayer(self._subject, mesh)
+        accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), 20), rng)
+        ordered = by_promise(mesh, accepted, self._suspects(mesh, accepted), rng)
+        cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng)
+        self._calls = max(self._calls - cost(mesh, cases), 0)
+        verdicts = dict.fromkeys(refused, "refused")
+        counts = self._replay(replayer, mesh, cases, verdicts, self._space.count(mesh))
+        counts.not_replayed = len(accepted.keys() - verdicts.keys())
+        if self._lane.missed:
+            candidates = [Case(mesh, combination) for combination in refused]
+            self.result.missed += missed_rules(self._subject, mesh, candidates)
+
+    def replay_given(self, cases: Sequence[Case]) -> None:
+        for mesh in dict.fromkeys(case.mesh for case in cases):
+            own = [case for case in cases if case.mesh == mesh]
+            self.investigation.history[mesh] += own
+            if len(own) > 1:
+                forward, backward = Replayer(self._subject, mesh).screen(own, both_orders=True)
+                if forward != backward:
+                    self.investigation.add_order_dependent(own[-1])
+            count = len({case.combination for case in own})
+            self._replay(Replayer(self._subject, mesh), mesh, [(case, True) for case in own], {}, count)
+
+    def _screen(
+        self, replayer: Replayer, mesh: Mesh, quota: int, rng: random.Random
+    ) -> tuple[dict[Combination, Answer], list[Combination]]:
+        """Ask rank 0's rule about many combinations, so that the ranks' time goes to those that it accepts."""
+        cases = [Case(mesh, combination) for combination in self._space.draw(mesh, quota, rng)]
+        self._probes -= len(cases)
+        accepted: dict[Combination, Answer] = {}
+        refused, learned = [], []
+        # A cache key that confuses two calls does so on the first mesh with one axis, or with two.
+        both_orders = self._lane.probes_cache and min(mesh.ndim, 2) not in self._axes_screened_twice
+        self._axes_screened_twice.add(min(mesh.ndim, 2))
+        for case, answer, reverse_answer in zip(cases, *replayer.screen(cases, both_orders)):
+            if answer is None:
+                raise UsageError(
+                    f"the spec's call returned without dispatching {self._spec.name}, so its rule never ran"
+                )
+            if answer != reverse_answer:
+                self.investigation.add_order_dependent(case)
+            if answer == reverse_answer == "refused":
+                refused.append(case.combination)
+            else:
+                accepted[case.combination] = answer
+                self.investigation.history[mesh].append(case)
+            if not isinstance(answer, str):
+                learned.append(case.combination)
+        self._space.learn(mesh, learned)
+        return accepted, refused
+
+    def _suspects(self, mesh: Mesh, accepted: dict[Combination, Answer]) -> set[Combination]:
+        """Where a user's rule and the built-in one answer differently. That orders the replays, and judges nothing."""
+        suspects = {combination for combination, answer in accepted.items() if isinstance(answer, str)}
+        if self._subject.rule.make is not None and self._spec.family != "user":
+            built_in = Replayer(replace(self._subject, rule=Rule()), mesh)
+            answers = built_in.screen([Case(mesh, combination) for combination in accepted], both_orders=False)[0]
+            suspects.update(each for each, answer in zip(accepted, answers) if answer != accepted[each])
+        return suspects
+
+    def _replay(
+        self,
+        replayer: Replayer,
+        mesh: Mesh,
+        cases: list[Planned],
+        verdicts: dict[Combination, str],
+        space: int,
+    ) -> MeshCounts:
+        """A combination's verdict is the worst of its cases'."""
+        counts = MeshCounts(str(mesh), space)
+        self.result.meshes.append(counts)
+        for outcome in replayer.replay(cases):
+            case = outcome.case
+            verdicts[case.combination] = max(
+                verdicts.get(case.combination, "skipped"), outcome.verdict, key=_SEVERITY.index
+            )
+            self.result.last_refusal = outcome.note or self.result.last_refusal
+            if outcome.verdict == "skipped":
+                counts.skipped[outcome.note] = counts.skipped.get(outcome.note, 0) + 1
+                continue
+            counts.replays += 1
+            counts.gradients += outcome.ran_backward
+            if outcome.verdict != "refused":
+                self.investigation.history[mesh].append(case)
+            if outcome.failure is not None:
+                self.investigation.add(outcome)
+        for verdict in verdicts.values():
+            if verdict != "skipped":
+                setattr(counts, verdict, getattr(counts, verdict) + 1)
+        return counts
