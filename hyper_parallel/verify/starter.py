@@ -12,7 +12,7 @@ from .report.files import require_writable, write_atomically
 
 
 def scaffold(name: str, directory: str | os.PathLike[str] = ".") -> tuple[Path, Path]:
-    """Write ``<name>_rule.py``, with the operator, its rule and its spec, and ``test_<name>.py``. Nothing is overwritten."""
+    """Write ``<name>_rule.py``, with operator, rule and spec, and ``test_<name>.py``. Nothing is overwritten."""
     snake = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|-", "_", name).lower()
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", snake) or snake.endswith("_"):
         raise UsageError(f"{name!r} cannot name an operator; use letters, digits and inner underscores, as in my_op")

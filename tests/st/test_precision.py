@@ -112,3 +112,12 @@ def test_a_rank_that_dies_or_hangs_is_a_finding(write, statement, kind, words):
     assert finding.kind == kind and words in finding.message
     assert ("last words" if "print" in statement else "custom_op") in finding.picture
     assert [layer.status for layer in result.layers] == ["passed", "failed", "skipped"]
+
+
+WHOLE_JOB = "if size > 1: group, parts = None, [torch.empty_like(x1) for _ in range(dist.get_world_size())]"
+
+
+@pytest.mark.parametrize("statement", [WHOLE_JOB, "parts[dist.get_rank()] = x1.clone()"])
+def test_a_kernel_that_is_right_only_on_the_whole_job_is_caught(write, statement):
+    (finding,) = check(kernel_file(write, GATHER, before=statement), sizes=(4,)).findings
+    assert "two groups at once" in finding.message

@@ -1,16 +1,27 @@
 """The operator layer on real gloo processes."""
 
 import os
+import random
 import socket
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 import torch.distributed as dist
 
+from examples.train_transformer import train
 from hyper_parallel import init_device_mesh
 from hyper_parallel.verify import run_on_ranks
+from hyper_parallel.verify.geometry import Mesh
+from hyper_parallel.verify.hosts import NativeHost, Rule
+from hyper_parallel.verify.layouts.case import Case
+from hyper_parallel.verify.layouts.rank_work import RankWork
+from hyper_parallel.verify.layouts.replay import Replayer, Subject
+from hyper_parallel.verify.layouts.space import Space
+from hyper_parallel.verify.layouts.values import Problem
+from hyper_parallel.verify.specs import built_in_specs, find_spec
 from tests import properties
 from tests.helpers import ROOT, on_mesh
 from tests.ut.verify.test_simulated_ranks import every_call
@@ -87,3 +98,39 @@ def test_a_mesh_starts_the_process_group_that_a_launcher_describes(job):
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0] * 4
     assert "w1.grad is (Partial('sum'), Shard(1))" in outputs[0]
+
+
+def test_a_transformer_trains_on_real_ranks_as_on_simulated_ones():
+    assert run_on_ranks(train, 4, 3, real=True)[0] == pytest.approx(run_on_ranks(train, 4, 3)[0], rel=1e-12)
+
+
+def test_meshes_that_overlap():
+    def body():
+        for ranks in ([0, 1], [1, 2], [0, 2]):
+            if dist.get_rank() in ranks:
+                properties.redistribution_keeps_the_tensor(init_device_mesh("cpu", (2,), rank_list=ranks), 1, 5)
+
+    run_on_ranks(body, 3, real=True)
+
+
+@pytest.mark.parametrize("name", ["linear", "amax", "norm", "embedding", "cross_entropy", "MatmulReduceScatter"])
+def test_replay_sees_on_simulated_ranks_what_real_ones_compute(name):
+    """The verifier's own rank work, forward and backward, on both kinds of rank."""
+    spec, mesh = find_spec(name, built_in_specs()), Mesh((2, 2))
+    drawn = [Case(mesh, each, "uneven") for each in Space(spec).draw(mesh, 1500, random.Random(0))]
+    answers, _ = Replayer(Subject(spec, Rule(), NativeHost()), mesh).screen(drawn, both_orders=False)
+    cases = random.Random(0).sample([case for case, answer in zip(drawn, answers) if answer != "refused"], 12)
+
+    def body():
+        spec, seen = find_spec(name, built_in_specs()), []
+        with NativeHost().join(mesh, spec, None) as layer:
+            for case in cases:
+                problem = Problem(spec, case.combination.sample, case.sizes(spec), mesh, 0)
+                trace = RankWork(layer, dist.get_rank(), mesh, spec, None).forward_and_backward(case, problem)
+                seen += trace.outputs + [each for found in trace.gradients if isinstance(found, list) for each in found]
+        return [each for each in seen if each is not None]
+
+    for real, simulated in zip(run_on_ranks(body, 4, real=True), run_on_ranks(body, 4)):
+        assert len(real) > len(cases) and [each[1:] for each in real] == [each[1:] for each in simulated]
+        for first, second in zip(real, simulated):
+            np.testing.assert_allclose(first.local, second.local, rtol=1e-13)

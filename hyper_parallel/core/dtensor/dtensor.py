@@ -1,7 +1,7 @@
 """The distributed torch tensor."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -208,7 +208,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     def _record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], args: Args, kwargs: Kwargs) -> Any:
         return gradients.record(name, run, args, kwargs)
 
-    _kernels = torch_kernels
+    _kernels: ClassVar[Any] = torch_kernels
     _trace_shapes = staticmethod(torch_protocol.trace_shapes)
 
 

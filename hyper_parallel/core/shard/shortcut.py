@@ -13,7 +13,8 @@ from hyper_parallel.core.shard.cache import remember
 
 def take(rule: Any, operator: Callable[..., Any], args: Args) -> Any:
     """The result, or None if there is no shortcut. Only a tensor followed by tensors and integers has one."""
-    key, local_args = [rule, operator], []
+    key: list[Any] = [rule, operator]
+    local_args = []
     for value in args:
         if type(value) is int:
             key.append(value)

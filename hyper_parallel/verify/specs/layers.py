@@ -13,11 +13,11 @@ from .torch_calls import X3, X, specs
 _layer = partial(specs, "layer")
 
 
-def _layer_norm(x: Tensor, dims: int, *affine: Tensor) -> Tensor:
+def _layer_norm(x: Tensor, dims: int, *affine: Any) -> Tensor:
     return F.layer_norm(x, x.shape[-dims:], *affine)
 
 
-def _rms_norm(x: Tensor, dims: int, *affine: Tensor) -> Tensor:
+def _rms_norm(x: Tensor, dims: int, *affine: Any) -> Tensor:
     return F.rms_norm(x, x.shape[-dims:], *affine)
 
 

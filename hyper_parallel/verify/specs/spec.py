@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ..errors import UsageError
 
 VALUE_KINDS = ("real", "positive", "ties", "integer", "bool", "index")
@@ -137,9 +139,18 @@ class OpSpec:
         shapes = [given] if isinstance(given, tuple | list) and given and isinstance(given[0], int) else given
         if not isinstance(shapes, tuple | list) or not all(map(_is_shape, shapes)):
             raise UsageError(f"a sample of {self.name} must be a Sample or a list of shapes, not {given!r}")
-        # As written too: the golden may hold a size, and then is undefined for the others.
-        resized = [tensor([f"d{size}" if size > 1 else size for size in shape]) for shape in shapes]
-        return [Sample(*resized), Sample(*map(tensor, shapes))]
+        written = Sample(*map(tensor, shapes))
+        resized = Sample(*[tensor([f"d{size}" if size > 1 else size for size in shape]) for shape in shapes])
+        return [resized, written] if resized.symbols and self._takes_other_sizes(resized) else [written]
+
+    def _takes_other_sizes(self, sample: Sample) -> bool:
+        """A golden may hold a size of its own, as ``x.reshape(-1, 6)`` does."""
+        sizes = [5, 7, 3, 11, *range(2, len(sample.symbols))]
+        try:
+            self.golden(*[torch.ones(shape, dtype=torch.float64) for shape in sample.shapes(sizes)])
+        except Exception:
+            return False
+        return True
 
 
 def _is_shape(shape: Any) -> bool:

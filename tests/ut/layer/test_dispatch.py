@@ -102,6 +102,18 @@ def test_uneven_inputs_are_refused_where_shapes_cannot_be_traced(function):
     on_mesh((2,), body)
 
 
+def test_a_kernel_that_reads_its_rank_is_taken_as_even():
+    class Scatter(Rows):
+        def infer_layout(self, cache_values):
+            return (cache_values[0]("tp", "None"),), None
+
+    scatter, _ = operator(Scatter, lambda x, group: x.chunk(group.size())[group.rank()])
+    results = on_mesh(
+        (2,), lambda mesh: scatter(distribute_tensor(numbers(4, 3), mesh, [R]), mesh.get_group()).full_tensor()
+    )
+    assert torch.equal(results[0], numbers(4, 3))
+
+
 def test_the_cache_tells_apart_whatever_a_rule_could():
     first, rule = operator(Rows, lambda x, flag: x)
     x = distribute_tensor(numbers(4, 2), mesh_of(2), [S0])

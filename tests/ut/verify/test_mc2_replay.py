@@ -222,6 +222,17 @@ FAULTS = {
         "wrong-layout",
         "the gradient of x2",
     ),
+    "a process group is taken for the last axis": (
+        """
+    def preprocess(self, args, kwargs):
+        x1, x2, group, size = args
+        named = group if isinstance(group, str) else x1.device_mesh.mesh_dim_names[-1]
+        local, kwargs, values = super().preprocess((x1, x2, named, size), kwargs)
+        return (*local[:2], group, size), kwargs, values
+""",
+        "wrong-layout",
+        "as a process group",
+    ),
     "accidental ValueError": (
         """
     def infer_layout(self, values):
@@ -259,6 +270,20 @@ def test_a_seeded_fault_is_one_finding_that_reproduces(write, fault):
     assert [(finding.kind, words in finding.message) for finding in report.findings] == [(kind, True)]
     if kind != "nothing-checked":
         assert replay_again(report.findings[0]).findings[0].title == report.findings[0].title
+
+
+def test_a_findings_case_passes_once_the_rule_refuses_it():
+    assert check_layouts(["AllGatherMatmul"], cases=["2/0/even/tp/_,_/_,_"]).passed
+
+
+def test_upstreams_way_to_wrap_outputs_is_no_false_alarm(write):
+    body = """
+    def wrap_output(self, output, layouts):
+        from hyper_parallel import DTensor
+        return DTensor.from_local(output, layouts[0].mesh, layouts[0].placements)
+"""
+    report = check_layouts([scatter_rule(write, body)], meshes=["2x2"], effort=0.3)
+    assert report.passed and report.layouts[0].total("gradients")
 
 
 def test_a_rule_that_never_returns_is_a_hang(write):

@@ -23,6 +23,12 @@ def found(path, operator=None):
             [("AllGatherMatmul", "Mine")],
         ),
         (
+            "class AllGatherMatmulDistributedOp(Base): pass\n"
+            "class MatmulReduceScatterDistributedOp(AllGatherMatmulDistributedOp): pass",
+            None,
+            [(name, f"{name}DistributedOp") for name in ("AllGatherMatmul", "MatmulReduceScatter")],
+        ),
+        (
             "class A(Base): pass\nclass B(Base): pass\nA('AllGatherMatmul')\nB('AllGatherMatmul')",
             None,
             [("AllGatherMatmul", "A"), ("AllGatherMatmul", "B")],
