@@ -71,6 +71,10 @@ class Investigation:
                 needs_history += bucket.count
                 continue
             case = self._shrunk(bucket.case, cause)
+            # On an axis of one rank, a fault that other meshes show can look like a different one.
+            wider = case._replace(mesh=Mesh(tuple(max(size, 2) for size in case.mesh.shape)))
+            if wider != case and wider.mesh.size <= _MAX_RANKS_TO_CLASSIFY and (cause := self._cause_alone(wider)):
+                case = self._shrunk(wider, cause)
             cause = cause_of(self._failure(case), self._confirmed_truth(case))
             known = groups.setdefault((cause, self._trigger(case, cause)), _Group(case, cause, 0))
             known.count += bucket.count

@@ -1,5 +1,6 @@
 """Input values that let nothing pass by luck, each rank's pieces of them, and the golden's answers."""
 
+import warnings
 import zlib
 from collections.abc import Sequence
 from functools import cached_property
@@ -142,7 +143,9 @@ class Problem:
         args, kwargs = self.sample.bind(tensors)
         if self.spec.random:
             kwargs["result"] = self.__dict__.get("_result")
-        outputs = flatten(self.spec.golden(*args, **kwargs))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the odd sizes that it is given on purpose
+            outputs = flatten(self.spec.golden(*args, **kwargs))
         return [torch.as_tensor(output) for output in ([*outputs, tensors[0]] if self.spec.in_place else outputs)]
 
     def _whole(self, arg: TensorArg, shape: Shape, sizes: dict[str, int]) -> Whole:

@@ -71,7 +71,7 @@ def test_the_verdicts_on_a_two_by_two_mesh_are_those_worked_out_by_hand():
 
 def test_the_example_rule_is_shown_at_its_smallest_case_and_replaces_nothing():
     built_in = get_distributed_op("AllGatherMatmul")
-    report = check_layouts([EXAMPLE, "AllGatherMatmul"], meshes=["2x2"], effort=0.3)
+    report = check_layouts([EXAMPLE, "AllGatherMatmul"], meshes=["2x2", "2x1"], effort=0.6)
     finding = report.findings[0]
     assert (finding.op, finding.kind, finding.blame) == ("AllGatherMatmul", "wrong-layout", "layout")
     assert finding.details["case"] == "mesh (tp=2); x1 (4, 3) [Replicate()]; x2 (3, 5) [Replicate()]; group 'tp'"
