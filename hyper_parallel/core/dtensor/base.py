@@ -30,11 +30,13 @@ class GradientHints:
         a replicated input's gradient stays Replicate there if the outputs are.
     whole_gradient: the local backward is right when each piece of a Partial max, min or prod output is
         given the whole gradient. Otherwise that backward is refused.
+    same_graph: every rank's kernel uses the same inputs, so one that gets no gradient here gets none anywhere.
     """
 
     differentiable: bool = True
     redundant_axes: tuple[int, ...] = ()
     whole_gradient: bool = False
+    same_graph: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -147,6 +149,12 @@ def assumed_shape(local_shape: Shape, layout: Layout) -> Shape:
     if len(sharding.dims) != len(local_shape):
         return tuple(local_shape)
     return sharding.even_shape(local_shape, layout.mesh.mesh_shape)
+
+
+def writes_in_place(name: str, kwargs: Kwargs) -> bool:
+    if name[-1] != "_":
+        return bool(kwargs.get("inplace"))
+    return not name.endswith("__") or name in ("__iand__", "__ior__", "__ixor__")
 
 
 def find_dtensors(values: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[DTensorBase]:

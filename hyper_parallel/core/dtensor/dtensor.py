@@ -15,6 +15,7 @@ from hyper_parallel.core.dtensor.base import (
     Signature,
     SkipDTensorDispatch,
     assumed_shape,
+    find_dtensors,
 )
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
@@ -112,7 +113,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         A gradient that comes back is taken to be the same on all replicas. If ranks compute different
         things from a replicated part, pass ``grad_placements`` with ``Partial()`` on that axis.
         """
-        if not (_any_requires_grad(self) and torch.is_grad_enabled()):
+        if not gradients.is_tracked(self):
             return self._local
         declared = None if grad_placements is None else _build_layout(self.device_mesh, grad_placements, self.ndim)
         return gradients.to_local(self, None if declared is None else declared.sharding)
@@ -202,6 +203,9 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
     @staticmethod
     def _needs_history(args: Args, kwargs: Kwargs) -> bool:
+        if _WRITES.epoch and torch.is_grad_enabled():
+            for tensor in find_dtensors(args, kwargs):
+                _WRITES.check(tensor)
         return _any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
 
     @staticmethod

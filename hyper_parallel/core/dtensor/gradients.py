@@ -30,6 +30,7 @@ from hyper_parallel.core.dtensor.base import (
     find_dtensors,
     map_dtensors,
     wrap_local,
+    writes_in_place,
 )
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
@@ -60,6 +61,7 @@ class Writes:
 
     @classmethod
     def check(cls, tensor: Any) -> None:
+        """Also for a tensor that requires no grad: on one device, the write would have made it require it."""
         if tensor._epoch < cls.epoch and tensor._epoch < getattr(
             tensor._local.untyped_storage(), "_written_in_epoch", 0
         ):
@@ -136,7 +138,8 @@ def _first_order_only() -> None:
         raise GradientRefusal("DTensors have first derivatives only: call backward without create_graph=True")
 
 
-def _tracked(tensor: Any) -> bool:
+def is_tracked(tensor: Any) -> bool:
+    """Whether its use must be recorded for backward."""
     if not torch.is_grad_enabled():
         return False
     Writes.check(tensor)
@@ -162,6 +165,14 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
     map_dtensors(lambda tensor: _check_operand(name, tensor), (args, kwargs), Tensor)
     operands: dict[int, Any] = {id(tensor): tensor for tensor in find_dtensors(args, kwargs)}
     slots = {key: _Slot.of(tensor) for key, tensor in operands.items()}
+    if (
+        writes_in_place(name, kwargs)
+        and args
+        and id(args[0]) in slots
+        and slots[id(args[0])].is_leaf
+        and _requires_grad(args[0])
+    ):
+        raise RuntimeError(f"{name} would write in place to a leaf that requires grad; do that under torch.no_grad()")
     wanted = [key for key, tensor in operands.items() if _requires_grad(tensor)]
     call = _Call(name, [slots[key] for key in wanted], _varying_axes(list(slots.values())))
     token, *entered = _Enter.apply(call, *[operands[key] for key in wanted])
@@ -187,20 +198,21 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
             written._layout = outputs[0]._layout
             Writes.note(written)
     return map_dtensors(
-        lambda output: replacements[id(output)] if id(output) in replacements else detach(output), result
+        lambda output: replacements[id(output)] if id(output) in replacements else detach(output, name == "detach"),
+        result,
     )
 
 
-def detach(tensor: D) -> D:
+def detach(tensor: D, for_good: bool = True) -> D:
+    """``for_good`` says that no later write to its memory can give it a history."""
     detached: Any = tensor._holding(tensor._local.detach(), tensor._layout.bare_copy())
-    detached._epoch = inf  # it has no history to go stale
+    if for_good:
+        detached._epoch = inf
     return detached
 
 
 def _check_operand(name: str, tensor: Tensor) -> None:
-    if isinstance(tensor, DTensorBase):
-        Writes.check(tensor)
-    elif tensor.requires_grad:
+    if not isinstance(tensor, DTensorBase) and tensor.requires_grad:
         raise GradientRefusal(
             f"{name}: a plain tensor of shape {tuple(tensor.shape)} requires grad beside a DTensor, and could not "
             "hold a Partial gradient; make it a DTensor with distribute_tensor(tensor, mesh, [Replicate(), ...])"
@@ -224,9 +236,12 @@ class _Enter(Function):
     @staticmethod
     def backward(ctx: Any, token: None, *pieces: Tensor | None) -> tuple[Any, ...]:
         call: _Call = ctx.call
-        gradients = []
+        gradients: list[Any] = []
         for slot, piece in zip(call.inputs, pieces):
             mesh = slot.mesh
+            if piece is None and call.hints.same_graph:
+                gradients.append(None)
+                continue
             if piece is None:
                 local_shape = slot.sharding.local_shape(slot.shape, mesh.mesh_shape, mesh.coordinate)
                 piece = torch.zeros(local_shape, dtype=slot.dtype, device=slot.device)
@@ -274,7 +289,7 @@ class _Leave(Function):
 
 def redistribute(tensor: D, mesh: DeviceMesh, sharding: Sharding) -> D:
     """The result never shares memory with ``tensor``."""
-    return _Redistribute.apply(tensor, mesh, sharding) if _tracked(tensor) else _moved(tensor, mesh, sharding)
+    return _Redistribute.apply(tensor, mesh, sharding) if is_tracked(tensor) else _moved(tensor, mesh, sharding)
 
 
 def _moved(tensor: Any, mesh: DeviceMesh, sharding: Sharding) -> Any:
@@ -340,7 +355,6 @@ class _FromLocal(Function):
 
 
 def to_local(tensor: Any, declared: Sharding | None) -> Tensor:
-    Writes.check(tensor)
     return _ToLocal.apply(tensor, declared)
 
 

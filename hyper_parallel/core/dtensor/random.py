@@ -1,12 +1,13 @@
 """Seeds for random operators on DTensors, agreed between ranks without communication.
 
 Each mesh numbers its random calls, and a block's seed comes from that number. torch's own generator is not the
-source, since ranks often seed it differently. It does name each call, by one draw: when it is wound back, as
-activation checkpointing does, the call gets its old number and so its old mask.
+source, since ranks often seed it differently. It does name each call, by one draw: activation checkpointing
+winds it back before it recomputes, and the call then gets its old number and so its old mask.
 """
 
 from collections.abc import Sequence
 from hashlib import blake2b
+from itertools import count
 
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.platform.rank_local import RankLocalDict
@@ -23,10 +24,11 @@ def manual_seed(seed: int) -> None:
     _STATE["seed"] = int(seed)
 
 
-def next_seed(mesh: DeviceMesh, token: int, block: Sequence[int]) -> int:
-    numbers: dict[int, int] = _STATE.setdefault(mesh, {})
-    if token not in numbers:
-        numbers[token] = next(reversed(numbers.values()), -1) + 1
+def next_seed(mesh: DeviceMesh, token: int, recomputing: bool, block: Sequence[int]) -> int:
+    counter, numbers = _STATE.setdefault(mesh, (count(), {}))
+    if not (recomputing and token in numbers):
+        numbers.pop(token, None)
+        numbers[token] = next(counter)
         if len(numbers) > _REMEMBERED:
             del numbers[next(iter(numbers))]
     text = repr((_STATE.get("seed", 0), mesh.mesh_shape, mesh.axis_names, mesh.rank_list[0], numbers[token], *block))

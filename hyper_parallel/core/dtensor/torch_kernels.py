@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -30,12 +31,13 @@ def padded(x: Tensor, dims: Sequence[int], identity: float) -> Tensor:
 
 
 def sharing_gradient(
-    piece: Tensor, candidates: Callable[[], Tensor], dims: Sequence[int], kind: str, groups: Groups
+    piece: Tensor, candidates: Callable[[], Tensor], dims: Sequence[int], kind: str, groups: Groups, nan_wins: bool
 ) -> Tensor:
     """Make a piece of a pending max, min, product or norm take its share of the whole's gradient.
 
     The share depends on the other ranks' pieces, so this is where that reduction's backward communicates.
-    ``candidates`` gives the values among which a max or min chose.
+    ``candidates`` gives the values among which a max or min chose. With ``nan_wins``, NaNs share the
+    gradient of a NaN result, as for torch's ``max``; its ``amax`` gives NaN everywhere.
     """
     if not piece.requires_grad:
         return piece
@@ -53,12 +55,15 @@ def sharing_gradient(
         piece.register_hook(share_of_smooth)
         return piece
 
+    def equal(first: Tensor, second: Tensor) -> Tensor:
+        return (first == second) | (first.isnan() & second.isnan() & nan_wins)
+
     values = candidates().detach()
     kept = [1 if label in dims else size for label, size in enumerate(values.shape, -values.ndim)]
-    hits = (values == own.reshape(kept)).sum(tuple(dims)).reshape(own.shape)
+    hits = equal(values, own.reshape(kept)).sum(tuple(dims)).reshape(own.shape)
 
     def share_of_ties(gradient: Tensor) -> Tensor:
-        ties = hits * (own == _combined(own, kind, groups()))
+        ties = hits * equal(own, _combined(own, kind, groups()))
         wide = torch.promote_types(gradient.dtype, torch.float32)
         return (gradient * (ties.to(wide) / _combined(ties, "sum", groups()))).to(gradient.dtype)
 
@@ -120,8 +125,36 @@ def attention(
     return F.scaled_dot_product_attention(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
 
 
-def draw_token() -> int:
-    return int(torch.randint(1 << 62, (), device="cpu"))
+def with_zero_gradient(x: Tensor) -> Tensor:
+    """Not ``detach``: every rank's graph must reach the same inputs."""
+    return torch.where(torch.zeros((), dtype=torch.bool, device=x.device), x, x.detach()) if x.requires_grad else x
+
+
+def is_packed(x: Tensor, whole_shape: Sequence[int], run: slice, unit_stride: bool = False) -> bool:
+    """Whether the whole tensor's dimensions in ``run`` follow each other in memory.
+
+    torch ignores the stride of a dimension of length 1. A shard's may be that short where the whole's is not, so
+    asking torch would give different ranks different answers.
+    """
+    dims = [
+        (max(size, 1), stride)
+        for size, stride, whole in zip(x.shape[run], x.stride()[run], whole_shape[run])
+        if whole > 1
+    ]
+    if unit_stride and dims and dims[-1][1] != 1:
+        return False
+    return all(outer == size * inner for (_, outer), (size, inner) in pairwise(dims))
+
+
+def as_whole_would(x: Tensor, whole_shape: Sequence[int], runs: Sequence[slice], unit_stride: bool = False) -> Tensor:
+    """``x``, or a copy if one device would have to copy in order to merge these runs of dimensions."""
+    packed = all(is_packed(x, whole_shape, run, unit_stride) for run in runs)
+    return x if packed else x.clone(memory_format=torch.contiguous_format)
+
+
+def name_random_call() -> tuple[int, bool]:
+    """One draw from the program's generator, and whether this is a recomputation inside backward."""
+    return int(torch.randint(1 << 62, (), device="cpu")), torch._C._current_graph_task_id() != -1
 
 
 @contextmanager

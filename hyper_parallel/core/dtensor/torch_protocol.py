@@ -4,6 +4,7 @@ A program's calls arrive at ``__torch_function__`` and go to the dispatcher, exc
 tensor object and not its values. The autograd engine's few bookkeeping calls arrive at ``__torch_dispatch__``.
 """
 
+import inspect
 from collections.abc import Callable
 from math import prod
 from typing import Any
@@ -17,6 +18,7 @@ from hyper_parallel.core.dtensor import gradients
 from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, Kwargs, map_dtensors
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Shape
+from hyper_parallel.core.dtensor.torch_kernels import is_packed
 
 aten = torch.ops.aten
 _Handler = Callable[[Any, Args, Kwargs], Any]
@@ -48,6 +50,19 @@ def _read_values(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return _on_local(func, args, kwargs)
 
 
+def _is_contiguous(func: Any, args: Args, kwargs: Kwargs) -> bool:
+    if len(args) > 1 or kwargs:
+        return _on_local(func, args, kwargs)
+    return is_packed(args[0]._local, args[0]._shape, slice(None), unit_stride=True)
+
+
+def _composite(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A Python function of torch's that only calls others: each of those is dispatched."""
+    if inspect.isfunction(func):
+        return redispatch_function(func, (), args, kwargs)
+    return DTensorBase._dispatch(func, args, kwargs)
+
+
 def _format(func: Any, args: Args, kwargs: Kwargs) -> str:
     return _read_values(func, args, kwargs) if args[1] else repr(args[0])
 
@@ -56,7 +71,7 @@ def _get_property(func: Any, args: Args, kwargs: Kwargs) -> Any:
     name, tensor = getattr(func.__self__, "__name__", None), args[0]
     if name == "T":
         return tensor.permute(tuple(reversed(range(tensor.ndim))))
-    if name == "mT":
+    if name == "mT" or (name in ("mH", "H") and not tensor.is_complex()):
         return tensor.transpose(-2, -1)
     if name == "data":
         return gradients.detach(tensor)
@@ -75,7 +90,7 @@ def _set_property(func: Any, args: Args, kwargs: Kwargs) -> None:
 
 def _become(tensor: Any, other: Any) -> None:
     tensor._local, tensor._layout, tensor._shape = other._local, other._layout, other._shape
-    tensor._signature = None
+    tensor._signature, tensor._weight = None, other._weight
 
 
 def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -119,9 +134,11 @@ _HANDLERS: dict[str, _Handler] = {
         "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook detach_ "
         "_has_compatible_shallow_copy_type __delete__",
     ),
-    **_named(_on_local, "is_contiguous data_ptr untyped_storage is_pinned is_shared"),
+    **_named(_on_local, "data_ptr untyped_storage is_pinned is_shared"),
     **_named(_read_values, "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __complex__"),
     **_named(_backward, "backward grad"),
+    **_named(_composite, "multi_head_attention_forward normalize constant_ normal_ uniform_ kaiming_uniform_"),
+    "is_contiguous": _is_contiguous,
     "__format__": _format,
     "__get__": _get_property,
     "__set__": _set_property,
@@ -137,7 +154,10 @@ def torch_dispatch(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kw
             total = gradients.accumulate(args[1], first)
         if func is aten.add.Tensor or not isinstance(first, DTensorBase):
             return total
-        _become(first, total)
+        if total._layout == first._layout:  # .grad may be a view of a bucket, or have views of its own
+            first._local.copy_(total._local)
+        else:
+            _become(first, total)
         return first
     if func in (aten.detach.default, aten.alias.default, aten.clone.default, aten._to_copy.default):
         return first._wrap(func(first._local, **kwargs), first._layout.bare_copy(), first._shape)

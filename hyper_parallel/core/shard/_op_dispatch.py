@@ -17,6 +17,7 @@ from hyper_parallel.core.dtensor.base import (
     assumed_shape,
     find_dtensors,
     map_dtensors,
+    writes_in_place,
 )
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.shard import advice, shortcut
@@ -111,7 +112,7 @@ def _run(
         result = _wrap_with_shapes(rule, local_result, layouts)
     if plan.weighted:
         _inherit_weight(result, find_dtensors(args, kwargs))
-    if (operator.__name__[-1] == "_" or kwargs.get("inplace")) and _wrote_in_place(operator.__name__, args, result):
+    if writes_in_place(operator.__name__, kwargs) and _is_first_argument(result, args):
         args[0]._layout = result._layout
         return args[0], plan.hints
     # Only from a plan's second use: most plans that are used once never are again. A watcher must see every call.
@@ -166,11 +167,9 @@ def _inherit_weight(result: Any, operands: list[DTensorBase]) -> None:
             output._weight = next((tensor._weight for tensor in operands if tensor._weight is not None), None)
 
 
-def _wrote_in_place(name: str, args: Args, result: Any) -> bool:
-    """``add_`` and ``__iand__`` return their first argument; ``__pos__`` may too, but writes nothing."""
-    if (name.endswith("__") and not name.startswith("__i")) or not isinstance(result, DTensorBase):
-        return False
-    return bool(args) and isinstance(args[0], DTensorBase) and result._local is args[0]._local
+def _is_first_argument(result: Any, args: Args) -> bool:
+    first = args[0] if args else None
+    return isinstance(result, DTensorBase) and isinstance(first, DTensorBase) and result._local is first._local
 
 
 def _refusal(

@@ -8,8 +8,9 @@ from ..errors import UsageError
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec, Sample, TensorArg
 
-#: How a sharded dimension is sized: equal shards; shards of one; a short last shard; an empty last shard.
-SIZINGS = ("even", "unit", "uneven", "empty")
+#: How a sharded dimension is sized: equal shards; shards of one; a short last shard; an empty last shard;
+#: and under joint sharding, a size that the major axis divides, and if possible each axis, but not all together.
+SIZINGS = ("even", "unit", "uneven", "empty", "nested")
 
 #: Elements of one case, over all ranks. Only large meshes come near it.
 MAX_ELEMENTS = 1 << 23
@@ -35,15 +36,16 @@ class Case(NamedTuple):
         """A size for each of the sample's dimension names."""
         index, group, layouts = self.combination
         sample = spec.samples[index]
-        splits = dict.fromkeys(sample.symbols, 1)
+        splits: dict[str, Shape] = dict.fromkeys(sample.symbols, ())  # the sizes of the axes that split each
+        rows = spec.fusion and spec.fusion.rows
         for arg, layout in zip(sample.tensors, layouts):
             for dim, axes in zip(arg.dims, layout.dims if layout else ()):
-                if isinstance(dim, str):
-                    if group is not None and spec.fusion and dim == spec.fusion.rows and group not in axes:
-                        axes = (*axes, group)
-                    splits[dim] = lcm(splits[dim], self.mesh.ranks_along(axes))
-        always_even = spec.fusion and spec.fusion.rows
-        sizings = tuple("even" if dim == always_even and self.sizing != "unit" else self.sizing for dim in splits)
+                if dim == rows and group is not None and group not in axes:
+                    axes = (*axes, group)
+                if axes and isinstance(dim, str):
+                    known, own = splits[dim], tuple([self.mesh.shape[axis] for axis in axes])
+                    splits[dim] = own if prod(own) % prod(known) == 0 else (lcm(prod(own), prod(known)),)
+        sizings = tuple(["even" if dim == rows and self.sizing != "unit" else self.sizing for dim in splits])
         return _sizes(tuple(splits.values()), sizings)
 
     def shapes(self, spec: OpSpec) -> list[Shape]:
@@ -66,7 +68,7 @@ class Case(NamedTuple):
 
     def complexity(self) -> tuple[int, ...]:
         """The one definition of "smaller". In order: fewer mesh axes, fewer ranks, fewer placements other than
-        Replicate, fewer plain tensors, a plainer sizing, an earlier sample, plainer reductions, and joint
+        Replicate, fewer plain tensors, a plainer sizing, an earlier sample, fewer and plainer reductions, and joint
         shardings in mesh order."""
         layouts = [layout for layout in self.combination.layouts if layout]
         return (
@@ -76,7 +78,7 @@ class Case(NamedTuple):
             len(self.combination.layouts) - len(layouts),
             SIZINGS.index(self.sizing),
             self.combination.sample,
-            sum(kind not in (None, "sum") for layout in layouts for kind in layout.partial),
+            sum((kind is not None) + (kind not in (None, "sum")) for layout in layouts for kind in layout.partial),
             sum(list(axes) != sorted(axes) for layout in layouts for axes in layout.dims),
         )
 
@@ -145,15 +147,18 @@ def allows_plain(sample: Sample) -> bool:
 
 
 @lru_cache(maxsize=1 << 12)
-def _sizes(splits: Shape, sizings: tuple[str, ...]) -> Shape:
+def _sizes(splits: tuple[Shape, ...], sizings: tuple[str, ...]) -> Shape:
     """Where the sizing leaves a choice, sizes differ both globally and locally, so that no mix-up fits by luck."""
     sizes: list[int] = []
     local = 1
-    for count, sizing in zip(splits, sizings):
+    for axes, sizing in zip(splits, sizings):
+        count = prod(axes)
         if count > 1 and sizing in ("unit", "empty"):
             sizes.append(count - (sizing == "empty"))
             continue
-        extra = count > 1 and sizing == "uneven"
+        extra = int(count > 1 and sizing == "uneven")
+        if sizing == "nested" and count > 1:
+            extra = (lcm(*axes) % count or axes[0]) % count
         local += 1
         while count * local + extra in sizes:
             local += 1

@@ -59,8 +59,8 @@ _STORIES = {
     Cause("gradient"): (
         "wrong-layout",
         "a gradient is wrong",
-        "keep the local kernel differentiable: no detach or numpy, and use hyper_parallel.collectives, "
-        "whose backward is the adjoint",
+        "check that the local kernel passes on every argument that affects backward, detaches nothing, "
+        "and communicates only through hyper_parallel.collectives",
     ),
     Cause("input"): ("input-modified", "the call changes its input", "copy a layout or a tensor before changing it"),
     Cause("ranks"): (
@@ -123,6 +123,10 @@ def _fix_without_layout(spec: OpSpec, case: Case, problem: Problem, failure: Fai
             ratios = (actual / evidence.expected)[evidence.expected != 0]
         if ratios.size > 1 and np.allclose(ratios, ratios[0]) and not np.isclose(ratios[0], 1):
             return f"every value is {ratios[0]:.4g} times the true one: check which sums are taken, or {refuse}"
+    for position, layout in enumerate(layouts):
+        fixed = spec.samples[case.combination.sample].tensors[position].dims
+        if layout and any(dim == 1 and axes for dim, axes in zip(fixed, layout.dims)):
+            return f"{spec.operand_name(position)} shards a dimension of length 1, which only one rank has: {refuse}"
     if case.is_uneven(spec):
         return f"the shards are uneven: use the global shape, as in weighting each shard by its size, or {refuse}"
     if case.has_partial_input():

@@ -13,7 +13,6 @@ from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, nearest, true_layout
 from .explain import story
 from .replay import Replayer, Stuck, Subject
 from .shrink import shortest_history, shrink
-from .values import Problem
 from .verdict import Failure, Outcome
 
 #: Failing cases on larger meshes are shrunk before anyone looks for their true layout.
@@ -76,9 +75,10 @@ class Investigation:
             if wider != case and wider.mesh.size <= _MAX_RANKS_TO_CLASSIFY and (cause := self._cause_alone(wider)):
                 case = self._shrunk(wider, cause)
             cause = cause_of(self._failure(case), self._confirmed_truth(case))
-            known = groups.setdefault((cause, self._trigger(case, cause)), _Group(case, cause, 0))
+            known = groups.setdefault(self._fault(case, cause), _Group(case, cause, 0))
             known.count += bucket.count
-            known.case = min(known.case, case, key=self._order)
+            if self._order(case) < self._order(known.case):
+                known.case, known.cause = case, cause
         found = [Found(key, self._order(group.case), self._finding(group)) for key, group in groups.items()]
         if needs_history:
             found.append(Found((CACHE, None), (2,), self._history_finding(needs_history)))
@@ -103,8 +103,10 @@ class Investigation:
             found = self._cause_alone(other)
             if found is None or found.stage != cause.stage:
                 return False
-            # A result that is wrong on fewer axes may fit some odd layout once there are more.
-            return found == cause or unclassified or (found == UNCOMPUTABLE and other.mesh.ndim < case.mesh.ndim)
+            # A result that is wrong on fewer axes may fit some odd layout once there are more. And the same
+            # layouts failing at plainer sizes are the same fault, however it shows there.
+            fewer_axes = found == UNCOMPUTABLE and other.mesh.ndim < case.mesh.ndim
+            return found == cause or unclassified or fewer_axes or other[:2] == case[:2]
 
         smaller = shrink(case, self._spec, same_failure)
         found = self._cause_alone(smaller)
@@ -114,6 +116,11 @@ class Investigation:
         """Where no layout is true, what the inputs have in common is all that tells two faults apart."""
         return (case.has_partial_input(), case.is_uneven(self._spec)) if cause == UNCOMPUTABLE else None
 
+    def _fault(self, case: Case, cause: Cause) -> object:
+        """For a shrunk case. One that still has a plain tensor needs it, whichever way the result is then wrong."""
+        needs_plain = None in case.combination.layouts and cause.stage == "output"
+        return "plain" if needs_plain else (cause, self._trigger(case, cause))
+
     def _run(self, cases: Sequence[Case], variation: int = 0) -> Outcome:
         """The last case's outcome, on new ranks that have seen only the others."""
         marked = [(case, position == len(cases) - 1) for position, case in enumerate(cases)]
@@ -122,6 +129,10 @@ class Investigation:
     def _cause_alone(self, case: Case) -> Cause | None:
         if case not in self._alone:
             outcome = self._run([case])
+            if outcome.failure is not None and outcome.failure.stage == "repeat":
+                # The second call has other values. If those fail when they come first, the cache is not at fault.
+                swapped = self._run([case], variation=1)
+                outcome = swapped if swapped.failure is not None and swapped.failure.stage != "repeat" else outcome
             failure = outcome.failure
             small = case.mesh.size <= _MAX_RANKS_TO_CLASSIFY
             cause = None if failure is None else cause_of(failure, true_layout(failure) if small else None)
@@ -150,9 +161,8 @@ class Investigation:
 
     def _finding(self, group: _Group) -> Finding:
         case = group.case
-        problem = Problem(
-            self._spec, case.combination.sample, case.sizes(self._spec), case.mesh, self._subject.seed * 16
-        )
+        problem = self._alone[case][0].problem
+        assert problem is not None
         kind, title, details, picture = story(
             self._spec, case, problem, self._failure(case), group.cause, self._confirmed_truth(case)
         )

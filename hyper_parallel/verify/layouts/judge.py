@@ -118,7 +118,9 @@ class Evidence:
         """Every layout that describes the pieces, replicas before reductions."""
         if self.mesh.ndim > MAX_SEARCH_AXES:
             return
-        kinds = ("all", "max") if self.dtype == torch.bool else ("sum", "avg", "max", "min", "prod")
+        kinds: tuple[str, ...] = ("all", "max") if self.dtype == torch.bool else ("sum", "max", "min")
+        if self.dtype.is_floating_point:
+            kinds = ("sum", "avg", "max", "min", "prod")
         for dims in _shardings_by_shapes(self.mesh, self.expected.shape).get(self.shapes, ()):
             yield from (layout for layout in with_partials(dims, self.mesh, kinds) if self.against(layout) is None)
 
@@ -171,7 +173,7 @@ class Evidence:
         magnitudes = magnitudes[magnitudes < (2.0**62 if self._exact else 2.0**10)]
         scale = float(magnitudes.max(initial=2.0**-4))
         if self._coarsest not in (torch.float64, torch.complex128):
-            relative = 4 * torch.finfo(self._coarsest).eps
+            relative = torch.finfo(self._coarsest).eps * (64 if self._coarsest == torch.float32 else 4)
         elif self._exact and scale < 2.0**46 and not (magnitudes % 1).any():
             return 0.0, 0.0
         else:

@@ -50,7 +50,8 @@ class Replayer:
         self._subject, self._mesh, self._spec = subject, mesh, subject.spec
         self._ranks = SimulatedRanks(mesh.size)
         self._rules: dict[int, Any] = {}
-        self._problems = Problems(subject.spec, mesh, subject.seed * 16 + variation)
+        self._problems = Problems(subject.spec, mesh, subject.seed)
+        self._variation = variation
 
     def screen(self, cases: Sequence[Case], both_orders: bool) -> tuple[list[Answer], list[Answer]]:
         """The rule's answer to each case, on rank 0 and without its kernel: in this order, then in the reverse.
@@ -80,34 +81,30 @@ class Replayer:
 
     def _replay_batch(self, batch: Sequence[tuple[Case, bool]]) -> Iterator[Outcome]:
         problems = [self._problem(case) for case, _ in batch]
+        # The second call has other values, so that a kernel which keeps an input from the first cannot pass.
+        repeats = [self._problem(case, again=True) if deep else "" for case, deep in batch]
         backward = [
-            deep and isinstance(problem, Problem) and self._spec.differentiable and problem.gradients is not None
-            for (_, deep), problem in zip(batch, problems)
+            isinstance(repeat, Problem) and self._spec.differentiable and repeat.gradients is not None
+            for repeat in repeats
         ]
 
-        def traces(layer: Rank, work: RankWork) -> list[tuple[Trace, ...]]:
-            made: list[tuple[Trace, ...]] = []
-            for index, ((case, deep), problem) in enumerate(zip(batch, problems)):
+        def traces(layer: Rank, work: RankWork) -> list[list[Trace]]:
+            made: list[list[Trace]] = []
+            for index, ((case, _), problem, repeat) in enumerate(zip(batch, problems, repeats)):
                 self._ranks.begin_step(index)
-                if isinstance(problem, str):
-                    made.append(())
-                    continue
-                first = work.forward(case, problem)
-                if not deep or first.raised:
-                    made.append((first,))
-                else:
-                    made.append(
-                        (first, (work.forward_and_backward if backward[index] else work.forward)(case, problem))
-                    )
+                calls = [work.forward(case, problem)] if isinstance(problem, Problem) else []
+                if calls and isinstance(repeat, Problem) and not calls[0].raised:
+                    calls.append((work.forward_and_backward if backward[index] else work.forward)(case, repeat))
+                made.append(calls)
             return made
 
         by_rank = self._on_ranks(traces, [case for case, _ in batch])
-        for (case, _), problem, calls in zip(batch, problems, zip(*by_rank)):
+        for (case, _), problem, repeat, calls in zip(batch, problems, repeats, zip(*by_rank)):
             if isinstance(problem, str):
                 yield Outcome(case, "skipped", note=problem)
             else:
-                second = [own[1] for own in calls] if all(len(own) > 1 for own in calls) else []
-                yield decide(case, problem, [own[0] for own in calls], second)
+                # zip leaves the second call out if any rank did not make it.
+                yield decide(case, [problem] if isinstance(repeat, str) else [problem, repeat], list(zip(*calls)))
 
     def valid_layouts(self, cases: Sequence[Case]) -> list[list[list[Layout]] | None]:
         """With no rule: for each case and output, the layouts that describe the plain kernel's results.
@@ -153,12 +150,12 @@ class Replayer:
             results.append([as_array(output) for output in outputs])
         return results
 
-    def _problem(self, case: Case) -> Problem | str:
+    def _problem(self, case: Case, again: bool = False) -> Problem | str:
         """The case's problem, or why it must be skipped."""
         sizes = case.sizes(self._spec)
         if case.is_too_large(sizes, self._spec.samples[case.combination.sample].shapes(sizes)):
             return "its tensors would be too large on this mesh"
-        problem = self._problems.get(case.combination.sample, sizes)
+        problem = self._problems.get(case.combination.sample, sizes, self._variation ^ again)
         if problem.undefined is not None:
             return f"the golden is undefined at these sizes ({one_line(problem.undefined).partition(':')[0]})"
         return problem

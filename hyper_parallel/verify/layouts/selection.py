@@ -6,7 +6,7 @@ from itertools import combinations, zip_longest
 
 from ..geometry import Mesh
 from ..specs import OpSpec
-from .case import Case, Combination, distinct_sizings
+from .case import SIZINGS, Case, Combination, distinct_sizings
 from .rank_work import Answer
 from .space import column
 
@@ -43,7 +43,7 @@ def select(
 
     chosen = {Case(mesh, combination): False for combination in breadth}
     sizings: dict[Combination, list[str]] = {}
-    for round_number in range(4):
+    for round_number in range(len(SIZINGS)):
         for position, combination in enumerate(breadth):
             if calls <= 0 and (round_number or position):
                 break

@@ -56,6 +56,14 @@ def _neighbours(mesh: Mesh, combination: Combination, spec: OpSpec) -> Iterator[
     for position, layout in enumerate(layouts):
         simpler = [Layout.whole(len(tensors[position].dims), mesh)]
         simpler += [layout.replicating(axis) for axis in range(mesh.ndim)] if layout else []
+        # A rule that ignores an input is wrong for its shards as well as for its pieces.
+        for axis in range(mesh.ndim):
+            if layout and layout.partial[axis]:
+                free = layout.replicating(axis)
+                simpler += [
+                    free._replace(dims=(*free.dims[:dim], (*axes, axis), *free.dims[dim + 1 :]))
+                    for dim, axes in enumerate(free.dims)
+                ]
         for new in simpler:
             yield mesh, Combination(index, group, (*layouts[:position], new, *layouts[position + 1 :]))
     in_order = each(lambda layout: layout._replace(dims=tuple(tuple(sorted(axes)) for axes in layout.dims)))

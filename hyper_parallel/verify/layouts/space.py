@@ -56,7 +56,7 @@ class Space:
         pools = {key: list(columns) for key, columns in self._accepted.items()}
         for index in indices if mesh.ndim > 1 else ():
             room = int(quota * 0.8 - len(drawn)) // 2
-            joint = [each for each in self._joint(index, mesh, pools, rng) if each not in drawn]
+            joint = [each for each in dict.fromkeys(self._joint(index, mesh, pools, rng)) if each not in drawn]
             drawn.update(dict.fromkeys(rng.sample(joint, max(min(len(joint), room), 0))))
         for attempt in range(2 * quota):
             if len(drawn) >= quota:
@@ -86,10 +86,15 @@ class Space:
                 for own in filter(_only_shards, pools.get((index, True), ())) if sample.has_group else (shared,):
                     roles = list(zip(*[own if axis == group else shared for axis in axes]))
                     for order in orders:
-                        layouts = [
-                            Layout.from_roles(len(arg.dims), each, order) for arg, each in zip(sample.tensors, roles)
-                        ]
-                        yield Combination(index, group, tuple(layouts))
+                        # Then with one input's order a single swap away from the others'.
+                        odd, at = rng.randrange(len(roles)), rng.randrange(mesh.ndim - 1)
+                        swapped = (*order[:at], order[at + 1], order[at], *order[at + 2 :])
+                        for other in (order, swapped, (*order[:-2], order[-1], order[-2])):
+                            layouts = [
+                                Layout.from_roles(len(arg.dims), each, other if position == odd else order)
+                                for position, (arg, each) in enumerate(zip(sample.tensors, roles))
+                            ]
+                            yield Combination(index, group, tuple(layouts))
 
     def _random(
         self, index: int, mesh: Mesh, pools: dict[tuple[int, bool], list[Column]], rng: random.Random

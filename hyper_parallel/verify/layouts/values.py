@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..geometry import Layout, Mesh, Shape, blocks, coordinates
 from ..specs import OpSpec, TensorArg
@@ -34,8 +36,8 @@ def flatten(result: Any) -> list[Any]:
 class Whole:
     """A whole tensor, and its pieces under any layout."""
 
-    def __init__(self, array: np.ndarray, unit: float, mesh: Mesh, rng: np.random.Generator) -> None:
-        self.array, self._unit, self._mesh = array, unit, mesh
+    def __init__(self, array: np.ndarray, unit: float, spread: int, mesh: Mesh, rng: np.random.Generator) -> None:
+        self.array, self._unit, self._spread, self._mesh = array, unit, spread, mesh
         self._noise_seed = int(rng.integers(1 << 62))
         self._pieces: dict[tuple[Layout, int], np.ndarray] = {}
         self._stacks: dict[tuple[str | None, ...], np.ndarray] = {}
@@ -62,11 +64,11 @@ class Whole:
         stack = self.array
         for kind, count in reversed(list(zip(partial, self._mesh.shape))):
             if kind:
-                stack = _split(stack, kind, count, self._unit, rng)
+                stack = _split(stack, kind, count, self._unit, self._spread, rng)
         return stack
 
 
-def _split(total: np.ndarray, kind: str, count: int, unit: float, rng: np.random.Generator) -> np.ndarray:
+def _split(total: np.ndarray, kind: str, count: int, unit: float, spread: int, rng: np.random.Generator) -> np.ndarray:
     """Lopsided, signed pieces that differ on every rank and combine to ``total`` with no rounding."""
     shape = (count, *total.shape)
     # Each element has one rank that makes it come out right, and the ranks take turns in a random order.
@@ -84,17 +86,30 @@ def _split(total: np.ndarray, kind: str, count: int, unit: float, rng: np.random
     noise = (rng.integers(1, 2 * reach + 1, shape) * unit).astype(total.dtype)
     if kind in ("max", "min"):
         return np.where(decides, total, total - noise if kind == "max" else total + noise)
-    noise = np.where(decides, 0, noise * signs)
+    noise = np.where(decides, 0, noise * signs * spread)
     return np.where(decides, (total * count if kind == "avg" else total) - noise.sum(axis=0), noise)
+
+
+class _FloatTypes(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen = {torch.float64}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.is_floating_point():
+            self.seen.add(result.dtype)
+        return result
 
 
 class Problem:
     """One sample at one set of sizes: the whole inputs, and what a single device makes of them."""
 
-    def __init__(self, spec: OpSpec, index: int, sizes: Shape, mesh: Mesh, seed: int) -> None:
-        self.spec, self.sample, self._mesh = spec, spec.samples[index], mesh
+    def __init__(self, spec: OpSpec, index: int, sizes: Shape, mesh: Mesh, seed: int, variation: int = 0) -> None:
+        """Odd variations are rough: fractions for an exact operator, else Partial pieces that are large and cancel."""
+        self.spec, self.sample, self._mesh, self._rough = spec, spec.samples[index], mesh, variation % 2 == 1
         self.shapes = self.sample.shapes(sizes)
-        self._rng = np.random.default_rng([seed, zlib.crc32(repr((index, sizes)).encode())])
+        self._rng = np.random.default_rng([seed, variation, zlib.crc32(repr((index, sizes)).encode())])
         named = dict(zip(self.sample.symbols, sizes))
         self.inputs = [self._whole(arg, shape, named) for arg, shape in zip(self.sample.tensors, self.shapes)]
         #: Why the operator is not defined for these arguments, if it is not.
@@ -104,6 +119,17 @@ class Problem:
         except Exception as error:
             self.undefined, self.outputs = error, []
         self.expected = [as_array(output) for output in self.outputs]
+
+    @cached_property
+    def coarsest(self) -> torch.dtype:
+        """The least precise floating type that the operator computes in, as a norm does that casts to fp32 and back."""
+        watch = _FloatTypes()
+        watch.seen.update(output.dtype for output in self.outputs if output.is_floating_point())
+        for function in filter(None, (self.spec.golden, self.spec.call)) if self.spec.family == "user" else ():
+            args, kwargs = self.sample.bind([torch.from_numpy(whole.array.copy()) for whole in self.inputs])
+            with suppress(Exception), watch:  # a kernel that communicates stops at its first collective
+                function(*args, **kwargs)
+        return max(watch.seen, key=lambda dtype: torch.finfo(dtype).eps)
 
     @cached_property
     def seeds(self) -> list[Whole | None]:
@@ -164,9 +190,15 @@ class Problem:
                 flat = flat * (1 - 2 * ((rng.permutation(count) + rng.integers(2)) % 2))
             if arg.values != "integer":
                 # Exact operators get multiples of the mesh size, since a right rule may divide a term by an axis.
-                unit = float(self._mesh.size) if self.spec.exact else 2.0 ** (2 - (2 * count + 8).bit_length())
-                flat = flat * unit
-        return Whole(flat.reshape(shape), unit, self._mesh, rng)
+                unit = (
+                    self._mesh.size / (64 if self._rough else 1)
+                    if self.spec.exact
+                    else 2.0 ** (2 - (2 * count + 8).bit_length())
+                )
+                # Other values lie halfway between steps, and so off the round numbers where derivatives have poles.
+                flat = (flat + 0.5 * (not self.spec.exact)) * unit
+        spread = 64 if self._rough and not self.spec.exact and arg.values in ("real", "positive") else 1
+        return Whole(flat.reshape(shape), unit, spread, self._mesh, rng)
 
 
 class Problems:
@@ -174,13 +206,14 @@ class Problems:
 
     def __init__(self, spec: OpSpec, mesh: Mesh, seed: int) -> None:
         self._spec, self._mesh, self._seed = spec, mesh, seed
-        self._known: dict[tuple[int, Shape], Problem] = {}
+        self._known: dict[tuple[int, Shape, int], Problem] = {}
         self._bytes = 0
 
-    def get(self, sample: int, sizes: Shape) -> Problem:
-        if (sample, sizes) not in self._known:
+    def get(self, sample: int, sizes: Shape, variation: int) -> Problem:
+        key = sample, sizes, variation
+        if key not in self._known:
             if self._bytes > _MAX_CACHED_BYTES:
                 self._known, self._bytes = {}, 0
-            problem = self._known[sample, sizes] = Problem(self._spec, sample, sizes, self._mesh, self._seed)
+            problem = self._known[key] = Problem(self._spec, sample, sizes, self._mesh, self._seed, variation)
             self._bytes += sum(whole.array.nbytes for whole in problem.inputs) * 4 * self._mesh.size
-        return self._known[sample, sizes]
+        return self._known[key]

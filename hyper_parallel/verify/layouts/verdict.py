@@ -33,10 +33,12 @@ class Outcome:
     note: str = ""  # why it was refused or skipped
     ran_backward: bool = False
     claims: tuple[Layout | None, ...] = ()
+    problem: Problem | None = None
 
 
-def decide(case: Case, problem: Problem, first: Sequence[Trace], second: Sequence[Trace]) -> Outcome:
-    """``second`` holds each rank's repeat of the call, with backward, or is empty."""
+def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Trace]]) -> Outcome:
+    """``calls`` has every rank's trace of the first call; and of the second, with backward, if there was one."""
+    problem, first = problems[0], calls[0]
     raised = [trace.raised for trace in first]
     if all(error and error.kind == "refused" for error in raised):
         return Outcome(case, "refused", note=raised[0].text if raised[0] else "")
@@ -45,10 +47,10 @@ def decide(case: Case, problem: Problem, first: Sequence[Trace], second: Sequenc
     if modified and failure is None:
         failure = Failure("input", modified)
     ran_backward = False
-    if second and failure is None:
-        failure, ran_backward = _second_call(case, problem, first, second)
+    if len(calls) > 1 and failure is None:
+        failure, ran_backward = _second_call(case, problems[1], first, calls[1])
     verdict = "sound" if failure is None else "crashed" if failure.stage in ("kernel", "rule", "hang") else "wrong"
-    return Outcome(case, verdict, failure, "", ran_backward, tuple([seen.layout for seen in first[0].outputs]))
+    return Outcome(case, verdict, failure, "", ran_backward, tuple([seen.layout for seen in first[0].outputs]), problem)
 
 
 def _errors(raised: Sequence[Raised | None]) -> Failure | None:
@@ -62,7 +64,7 @@ def _errors(raised: Sequence[Raised | None]) -> Failure | None:
     if "crashed" in first:
         rank, error = first["crashed"]
         # Where the plain kernel fails on what the rule let through, the fault is in accepting it.
-        stage = "kernel" if error.after_rule and not error.place else "rule"
+        stage = "kernel" if error.after_rule else "rule"
         return Failure(stage, f"rank {rank} raised {error.text}", error.text.partition(":")[0], place=error.place)
     if "refused" in first:
         rank, error = first["refused"]
@@ -88,7 +90,7 @@ def _outputs(mesh: Mesh, problem: Problem, traces: Sequence[Trace]) -> tuple[Fai
         if problem.spec.in_place:
             subject = "the written input" if index else "the output"
         seen = [trace.outputs[index] for trace in traces]
-        failure = _tensor("output", subject, mesh, seen, expected, problem.outputs[index].dtype, problem.spec.exact)
+        failure = _tensor("output", subject, mesh, seen, expected, problem.outputs[index].dtype, problem)
         if failure:
             # A random operator's golden follows the claim, so no other layout can be held against it.
             failure.symptom = "draws" if problem.spec.random and failure.symptom == "values" else failure.symptom
@@ -103,10 +105,9 @@ def _tensor(
     seen: Sequence[Seen],
     expected: np.ndarray,
     dtype: torch.dtype,
-    exact: bool,
-    coarsest: torch.dtype | None = None,
+    problem: Problem,
 ) -> Failure | None:
-    evidence = Evidence(mesh, weighed(mesh, seen), expected, dtype, exact, coarsest)
+    evidence = Evidence(mesh, weighed(mesh, seen), expected, dtype, problem.spec.exact, problem.coarsest)
     mismatch = evidence.against_claims(seen)
     return mismatch and Failure(stage, mismatch.text, mismatch.symptom, subject, seen[0], evidence)
 
@@ -123,7 +124,7 @@ def _second_call(
     if failure is None and [seen.layout for seen in first[0].outputs] != [seen.layout for seen in second[0].outputs]:
         failure = Failure("repeat", "its outputs have other layouts")
     if failure is not None:
-        failure.stage = "repeat" if failure.stage != "rule" else "rule"
+        failure.stage = "repeat"
         return failure, False
 
     ran = False
@@ -153,6 +154,4 @@ def _gradient(
         return Failure("gradient", f"rank {found.index(None)} gets none, though one device does", "lost", subject)
     if expected is None:
         expected = np.zeros(problem.shapes[position])
-    floats = [output.dtype for output in problem.outputs if output.is_floating_point()]
-    coarsest = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
-    return _tensor("gradient", subject, case.mesh, seen, expected, torch.float64, problem.spec.exact, coarsest)
+    return _tensor("gradient", subject, case.mesh, seen, expected, torch.float64, problem)

@@ -43,6 +43,10 @@ def _drawn(x: Tensor, *, result: Tensor | None) -> Tensor:
     return torch.zeros_like(x) if result is None else result
 
 
+def _filled(x: Tensor, *, result: Tensor | None) -> Tensor:
+    return x.copy_(_drawn(x, result=result))
+
+
 _UNARY = [
     *_with_in_place("abs square reciprocal sin cos tan asin acos cosh frac", Sample(X)),
     *_with_in_place("exp exp2 expm1 tanh sigmoid sinh asinh atan erf erfc floor ceil round trunc sign", Sample(X)),
@@ -51,7 +55,12 @@ _UNARY = [
     *_with_in_place("logical_not", Sample(MASK), Sample(TIES), differentiable=False),
     *_with_in_place("bitwise_not", Sample(INTEGERS)),
     *_elementwise("__invert__", Sample(MASK), call=operator.invert),
-    *_elementwise("isnan isinf isfinite", Sample(X)),
+    *_elementwise(
+        "isnan isinf isfinite isneginf isposinf signbit nan_to_num logit erfinv acosh atanh negative", Sample(X)
+    ),
+    *_elementwise("celu tanhshrink softshrink hardshrink", Sample(X)),
+    *_elementwise("elu_", Sample(X), call=F.elu_),
+    *_elementwise("_threshold", Sample(X, 0.5, -3.0), call=F.threshold),
     *_with_in_place("relu", Sample(X), Sample(X3)),
     *_elementwise("silu mish hardswish hardsigmoid elu selu softplus softsign relu6", Sample(X)),
     *_elementwise("gelu", Sample(X), Sample(X, approximate="tanh")),
@@ -76,7 +85,9 @@ _BINARY = [
     *_elementwise("__rpow__", Sample(X), call=lambda x: 3**x),
     *_elementwise("__rdiv__", Sample(X), call=lambda x: 3 / x),
     *_elementwise("maximum minimum", *_TENSORS[:3], Sample(TIES, TIES), exact=True),
-    *_elementwise("logaddexp", Sample(X, _ROW)),
+    *_elementwise(
+        "logaddexp isclose fmax fmin copysign hypot xlogy greater less subtract multiply divide", Sample(X, _ROW)
+    ),
     *_with_in_place("clamp_min clamp_max", Sample(X, 0.5), Sample(X, _ROW)),
     *_with_in_place("clamp clip", Sample(X, -1, 2), Sample(X, max=0.5), Sample(X, _ROW, _COLUMN)),
     *_with_in_place("addcmul addcdiv", Sample(X, X, _ROW, value=-2)),
@@ -118,7 +129,7 @@ _COPIES = [
     *_copies("clone contiguous cpu", Sample(X), Sample(MASK), Sample(SCALAR), exact=True),
     *_copies("positive", Sample(X), exact=True),
     *_copies("detach", Sample(X), exact=True),
-    *_copies("float double half bfloat16 long int bool", Sample(X), Sample(INTEGERS), Sample(MASK)),
+    *_copies("float double half bfloat16 long int short byte bool", Sample(X), Sample(INTEGERS), Sample(MASK)),
     *_copies(
         "to",
         *[Sample(X, to) for to in (torch.float32, torch.int64, torch.bool, "cpu")],
@@ -137,6 +148,7 @@ _COPIES = [
     *_copies("new_empty", Sample(X), call=lambda x: x.new_empty(3, 2).zero_(), exact=True),
     *_copies("new_full", Sample(X, (3, 2), 6), exact=True),
     *specs("random", "dropout", Sample(X), Sample(X3, 0.75), Sample(X, training=False), golden=_dropped, random=True),
+    *specs("random", "normal_ uniform_", Sample(X), golden=_filled, random=True, differentiable=False),
     *specs("random", "rand_like randn_like", Sample(X), golden=_drawn, random=True),
 ]
 

@@ -21,7 +21,7 @@ def _rms_norm(x: Tensor, dims: int, *affine: Any) -> Tensor:
     return F.rms_norm(x, x.shape[-dims:], *affine)
 
 
-_SOFTMAX = Sample(X, -1), Sample(X, 0), Sample(X, dim=1), Sample(X3, -2), Sample(X3, 2, dtype=torch.float64)
+_SOFTMAX = Sample(X, -1), Sample(X, 0), Sample(X, dim=1), Sample(X3, -2), Sample(X3, 2, dtype=torch.float32)
 _NORMS = Sample(X, 1), Sample(X, 1, tensor("b")), Sample(X3, 2, tensor("b c"))
 
 _TABLE, _TOKENS = tensor("v d"), tensor("a b", "index", below="v")
@@ -51,6 +51,7 @@ _Q, _K, _V = tensor("h l e"), tensor("h s e"), tensor("h s w")
 
 SPECS = [
     *_layer("softmax log_softmax", *_SOFTMAX),
+    *_layer("glu", Sample(tensor("a 12")), Sample(tensor("4 b"), 0)),
     *_layer("layer_norm", *_NORMS, Sample(X3, 1, tensor("c"), tensor("c")), call=_layer_norm),
     *_layer("rms_norm", *_NORMS, call=_rms_norm),
     *_layer(
@@ -58,6 +59,7 @@ SPECS = [
         Sample(tensor("a", "index", below="v"), _TABLE),
         Sample(_TOKENS, _TABLE),
         Sample(_TOKENS, _TABLE, padding_idx=-1),
+        Sample(_TOKENS, _TABLE, padding_idx=0),
         Sample(_TOKENS, _TABLE, scale_grad_by_freq=True),
     ),
     *_layer(

@@ -208,3 +208,136 @@ def test_an_index_outside_a_sharded_vocabulary_is_an_error_on_every_rank():
                 F.embedding(torch.tensor([0, index]), distribute_tensor(numbers(3, 2), mesh, [S0]))
 
     on_mesh((4,), body)
+
+
+def same_as_one_device(program, *wholes, placement=S0, ranks=2):
+    """The program's result, its inputs afterwards, and their gradients."""
+
+    def everything(tensors):
+        result = program(*tensors)
+        if result.requires_grad:
+            (result.sum() if result.ndim else result).backward()
+        return [result, *tensors, *(tensor.grad for tensor in tensors)]
+
+    def body(mesh):
+        found = everything([distribute_tensor(whole, mesh, [placement]) for whole in wholes])
+        return [tensor if tensor is None else tensor.full_tensor() for tensor in found]
+
+    expected = everything([whole.detach().clone().requires_grad_(whole.requires_grad) for whole in wholes])
+    assert_close(on_mesh((ranks,), body), [expected] * ranks, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [2, 3, 4])
+@pytest.mark.parametrize(
+    "copy_or_view",
+    [
+        lambda x: x.contiguous(),
+        lambda x: x[:, :2].contiguous(),
+        lambda x: x.T.contiguous(),
+        lambda x: x.unflatten(1, (2, 2)).transpose(1, 2).flatten(1),
+        lambda x: x[:, :2].reshape(-1, 1, 2),
+        lambda x: x.unflatten(1, (2, 2)).flatten(1),
+    ],
+)
+def test_what_one_device_copies_every_rank_copies_however_short_its_shard(copy_or_view, rows):
+    same_as_one_device(lambda x: copy_or_view(x).add_(100), numbers(rows, 4))
+    flags = on_mesh((2,), lambda mesh: distribute_tensor(numbers(rows, 4), mesh, [S0])[:, :2].is_contiguous())
+    assert flags == [False, False]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x.max() - 1,
+        lambda x: -x.max(),
+        lambda x: x.min().int(),
+        lambda x: x.float().min().long(),
+        lambda x: F.dropout(x.float().max(), 1.0),
+        lambda x: x.sum(0, dtype=torch.uint8).float(),
+        lambda x: x.float().sum(0, keepdim=True).sum(dtype=torch.int64),
+        lambda x: x.float().sum() / 0,
+        lambda x: x.float().sum() * torch.inf,
+    ],
+)
+def test_a_pending_reduction_stops_where_a_piece_could_overflow(program):
+    with pytest.raises(RefusalError, match="Partial status"):
+        program(distribute_tensor(torch.tensor([3, 7, 5]), mesh_of(4), [S0]))
+
+
+@pytest.mark.parametrize(
+    ("program", "wholes"),
+    [
+        (lambda x: x.max(), [torch.tensor([1, torch.nan, 2, 3])]),
+        (lambda x: x.amax() * 2 + 1, [torch.tensor([3.0, 3, 1, 3])]),
+        (lambda x: (x * 1j).abs().mH, [numbers(3, 2)]),
+        (lambda x, w: x.type_as(w), [numbers(4), numbers(4)]),
+        (lambda x: F.normalize(x, dim=1), [numbers(3, 2)]),
+        (lambda x: F.cross_entropy(x / 8, x.detach().argmin(1)) + x.new_ones(()), [numbers(5, 3)]),
+    ],
+)
+def test_gradients_at_the_edges(program, wholes):
+    same_as_one_device(program, *[whole.requires_grad_() for whole in wholes])
+
+
+def test_a_replicated_term_beside_a_pending_mean_gets_its_gradient_once():
+    def body(mesh):
+        term = distribute_tensor(torch.tensor(2.0), mesh, [R]).requires_grad_()
+        scores, targets = (distribute_tensor(whole, mesh, [S0]) for whole in (torch.ones(4, 3), torch.arange(4) % 3))
+        (F.cross_entropy(scores, targets) + term.square()).backward()
+        return term.grad.full_tensor().item()
+
+    assert on_mesh((3,), body) == [4] * 3
+
+
+def test_a_write_through_a_view_of_a_constant_is_noticed_too():
+    x = distribute_tensor(numbers(4, 2), mesh_of(2), [S0]).requires_grad_()
+    for use in (torch.sum, DTensor.to_local):
+        out = torch.zeros_like(x)
+        out[:, 0].add_(x[:, 1])
+        with pytest.raises(NotImplementedError, match="through another view"):
+            use(out)
+    with pytest.raises(RuntimeError, match="leaf"):
+        x.add_(1)
+    assert torch.equal(x.to_local(), numbers(4, 2)[:2])
+
+
+def test_a_gradient_accumulates_into_the_memory_that_it_has():
+    x, bucket = (
+        distribute_tensor(numbers(4, 2), mesh_of(2), [S0]).requires_grad_(),
+        distribute_tensor(numbers(8) * 0, mesh_of(2), [S0]),
+    )
+    x.grad = bucket.view(4, 2)
+    (x * 2).sum().backward()
+    assert bucket.to_local().tolist() == [2] * 4
+
+
+def test_replicas_agree_when_only_one_rank_reseeds():
+    def body(mesh):
+        x = distribute_tensor(torch.ones(64), mesh, [R])
+        for seed in (mesh.rank, 0):
+            torch.manual_seed(seed)
+            mask = F.dropout(x)
+        return mask.tolist()
+
+    first, second = on_mesh((2,), body)
+    assert first == second
+
+
+def test_torchs_own_layers_run_and_initialise():
+    def body(mesh):
+        torch.manual_seed(0)
+        layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0)
+        whole = torch.randn(3, 4, 8)
+        expected = layer(whole)
+        for module in layer.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                setattr(module, name, torch.nn.Parameter(distribute_tensor(parameter, mesh, [R])))
+        assert_close(layer(distribute_tensor(whole, mesh, [R])).full_tensor(), expected)
+        torch.manual_seed(mesh.rank)
+        before = layer.linear1.weight.tolist()
+        layer.linear1.reset_parameters()
+        assert layer.linear1.weight.tolist() != before
+        return layer.linear1.weight.tolist()
+
+    first, second = on_mesh((2,), body)
+    assert first == second

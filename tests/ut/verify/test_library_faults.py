@@ -248,6 +248,40 @@ Mine("mm")
 """,
         "the gradient of input 1",
     ),
+    "orders that differ only after the major axis": (
+        "class Mine(Mm):\n    def same_k(self, a, b): return a[:1] == b[:1] and set(a) == set(b)\nMine('mm')",
+        "jointly sharded in different orders",
+    ),
+    "each axis divides the size, and both together do not": (
+        """
+class Mine(Reduce):
+    def infer_layout(self, values):
+        self.sizes = {axis: size for entry, size in zip(values[0].alias_tensor_map, values[1][0]) for axis in axes_of(entry)}
+        return super().infer_layout(values)
+    def sharded(self, out, axis, remainder):
+        if self.sizes[axis] % out.mesh.size(axis):
+            raise ValueError("uneven")
+        out.set_partial_by_dev_axis(axis, "avg")
+Mine("mean")
+""",
+        "the shards are uneven",
+    ),
+    "a weight kept from an earlier call": (
+        """
+class Mine(Mm):
+    def get_expand_impl(self, func, result, values):
+        kept = []
+        return lambda a, b: func(a, b + (kept.append(b.detach().clone()) or kept[0]) - b.detach())
+Mine("mm")
+""",
+        "another answer the second time",
+    ),
+    "a bias divided with truncation": (
+        RIGHT["a bias divided by the axis size"].replace(
+            "bias * (1 / count)", "bias / count - (bias / count).frac().detach() * (count > 1)"
+        ),
+        "no output layout is right",
+    ),
     "replicas draw different masks": ("class Mine(Rule): pass\nMine('dropout')", "replicas, but they differ"),
 }
 

@@ -34,6 +34,25 @@ def test_ten_lines_verify_a_new_operator(write, golden):
     assert not check_layouts([write(NEW_OPERATOR.format(refuse=False, golden=golden))], effort=0.1).passed
 
 
+def test_an_operator_that_computes_in_fp32_is_no_false_alarm(write):
+    golden = "lambda x: (x.float() * x.float().square().mean(1, keepdim=True).rsqrt()).to(x.dtype)"
+    assert check_layouts(
+        [write(NEW_OPERATOR.format(refuse="layouts[0].tensor_map[1] != -1", golden=golden))], effort=0.2
+    ).passed
+
+
+def test_an_operator_that_is_linear_only_near_zero_is_no_lucky_pass():
+    class Linear(DistributedOp):
+        def infer_layout(self, layouts, extra_args):
+            if set(layouts[0].partial) - {None, "sum"}:
+                raise ValueError("sums only")
+            return layouts[0]
+
+    Linear("wide_clamp")
+    with pytest.raises(AssertionError, match="does not commute"):
+        assert_rule(OpSpec("wide_clamp", lambda x: x.clamp(-100, 100), [(4, 6)]), meshes=["2"])
+
+
 def test_small_values_are_no_lucky_pass():
     class Whole(DistributedOp):
         def infer_layout(self, layouts, extra_args):
@@ -79,7 +98,7 @@ def test_scaffold_writes_files_that_pass_under_xdist_and_fail_once_broken(tmp_pa
     assert done.returncode == 1 and "2 failed" in done.stdout and "return [Partial('sum')]" in done.stdout
 
 
-@pytest.mark.parametrize("name", ["lambda", "torch", "mm", "my-op"])
+@pytest.mark.parametrize("name", ["lambda", "torch", "isinstance", "mm", "my-op"])
 def test_scaffold_works_for_awkward_names(tmp_path, name):
     assert check_layouts([scaffold(name, tmp_path)[0]], meshes=["2"]).passed
 

@@ -12,6 +12,7 @@ from hyper_parallel.core.shard.ops import (  # noqa: F401
     parallel_matmul_reduce_scatter,
     parallel_random,
     parallel_reduce,
+    parallel_repeat,
     parallel_reshape,
     parallel_rowwise,
     parallel_slice,

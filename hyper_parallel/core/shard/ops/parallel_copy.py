@@ -16,22 +16,29 @@ from hyper_parallel.core.shard.ops.factors import (
 from hyper_parallel.core.shard.ops.parallel_elementwise import pointwise
 
 _CASTS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16"}
-_CASTS |= {"long": "int64", "int": "int32", "bool": "bool"}
+_CASTS |= {"long": "int64", "int": "int32", "short": "int16", "byte": "uint8", "bool": "bool"}
 
 
 def cast_flows(input: Operand, dtype: Any) -> list[Flow]:
-    """Rounding keeps the order of values. It keeps their sum too, near enough, unless it drops the fractions."""
+    """Rounding to a floating type keeps the order of values, and near enough their sum."""
     name = str(dtype).rpartition(".")[2]
     if dtype is None or name == str(input.dtype).rpartition(".")[2]:
         return [moves(input)]
     if name.startswith(("float", "bfloat", "complex")):
         return [linear(input), rising(input, affine=True)]
-    if name not in ("int64", "int32"):
-        return []
-    return [rising(input)] if input.is_float else [rising(input), linear(input)]
+    # To an integer, a losing piece may be out of range. A sum of integers survives, since it wraps alike.
+    return [linear(input)] if name in ("int64", "int32") and not input.is_float else []
 
 
-@factor_rule("clone contiguous positive cpu")
+@factor_rule("contiguous")
+def _contiguous(input: Operand, **options: Any) -> Factors:
+    def kernel(site: Site, x: Any) -> Any:
+        return site.call(x if options else site.kernels.as_whole_would(x, input.shape, [slice(None)], unit_stride=True))
+
+    return Factors({input: input.labels}, [input.labels], flows=[moves(input)], kernel=kernel)
+
+
+@factor_rule("clone positive cpu")
 def _same(input: Operand, *settings: Any, **options: Any) -> Factors:
     return pointwise([input], [moves(input)])
 
@@ -68,8 +75,8 @@ for _name, _dtype in _CASTS.items():
 
 
 @factor_rule("copy_")
-def _copy(input: Operand, src: Operand, non_blocking: bool = False) -> Factors:
-    return pointwise([input, src], [flow._replace(members=(input, src)) for flow in cast_flows(src, input.dtype)])
+def _copy(input: Operand, other: Operand, non_blocking: bool = False) -> Factors:
+    return pointwise([input, other], [flow._replace(members=(input, other)) for flow in cast_flows(other, input.dtype)])
 
 
 @factor_rule("fill_", numbers=True)

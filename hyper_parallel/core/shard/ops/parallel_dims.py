@@ -17,6 +17,20 @@ def _transpose(input: Operand, dim0: int, dim1: int) -> Factors:
     return view(input, [swap.get(label, label) for label in input.labels])
 
 
+@factor_rule("swapaxes")
+def _swapaxes(input: Operand, axis0: int, axis1: int) -> Factors:
+    return _transpose(input, axis0, axis1)
+
+
+@factor_rule("movedim")
+def _movedim(input: Operand, source: Any, destination: Any) -> Factors:
+    sources, places = ([input.label(dim) for dim in sizes_in((dims,))] for dims in (source, destination))
+    moved, others = dict(zip(places, sources)), iter([label for label in input.labels if label not in sources])
+    if not len(moved) == len(set(sources)) == len(sources) == len(places):
+        raise ValueError("source and destination must name as many dimensions, each once")
+    return view(input, [moved[label] if label in moved else next(others) for label in input.labels])
+
+
 @factor_rule("t")
 def _t(input: Operand) -> Factors:
     return view(input, input.labels[::-1])

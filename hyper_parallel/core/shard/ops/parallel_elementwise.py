@@ -28,15 +28,17 @@ def _rule(names: str, also: str = "") -> Callable[[Any], Any]:
 
 
 def _scaled(member: Operand, sign: int) -> list[Flow]:
-    """A factor of known sign keeps or swaps max and min."""
-    return [(rising if sign > 0 else falling)(member, affine=True)] if sign else []
+    """A factor of known sign keeps or swaps max and min. Not for integers, where a losing piece could wrap around."""
+    return [(rising if sign > 0 else falling)(member, affine=True)] if sign and member.is_float else []
 
 
 @_rule(
     "abs sqrt rsqrt square reciprocal log log2 log10 log1p sin cos tan asin acos cosh frac logical_not bitwise_not "
     "pow remainder fmod floor_divide atan2 eq ne gt ge lt le "
     "logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor",
-    also="isnan isinf isfinite gelu silu mish hardswish hardsigmoid leaky_relu elu selu softplus softsign log_sigmoid "
+    also="isclose fmax fmin copysign hypot xlogy logit erfinv acosh atanh signbit isneginf isposinf greater less "
+    "nan_to_num celu _threshold tanhshrink softshrink hardshrink elu_ "
+    "isnan isinf isfinite gelu silu mish hardswish hardsigmoid leaky_relu elu selu softplus softsign log_sigmoid "
     "__invert__ __eq__ __and__ __or__ __xor__ __iand__ __ior__ __ixor__ __floordiv__ __rfloordiv__ __rmod__ __rpow__ "
     "__rdiv__",
 )
@@ -54,7 +56,7 @@ def _non_increasing(input: Operand) -> Factors:
     return pointwise([input], [falling(input)])
 
 
-@_rule("neg")
+@_rule("neg", also="negative")
 def _neg(input: Operand) -> Factors:
     return pointwise([input], [linear(input), *_scaled(input, -1)])
 
@@ -65,7 +67,7 @@ def _add(input: Operand, other: Operand, *, alpha: Operand | None = None, sign: 
     return pointwise([input, other], flows)
 
 
-@_rule("sub")
+@_rule("sub", also="subtract")
 def _sub(input: Operand, other: Operand, *, alpha: Operand | None = None) -> Factors:
     return _add(input, other, alpha=alpha, sign=-1)
 
@@ -75,16 +77,18 @@ def _rsub(input: Operand, other: Operand, *, alpha: Operand | None = None) -> Fa
     return _add(other, input, alpha=alpha, sign=-1)
 
 
-@_rule("mul")
+@_rule("mul", also="multiply")
 def _mul(input: Operand, other: Operand) -> Factors:
     scaled = [*_scaled(input, other.sign), *_scaled(other, input.sign)]
-    return pointwise([input, other], [linear(input), linear(other), keeps("prod", input, other), *scaled])
+    # Pieces of opposite sign times infinity add up to NaN.
+    flows = [linear(input), linear(other), keeps("prod", input, other), *scaled]
+    return pointwise([input, other], flows if input.is_finite and other.is_finite else [])
 
 
-@_rule("div true_divide")
+@_rule("div true_divide", also="divide")
 def _div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Factors:
     flows = [linear(input), keeps("prod", input, other), *_scaled(input, other.sign)]
-    return pointwise([input, other], flows if rounding_mode is None else [])
+    return pointwise([input, other], flows if rounding_mode is None and (other.dtype is not None or other.sign) else [])
 
 
 @_rule("addcmul")

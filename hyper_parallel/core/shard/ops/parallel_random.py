@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hyper_parallel.core.shard.ops.factors import Factors, Operand, Site, factor_rule, linear, moves, rising
+from hyper_parallel.core.shard.ops.factors import Factors, Operand, Site, factor_rule, linear, moves
 from hyper_parallel.core.shard.ops.parallel_copy import like
 from hyper_parallel.core.shard.ops.parallel_elementwise import pointwise
 
@@ -26,7 +26,7 @@ def _dropout(
 ) -> Factors:
     if not (training and train and p):
         return pointwise([input], [moves(input)], inplace)
-    return _drawing(pointwise([input], [linear(input), rising(input, affine=True)], inplace), input)
+    return _drawing(pointwise([input], [linear(input)], inplace), input)
 
 
 @factor_rule("rand_like randn_like")
@@ -34,3 +34,10 @@ def _random_like(input: Operand, **options: Any) -> Factors:
     if options.get("generator") is not None:
         raise ValueError("generator= is not supported; seed with hyper_parallel.manual_seed")
     return _drawing(like(input, options), input)
+
+
+@factor_rule("normal_ uniform_", numbers=True)
+def _random_fill(input: Operand, *bounds: Any, generator: None = None, **options: Any) -> Factors:
+    if generator is not None:
+        raise ValueError("generator= is not supported; seed with hyper_parallel.manual_seed")
+    return _drawing(pointwise([input], inplace=True), input)

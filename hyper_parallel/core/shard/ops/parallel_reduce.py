@@ -68,7 +68,13 @@ def _mean(input: Operand, dim: Dims = None, keepdim: bool = False, *, dtype: Any
 
 
 def _nonlinear(
-    input: Operand, gone: Sequence[int], keepdim: bool, kind: str, identity: float | None, absolute: bool = False
+    input: Operand,
+    gone: Sequence[int],
+    keepdim: bool,
+    kind: str,
+    identity: float | None,
+    absolute: bool = False,
+    nan_wins: bool = True,
 ) -> Factors:
     """``identity`` stands in for an empty shard, where the operator has no answer of its own."""
 
@@ -76,14 +82,14 @@ def _nonlinear(
         defined = identity is None or not all(input.shape[label] for label in gone)
         piece = site.call(x if defined else site.kernels.padded(x, gone, identity))
         return site.kernels.sharing_gradient(
-            piece, x.abs if absolute else x.detach, gone, kind, lambda: site.groups(gone)
+            piece, x.abs if absolute else x.detach, gone, kind, lambda: site.groups(gone), nan_wins
         )
 
     return _reduction(input, gone, keepdim, kind, on_shards=on_shards)
 
 
-def _extreme(kind: str, input: Operand, dim: Dims, keepdim: bool) -> Factors:
-    factors = _nonlinear(input, input.labels_of(dim), keepdim, kind, -inf if kind == "max" else inf)
+def _extreme(kind: str, input: Operand, dim: Dims, keepdim: bool, nan_wins: bool = False) -> Factors:
+    factors = _nonlinear(input, input.labels_of(dim), keepdim, kind, -inf if kind == "max" else inf, nan_wins=nan_wins)
     factors.flows = [keeps(kind, input)]
     return factors
 
@@ -104,7 +110,11 @@ def _register_extreme(kind: str) -> None:
         if other is not None or isinstance(dim, Operand):
             return extreme(kind, input, other or dim)
         # With a dim it returns indices too, and which rank's index wins takes communication.
-        return _extreme(kind, input, None, False) if dim is None else _needing_whole(input, dim, keepdim, outputs=2)
+        return (
+            _extreme(kind, input, None, False, nan_wins=True)
+            if dim is None
+            else _needing_whole(input, dim, keepdim, outputs=2)
+        )
 
 
 _register_extreme("max")

@@ -11,11 +11,13 @@ from hyper_parallel.core.shard.ops.factors import Factors, New, Operand, Site, f
 from hyper_parallel.core.shard.ops.parallel_copy import sizes_in
 
 
-def _reshaped(input: Operand, shape: Sequence[int], ignored: Sequence[Operand] = ()) -> Factors:
+def _reshaped(input: Operand, shape: Sequence[int], ignored: Sequence[Operand] = (), may_copy: bool = True) -> Factors:
     target = _completed(shape, prod(input.shape))
 
+    merged = [source for source, _ in _groups(input.shape, target)]
+
     def kernel(site: Site, x: Any) -> Any:
-        return x.reshape(site.local_shape())
+        return (site.kernels.as_whole_would(x, input.shape, merged) if may_copy else x).reshape(site.local_shape())
 
     regroup = partial(_regrouped, input.shape, target)
     output = list(map(New, target))
@@ -31,8 +33,8 @@ def _reshape(input: Operand, *sizes: Any, shape: Any = None) -> Factors:
 
 @factor_rule("view")
 def _view(input: Operand, *sizes: Any, size: Any = None) -> Factors:
-    # A shard can be strided where the whole is not, or the reverse. reshape gives a view whenever there is one.
-    return _reshape(input, *sizes, shape=size)
+    # Where there is no view, torch raises. Here that could happen on some ranks only, so it is a copy instead.
+    return _reshaped(input, sizes_in(sizes if size is None else (size,)), may_copy=False)
 
 
 @factor_rule("view_as reshape_as")
@@ -40,7 +42,7 @@ def _reshape_as(input: Operand, other: Operand) -> Factors:
     return _reshaped(input, other.shape, [other])
 
 
-@factor_rule("flatten")
+@factor_rule("flatten ravel")
 def _flatten(input: Operand, start_dim: int = 0, end_dim: int = -1) -> Factors:
     shape = input.shape or (1,)
     start, end = (len(shape) + input.label(dim) for dim in (start_dim, end_dim))

@@ -80,3 +80,9 @@ def _rms_norm(
     input: Operand, normalized_shape: Sequence[int], weight: Operand | None = None, eps: Any = None
 ) -> Factors:
     return _layer_norm(input, normalized_shape, weight, None, eps)
+
+
+@factor_rule("glu")
+def _glu(input: Operand, dim: int = -1) -> Factors:
+    label = input.label(dim)
+    return Factors({input: input.labels}, [resized(input, [label], input.shape[label] // 2)])

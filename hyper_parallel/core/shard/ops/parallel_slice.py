@@ -32,6 +32,8 @@ def _getitem(input: Operand, index: Any) -> Factors:
             output.append(label if length == input.shape[label] and (entry.step or 1) > 0 else New(length))
         elif type(entry) is not int:
             shapes.append(_index_shape(entry))
+            if entry is index and len(shapes[-1]) > 1 and not isinstance(entry, Operand):
+                raise ValueError("torch reads a bare nested list as a tuple of indices; write x[rows, ...]")
             if isinstance(entry, Operand):
                 indexers[entry] = [("index", own) for own in entry.labels]
             if shapes[-1]:
@@ -44,8 +46,10 @@ def _getitem(input: Operand, index: Any) -> Factors:
 
 
 def _index_shape(entry: Any) -> tuple[int, ...]:
-    if isinstance(entry, list) and all(type(item) is int for item in entry):
-        return (len(entry),)
+    if isinstance(entry, list | tuple | range):
+        nested = {() if type(item) is int else _index_shape(item) for item in entry}
+        if len(nested) <= 1:
+            return (len(entry), *next(iter(nested), ()))
     if isinstance(entry, Operand) and str(entry.dtype).endswith(("int64", "int32")):
         return entry.shape
     raise ValueError(
@@ -76,7 +80,7 @@ def _unbind(input: Operand, dim: int = 0) -> Factors:
 
 @factor_rule("narrow")
 def _narrow(input: Operand, dim: int, start: int, length: int) -> Factors:
-    if start == 0 and length == input.shape[input.label(dim)]:
+    if isinstance(start, int) and start in (0, -length) and length == input.shape[input.label(dim)]:
         return view(input, input.labels, kernel=lambda site, x: x[...])
     return view(input, resized(input, [input.label(dim)], length))
 

@@ -118,7 +118,9 @@ def _solve(
     ]
     if factors.in_place and first is not None and (first.sharding is None or outputs[0] != (held[first], first.shape)):
         raise ValueError(f"the result cannot be written in place, since {first} would change its shape or placements")
-    hints = GradientHints(factors.differentiable, tuple(range(len(grid.shape))), pending.whole_gradient)
+    hints = GradientHints(
+        factors.differentiable, tuple(range(len(grid.shape))), pending.whole_gradient, same_graph=True
+    )
     return Solution(factors, list(inputs), sizes, axes, outputs, adjustments, hints)
 
 
@@ -204,17 +206,15 @@ class _Pending:
             # Weights belong to one tensor, and a replicated value has no pieces under a norm.
             if (kind == "weighted" and len(partial) > 1) or (family == "norm" and len(members) > len(partial)):
                 continue
-            # An average of integers is truncated, and a sum of booleans is an "or": neither is linear.
-            inexact = any(
-                not op.is_float if own == "avg" else op.is_bool and own == "sum" for op, own in partial.items()
-            )
+            # An average of integers is truncated, and a sum of booleans or short integers wraps around.
+            inexact = any(not op.is_float if own == "avg" else op.wraps and own == "sum" for op, own in partial.items())
             if inexact and (len(members) > 1 or "all" not in flow.kinds):
                 continue
             for member in members:
                 self.wanted[member][axis] = kind
             self.output[axis] = kind if family == "norm" else flow.kinds[kind]
             if kind not in LINEAR and self._grid.shape[axis] > 1:
-                self.whole_gradient &= flow.affine and all(op in partial for op in self._held if op.is_float)
+                self.whole_gradient &= flow.affine and all(op in members for op in self._held if op.is_float)
             return
         operand, own = next(iter(partial.items()))
         raise ValueError(

@@ -1,8 +1,8 @@
 """A call with the data taken out: hashable for the cache, and rebuilt into ``Operand``s when a rule must think."""
 
+from cmath import isfinite
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from math import isfinite
 from typing import Any
 
 from hyper_parallel.core.dtensor.base import Args, DTensorBase, Kwargs
@@ -13,10 +13,12 @@ from hyper_parallel.core.shard.cache import Frozen
 Path = tuple[Any, ...]
 
 _DISTRIBUTED, _PLAIN, _NUMBER = "distributed", "plain", "number"
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+#: Keywords that torch spells in more than one way, as the rules spell them.
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "vec": "other", "tensor": "other", "src": "other"}
+_SPELLINGS |= dict.fromkeys(("split_size", "split_sizes"), "split_size_or_sections")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Operand:
     """A tensor argument, or a number that stands where a tensor could."""
 
@@ -24,8 +26,9 @@ class Operand:
     shape: Shape
     dtype: Any = None  # None for a number
     sharding: Sharding | None = None  # None for a plain tensor or a number, which every rank holds whole
-    #: For a number: 1, -1, or 0 if it is zero or not finite.
+    #: For a number: 1, -1, or 0 if it is zero, complex or not finite.
     sign: int = 0
+    is_finite: bool = True
     #: Whether more than one rank shares its elements.
     is_split: bool = False
 
@@ -40,6 +43,11 @@ class Operand:
     @property
     def is_bool(self) -> bool:
         return str(self.dtype).endswith("bool")
+
+    @property
+    def wraps(self) -> bool:
+        """Whether an everyday sum overflows its dtype."""
+        return str(self.dtype).endswith(("bool", "int8", "int16"))
 
     @property
     def labels(self) -> tuple[int, ...]:
@@ -59,7 +67,7 @@ class Operand:
         chosen = {self.label(dim) for dim in listed}
         return tuple(label for label in self.labels if label in chosen or not listed)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         first, *rest = self.path
         return (f"args[{first}]" if isinstance(first, int) else first) + "".join(f"[{index}]" for index in rest)
 
@@ -77,8 +85,13 @@ def strip(values: Iterable[Any], layouts: list[Any], numbers: bool) -> tuple[lis
             layouts.append(value._layout)
             entry = _DISTRIBUTED, value._shape, value._local.dtype
             value = value._local
-        elif numbers and (kind is int or isinstance(value, (float, int))):
-            entry = _NUMBER, (1 if value > 0 else -1 if value < 0 else 0) if kind is int or isfinite(value) else 0
+        elif numbers and isinstance(value, (float, int, complex)):
+            finite = kind is int or isfinite(value)
+            entry = (
+                _NUMBER,
+                (1 if value.real > 0 else -1 if value.real < 0 else 0) if finite and not value.imag else 0,
+                finite,
+            )
         elif kind is int or value is None:
             entry = value
         elif isinstance(value, (tuple, list)):
@@ -110,7 +123,7 @@ def restore(
     values = [
         _restored(entry, (key,), supply, operands, mesh_shape) for key, entry in zip((*range(count), *names), entries)
     ]
-    kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in zip(names, values[count:])}
+    kwargs = {_SPELLINGS.get(name, name): value for name, value in zip(names, values[count:])}
     if kwargs.pop("out", None) is not None:
         raise ValueError("out= is not supported; assign the result")
     return tuple(values[:count]), kwargs, operands
@@ -123,7 +136,7 @@ def _restored(entry: Any, path: Path, supply: Iterator[Sharding | None], found: 
     if kind is None:
         return rest[1]
     if kind is _NUMBER:
-        found.append(Operand(path, (), sign=rest[0]))
+        found.append(Operand(path, (), sign=rest[0], is_finite=rest[1]))
     elif kind is _PLAIN or kind is _DISTRIBUTED:
         sharding = next(supply) if kind is _DISTRIBUTED else None
         split = sharding is not None and any(sizes[axis] > 1 for axes in sharding.dims for axis in axes)

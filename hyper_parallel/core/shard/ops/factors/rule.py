@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any, TypeVar
 
-from hyper_parallel.core.dtensor.base import Args, GradientHints, Kwargs
+from hyper_parallel.core.dtensor.base import Args, GradientHints, Kwargs, writes_in_place
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Shape, Sharding
 from hyper_parallel.core.shard.cache import Frozen
@@ -29,7 +29,7 @@ class FactorRule(DistributedOp):
     def __init__(self, op_name: str, describe: Describe, numbers: bool = False) -> None:
         super().__init__(op_name)
         self._describe, self._numbers = describe, numbers
-        self._in_place = op_name.endswith("_") and (not op_name.endswith("__") or op_name in _AUGMENTED)
+        self._in_place = writes_in_place(op_name, {})
 
     def preprocess(self, args: Args, kwargs: Kwargs) -> tuple[Any, Kwargs, list[Any]]:
         values: list[Any] = []
@@ -82,9 +82,6 @@ class FactorRule(DistributedOp):
                 raise ValueError(f"{operand} must not be a tensor")
         factors.in_place |= self._in_place
         return factors
-
-
-_AUGMENTED = {"__iand__", "__ior__", "__ixor__"}
 
 
 @lru_cache(maxsize=4096)

@@ -7,7 +7,7 @@ from typing import Any
 from hyper_parallel.core.dtensor.base import Args, Kwargs, framework_of
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.random import next_seed
-from hyper_parallel.core.dtensor.sharding import Shape, span
+from hyper_parallel.core.dtensor.sharding import LINEAR, Shape, span
 from hyper_parallel.core.shard.ops.factors.expand import Adjustment, Solution
 from hyper_parallel.core.shard.ops.factors.operands import Path
 
@@ -69,7 +69,8 @@ class Site:
     def seeded(self, labels: Iterable[Hashable], like: Any) -> AbstractContextManager[None]:
         """Random draws that differ between blocks of these labels, and agree everywhere else."""
         block = [self.start(label) for label in labels]
-        return self.kernels.seeded(next_seed(self._mesh, self.kernels.draw_token(), block), like)
+        token, recomputing = self.kernels.name_random_call()
+        return self.kernels.seeded(next_seed(self._mesh, token, recomputing, block), like)
 
     def _axes(self, labels: Iterable[Hashable]) -> list[int]:
         axes = [axis for label in labels for axis in self._solution.axes.get(label, ())]
@@ -79,7 +80,11 @@ class Site:
         divisor, source, target = adjustment
         if framework_of(value) is not None:
             value = value / divisor if divisor > 1 else value
-            return self.kernels.redistribute_local(value, shape, self._mesh, source, target)
+            value = self.kernels.redistribute_local(value, shape, self._mesh, source, target)
+            # Every piece of a non-linear reduction gets the whole gradient, and a replicated member must count it once.
+            copies = zip(source.partial, target.partial, self._mesh.coordinate)
+            repeated = any(index and not old and new not in (None, *LINEAR) for old, new, index in copies)
+            return self.kernels.with_zero_gradient(value) if repeated else value
         for kind, index in zip(target.partial, self._mesh.coordinate):
             if index and kind in ("sum", "prod"):
                 return type(value)(kind == "prod")
