@@ -137,10 +137,8 @@ class RankWork:
             name = self._spec.operand_name(position)
             if claim != layout or shape != whole.array.shape:
                 return f"the layout of {name} is {claim.described(self._mesh) if claim else None} after the call"
-            if (
-                local.numpy().tobytes()
-                != (whole.array if layout is None else whole.piece(layout, self._rank)).tobytes()
-            ):
+            given = whole.array if layout is None else whole.piece(layout, self._rank)
+            if local.numpy().tobytes() != given.tobytes() and not problem.written[position]:
                 return f"the values of {name} on rank {self._rank} are different after the call"
         return None
 

@@ -114,11 +114,14 @@ class Problem:
         self.inputs = [self._whole(arg, shape, named) for arg, shape in zip(self.sample.tensors, self.shapes)]
         #: Why the operator is not defined for these arguments, if it is not.
         self.undefined: Exception | None = None
+        copies = [whole.array.copy() for whole in self.inputs]
         try:
-            self.outputs = self._golden([torch.from_numpy(whole.array.copy()) for whole in self.inputs])
+            self.outputs = self._golden(list(map(torch.from_numpy, copies)))
         except Exception as error:
             self.undefined, self.outputs = error, []
         self.expected = [as_array(output) for output in self.outputs]
+        #: For each input, whether one device writes to it too, as embedding does under max_norm.
+        self.written = [copy.tobytes() != whole.array.tobytes() for copy, whole in zip(copies, self.inputs)]
 
     @cached_property
     def coarsest(self) -> torch.dtype:

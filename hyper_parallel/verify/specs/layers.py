@@ -60,6 +60,7 @@ SPECS = [
         Sample(_TOKENS, _TABLE),
         Sample(_TOKENS, _TABLE, padding_idx=-1),
         Sample(_TOKENS, _TABLE, padding_idx=0),
+        Sample(_TOKENS, _TABLE, max_norm=1.0),
         Sample(_TOKENS, _TABLE, scale_grad_by_freq=True),
     ),
     *_layer(

@@ -15,7 +15,17 @@ _ANY_DIMS = *_ONE_DIM, Sample(X3, (0, 2)), Sample(X3, dim=(-1, 1), keepdim=True)
 _WITH_TIES = Sample(TIES), Sample(TIES, 0), Sample(TIES, -1)
 
 SPECS = [
-    *_reduce("sum", Sample(X), *_ANY_DIMS, Sample(SCALAR), Sample(MASK, 0), Sample(X, dtype=torch.float32), exact=True),
+    *_reduce(
+        "sum",
+        Sample(X),
+        *_ANY_DIMS,
+        Sample(SCALAR),
+        Sample(MASK, 0),
+        Sample(X, dtype=torch.float32),
+        Sample(X, dtype=torch.int64),
+        Sample(X, ()),
+        exact=True,
+    ),
     *_reduce("mean", Sample(X), *_ANY_DIMS, Sample(SCALAR)),
     *_reduce("amax amin", Sample(X), *_ANY_DIMS, *_WITH_TIES, Sample(INTEGERS, 0)),
     *_reduce("max min", Sample(X), *_ONE_DIM, *_WITH_TIES, Sample(X, tensor("b")), Sample(MASK)),
