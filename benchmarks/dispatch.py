@@ -2,6 +2,7 @@
 
 Both run as rank 0 of a fake process group of 8, on layouts that need no communication. A cold call has a
 shape that neither has seen. ``ratio`` is PyTorch's added time over ours when cached, on the less favourable mesh.
+The "grad" rows are the cached call on inputs that require grad.
 """
 
 import json
@@ -40,17 +41,22 @@ def microseconds(call: Callable[..., Any], arguments: list[Any], count: int) -> 
     return (time.perf_counter() - start) / count * 1e6
 
 
+def added_time(subjects: dict[str, list[Any]], label: str) -> dict[str, float]:
+    """Interleaved, so that a busy moment slows all three alike."""
+    rounds = [{name: microseconds(torch.mm, pair, BATCH) for name, pair in subjects.items()} for _ in range(ROUNDS)]
+    return {f"{name}_{label}_us": statistics.median(r[name] - r["plain"] for r in rounds) for name in ("torch", "ours")}
+
+
 def measure(mesh_shape: tuple[int, ...]) -> dict[str, float]:
     subjects = {"plain": [torch.ones(4, 4), torch.ones(4, 4)]}
     subjects |= {"torch": operands(theirs, mesh_shape), "ours": operands(ours, mesh_shape)}
     results = [torch.mm(*subjects[name]) for name in ("torch", "ours")]
     assert results[0].shape == results[1].shape and torch.equal(results[0].to_local(), results[1].to_local())
 
-    # Interleaved, so that a busy moment slows all three alike.
-    rounds = [{name: microseconds(torch.mm, pair, BATCH) for name, pair in subjects.items()} for _ in range(ROUNDS)]
-    figures = {
-        f"{name}_cached_us": statistics.median(r[name] - r["plain"] for r in rounds) for name in ("torch", "ours")
-    }
+    figures = added_time(subjects, "cached")
+    figures |= added_time(
+        {name: [x.detach().requires_grad_() for x in pair] for name, pair in subjects.items()}, "grad"
+    )
     for name, layer in (("torch", theirs), ("ours", ours)):
         fresh = [operands(layer, mesh_shape, rows) for rows in range(5, 5 + COLD_CALLS)]
         figures[f"{name}_miss_us"] = statistics.median(microseconds(torch.mm, pair, 1) for pair in fresh)
@@ -64,12 +70,13 @@ def main() -> None:
     print(f"{'mesh':<7}{'cache':<8}{'PyTorch, us':>13}{'ours, us':>10}{'ratio':>8}")
     ratios = {}
     for mesh, own in figures.items():
-        for cache in ("cached", "miss"):
+        for cache in ("cached", "grad", "miss"):
             peer, mine = own[f"torch_{cache}_us"], own[f"ours_{cache}_us"]
             ratios[mesh, cache] = round(peer / mine, 2)
             print(f"{mesh:<7}{cache:<8}{peer:>13.1f}{mine:>10.1f}{peer / mine:>8.2f}")
     cached = min(ratio for (_, cache), ratio in ratios.items() if cache == "cached")
-    print(json.dumps({"ratio": cached, "miss_ratio": ratios["2x2x2", "miss"], "meshes": figures}))
+    others = {"grad_ratio": ratios["2x2x2", "grad"], "miss_ratio": ratios["2x2x2", "miss"]}
+    print(json.dumps({"ratio": cached, **others, "meshes": figures}))
     dist.destroy_process_group()
 
 

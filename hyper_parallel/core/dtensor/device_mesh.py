@@ -205,7 +205,11 @@ class DeviceMesh:
     def _coordinate_of(self, rank: int) -> Shape:
         if rank not in self.rank_list:
             raise ValueError(f"rank {rank} is not in mesh {self}, whose ranks are {list(self.rank_list)}")
-        return tuple(map(int, np.unravel_index(self.rank_list.index(rank), self.mesh_shape)))
+        position, coordinate = self.rank_list.index(rank), []
+        for size in reversed(self.mesh_shape):
+            position, index = divmod(position, size)
+            coordinate.append(index)
+        return tuple(reversed(coordinate))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, DeviceMesh) and self.to_hash() == other.to_hash())
@@ -296,7 +300,11 @@ def _check_device_type(device_type: str) -> None:
 
 def _checked_ranks(mesh: Any) -> np.ndarray:
     ranks = np.array(mesh.tolist() if hasattr(mesh, "tolist") else mesh)
-    if ranks.ndim == 0 or ranks.dtype.kind != "i" or ranks.min() < 0 or np.unique(ranks).size != ranks.size:
+    if (
+        ranks.ndim == 0
+        or ranks.dtype.kind != "i"
+        or len({rank for rank in ranks.ravel().tolist() if rank >= 0}) != ranks.size
+    ):
         raise ValueError(f"a mesh is an array of distinct, non-negative ranks, not {ranks.tolist()}")
     return ranks
 

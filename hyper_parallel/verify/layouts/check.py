@@ -1,7 +1,9 @@
 """Divides the check of each rule into lanes that can run side by side, and joins what they find."""
 
+import gc
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,6 +36,18 @@ class LayoutOptions:
     jobs: int = 0
 
 
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Replay makes small objects by the million, and each full collection walks all of torch."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_garbage_collection()
 def check_rules(
     rules: Sequence[tuple[Subject, Sequence[str]]], options: LayoutOptions, advance: Callable[[str, float], None]
 ) -> list[LayoutCheck]:

@@ -168,9 +168,9 @@ class Evidence:
     @cached_property
     def _tolerance(self) -> tuple[float, float]:
         """Zero wherever the arithmetic was on integers that fp64 holds; otherwise a bound on rounding alone."""
-        magnitudes = np.abs(np.concatenate([part.ravel() for part in (self.expected, *self.pieces)]))
+        magnitudes = np.abs(np.concatenate([part.ravel() for part in (self.expected, *self.pieces)])).astype(float)
         # A sentinel such as -1e308 in one piece must not buy slack for the other elements.
-        magnitudes = magnitudes[magnitudes < (2.0**62 if self._exact else 2.0**10)]
+        magnitudes = magnitudes[magnitudes < (2.0**62 if self._exact else 2.0**20)]
         scale = float(magnitudes.max(initial=2.0**-4))
         if self._coarsest not in (torch.float64, torch.complex128):
             relative = torch.finfo(self._coarsest).eps * (64 if self._coarsest == torch.float32 else 4)

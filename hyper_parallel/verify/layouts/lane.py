@@ -1,9 +1,7 @@
 """One lane of a check: a rule on some meshes, within a budget that counts calls and so is the same on any machine."""
 
-import gc
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..errors import UsageError
@@ -44,18 +42,6 @@ class LaneResult:
     last_refusal: str = ""
 
 
-@contextmanager
-def _rare_garbage_collection() -> Iterator[None]:
-    """Replay makes small objects by the million, and each full collection walks all of torch."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000, *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_rare_garbage_collection()
 def run_lane(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
     """``advance`` is told each share of the lane that is done."""
     run = _Run(lane)

@@ -36,8 +36,10 @@ def flatten(result: Any) -> list[Any]:
 class Whole:
     """A whole tensor, and its pieces under any layout."""
 
-    def __init__(self, array: np.ndarray, unit: float, spread: int, mesh: Mesh, rng: np.random.Generator) -> None:
-        self.array, self._unit, self._spread, self._mesh = array, unit, spread, mesh
+    def __init__(self, array: np.ndarray, unit: float, mesh: Mesh, rng: np.random.Generator) -> None:
+        self.array, self._unit, self._mesh = array, unit, mesh
+        #: How many times larger than the values the pieces of a sum are.
+        self.spread = 1
         self._noise_seed = int(rng.integers(1 << 62))
         self._pieces: dict[tuple[Layout, int], np.ndarray] = {}
         self._stacks: dict[tuple[str | None, ...], np.ndarray] = {}
@@ -61,10 +63,10 @@ class Whole:
     def _stack(self, partial: tuple[str | None, ...]) -> np.ndarray:
         """Pieces, indexed by the Partial axes. The first axis is combined first, so it is split last."""
         rng = np.random.default_rng(self._noise_seed)
-        stack = self.array
+        stack, spread = self.array, self.spread
         for kind, count in reversed(list(zip(partial, self._mesh.shape))):
             if kind:
-                stack = _split(stack, kind, count, self._unit, self._spread, rng)
+                stack, spread = _split(stack, kind, count, self._unit, spread, rng), 1
         return stack
 
 
@@ -122,6 +124,9 @@ class Problem:
         self.expected = [as_array(output) for output in self.outputs]
         #: For each input, whether one device writes to it too, as embedding does under max_norm.
         self.written = [copy.tobytes() != whole.array.tobytes() for copy, whole in zip(copies, self.inputs)]
+        if self._rough and not spec.exact and self.coarsest == torch.float64:
+            for arg, whole in zip(self.sample.tensors, self.inputs):
+                whole.spread = 64 if arg.values in ("real", "positive") else 1
 
     @cached_property
     def coarsest(self) -> torch.dtype:
@@ -200,8 +205,7 @@ class Problem:
                 )
                 # Other values lie halfway between steps, and so off the round numbers where derivatives have poles.
                 flat = (flat + 0.5 * (not self.spec.exact)) * unit
-        spread = 64 if self._rough and not self.spec.exact and arg.values in ("real", "positive") else 1
-        return Whole(flat.reshape(shape), unit, spread, self._mesh, rng)
+        return Whole(flat.reshape(shape), unit, self._mesh, rng)
 
 
 class Problems:

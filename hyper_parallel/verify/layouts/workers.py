@@ -3,6 +3,7 @@
 Only for a process that has started no thread and touched no accelerator, such as the command's.
 """
 
+import gc
 import os
 import shlex
 import signal
@@ -81,6 +82,7 @@ def _work(lanes: Sequence[Lane], channel: Connection, lifeline: int) -> NoReturn
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Thread(target=die_with_parent, daemon=True).start()
         torch.set_num_threads(1)
+        gc.freeze()  # the collector would copy every inherited page that it visits
         while (index := channel.recv()) is not None:
             try:
                 channel.send(run_lane(lanes[index], channel.send))

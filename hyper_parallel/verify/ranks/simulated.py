@@ -1,12 +1,12 @@
 """All ranks in this process, each with its own process groups, random state and grad mode."""
 
-import copy
 import random
 import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -43,6 +43,11 @@ class _RandomState:
         set_bit_generator(self._numpy)
 
 
+@cache
+def _numpy_generator(rank: int) -> np.random.BitGenerator:
+    return np.random.MT19937(rank)  # slow to make, and a new process starts from an arbitrary state too
+
+
 class SimulatedRanks:
     """Ranks keep their groups and meshes from one ``run`` to the next."""
 
@@ -53,7 +58,7 @@ class SimulatedRanks:
         self._exchange = Exchange()
         numbering = {rank: rank for rank in range(size)}
         self._worlds = [_world(SimulatedGroup(self._exchange, "0", range(size), rank), numbering) for rank in numbering]
-        self._random = [_RandomState(copy.deepcopy(get_bit_generator())) for _ in range(size)]
+        self._random = [_RandomState(_numpy_generator(rank)) for rank in range(size)]
 
     def begin_step(self, step: int) -> None:
         """On a rank: start an independent piece of work. Steps must rise, and each gets the whole timeout."""
