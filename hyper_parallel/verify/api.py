@@ -49,12 +49,12 @@ def run(
     """Replay the targets' layout rules, then check their fused kernels on real ranks."""
     job = _Job(targets, operator, seed, timeout, progress)
     layout_options = _layout_options(meshes, effort, jobs)
-    precision_options = _precision_options(num_cards, dtypes, device, seed, timeout) if job.kernels else None
+    precision_options = _precision_options(num_cards, dtypes, device, seed, timeout)
     # Made first, so that it imports torch while the layouts are replayed.
-    with ForkServer() if precision_options else nullcontext() as server:
+    with ForkServer() if job.kernels else nullcontext() as server:
         job.expect(len(job.rules) + len(job.kernels))
         job.check_layouts(layout_options)
-        if precision_options and server:
+        if server is not None:
             job.check_precision(precision_options, server)
     return job.report
 

@@ -98,3 +98,10 @@ def test_help_does_not_import_torch():
     command = [sys.executable, "-X", "importtime", "-m", "hyper_parallel.verify", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "layouts" in done.stdout and " typer" in done.stderr and "torch" not in done.stderr
+
+
+def test_ranks_that_cannot_start_are_the_environments_fault(job):
+    environment = {**job.env, "GLOO_SOCKET_IFNAME": "absent0"}
+    for words in (["precision", "--num-cards", 2], ["doctor"]):
+        done = hp_verify(*words, env=environment)
+        assert done.returncode == 2 and "2 ranks cannot start on cpu" in done.stderr and "Traceback" not in done.stderr

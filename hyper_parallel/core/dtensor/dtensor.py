@@ -6,11 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.dtensor import gradients, torch_kernels, torch_protocol
+from hyper_parallel.core.dtensor import gradients, recording, torch_kernels, torch_protocol
 from hyper_parallel.core.dtensor.base import (
     Args,
     DTensorBase,
-    GradientHints,
     Kwargs,
     Signature,
     SkipDTensorDispatch,
@@ -208,10 +207,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
                 _WRITES.check(tensor)
         return _any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
 
-    @staticmethod
-    def _record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], args: Args, kwargs: Kwargs) -> Any:
-        return gradients.record(name, run, args, kwargs)
-
+    _record = staticmethod(recording.record)
     _kernels: ClassVar[Any] = torch_kernels
     _trace_shapes = staticmethod(torch_protocol.trace_shapes)
 

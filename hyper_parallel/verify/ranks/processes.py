@@ -116,8 +116,10 @@ class ProcessRanks:
                     self._channels[rank].send((dict(os.environ), sys.path, os.getcwd()))
             store = str(self._folder / "store")
             self.run_each(server_module.join_job, [(rank, size, device, store) for rank in range(size)], _START_TIMEOUT)
-        except BaseException:
+        except BaseException as error:
             self.close(politely=False)
+            if isinstance(error, RankFailure) and " raised " in error.summary:  # no code under test has run yet
+                raise UsageError(f"{size} ranks cannot start on {device}: {error.summary}") from error
             raise
 
     def run(self, function: Callable[..., T], *args: Any, timeout: float = 60) -> list[T]:
