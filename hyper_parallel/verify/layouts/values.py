@@ -199,7 +199,7 @@ class Problem:
             if arg.values != "integer":
                 # Exact operators get multiples of the mesh size, since a right rule may divide a term by an axis.
                 unit = (
-                    self._mesh.size / (64 if self._rough else 1)
+                    self._mesh.size * (43 / 64 if self._rough else 1)
                     if self.spec.exact
                     else 2.0 ** (2 - (2 * count + 8).bit_length())
                 )

@@ -23,7 +23,6 @@ SPECS = [
         Sample(MASK, 0),
         Sample(X, dtype=torch.float32),
         Sample(X, dtype=torch.int64),
-        Sample(X, ()),
         exact=True,
     ),
     *_reduce("mean", Sample(X), *_ANY_DIMS, Sample(SCALAR)),

@@ -27,6 +27,7 @@ def test_a_transformer_trains_as_on_one_device():
         (lambda x: 1 - x.sum() * 2, torch.arange(5), -19),
         (lambda x: (-x.max() + 1).exp(), torch.tensor([1.0]), 1),
         (lambda x: x.norm(), torch.tensor([3.0, 0.0, 4.0]), 5),
+        (lambda x: x.sum(()), torch.arange(6).reshape(3, 2), 15),
         (lambda x: (x > 2).any(), torch.arange(4), True),
         (lambda x: x.T.mT[:, np.int64(1)].sum(axis=0) * np.float32(2), torch.arange(6).reshape(3, 2), 18),
     ],
