@@ -18,7 +18,9 @@ from .space import Space
 
 #: At effort 1: combinations put to the rule, and calls summed over ranks.
 PROBES = 5000
-RANK_CALLS = 10000
+RANK_CALLS = 9000
+
+_FEWEST_PROBES = 20
 
 _SEVERITY = ("skipped", "refused", "sound", "crashed", "wrong")
 
@@ -79,7 +81,7 @@ class _Run:
         if self.investigation.has_failures:  # the verdict is in, and its author is waiting
             share /= 3
         replayer = Replayer(self._subject, mesh)
-        accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), 20), rng)
+        accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), _FEWEST_PROBES), rng)
         ordered = by_promise(mesh, accepted, self._suspects(mesh, accepted), rng)
         cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng)
         self._calls = max(self._calls - cost(mesh, cases), 0)

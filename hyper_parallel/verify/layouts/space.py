@@ -19,6 +19,7 @@ Column = tuple[Role, ...]
 _KNOWN_COLUMN = 0.8  # the chance that an axis gets a column accepted before
 _SAME_ORDER = 0.75  # that all inputs shard jointly in the same order
 _PLAIN = 0.1  # that one input is a plain tensor
+_MAX_RANKED = 50_000  # combinations on one axis that are cheap to list, in order to choose among them
 
 
 def column(combination: Combination, axis: int) -> Column:
@@ -48,6 +49,10 @@ class Space:
         indices = range(len(self._samples))
         if self.count(mesh) <= quota:
             return [combination for index in indices for combination in self._enumerate(index, mesh, full=True)]
+        if mesh.ndim == 1 and self.count(mesh) <= _MAX_RANKED:
+            every = [combination for index in indices for combination in self._enumerate(index, mesh, full=True)]
+            rng.shuffle(every)
+            return sorted(every, key=_rarity)[:quota]
         # Shards and replicas alone are what programs mostly use, so they come first and whole.
         drawn: dict[Combination, None] = {}
         for index in indices:
@@ -121,6 +126,12 @@ class Space:
                 rng.shuffle(order)
             layouts.append(None if position == plain else Layout.from_roles(len(arg.dims), roles, tuple(order)))
         return Combination(index, group, tuple(layouts))
+
+
+def _rarity(combination: Combination) -> int:
+    """On one axis, most combinations mix Partial kinds, which hardly any rule accepts. Those can wait."""
+    kinds = {layout.partial[0] for layout in combination.layouts if layout and layout.partial[0]}
+    return 2 * len(kinds) - ("sum" in kinds)
 
 
 def _only_shards(roles: Column) -> bool:
