@@ -312,3 +312,17 @@ def test_a_fault_on_a_thousand_ranks_is_shrunk_to_two(write):
     source = FAULTS["partial of the contraction dropped"][0]
     (finding,) = check_layouts([write(HEADER + source)], meshes=["32x32"]).findings
     assert finding.details["case"].startswith("mesh (tp=2)")
+
+
+@pytest.mark.parametrize(("change", "passes"), [("pass", True), ("layout.reset_partial()", False)])
+def test_a_rule_file_may_subclass_a_library_rule(write, change, passes):
+    source = f"""
+        from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
+
+        class LinearDistributedOp(type(get_distributed_op("linear"))):
+            def infer_layout(self, cache_values):
+                (layout,), _ = super().infer_layout(cache_values)
+                {change}
+                return (layout,), None
+    """
+    assert check_layouts([write(source)], effort=0.2).passed == passes

@@ -20,15 +20,22 @@ from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
 Describe = Callable[..., Factors]
 F = TypeVar("F", bound=Describe)
 
+_FUNCTIONS: dict[str, tuple[Describe, bool]] = {}
+
 
 class FactorRule(DistributedOp):
     """Its cache values are the DTensors' layouts, in order, and then the rest of the call."""
 
     _states_shapes = True
 
-    def __init__(self, op_name: str, describe: Describe, numbers: bool = False) -> None:
+    def __init__(self, op_name: str) -> None:
+        """The name selects the function, so a user's subclass is made like any other rule."""
+        if op_name not in _FUNCTIONS:
+            raise ValueError(
+                f"no built-in rule is named {op_name!r}; a rule for a new operator subclasses DistributedOp"
+            )
         super().__init__(op_name)
-        self._describe, self._numbers = describe, numbers
+        self._describe, self._numbers = _FUNCTIONS[op_name]
         self._in_place = writes_in_place(op_name, {})
 
     def preprocess(self, args: Args, kwargs: Kwargs) -> tuple[Any, Kwargs, list[Any]]:
@@ -41,28 +48,29 @@ class FactorRule(DistributedOp):
         values.append(Frozen((tuple(kwargs), *known, *known_by_name)))
         return local_args, dict(zip(kwargs, local_values)), values
 
-    def infer_layout(self, cache_values: Sequence[Any], *_: Any) -> tuple[tuple[Layout, ...], Solution]:
-        *layouts, call = cache_values
-        mesh = layouts[0].mesh
-        solution = solve(
-            self, call, tuple([layout.sharding for layout in layouts]), Grid(mesh.mesh_shape, mesh.axis_names)
-        )
+    def infer_layout(self, cache_values: Sequence[Any], *_: Any) -> tuple[tuple[Layout, ...], None]:
+        solution, mesh = self._solution(cache_values), cache_values[0].mesh
         outputs = []
         for sharding, shape in solution.outputs:
             outputs.append(Layout.from_sharding(mesh, sharding))
             outputs[-1].tensor_shape = shape
-        return tuple(outputs), solution
+        return tuple(outputs), None
 
     def get_expand_impl(
         self, func: Callable[..., Any], infer_result: Any, cache_values: Sequence[Any], *_: Any
     ) -> Callable[..., Any] | None:
-        solution, mesh = infer_result[1], cache_values[0].mesh
+        solution, mesh = self._solution(cache_values), cache_values[0].mesh
         if solution.factors.kernel is None and not solution.adjustments:
             return None
         return lambda *args, **kwargs: Site(solution, mesh, func, args, kwargs).run()
 
     def gradient_hints(self, infer_result: Any, cache_values: Sequence[Any]) -> GradientHints:
-        return infer_result[1].hints
+        return self._solution(cache_values).hints
+
+    def _solution(self, cache_values: Sequence[Any]) -> Solution:
+        *layouts, call = cache_values
+        grid = Grid(layouts[0].mesh.mesh_shape, layouts[0].mesh.axis_names)
+        return solve(self, call, tuple([layout.sharding for layout in layouts]), grid)
 
     def _is_pure(self) -> bool:
         return type(self) is FactorRule  # a subclass may do anything in any step
@@ -108,7 +116,8 @@ def factor_rule(names: str, *, numbers: bool = False, kind: type[FactorRule] = F
 
     def register(describe: F) -> F:
         for name in names.split():
-            SHAPE_FUNCTIONS[name] = partial(_shapes_of_call, kind(name, describe, numbers))
+            _FUNCTIONS[name] = describe, numbers
+            SHAPE_FUNCTIONS[name] = partial(_shapes_of_call, kind(name))
         return describe
 
     return register
