@@ -75,6 +75,7 @@ NARROW = "out = sum(torch.cat(parts)[:, i : i + 16] @ x2[i : i + 16] for i in ra
         (GATHER, {"after": NARROW}, "mismatch", "computation"),
         (GATHER, {"after": "out = out.float()"}, "mismatch", "computation"),
         (GATHER, {"after": "out = out[1:]"}, "mismatch", "computation"),
+        (GATHER, {"after": "out = out, out, out"}, "mismatch", "computation"),
         (GATHER, {"after": "out = None"}, "mismatch", "computation"),
         (GATHER, {"after": "out[0, 0] = float('nan')"}, "mismatch", "computation"),
         (GATHER, {"after": "out = out, torch.cat(parts[::-1])"}, "mismatch", "communication"),

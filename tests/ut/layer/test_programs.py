@@ -342,3 +342,13 @@ def test_torchs_own_layers_run_and_initialise():
 
     first, second = on_mesh((2,), body)
     assert first == second
+
+
+def test_dropout_agrees_on_replicas_whose_memory_is_in_another_order():
+    def body(mesh):
+        local = torch.ones(8, 8).T if mesh.rank else torch.ones(8, 8)
+        x = DTensor.from_local(local, mesh, [R])
+        return F.dropout(x).tolist(), F.dropout(x, inplace=True) is x, x.tolist()
+
+    first, second = on_mesh((2,), body)
+    assert first == second and first[1] and 0 in first[2][0] + first[2][1] + first[2][2]

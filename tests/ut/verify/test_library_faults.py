@@ -326,3 +326,41 @@ def test_a_rule_file_may_subclass_a_library_rule(write, change, passes):
                 return (layout,), None
     """
     assert check_layouts([write(source)], effort=0.2).passed == passes
+
+
+RELU = """
+class Mine(Rule):
+    def infer_layout(self, values):
+        self._check_partial_inputs(values[:1])
+        return (values[0],), None
+    {method}
+Mine("relu")
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "words"),
+    [
+        (
+            "def wrap_output(self, out, layouts): return DTensor.from_local(out, layouts[0].mesh, ['None'] * out.ndim)"
+            " if layouts[0].mesh.rank else super().wrap_output(out, layouts)",
+            "the ranks claim different layouts",
+        ),
+        ("def wrap_output(self, out, layouts): return [super().wrap_output(out, layouts)] * 2", "returns 2 outputs"),
+        (
+            "def get_expand_impl(self, func, *_): return lambda x, **kw: torch.relu(x).mul_(1)",
+            "in backward, rank 0 raised RuntimeError",
+        ),
+        (
+            "def wrap_output(self, out, layouts):\n"
+            "        result = super().wrap_output(out, layouts)\n"
+            "        if not layouts[0].is_dev_axis_apply_shard(0): layouts[0].set_partial_by_dev_axis(0, 'max')\n"
+            "        return result",
+            "its outputs have other layouts",
+        ),
+    ],
+    ids=["ranks disagree", "output count", "backward raises", "cached layout changed"],
+)
+def test_faults_in_wrapping_and_backward_are_caught(write, method, words):
+    findings = check_layouts([write(HEADER + RELU.format(method=method))], meshes=["2"]).findings
+    assert any(words in finding.message for finding in findings), [finding.message for finding in findings]
