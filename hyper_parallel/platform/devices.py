@@ -35,6 +35,25 @@ def claim(device_type: str, index: int) -> str:
     return f"{device_type}:{index}"
 
 
+def current(device: Any) -> Any:
+    """A device or its name as a ``torch.device``. An accelerator with no index is the current one."""
+    import torch
+
+    device_type, _, index = str(device).partition(":")
+    if device_type not in BACKENDS:
+        raise ValueError(f"the device must be one of {', '.join(BACKENDS)}, not {device!r}")
+    if device_type == "cpu":
+        return torch.device("cpu")
+    runtime = _runtime(device_type)
+    return torch.device(device_type, int(index) if index else runtime.current_device())
+
+
+def synchronize(device_type: str) -> None:
+    """Wait for the work that the current device has been given."""
+    if device_type != "cpu":
+        _runtime(device_type).synchronize()
+
+
 def listen_on_loopback() -> None:
     """Keep the back ends of a one-node job off the network, unless the user chose an interface."""
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

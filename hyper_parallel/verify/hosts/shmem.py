@@ -1,0 +1,8 @@
+"""The verifier's way to symmetric memory."""
+
+from hyper_parallel.shmem import SymmetricHeap
+from hyper_parallel.shmem.allocator import ALIGNMENT, Allocation
+from hyper_parallel.shmem.heap import ENGINES
+from hyper_parallel.shmem.watch import in_bookkeeping, live_heaps, observe
+
+__all__ = ["ALIGNMENT", "ENGINES", "Allocation", "SymmetricHeap", "in_bookkeeping", "live_heaps", "observe"]
