@@ -20,7 +20,7 @@ from hyper_parallel.core.shard.ops.fused_matmul import (
     product_shape,
 )
 from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
-from hyper_parallel.mc2 import portable
+from hyper_parallel.mc2 import backends
 
 Group = str | ProcessGroup | None
 
@@ -37,12 +37,13 @@ def all_gather_matmul(
     comm_turn: int = 0,
     trans_input: bool = False,
     trans_x2: bool = False,
+    backend: str | None = None,
 ) -> tuple[Any, Any]:
     """Gather the rows of ``input`` (m, k) over the group and multiply by ``x2`` (k, n).
 
     Returns the product and the gathered input, which is a 1-D empty tensor if ``gather_output`` is False.
     ``group`` is a mesh axis name or a process group. Left out, it is the innermost axis that shards m, or
-    for plain tensors the default group. With ``trans_x2``, x2 is (n, k).
+    for plain tensors the default group. With ``trans_x2``, x2 is (n, k). ``backend`` is "portable" or "triton".
     """
     options = {
         "bias": bias,
@@ -52,7 +53,7 @@ def all_gather_matmul(
         "trans_input": trans_input,
         "trans_x2": trans_x2,
     }
-    return _call("AllGatherMatmul", _gather_locally, 0, input, x2, group, world_size, options)
+    return _call(_Kernel("AllGatherMatmul", _gather_locally, backend), 0, input, x2, group, world_size, options)
 
 
 def matmul_reduce_scatter(
@@ -66,11 +67,12 @@ def matmul_reduce_scatter(
     comm_turn: int = 0,
     trans_input: bool = False,
     trans_x2: bool = False,
+    backend: str | None = None,
 ) -> Any:
     """Multiply ``input`` (m, k) by ``x2`` (k, n), sum over the group, and keep this rank's block of rows.
 
     ``group`` is a mesh axis name or a process group. Left out, it is the innermost axis that shards k, or
-    for plain tensors the default group. With ``trans_x2``, x2 is (n, k).
+    for plain tensors the default group. With ``trans_x2``, x2 is (n, k). ``backend`` is "portable" or "triton".
     """
     options = {
         "reduce_op": reduce_op,
@@ -79,15 +81,61 @@ def matmul_reduce_scatter(
         "trans_input": trans_input,
         "trans_x2": trans_x2,
     }
-    return _call("MatmulReduceScatter", portable.matmul_reduce_scatter, 1, input, x2, group, world_size, options)
+    return _call(_Kernel("MatmulReduceScatter", _scatter_locally, backend), 1, input, x2, group, world_size, options)
 
 
-def _call(
-    name: str, local: Callable[..., Any], group_dim: int, x1: Any, x2: Any, group: Group, size: int | None, opts: Kwargs
-) -> Any:
+def matmul_all_reduce(
+    x1: Tensor, x2: Tensor, group: ProcessGroup | None = None, *, backend: str | None = None
+) -> Tensor:
+    """Multiply ``x1`` (m, k) by ``x2`` (k, n) and sum over the group. Every rank gets the same (m, n) result."""
+    ranks = _plain_call("matmul_all_reduce", group, x1=x1, x2=x2)
+    product_shape(x1.shape, x2.shape, trans_x2=False)
+    return backends.load(backend).matmul_all_reduce(x1, x2, ranks)
+
+
+def reverse_all_to_all(x: Tensor, group: ProcessGroup | None = None, *, backend: str | None = None) -> Tensor:
+    """From all tokens of this rank's heads to all heads of this rank's tokens: (W*S, H, D) to (S, W*H, D).
+
+    On rank r of W, ``out[s, p*H + h]`` is rank p's ``x[r*S + s, h]``.
+    """
+    return _exchange("reverse_all_to_all", group, backend, split_dim=0, x=x)[0]
+
+
+def qkv_all_to_all(
+    q: Tensor, k: Tensor, v: Tensor, group: ProcessGroup | None = None, *, backend: str | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From all heads of this rank's tokens to all tokens of this rank's heads: each (S, W*H, D) to (W*S, H, D).
+
+    On rank r of W, ``out[p*S + s, h]`` is rank p's ``q[s, r*H + h]``. The three may differ in S, H and D.
+    """
+    q, k, v = _exchange("qkv_all_to_all", group, backend, split_dim=1, q=q, k=k, v=v)
+    return q, k, v
+
+
+def _exchange(
+    operator: str, group: ProcessGroup | None, backend: str | None, split_dim: int, **tensors: Tensor
+) -> tuple[Tensor, ...]:
+    ranks = _plain_call(operator, group, **tensors)
+    for name, tensor in tensors.items():
+        if tensor.ndim != 3:
+            raise ValueError(f"{name} must be 3-D (tokens, heads, head size), not {tuple(tensor.shape)}")
+        _check_divides(tensor.shape[split_dim], f"{('tokens', 'heads')[split_dim]} of {name}", ranks)
+    return backends.load(backend).all_to_all(tuple(tensors.values()), ranks, split_dim, 1 - split_dim)
+
+
+def _plain_call(operator: str, group: Group, **tensors: Tensor) -> ProcessGroup:
+    """Check the operands of an operator that has no layout rule, and give its group."""
+    if find_dtensors(tuple(tensors.values())):
+        raise TypeError(f"{operator} takes plain tensors, not DTensors: pass x.to_local() and mesh.get_group(axis)")
+    _check_tensors(**tensors)
+    return _plain_group(group)
+
+
+def _call(kernel: "_Kernel", group_dim: int, x1: Any, x2: Any, group: Group, size: int | None, opts: Kwargs) -> Any:
+    backends.load(kernel.backend)
     operands = find_dtensors((x1, x2))
     if not operands:
-        return _Kernel(name, local, None)(x1, x2, group, size, **opts)
+        return kernel(x1, x2, group, size, **opts)
     # Rules written for upstream expect to be told both.
     mesh, dims = operands[0].device_mesh, operands[0].layout.sharding.dims
     if group is None and len(dims) == 2:
@@ -96,7 +144,9 @@ def _call(
         size = group.size()
     elif size is None and group in mesh.axis_names:
         size = mesh.size(group)
-    return _OP_DISPATCHER.dispatch(_Kernel(name, local, mesh), (x1, x2, group, size), opts)
+    return _OP_DISPATCHER.dispatch(
+        _Kernel(kernel.name, kernel.local, kernel.backend, mesh), (x1, x2, group, size), opts
+    )
 
 
 @dataclass(frozen=True)
@@ -105,7 +155,8 @@ class _Kernel:
 
     name: str
     local: Callable[..., Any]
-    mesh: DeviceMesh | None
+    backend: str | None
+    mesh: DeviceMesh | None = None
 
     @property
     def __name__(self) -> str:
@@ -123,42 +174,59 @@ class _Kernel:
     ) -> Any:
         flags = {"gather_output": options.pop("gather_output")} if "gather_output" in options else {}
         check_options(**{"bias": None, **options})
-        _check_tensors(x1, x2)
+        _check_tensors(x1=x1, x2=x2)
         product_shape(x1.shape, x2.shape, trans_x2)
         ranks = self._process_group(group)
         size = 1 if ranks is None else ranks.size()
         if world_size not in (None, size):
             raise ValueError(f"world_size is {world_size}, but the group has {size} ranks")
-        return self.local(x1, x2.t() if trans_x2 else x2, ranks, **flags)
+        return self.local(backends.load(self.backend), x1, x2.t() if trans_x2 else x2, ranks, **flags)
 
     def _process_group(self, group: Group) -> ProcessGroup | None:
-        if isinstance(group, ProcessGroup):
-            return group
-        if self.mesh is not None:
-            return self.mesh.get_group(group) if self.mesh.size(self.mesh.axis_index(group)) > 1 else None
-        if group is not None:
-            raise ValueError(f"plain tensors have no mesh, so the group must be a process group, not {group!r}")
-        if not dist.is_initialized():
-            raise ValueError("plain tensors need a process group: call torch.distributed.init_process_group first")
-        return dist.group.WORLD
+        if self.mesh is None or isinstance(group, ProcessGroup):
+            return _plain_group(group)
+        return self.mesh.get_group(group) if self.mesh.size(self.mesh.axis_index(group)) > 1 else None
 
 
-def _check_tensors(x1: Tensor, x2: Tensor) -> None:
-    if not (isinstance(x1, Tensor) and isinstance(x2, Tensor)):
-        raise TypeError(f"x1 and x2 must be tensors, not {type(x1).__name__} and {type(x2).__name__}")
-    if x1.dtype != x2.dtype:
-        raise ValueError(f"x1 and x2 must have the same dtype, not {x1.dtype} and {x2.dtype}")
+def _plain_group(group: Group) -> ProcessGroup:
+    if isinstance(group, ProcessGroup):
+        return group
+    if group is not None:
+        raise ValueError(f"plain tensors have no mesh, so the group must be a process group, not {group!r}")
+    if dist.group.WORLD is None:
+        raise ValueError("plain tensors need a process group: call torch.distributed.init_process_group first")
+    return dist.group.WORLD
 
 
-def _gather_locally(x1: Tensor, x2: Tensor, group: ProcessGroup | None, gather_output: bool = True) -> Any:
-    product, gathered = portable.all_gather_matmul(x1, x2, group)
+def _check_tensors(**tensors: Tensor) -> None:
+    names, operands = " and ".join(tensors), tensors.values()
+    if not all(isinstance(each, Tensor) for each in operands):
+        raise TypeError(f"{names} must be tensors, not {' and '.join(type(each).__name__ for each in operands)}")
+    if len({each.dtype for each in operands}) > 1:
+        raise ValueError(f"{names} must have the same dtype, not {' and '.join(str(each.dtype) for each in operands)}")
+
+
+def _check_divides(length: int, what: str, group: ProcessGroup | None) -> None:
+    if group is not None and length % group.size():
+        raise ValueError(f"the {length} {what} do not divide among {group.size()} ranks")
+
+
+def _gather_locally(
+    backend: backends.Backend, x1: Tensor, x2: Tensor, group: ProcessGroup | None, gather_output: bool = True
+) -> Any:
+    product, gathered = backend.all_gather_matmul(x1, x2, group)
     return product, gathered if gather_output else x1.new_empty(0)
+
+
+def _scatter_locally(backend: backends.Backend, x1: Tensor, x2: Tensor, group: ProcessGroup | None) -> Tensor:
+    _check_divides(x1.shape[0], "rows of x1", group)
+    return backend.matmul_reduce_scatter(x1, x2, group)
 
 
 def _checked_sizes(x1: Any, x2: Any, group: Group, world_size: int | None, trans_x2: bool, scatters: bool) -> Shape:
     """m, k and n. A rule written for upstream sees no sizes, and blocks of unequal size would hang the ranks."""
     sizes = distributed_shape(x1, x2, trans_x2)
-    _check_tensors(x1, x2)
+    _check_tensors(x1=x1, x2=x2)
     operands = Operands.read(x1.layout, x2.layout, trans_x2)
     name = group_axis_name(operands.mesh, group, operands.k1 if scatters else operands.m)
     axis = operands.group_axis(name, world_size)

@@ -1,4 +1,4 @@
-"""The portable kernels: a collective and a matmul, one after the other, on any device. Both are differentiable."""
+"""The portable kernels: a collective and a matmul, one after the other, on any device. All are differentiable."""
 
 import torch
 from torch import Tensor
@@ -12,15 +12,23 @@ BACKEND = "portable"
 def all_gather_matmul(x1: Tensor, x2: Tensor, group: ProcessGroup | None) -> tuple[Tensor, Tensor]:
     """``group`` is None for a mesh axis of one rank, which needs no process group."""
     gathered = x1.clone() if group is None else collectives.all_gather(x1, group)
-    return _matmul(gathered, x2), gathered
+    return matmul(gathered, x2), gathered
 
 
 def matmul_reduce_scatter(x1: Tensor, x2: Tensor, group: ProcessGroup | None) -> Tensor:
-    product = _matmul(x1, x2)
+    product = matmul(x1, x2)
     return product if group is None else collectives.reduce_scatter(product, group)
 
 
-def _matmul(x1: Tensor, x2: Tensor) -> Tensor:
+def matmul_all_reduce(x1: Tensor, x2: Tensor, group: ProcessGroup) -> Tensor:
+    return collectives.all_reduce(matmul(x1, x2), group)
+
+
+def all_to_all(tensors: tuple[Tensor, ...], group: ProcessGroup, split_dim: int, concat_dim: int) -> tuple[Tensor, ...]:
+    return tuple(collectives.all_to_all(tensor, group, split_dim, concat_dim) for tensor in tensors)
+
+
+def matmul(x1: Tensor, x2: Tensor) -> Tensor:
     if x1.is_cpu and x1.dtype in (torch.float16, torch.bfloat16):
         # The same fp32 accumulation as torch's half-precision CPU matmul, up to a hundred times sooner.
         return (x1.float() @ x2.float()).to(x1.dtype)
