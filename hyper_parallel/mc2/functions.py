@@ -208,7 +208,7 @@ def _check_tensors(**tensors: Tensor) -> None:
 
 def _check_divides(length: int, what: str, group: ProcessGroup | None) -> None:
     if group is not None and length % group.size():
-        raise ValueError(f"the {length} {what} do not divide among {group.size()} ranks")
+        raise ValueError(f"the number of {what}, {length}, does not divide among {group.size()} ranks")
 
 
 def _gather_locally(
