@@ -1,6 +1,7 @@
 """The back ends of the fused operators, by name. Each is loaded when it is first asked for."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Protocol
 
 from torch import Tensor
@@ -21,17 +22,14 @@ class Backend(Protocol):
 
     def matmul_all_reduce(self, x1: Tensor, x2: Tensor, group: ProcessGroup) -> Tensor: ...
 
-    def all_to_all(
-        self, tensors: tuple[Tensor, ...], group: ProcessGroup, split_dim: int, concat_dim: int
-    ) -> tuple[Tensor, ...]:
-        """Exchange 3-D tensors. The two dimensions are 0 and 1, in either order."""
+    def all_to_all(self, tensors: tuple[Tensor, ...], group: ProcessGroup, split_dim: int) -> tuple[Tensor, ...]:
+        """Split 3-D tensors among the ranks along dimension 0 or 1, and join what arrives along the other."""
 
 
 def _triton() -> Backend:
-    try:
-        import triton  # noqa: F401
-    except ImportError as error:
-        raise ImportError("backend='triton' needs Triton: pip install 'hyper-parallel-verify[triton]'") from error
+    # Not imported yet: whether Triton interprets or compiles is fixed by its first import.
+    if find_spec("triton") is None:
+        raise ImportError("backend='triton' needs Triton: pip install 'hyper-parallel-verify[triton]'", name="triton")
     from hyper_parallel.mc2.gradients import WithGradients
     from hyper_parallel.mc2.triton_backend import launch
 

@@ -87,7 +87,10 @@ def matmul_reduce_scatter(
 def matmul_all_reduce(
     x1: Tensor, x2: Tensor, group: ProcessGroup | None = None, *, backend: str | None = None
 ) -> Tensor:
-    """Multiply ``x1`` (m, k) by ``x2`` (k, n) and sum over the group. Every rank gets the same (m, n) result."""
+    """Multiply ``x1`` (m, k) by ``x2`` (k, n) and sum over the group. Every rank gets the same (m, n) result.
+
+    As in a row-parallel layer, every rank gives backward the same gradient of it, which counts once.
+    """
     ranks = _plain_call("matmul_all_reduce", group, x1=x1, x2=x2)
     product_shape(x1.shape, x2.shape, trans_x2=False)
     return backends.load(backend).matmul_all_reduce(x1, x2, ranks)
@@ -120,7 +123,7 @@ def _exchange(
         if tensor.ndim != 3:
             raise ValueError(f"{name} must be 3-D (tokens, heads, head size), not {tuple(tensor.shape)}")
         _check_divides(tensor.shape[split_dim], f"{('tokens', 'heads')[split_dim]} of {name}", ranks)
-    return backends.load(backend).all_to_all(tuple(tensors.values()), ranks, split_dim, 1 - split_dim)
+    return backends.load(backend).all_to_all(tuple(tensors.values()), ranks, split_dim)
 
 
 def _plain_call(operator: str, group: Group, **tensors: Tensor) -> ProcessGroup:

@@ -1,5 +1,7 @@
 """The portable kernels: a collective and a matmul, one after the other, on any device. All are differentiable."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -21,11 +23,11 @@ def matmul_reduce_scatter(x1: Tensor, x2: Tensor, group: ProcessGroup | None) ->
 
 
 def matmul_all_reduce(x1: Tensor, x2: Tensor, group: ProcessGroup) -> Tensor:
-    return collectives.all_reduce(matmul(x1, x2), group)
+    return _SumOfShares.apply(matmul(x1, x2), group)
 
 
-def all_to_all(tensors: tuple[Tensor, ...], group: ProcessGroup, split_dim: int, concat_dim: int) -> tuple[Tensor, ...]:
-    return tuple(collectives.all_to_all(tensor, group, split_dim, concat_dim) for tensor in tensors)
+def all_to_all(tensors: tuple[Tensor, ...], group: ProcessGroup, split_dim: int) -> tuple[Tensor, ...]:
+    return tuple(collectives.all_to_all(tensor, group, split_dim, 1 - split_dim) for tensor in tensors)
 
 
 def matmul(x1: Tensor, x2: Tensor) -> Tensor:
@@ -33,3 +35,15 @@ def matmul(x1: Tensor, x2: Tensor) -> Tensor:
         # The same fp32 accumulation as torch's half-precision CPU matmul, up to a hundred times sooner.
         return (x1.float() @ x2.float()).to(x1.dtype)
     return x1 @ x2
+
+
+class _SumOfShares(torch.autograd.Function):
+    """An all-reduce whose result is one replicated tensor: its gradient counts once, and is each share's."""
+
+    @staticmethod
+    def forward(ctx: Any, share: Tensor, group: ProcessGroup) -> Tensor:
+        return collectives.all_reduce(share, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
