@@ -194,10 +194,8 @@ def _summary(scan: Scan, judge: Judge, request: Request, ruling: Ruling, index: 
     if index is not None and (judge.tallies.precise.differing or tally.differing or not ruling.passed):
         actual, golden = scan.actual.item(ruling.worst), scan.golden.item(ruling.worst)
         if scan.rounds_golden and standard != "snr" and standard not in DUAL:
-            rounded = np.empty(1)
             with np.errstate(all="ignore"):
-                round_to(np.array([golden], np.float64), scan.actual.element, rounded)
-            golden = rounded.item()
+                golden = round_to(np.array([golden], float), scan.actual.element).item()
         digits = 17 if scan.actual.element == "float64" else 9
         actual, golden = (f"{value:.{digits}g}" if isinstance(value, float) else value for value in (actual, golden))
         parts.append(f"worst{f' at {list(index)}' if index else ''}: actual {actual}, golden {golden}")

@@ -38,12 +38,11 @@ def holds(wide: str, narrow: str) -> bool:
     return outer.mantissa_bits > inner.mantissa_bits and outer.largest >= inner.largest
 
 
-def round_to(values: np.ndarray, name: str, out: np.ndarray) -> None:
-    """Round through float32, as torch does. A format that has no infinity saturates."""
+def round_to(values: np.ndarray, name: str) -> np.ndarray:
+    """Round through float32, as torch does. A format without infinity saturates, and comes back in float32."""
     single = values.astype(np.float32)
     if "fn" not in name:
-        np.copyto(out, single.astype(numpy_dtype(name), copy=False), casting="unsafe")
-        return
+        return single.astype(numpy_dtype(name), copy=False)
     largest = float(ml_dtypes.finfo(numpy_dtype(name)).max)
-    np.copyto(out, single.clip(-largest, largest).astype(numpy_dtype(name)), casting="unsafe")
-    np.copyto(out, values, where=~np.isfinite(values))  # float4 would turn NaN into zero
+    rounded = single.clip(-largest, largest).astype(numpy_dtype(name)).astype(np.float32)
+    return np.where(np.isfinite(values), rounded, single)  # float4 would turn NaN into zero

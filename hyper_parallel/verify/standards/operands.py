@@ -32,6 +32,8 @@ def blocks(shape: tuple[int, ...], limit: int) -> Iterator[tuple[int, Block]]:
 class Operand:
     """A numpy array. A complex number counts as its two parts, along a last axis of its own."""
 
+    on_card = False
+
     def __init__(self, data: Any, dtype: str) -> None:
         self.data, self.dtype = data, dtype
         self.shape: tuple[int, ...] = tuple(data.shape)
@@ -56,43 +58,28 @@ class Operand:
         piece = self.data[block]
         return piece if piece.dtype.isnative else piece.astype(piece.dtype.newbyteorder("="))
 
-    def widen(self, block: Block, buffer: np.ndarray) -> np.ndarray:
-        """The block, flat and in float64, at the start of ``buffer``."""
-        piece = self._quick_to_widen(block)
-        out = buffer[: piece.size]
-        np.copyto(out.reshape(piece.shape), piece, casting="unsafe")
-        return out
-
-    def _quick_to_widen(self, block: Block) -> np.ndarray:
-        return self.stored(block)
-
     def item(self, position: int) -> Any:
         *leading, last = (int(index) for index in np.unravel_index(position, self.extent))
         return self.stored((*leading, slice(last, last + 1))).item()
 
 
-class TorchOperand(Operand):
+class CardOperand(Operand):
+    """A torch tensor that numpy cannot view as it is: each block is fetched when it is read."""
+
+    on_card = True
+
     def _parts(self) -> Any:
         return sys.modules["torch"].view_as_real(self.data.resolve_conj())
 
     def stored(self, block: Block) -> np.ndarray:
-        piece = self.data[block].cpu().resolve_neg()
-        if not hasattr(ml_dtypes, self.element):
-            return piece.numpy()
-        torch = sys.modules["torch"]
-        return piece.view(torch.int16 if piece.itemsize == 2 else torch.uint8).numpy().view(numpy_dtype(self.element))
-
-    def _quick_to_widen(self, block: Block) -> np.ndarray:
-        if self.element == "float16":  # numpy converts these one at a time
-            return self.data[block].cpu().float().resolve_neg().numpy()
-        return self.stored(block)
+        return _numpy_view(self.data[block].cpu().resolve_neg(), self.element)
 
 
 class PackedFloat4(Operand):
     """Two values a byte along the last axis, the first in the low half."""
 
     def __init__(self, pairs: Operand) -> None:
-        self.pairs = pairs
+        self.pairs, self.on_card = pairs, pairs.on_card
         self.dtype = self.element = "float4_e2m1fn"
         self.shape = self.extent = (*pairs.extent[:-1], 2 * pairs.extent[-1])
 
@@ -140,7 +127,16 @@ def _from_torch(torch: Any, tensor: Any, role: str) -> Operand:
         tensor = tensor.dequantize()
     name = str(tensor.dtype).removeprefix("torch.")
     if name == "float4_e2m1fn_x2":
-        return PackedFloat4(TorchOperand(tensor.view(torch.uint8), "uint8"))
-    if not (name == "bool" or name in _COMPLEX_PARTS or name in np.sctypeDict or hasattr(ml_dtypes, name)):
+        return PackedFloat4(_from_torch(torch, tensor.view(torch.uint8), role))
+    if not (name in _COMPLEX_PARTS or name in np.sctypeDict or hasattr(ml_dtypes, name)):
         raise UsageError(f"{role} has dtype {name}, which cannot be compared")
-    return TorchOperand(tensor, name)
+    if tensor.is_cpu and not tensor.is_complex() and not tensor.is_neg():
+        return Operand(_numpy_view(tensor, name), name)
+    return CardOperand(tensor, name)
+
+
+def _numpy_view(tensor: Any, dtype: str) -> np.ndarray:
+    if not hasattr(ml_dtypes, dtype):
+        return tensor.numpy()
+    torch = sys.modules["torch"]
+    return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.uint8).numpy().view(numpy_dtype(dtype))

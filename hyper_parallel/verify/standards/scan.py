@@ -1,17 +1,23 @@
 """The single pass over two tensors, or three with a reference."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields
 
 import numpy as np
 
-from .formats import grid, holds, round_to
-from .limits import CANN, Tolerance
-from .meter import Meter, first_of
+from .formats import holds, round_to
+from .limits import Tolerance
+from .meter import Meter, bits, first_of
 from .operands import Block, Operand, blocks
+from .scratch import Scratch
 from .tally import Tally
 
-BLOCK_ELEMENTS = 1 << 15
+#: Two megabytes of float64: small enough for the cache, and large enough that threads seldom wait for Python.
+BLOCK_ELEMENTS = 1 << 18
+_MOST_THREADS = 4
 
 
 @dataclass
@@ -38,50 +44,56 @@ class Scan:
         return self.golden.element != self.actual.element and holds(self.golden.element, self.actual.element)
 
     def run(self) -> Tallies:
-        totals = self._stretch(blocks(self.actual.extent, BLOCK_ELEMENTS))
+        every = list(blocks(self.actual.extent, BLOCK_ELEMENTS))
+        # Another thread would not be on the card's current stream.
+        threads = 1 if any(side and side.on_card for side in self.sides) else min(_threads(), len(every) // 2)
+        if threads <= 1:
+            measured = self._measure(every)
+        else:
+            measured, waiting = [], iter(every)
+            with ThreadPoolExecutor(threads) as pool:
+                try:
+                    for share in pool.map(self._measure, [waiting] * threads):
+                        measured += share
+                finally:
+                    every.clear()  # after Ctrl-C, the threads find nothing more to do
+        # Added in one order, so the figures do not depend on the threads.
+        totals, *rest = (tallies for _, tallies in sorted(measured, key=lambda pair: pair[0]))
+        for tallies in rest:
+            for total, tally in zip(totals, tallies):
+                total.add(tally)
         return Tallies(*(tally for tally in totals for _ in range(1 if self.rounds_golden else 2)))
 
-    def _stretch(self, stretch: Iterable[tuple[int, Block]]) -> list[Tally]:
-        size = self.actual.size
-        capacity = min(size, BLOCK_ELEMENTS)
-        meter = Meter(capacity, size, grid(self.format), self.tolerances, CANN.get(self.format), self.equal_nan)
-        buffers = np.empty((3, capacity))
-        totals: list[Tally] = []
-        with np.errstate(all="ignore"):
-            for offset, block in stretch:
-                tallies = self._block(meter, buffers, offset, block)
-                for total, tally in zip(totals, tallies):
-                    total.add(tally)
-                totals = totals or tallies
-        return totals
+    @property
+    def sides(self) -> tuple[Operand | None, ...]:
+        return self.actual, self.golden, self.reference
 
-    def _block(self, meter: Meter, buffers: np.ndarray, offset: int, block: Block) -> list[Tally]:
-        golden = rounded = self.golden.widen(block, buffers[0])
-        if self.rounds_golden:
-            rounded = buffers[1, : len(golden)]
-            round_to(golden, self.actual.element, rounded)
+    def _measure(self, share: Iterable[tuple[int, Block]]) -> list[tuple[int, list[Tally]]]:
+        size = self.actual.size
+        scratch = Scratch(min(size, BLOCK_ELEMENTS))
+        meters = [Meter(scratch, size, self.format, self.tolerances, self.equal_nan) for _ in fields(Tallies)]
+        with np.errstate(all="ignore"):
+            return [(offset, self._block(iter(meters), offset, block)) for offset, block in share]
+
+    def _block(self, meters: Iterator[Meter], offset: int, block: Block) -> list[Tally]:
+        stored = [side.stored(block) for side in (self.actual, self.reference) if side is not None]
+        golden = self.golden.stored(block)
+        rounded = round_to(golden, self.actual.element) if self.rounds_golden else golden
         tallies = []
-        for side in (self.actual, self.reference):
-            if side is None:
-                continue
-            values = side.widen(block, buffers[2])
-            gaps = _exact_gaps(side.stored(block), self.golden.stored(block)) if "int64" in side.dtype else None
-            tallies.append(meter.measure(values, rounded, offset, gaps))
+        for values in stored:
+            tallies.append(next(meters).measure(values, rounded, offset))
             if rounded is not golden:
-                # A golden beyond the dtype's range is rightly infinite there.
-                overflowed = np.isinf(rounded) & (values == rounded) if tallies[-1].nonfinite_matched else None
-                precise = golden if overflowed is None else np.where(overflowed, rounded, golden)
-                tallies.append(meter.measure(values, precise, offset))
-        first = tallies[0]
-        if self.actual.dtype == self.golden.dtype and not first.differing:  # other values have other bits anyway
-            first.other_bits = first_of(_bits(self.actual.stored(block)) != _bits(self.golden.stored(block)), offset)
+                precise = golden
+                if tallies[-1].nonfinite_matched:  # a golden beyond the dtype's range is rightly infinite there
+                    limit, result = rounded.astype(np.float64), values.astype(np.float64)
+                    precise = np.where(np.isinf(limit) & (result == limit), limit, golden.astype(np.float64))
+                tallies.append(next(meters).measure(values, precise, offset))
+        if self.actual.dtype == self.golden.dtype and not tallies[0].differing:  # other values have other bits anyway
+            tallies[0].other_bits = first_of(bits(stored[0]) != bits(golden), offset)
         return tallies
 
 
-def _exact_gaps(actual: np.ndarray, golden: np.ndarray) -> np.ndarray:
-    """float64 cannot tell neighbouring integers apart beyond 2**53."""
-    return (_bits(np.maximum(actual, golden)) - _bits(np.minimum(actual, golden))).astype(np.float64).ravel()
-
-
-def _bits(values: np.ndarray) -> np.ndarray:
-    return values.view(f"u{values.itemsize}")
+def _threads() -> int:
+    """As many as torch would use, so that OMP_NUM_THREADS and torch.set_num_threads hold here too."""
+    torch = sys.modules.get("torch")
+    return min(_MOST_THREADS, torch.get_num_threads() if torch else os.cpu_count() or 1)

@@ -9,7 +9,7 @@ NO_PEAK: Peak = (0.0, -1)
 
 
 def higher(first: Peak, second: Peak) -> Peak:
-    return second if second[0] > first[0] else first
+    return max(first, second, key=lambda peak: (peak[0], -peak[1]))
 
 
 @dataclass(slots=True)

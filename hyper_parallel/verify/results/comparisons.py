@@ -1,0 +1,33 @@
+"""One saved tensor beside its golden."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .findings import Finding
+
+if TYPE_CHECKING:
+    from ..standards import Comparison
+
+
+@dataclass
+class TensorComparison:
+    name: str
+    #: The file that holds each side; None where that side lacks the tensor.
+    actual: str | None
+    golden: str | None
+    comparison: "Comparison | None" = None
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def checked(self) -> int:
+        """The number of elements compared."""
+        return 0 if self.comparison is None else self.comparison.metrics.elements
+
+    def to_dict(self) -> dict[str, Any]:
+        judged = {} if self.comparison is None else self.comparison.to_dict()
+        return {"name": self.name, "actual": self.actual, "golden": self.golden, **judged, "passed": not self.findings}
+
+
+def printable(name: str) -> str:
+    """A name comes from a data file, and must not steer the terminal."""
+    return name if name.isprintable() else repr(name)
