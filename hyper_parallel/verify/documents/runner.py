@@ -1,0 +1,123 @@
+"""Steers the rank on which a document's code runs, and replaces it when that code kills or hangs it."""
+
+import time
+from typing import Any
+
+from ..errors import RankFailure, UsageError
+from ..ranks import ForkServer, ProcessRanks
+from ..results.documents import FAILED, DocumentCase, Phrasebook
+from .document import Document
+from .findings import Fault, Loaded, Outcome, Survey
+from .options import DocumentOptions
+
+_LOAD_TIMEOUT = 60  # seconds at least: importing an operator library is slow
+#: After one hang, a call gets this long, or so many times the slowest that ended. After so many, none is tried.
+_SHORT_WAIT, _SHORT_FACTOR, _MAX_HANGS_IN_A_ROW = 5, 10, 5
+
+_benches: list[Any] = []  # on a rank: its one
+
+
+def _on_rank(method: str, *arguments: Any) -> Any:
+    from .on_rank import Bench  # only a rank needs torch
+
+    try:
+        if method == "open":
+            return _benches.append(Bench(*arguments))
+        return getattr(_benches[-1], method)(*arguments)
+    except UsageError as error:
+        return UsageError(str(error))
+
+
+class Runner:
+    def __init__(self, document: Document, options: DocumentOptions, server: ForkServer, say: Phrasebook) -> None:
+        self._document, self._options, self._server, self._say = document, options, server, say
+        self._ranks: ProcessRanks | None = None
+        self._slowest, self._hangs_in_a_row, self._has_hung = 0.0, 0, False
+        self._no_device: str | None = None
+
+    def survey(self) -> Survey:
+        try:
+            self._open()
+            return self._ask("survey")
+        except RankFailure as failure:
+            raise UsageError(f"{self._document.filename}: its tables cannot be evaluated: {failure.summary}") from None
+
+    def load(self) -> Loaded:
+        if self._no_device:
+            return Loaded(obstacle=self._no_device)
+        try:
+            return self._ask("load")
+        except RankFailure as failure:
+            return Loaded(obstacle=self._say("unloadable", error=_told(failure)))
+
+    def run(self, case: DocumentCase) -> Outcome:
+        if self._hangs_in_a_row >= _MAX_HANGS_IN_A_ROW:
+            case.reason = self._say("too-many-hangs", count=self._hangs_in_a_row)
+            return Outcome(case)
+        if self._ranks is None:
+            self.survey()
+            if obstacle := self.load().obstacle:
+                self.close()
+                case.reason = obstacle
+                return Outcome(case)
+        part: str | Outcome = "reference"
+        wait = self._options.timeout
+        try:
+            part = self._ask("begin", case.id)
+            while isinstance(part, str):
+                wait, started = self._wait(), time.monotonic()
+                part = self._ask("proceed", timeout=wait)
+                self._slowest = max(self._slowest, time.monotonic() - started)
+        except RankFailure as failure:
+            return self._ended(case, str(part), failure, wait)
+        self._hangs_in_a_row *= part.case.device is None  # a case that called nothing says nothing
+        return part
+
+    def _ended(self, case: DocumentCase, part: str, failure: RankFailure, wait: float) -> Outcome:
+        self._has_hung |= failure.kind == "hang"
+        self._hangs_in_a_row = self._hangs_in_a_row + 1 if failure.kind == "hang" else 0
+        if failure.kind == "hang" and wait < self._options.timeout:
+            case.reason = self._say("not-waited-for")
+        elif part != "call":
+            case.reason = self._say(f"{part}-ended", error=_told(failure))
+        else:
+            case.status, case.device = FAILED, self._options.device
+            case.reason = self._say(f"call-{failure.kind}", error=_told(failure), seconds=wait)
+            return Outcome(case, Fault(failure.kind, f"title-{failure.kind}", picture=failure.detail))
+        return Outcome(case)
+
+    def _wait(self) -> float:
+        short = max(_SHORT_WAIT, _SHORT_FACTOR * self._slowest)
+        return min(self._options.timeout, short) if self._has_hung else self._options.timeout
+
+    def _open(self) -> None:
+        try:
+            self._ranks = ProcessRanks(self._server, 1, self._options.device)
+        except UsageError as error:
+            if self._options.device not in ("cuda", "npu"):
+                raise
+            # The tables can still be read, for a report that says what was not run.
+            self._no_device = self._say("no-device", device=self._options.device, error=str(error))
+            self._ranks = ProcessRanks(self._server, 1)
+        self._ask("open", self._document, self._options)
+
+    def _ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+        assert self._ranks is not None
+        try:
+            timeout = timeout or max(self._options.timeout, _LOAD_TIMEOUT)
+            (answer,) = self._ranks.run(_on_rank, method, *arguments, timeout=timeout)
+        except RankFailure:
+            self.close()
+            raise
+        if isinstance(answer, UsageError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        ranks, self._ranks = self._ranks, None
+        if ranks is not None:
+            ranks.close()
+
+
+def _told(failure: RankFailure) -> str:
+    return failure.summary.replace("rank 0 ", "the process ", 1)

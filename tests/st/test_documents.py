@@ -1,0 +1,229 @@
+"""Case documents run on a real rank: right operators pass, wrong ones fail, and the rest is not run."""
+
+import textwrap
+
+import pytest
+
+from hyper_parallel.verify import UsageError
+from hyper_parallel.verify.documents import DocumentOptions, check_document
+from hyper_parallel.verify.ranks import ForkServer
+
+EXP = "torch.exp(x.double()).to(dtype)"
+OWN = "[!a]*"  # all but the added cases
+
+
+@pytest.fixture
+def check(tmp_path, write):
+    def check(tables=None, adapter=None, **options):
+        path = tmp_path / "op-test-cases.md"
+        if tables is not None:
+            path.write_text(f"```python\nSUPPORTED_DTYPES = [torch.float32]\n{textwrap.dedent(tables).strip()}\n```\n")
+        if adapter is not None:
+            options["adapter"] = write("import os, signal, time, torch\n" + textwrap.dedent(adapter))
+        return check_document(path, DocumentOptions(**options), ForkServer.shared())
+
+    return check
+
+
+def statuses(result):
+    return " ".join(case.status for case in result.cases)
+
+
+@pytest.mark.parametrize(
+    ("call", "reference"),
+    [
+        ("((x.float() - 1).sqrt() * (x.float() + 1).sqrt() + x).log().to(dtype)", "x.double().acosh()"),
+        ("x.float().flip(-1).cumsum(-1).flip(-1).to(dtype)", "x.double().flip(-1).cumsum(-1).flip(-1).to(dtype)"),
+        ("(x.float() * (1 + torch.erf(x.float() * 0.5**0.5)) / 2).to(dtype)", "F.gelu(x.double()).to(dtype)"),
+        ("x.mT.contiguous()", "x.transpose(-2, -1)"),
+    ],
+    ids=["narrow domain", "sums that cancel", "a tail near zero", "no vectors"],
+)
+def test_a_right_operator_passes_its_self_designed_cases(check, call, reference):
+    result = check(call=call, reference=reference)
+    assert result.passed, result.key_findings
+    assert len(result.cases) >= 30
+    assert {case.origin for case in result.cases} == {"self-designed"}
+    assert all(case.compared and case.mare is not None for case in result.cases)
+
+
+@pytest.mark.parametrize(
+    ("call", "reference"),
+    [
+        ("x.clone()", "x.abs()"),
+        ("x.relu()", "F.relu6(x)"),
+        ("x * 0 + float('nan')", "x.acosh()"),
+        ("x.exp() * (x > -6)", EXP),
+        ("x.half().exp().to(dtype)", EXP),
+        ("x.exp().half()", "x.exp()"),
+        ("x.exp().double()", EXP),
+        ("x.exp()[None]", EXP),
+        ("x.zero_()", "x"),
+        ("torch.empty_like(x)", "x.clone()"),
+        ("x.exp(), x + 1", "x.exp(), x"),
+        ("x.exp()", "x.exp(), x"),
+        ("None", EXP),
+    ],
+)
+def test_a_wrong_operator_fails(check, call, reference):
+    result = check("TEST_SHAPES = [(8, 128)]", call=call, reference=reference, cases=OWN)
+    assert (statuses(result), [finding.kind for finding in result.findings]) == ("failed", ["mismatch"])
+
+
+def test_the_figures_are_the_standards_and_one_wrong_element_fails(check):
+    tables = "BOUNDARY_VALUES = [('two', 2.0), ('four', 4.0)]"
+    result = check(tables, call="torch.cat([x[:-1], x[-1:] + 2**-8])", reference="x", cases=OWN)
+    two, four = result.cases
+    assert (two.status, four.status) == ("failed", "passed")  # MARE is 16 T and 8 T
+    assert (two.mare, two.mere) == pytest.approx((2**-9, 2**-19), rel=1e-6)
+    assert (two.max_abs_error, two.mean_abs_error, two.shape) == (2**-8, 2**-18, (1024,))
+    assert "Boundary values: 1 of 2 fail, at two." in result.key_findings
+
+
+def test_a_short_document_is_filled_up_and_the_added_cases_find_a_tail(check):
+    call = "torch.cat([x[: len(x) // 8 * 8].exp(), x[len(x) // 8 * 8 :]])"
+    result = check("TEST_SHAPES = [('1D', 'aligned', (64,))]", call=call, reference=EXP)
+    assert [case.origin for case in result.cases] == ["document"] + ["added"] * 29
+    assert "has 1 cases, fewer than 30" in result.warnings[0]
+    assert result.cases[0].passed
+    assert result.findings[0].details["case"].startswith("added-")
+
+
+def test_an_added_shape_that_the_operator_refuses_is_no_fault(check):
+    tables = "TEST_SHAPES = [(8, 4)]\nBOUNDARY_VALUES = [('one', 1)]"
+    assert check(tables, call="x.view(8, 4).exp()", reference=EXP).passed
+
+
+def test_a_case_has_the_same_inputs_alone_and_others_with_another_seed(check):
+    options = {"tables": "TEST_SHAPES = [(9,), (65,)]", "call": "x + 1", "reference": "x"}
+    whole = check(**options, cases=OWN).cases[1]
+    assert check(**options, cases=whole.id).cases == [whole]
+    assert check(**options, cases=whole.id, seed=1).cases[0].mere != whole.mere
+    with pytest.raises(UsageError, match="no case is named 'shape-3-float32'"):
+        check(**options, cases="shape-3-float32")
+
+
+@pytest.mark.parametrize(
+    ("options", "told"),
+    [
+        ({"call": "torch.ops.npu.exp(x)"}, "run on an NPU"),
+        ({"call": "x.npu().exp()"}, "needs an NPU"),
+        ({"call": "x.exp()", "device": "npu"}, "no npu can be used"),
+        ({"call": None, "adapter": "import absent_npu_package"}, "absent_npu_package"),
+        ({"call": "torch.expp(x)"}, "no attribute 'expp'"),
+        ({"reference": "x.view(3)"}, "the reference raised RuntimeError"),
+        ({"reference": "os._exit(3)"}, "the reference or make_inputs did not end well"),
+        ({"reference": "x.acosh()", "call": "x / 0 * 0", "input_range": "0,0.9"}, "NaN or infinite throughout"),
+        ({"reference": "x[:0]", "call": "x[:0] + 1"}, "nothing to compare"),
+        ({"reference": "None", "call": "print()"}, "nothing to compare"),
+        ({"input_range": "0,1e6", "dtypes": "fp16"}, "float16 cannot hold the range"),
+    ],
+)
+def test_what_cannot_be_judged_is_not_run(check, options, told):
+    result = check("TEST_SHAPES = [(4,)]", **{"call": "x.exp()", "reference": EXP, "cases": OWN, **options})
+    assert (statuses(result), result.findings, result.passed) == ("not-run", [], False)
+    assert told in result.unfinished
+
+
+def test_rows_that_cannot_run_leave_the_others_checked_but_the_run_unfinished(check):
+    tables = """
+        TEST_SHAPES = [
+            ("huge", "more than any memory", (1 << 20, 1 << 20, 1 << 20)),
+            ("more", "with a mode", (4,), "mode"),
+            ("unknown", "a name", (BATCH, 4)),
+            ("empty", "no element", (0, 4)),
+            ("scalar", "no dimension", ()),
+        ]
+        BOUNDARY_VALUES = [("over float32", 1e60), ("in words", "all zero"), ("infinite", float("inf"))]
+    """
+    result = check(tables, call="x.exp()", reference=EXP, cases=OWN)
+    assert statuses(result) == "not-run not-run not-run passed passed not-run not-run passed"
+    reasons = {case.line: case.reason for case in result.cases}
+    assert ["too large" in reasons[4], "make_inputs" in reasons[5], "BATCH" in reasons[6]] == [True] * 3
+    assert not result.passed
+    assert "5 of 8 cases were not run" in result.unfinished
+
+
+def test_an_adapter_gets_each_row_as_written_and_the_document_gives_the_rest(check):
+    tables = """
+        TEST_SHAPES = [("flat", 3, 5, True), ("parameters", (100_000, 100_000, 100_000)), ("huge", 1 << 22, 1 << 22, 0)]
+        BOUNDARY_VALUES = [
+            {"desc": "wrong", "k": 3}, ("refused", {"k": -1}, "GRAPH_FAILED"), ("must fail", {"k": 1}), "in words",
+        ]
+        def op_ref(left, right, k=1):
+            return {"sum": left + right * k, "count": (left > 0).sum(), "none": None}
+        # NPU call
+        checked = math.sqrt(k)
+        count = (inputs[1] != 0).sum().int() * int(checked > 0)
+        out = {"sum": left.add_(right * min(k, 2)), "count": count, "none": None}
+    """
+    adapter = """
+        def make_inputs(row, dtype):
+            assert not isinstance(row, str), "no such row"
+            options = row if isinstance(row, dict) else row[1] if isinstance(row[1], dict) else {}
+            shape = row[1:3] if len(row) == 4 else (2, 2)
+            tensors = torch.ones(shape, dtype=dtype), torch.rand(shape, dtype=dtype) + 1
+            return (*tensors, options["k"]) if options else tensors
+    """
+    result = check(tables, adapter, cases=OWN)
+    assert statuses(result) == "passed passed not-run failed passed failed not-run"
+    assert (result.cases[0].shape, len(result.cases[0].outputs)) == ((3, 5), 2)
+    assert "too large" in result.cases[2].reason
+    assert "expects an error, and the call returned" in result.cases[5].reason
+    assert "make_inputs raised AssertionError: no such row" in result.cases[6].reason
+
+
+def test_integers_must_be_equal(check):
+    tables = (
+        "SUPPORTED_DTYPES = ['int32', torch.uint8, 'bool']\nTEST_SHAPES = [(512,)]\nBOUNDARY_VALUES = [('a', 10**6)]"
+    )
+    result = check(tables, call="x + (x == 10**6) if dtype == torch.int32 else x | x", reference="x", cases=OWN)
+    assert statuses(result) == "passed passed passed failed not-run not-run"
+
+
+def test_an_operator_that_the_document_registers_is_loaded(check):
+    tables = """
+        TEST_SHAPES = [(4,)]
+        library = torch.library.Library("demo", "DEF")
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x + x, "CPU")
+        NPU_CALL = torch.ops.demo.twice(x)
+        CPU_REF = x * 2
+    """
+    assert check(tables, cases=OWN).passed
+
+
+def test_a_call_that_is_its_own_reference_is_pointed_out(check):
+    result = check("TEST_SHAPES = [(4,)]", call="x.exp()", reference="x.exp( )", cases=OWN)
+    assert "The call is the reference itself, so a pass says nothing about the operator." in result.warnings
+
+
+def test_a_looser_threshold_and_other_standards_decide(check):
+    options = {"tables": "TEST_SHAPES = [(64,)]", "call": "x.exp() * 1.001", "reference": EXP, "cases": OWN}
+    assert not check(**options, standard="l2").passed
+    assert check(**{**options, "call": "x.exp()"}, standard="l2").passed
+    loosened = check(**options, threshold=0.002, reason="a fast exponential")
+    assert loosened.passed
+    assert loosened.key_findings[-2].endswith("a fast exponential")
+
+
+def test_a_crash_or_a_hang_is_a_finding_and_the_other_cases_still_run(check):
+    adapter = """
+        def call(x):
+            if len(x) == 1:
+                os.kill(os.getpid(), signal.SIGSEGV)
+            if len(x) == 2:
+                raise RuntimeError("tiling failed")
+            while len(x) == 4:
+                time.sleep(1)
+            return x.exp()
+    """
+    options = {"tables": "TEST_SHAPES = [1, 2, 3, 4, 5]", "adapter": adapter, "reference": EXP}
+    crashed = check(**options, cases="shape-[123]-*")
+    assert statuses(crashed) == "failed failed passed"
+    assert [finding.kind for finding in crashed.findings] == ["crash", "crash"]
+    assert "SIGSEGV" in crashed.findings[0].message
+    assert "tiling failed" in crashed.findings[1].message
+    hung = check(**options, cases="shape-[45]-*", timeout=5)
+    assert (statuses(hung), hung.findings[0].kind) == ("failed passed", "hang")
+    assert "in call" in hung.findings[0].picture
