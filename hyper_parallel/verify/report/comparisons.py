@@ -31,12 +31,14 @@ def show(console: Console, comparisons: Sequence[TensorComparison]) -> None:
 
     # Every failure has a row, and passes fill what room is left.
     room = max(0, _MOST_ROWS - sum(bool(each.findings) for each in comparisons))
-    hidden = [id(each) for each in comparisons if not each.findings][room:]
+    hidden = set([id(each) for each in comparisons if not each.findings][room:])
     table = new_table("tensor", "shape", *_FIGURES, "result", right=_FIGURES)
-    left_out = set(hidden)
     for each in comparisons:
-        if id(each) not in left_out:
-            table.add_row(Text(printable(each.name)), *_cells(each.comparison), verdict(not each.findings))
+        if id(each) not in hidden:
+            result = verdict(not each.findings)
+            if each.comparison is not None and each.comparison.metrics.nonfinite_mismatched:
+                result.append(" NaN/inf")  # which the figures beside it leave out
+            table.add_row(Text(printable(each.name)), *_cells(each.comparison), result)
     console.print(table)
     if hidden:
         line(console, Text(f"{len(hidden)} more passed; --json lists them all"))

@@ -1,5 +1,6 @@
 """Reads the tensors of one file. Files are data: none is unpickled in full, and none is executed."""
 
+import io
 import math
 import pickle
 import re
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 import psutil
@@ -56,8 +57,9 @@ def _require_room(path: Path, size: int) -> None:
 def _npy(path: Path, raw: RawLayout) -> Contents:
     def load() -> np.ndarray:
         with path.open("rb") as stream:
-            _check_header(path, stream, path.stat().st_size)
-        return _typed(path, np.load(path, mmap_mode="r", allow_pickle=False), raw)
+            shape, order, dtype = _header(path, stream, path.stat().st_size)
+            data = np.memmap(path, np.uint8, "r")[stream.tell() :]
+        return _typed(path, np.ndarray(shape, dtype, data, order=order), raw)
 
     return {"": load}
 
@@ -66,9 +68,11 @@ def _npz(path: Path, raw: RawLayout) -> Contents:
     def load(member: zipfile.ZipInfo) -> np.ndarray:
         _require_room(path, member.file_size)
         with archive.open(member) as stream:
-            _check_header(path, stream, member.file_size)
-            stream.seek(0)
-            return _typed(path, np.lib.format.read_array(stream, allow_pickle=False), raw)
+            shape, order, dtype = _header(path, stream, member.file_size)
+            data = bytearray()
+            while piece := stream.read(1 << 24):
+                data += piece
+        return _typed(path, np.ndarray(shape, dtype, data, order=order), raw)
 
     archive = zipfile.ZipFile(path)  # closed with the last function that reads from it
     members = (member for member in archive.infolist() if not member.is_dir())
@@ -78,23 +82,28 @@ def _npz(path: Path, raw: RawLayout) -> Contents:
     )
 
 
-def _check_header(path: Path, stream: IO[bytes], length: int) -> None:
-    """Before anything is allocated: the header must describe exactly the bytes that follow it."""
+def _header(path: Path, stream: IO[bytes], length: int) -> tuple[tuple[int, ...], Literal["C", "F"], np.dtype]:
+    """Before anything is allocated, the header must describe exactly the bytes that follow it."""
     npy = np.lib.format
-    shape, _, dtype = (npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0)(
-        stream
-    )
+    start = stream.read(1 << 16)
+    # numpy saves E5M2 as a one-byte float, and cannot read that back.
+    head = io.BytesIO(start.replace(b"'<f1'", b"'|V1'", 1))
+    shape, fortran, dtype = (
+        npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
+    )(head)
+    stream.seek(head.tell())
     if dtype.hasobject:
         raise UsageError(f"{path} holds pickled Python objects, which are never loaded")
     found, needed = length - stream.tell(), math.prod(shape) * dtype.itemsize
     if found != needed:
         fault = "is truncated" if found < needed else "has data after its array"
         raise UsageError(f"{path} {fault}: {dtype} of shape {shape} takes {needed:,} bytes, and it has {found:,}")
+    return shape, "F" if fortran else "C", numpy_dtype("float8_e5m2") if b"'<f1'" in start[: head.tell()] else dtype
 
 
 def _typed(path: Path, array: np.ndarray, raw: RawLayout) -> np.ndarray:
     """numpy saves bfloat16 and FP8 as bare bytes. Of two bytes there is only the one such type."""
-    if array.dtype.kind != "V" or array.dtype.names:
+    if array.dtype.type is not np.void or array.dtype.names:
         return array
     if array.itemsize == 2:
         raw.used |= raw.dtype == "bfloat16"

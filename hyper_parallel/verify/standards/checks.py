@@ -132,7 +132,9 @@ def compare_precision(
     ours, theirs = operand(cal, "cal"), operand(ref, "ref")
     if ours.dtype == theirs.dtype and grid(ours.element) and ours.dtype not in ("float16", "bfloat16", "float32"):
         raise LimitError(f"unsupported dtype {ours.dtype}: compare_precision has no tolerance for it; use assert_meets")
-    own = {name: value for name, value in (("rtol", rtol), ("atol", atol)) if not isinstance(value, _Unset)}
+    own: dict[str, Any] = {
+        name: value for name, value in (("rtol", rtol), ("atol", atol)) if not isinstance(value, _Unset)
+    }
     return assert_meets(ours, theirs, equal_nan=equal_nan, reason=reason, same_dtype=True, **own)
 
 
@@ -171,6 +173,7 @@ def _metrics(judge: Judge, limits: Limits, allclose: Limits | None) -> Metrics:
     )
     if not rounded.finite:
         return counts
+    cosine = max(-1.0, min(1.0, precise.cosine)) if precise.differing else 1.0
     ratios: dict[str, Any] = judge.ratios()
     return replace(
         counts,
@@ -179,7 +182,7 @@ def _metrics(judge: Judge, limits: Limits, allclose: Limits | None) -> Metrics:
         rmse=precise.rmse,
         snr_db=precise.snr_db,
         max_ulp=rounded.max_ulp,
-        cosine=max(-1.0, min(1.0, precise.cosine)) if precise.actual_norm and precise.golden_norm else None,
+        cosine=cosine if precise.actual_norm and precise.golden_norm else None,
         max_abs_error=rounded.abs_peak[0],
         mean_abs_error=rounded.abs_sum / rounded.finite,
         small_values=rounded.small if judge.format in CANN else None,

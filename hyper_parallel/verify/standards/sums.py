@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 # Dot products go by short rows. On a long one OpenBLAS wakes its own threads, which costs more than the product.
-_BLAS_LIMIT, _BLAS_ROW = 8192, 200
+_BLAS_ROW = 8192
 _SAFE_SQUARES = (1e-250, 1e250)
 
 
@@ -14,7 +14,7 @@ def total(values: np.ndarray) -> float:
 
 
 def dot(first: np.ndarray, second: np.ndarray) -> float:
-    if len(first) <= _BLAS_LIMIT:
+    if len(first) <= _BLAS_ROW:
         return float(first.dot(second))
     whole = len(first) - len(first) % _BLAS_ROW
     rows = np.matmul(first[:whole].reshape(-1, 1, _BLAS_ROW), second[:whole].reshape(-1, _BLAS_ROW, 1))

@@ -9,7 +9,7 @@ NO_PEAK: Peak = (0.0, -1)
 
 
 def higher(first: Peak, second: Peak) -> Peak:
-    return max(first, second, key=lambda peak: (peak[0], -peak[1]))
+    return second if (second[0], -second[1]) > (first[0], -first[1]) else first
 
 
 @dataclass(slots=True)

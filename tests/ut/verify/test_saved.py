@@ -92,13 +92,15 @@ def test_files_as_they_are_really_saved():
         assert compare_files(form, save("g.npy"), standard="bit-exact").passed, form
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2fnuz"])
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e5m2fnuz"])
 @pytest.mark.parametrize("suffix", [".npy", ".bin"])
 def test_narrow_types_that_numpy_does_not_record(name, suffix):
     golden = save("g.safetensors", GOLDEN.to(getattr(torch, name)))
     actual = save(f"a{suffix}", GOLDEN.numpy().astype(getattr(ml_dtypes, name)))
     assert compare_files(actual, golden, dtype=name, shape=(-1, 32), standard="bit-exact").passed
-    if (name, suffix) != ("bfloat16", ".npy"):
+    if suffix == ".npy" and name in ("bfloat16", "float8_e5m2"):
+        assert compare_files(actual, golden, standard="bit-exact").passed
+    else:
         with pytest.raises(UsageError, match="--dtype"):
             compare_files(actual, golden)
 
