@@ -1,0 +1,69 @@
+"""Happens-before, as vector clocks.
+
+A thread is a rank's host, one program of a launch, or a queue of non-blocking transfers. Each rank counts its own
+ticks, and a clock maps a thread to the last tick known of it. A host's entry stands for its whole rank: launches run
+one after another, so whoever knows of a host's tick knows of every program that ran before it. That keeps clocks as
+small as one launch, however many launches there have been. Clocks are never changed in place.
+"""
+
+from typing import NamedTuple
+
+Clock = dict[int, int]
+#: The file and line of a statement, then of each call that led to it.
+Site = tuple[tuple[str, int], ...]
+
+_RANK_BITS = 12
+_RANK_MASK = (1 << _RANK_BITS) - 1
+
+# Kinds of access. The last three are atomic: a read, a read that writes, and a write that ignores the old value.
+READ, WRITE, POLL, UPDATE, SET = range(5)
+
+
+class Access(NamedTuple):
+    rank: int
+    thread: int
+    tick: int
+    kind: int
+    site: Site
+    who: str
+    verb: str
+    #: What the kernel calls the buffer, the size of an element, and the first and one past the last byte.
+    name: str
+    width: int
+    start: int
+    stop: int
+    #: The thread of the program's other vector lane, or 0.
+    twin: int
+    #: Why a signal that this thread waited for gave it no ordering, if one did not.
+    remark: str
+
+    def precedes(self, clock: Clock) -> bool:
+        return self.tick <= clock.get(self.thread, 0) or self.tick <= clock.get(self.rank, 0)
+
+
+class Thread:
+    """Whoever makes accesses. A host's ``number`` is its rank."""
+
+    twin = 0
+    remark = ""
+
+    def __init__(self, number: int, who: str, clock: Clock) -> None:
+        self.number, self.who, self.clock = number, who, clock
+
+
+def thread_number(rank: int, slot: int) -> int:
+    return (slot + 1) << _RANK_BITS | rank
+
+
+def join(clock: Clock, other: Clock) -> Clock:
+    later = {thread: tick for thread, tick in other.items() if tick > clock.get(thread, 0)}
+    return clock | later if later else clock
+
+
+def tidy(clock: Clock) -> Clock:
+    """Drop the entries that their hosts' entries imply."""
+    return {
+        thread: tick
+        for thread, tick in clock.items()
+        if thread <= _RANK_MASK or tick > clock.get(thread & _RANK_MASK, 0)
+    }

@@ -1,0 +1,121 @@
+"""Host collectives as ordering. A rank comes after those whose data it needs, from the moment it has waited."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from .clocks import READ, WRITE, Site, join
+from .scheduler import ranks_in_words
+from .stories import Stall
+from .watcher import Watcher
+
+_FROM_ROOT = ("broadcast", "broadcast_", "scatter_")
+_TO_ROOT = ("reduce_", "gather_")
+
+
+class _Pending(NamedTuple):
+    name: str
+    meeting: Hashable
+    sources: list[int]
+    outputs: list[torch.Tensor]
+    site: Site
+    #: torch's handle; a functional collective has only its results.
+    work: Any
+    results: list[torch.Tensor]
+
+
+class Collectives:
+    def __init__(self, watcher: Watcher, access: Callable[..., None], caller: Callable[[], Site]) -> None:
+        self._watcher, self._link, self._access, self._caller = watcher, watcher.link, access, caller
+        self._pending: list[_Pending] = []
+
+    def issue(self, name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+        if name == "wait_tensor":
+            address = arguments["tensor"].data_ptr()
+            self.finish(lambda pending: any(each.data_ptr() == address for each in pending.results))
+        group = _group(arguments)
+        if group is None or name in ("recv_any_source_", "batch_p2p_ops"):
+            return run()
+        ranks, me, site = dist.get_process_group_ranks(group), self._link.rank, self._caller()
+        other = next((ranks[arguments[key]] for key in ("root_rank", "src", "dst") if key in arguments), me)
+        series: tuple[Hashable, ...] = (group.group_name, tuple(ranks))
+        inputs, outputs = _tensors(name, arguments)
+        sources, targets = ranks, ranks
+        if name in ("send", "isend"):
+            series, sources, targets, outputs = (*series, me, other, arguments["tag"]), [], [other], []
+        elif name in ("recv_", "irecv"):
+            series, sources, targets, inputs = (*series, other, me, arguments["tag"]), [other], [], []
+        elif name in _FROM_ROOT:
+            sources, targets, inputs = [other], ranks if other == me else [], inputs if other == me else []
+            outputs = [] if other == me and name != "scatter_" else outputs
+        elif name in _TO_ROOT:
+            sources, targets = ranks if other == me else [], [other]
+
+        for tensor in inputs:
+            self._access(tensor, READ, name.strip("_"), site)
+        meeting = self._link.meeting(*series)
+        self._link.post(meeting, targets, self._watcher.release(self._watcher.host))
+        result = run()
+        leaves = tree_leaves(result)
+        works = [dist.Work.unbox(each) for each in leaves if isinstance(each, torch.ScriptObject)]
+        results = [] if works else [each for each in leaves if isinstance(each, torch.Tensor)]
+        pending = _Pending(name.strip("_"), meeting, sources, outputs, site, works[0] if works else None, results)
+        if works or results:
+            self._pending.append(pending)
+        else:
+            self._complete(pending)
+        return result
+
+    def finish(self, chosen: Callable[[_Pending], bool]) -> None:
+        """The host is about to wait for some of its collectives."""
+        for pending in [each for each in self._pending if chosen(each)]:
+            self._pending = [each for each in self._pending if each is not pending]
+            self._complete(pending)
+
+    def forget(self) -> None:
+        self._pending.clear()
+
+    def _complete(self, pending: _Pending) -> None:
+        link, host = self._link, self._watcher.host
+
+        def absent() -> list[int]:
+            return link.absent(pending.meeting, pending.sources)
+
+        def certain() -> bool:
+            """A rank that has not imported Triton takes part without a word."""
+            return any(link.board.active[rank] for rank in absent())
+
+        def ready() -> bool:
+            over = pending.work.is_completed() if pending.work else not certain()
+            link.receive()
+            return over or not absent()
+
+        def stalls() -> list[Stall]:
+            return [Stall(link.rank, "host", f"waits in {pending.name} for {ranks_in_words(absent())}", pending.site)]
+
+        link.wait(ready, stalls, certain)
+        for clock in link.take(pending.meeting).values():
+            host.clock = join(host.clock, clock)
+        for tensor in pending.outputs:
+            self._access(tensor, WRITE, pending.name, pending.site)
+
+
+def _group(arguments: dict[str, Any]) -> Any:
+    group = arguments.get("process_group", arguments.get("group_name"))
+    if isinstance(group, str):
+        return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
+
+
+def _tensors(name: str, arguments: dict[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """What a collective reads, and what it writes."""
+    inputs, outputs = [], []
+    for key, value in arguments.items() if "barrier" not in name else ():
+        tensors = [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+        in_place = key.startswith("tensor") or ("group_name" in arguments and name.endswith("_"))
+        inputs += [] if key.startswith("out") else tensors
+        outputs += tensors if in_place or key.startswith("out") else []
+    return inputs, outputs

@@ -1,0 +1,98 @@
+"""One rank's emulated device: the scheduler and the watcher, behind Triton and torch."""
+
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _get_current_dispatch_mode_stack
+
+from ..hosts.shmem import SymmetricHeap, live_heaps
+from . import interpreter
+from .board import Board
+from .buffers import is_plain
+from .clocks import READ
+from .hazards import Hazard
+from .host import Host
+from .link import Link
+from .scheduler import Index, Launch
+from .standins import npu
+from .watcher import Watcher
+
+
+class Emulator:
+    def __init__(self, board: Board, seed: int) -> None:
+        self.seed, self.launches = seed, 0
+        self.link = Link(board)
+        self.watcher = Watcher(self.link)
+        self._host = Host(self.watcher)
+        self._launches_before_watch = 0
+        self._patch_torch()
+        interpreter.patch(self)
+        board.active[board.rank] = 1
+
+    def begin(self, on_time: bool) -> None:
+        """Start a watch; late, if Triton was imported in the middle of it."""
+        forget = on_time and self.link.enter()
+        self.link.inside = True
+        self._launches_before_watch = self.launches
+        self.watcher.begin(forget)
+        if forget:
+            self._host.collectives.forget()
+        self._host.__enter__()
+
+    def observe(self, observing: bool) -> None:
+        self.watcher.observing = observing
+
+    def wait_for_peers(self) -> None:
+        self.link.leave()
+
+    def end(self) -> list[Hazard]:
+        self.watcher.observing = False
+        if _get_current_dispatch_mode() is self._host:
+            self._host.__exit__(None, None, None)
+        self.link.flush()
+        self.link.receive()
+        self.link.inside = False
+        return self.watcher.end()
+
+    def read_result(self, tensor: torch.Tensor) -> None:
+        if self.watcher.observing:
+            self._host.access(tensor, READ, "the caller", line=())
+
+    def launch(
+        self, body: Callable[[], None], grid: Index, lanes: int, mixed: bool, heap: SymmetricHeap | None,
+        on_switch: Callable[[Index], None],
+    ) -> None:  # fmt: skip
+        board = self.link.board
+        if not self.watcher.observing:
+            board.dirty[board.rank] = self.link.watch + 1
+        elif self._host not in _get_current_dispatch_mode_stack():
+            self._host.__enter__()  # torch restores its modes after a backward pass, in which Triton may have come
+        self.launches += 1
+        order = random.Random(f"{self.seed} {board.rank} {self.launches - self._launches_before_watch}")
+        launch = Launch(self.watcher, grid, lanes, mixed, heap or next(reversed(live_heaps()), None))
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            launch.run(body, order, on_switch)
+
+    def _patch_torch(self) -> None:
+        collectives, watcher = self._host.collectives, self.watcher
+        wait, data_ptr = dist.Work.wait, torch.Tensor.data_ptr
+
+        def wait_and_learn(work: Any, *args: Any, **kwargs: Any) -> Any:
+            if watcher.observing:
+                collectives.finish(lambda pending: pending.work is work)
+            return wait(work, *args, **kwargs)
+
+        def remembered_data_ptr(tensor: torch.Tensor) -> int:
+            """A kernel may get the address as a number, in a table of pointers."""
+            if is_plain(tensor):
+                with suppress(RuntimeError):
+                    watcher.buffers.of(tensor)
+            return data_ptr(tensor)
+
+        dist.Work.wait = wait_and_learn  # type: ignore[method-assign, assignment]
+        torch.Tensor.data_ptr = remembered_data_ptr  # type: ignore[method-assign, assignment]
+        npu.on_synchronize.append(lambda: collectives.finish(lambda pending: watcher.observing))

@@ -1,0 +1,216 @@
+"""The programs of one launch, as greenlets. Each runs until it waits, and they take turns in a seeded order."""
+
+import itertools
+import random
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from greenlet import getcurrent, greenlet
+
+from ..errors import UsageError
+from ..hosts.shmem import SymmetricHeap
+from .clocks import Clock, Site, Thread, join, thread_number, tidy
+from .stories import Stall, line
+from .watcher import Watcher
+
+#: By id: the code of users' kernels and device functions, whose lines a finding names.
+KERNEL_CODE: dict[int, CodeType] = {}
+
+Index = tuple[int, int, int]
+
+
+class Transfer(NamedTuple):
+    """The latest unfinished transfer of one queue."""
+
+    tick: int
+    peer: int
+    transport: str
+    queue: int | None
+
+
+class Program(Thread):
+    """One program, or one vector lane of it."""
+
+    #: While the program waits: whether it can go on, and what it waits for.
+    ready: Callable[[], bool] | None = None
+    waits_for: Callable[[], str]
+    #: Set around one atomic by the kernel's rewritten code: its result is unused; it ends a loop on this condition.
+    blind = False
+    until: tuple[str, Any] | None = None
+    #: Inside a polling loop: what it has read, and whether this is a repeat. ``moves`` counts writes and stale reads.
+    reads: list[Any] | None = None
+    retrying = False
+    moves = 0
+    #: A block store to symmetric memory since the last fence, and the flag that ``remark`` is about.
+    unfenced: Site = ()
+    doubted: object = None
+
+    def __init__(self, launch: "Launch", slot: int, index: Index, lane: int) -> None:
+        who = f"program {index[0] if launch.grid[1:] == (1, 1) else index}"
+        number = thread_number(launch.rank, slot)
+        super().__init__(number, f"{who}, lane {lane}" if launch.lanes > 1 else who, {})
+        self.launch, self.index, self.lane = launch, index, lane
+        if launch.lanes > 1:
+            self.twin = thread_number(launch.rank, slot ^ 1)
+        self.greenlet: greenlet | None = None
+        self.unfinished: dict[int, Transfer] = {}
+        self.queues: dict[tuple[int, str, int | None], int] = {}
+        #: By flag: the value last read, and how often in a row.
+        self.polls: dict[object, tuple[object, int]] = {}
+
+    def pause(self) -> None:
+        self.launch.scheduler.switch()
+
+    def wait(self, ready: Callable[[], bool], waits_for: Callable[[], str]) -> None:
+        """Two lanes stop even if they need not, which keeps them in step."""
+        if self.twin or not ready():
+            self.ready, self.waits_for = ready, waits_for
+            self.pause()
+            self.ready = None
+
+
+class Launch:
+    #: The launch under way, and its program that is running.
+    running: Program | None = None
+
+    def __init__(self, watcher: Watcher, grid: Index, lanes: int, mixed: bool, heap: SymmetricHeap | None) -> None:
+        self.watcher, self.link, self.rank = watcher, watcher.link, watcher.rank
+        self.watched = watcher.observing
+        self.grid, self.lanes, self.mixed, self.heap = grid, lanes, mixed, heap
+        self.size = grid[0] * grid[1] * grid[2] * lanes
+        self.scheduler = getcurrent()
+        self._slots = itertools.count(self.size)
+        self._start = watcher.release(watcher.host)
+        self._first_tick = watcher.now = watcher.now + 1
+        self._barrier = _Barrier()
+
+    def new_thread(self) -> int:
+        return thread_number(self.rank, next(self._slots))
+
+    def run(self, body: Callable[[], None], order: random.Random, on_switch: Callable[[Index], None]) -> None:
+        indices = list(enumerate(itertools.product(*map(range, self.grid))))
+        order.shuffle(indices)
+        turn: Any = (
+            Program(self, n * self.lanes + lane, index, lane) for n, index in indices for lane in range(self.lanes)
+        )
+        learnt: Clock = self._start
+        waiting: list[Program] = []
+        try:
+            while True:
+                moved = False
+                for program in turn:
+                    if program.ready is None or program.ready():
+                        moved = True
+                        self._step(program, body, on_switch)
+                    if program.greenlet:
+                        waiting.append(program)
+                    else:
+                        learnt = join(learnt, {t: tick for t, tick in program.clock.items() if t != program.number})
+                if not waiting:
+                    break
+                turn, waiting = waiting, []
+                self.link.receive()
+                if not moved:
+                    self._rest(turn)
+        finally:
+            Launch.running = None
+            self.watcher.now += 1
+            self.watcher.host.clock = tidy(learnt | {self.rank: self.watcher.now})
+            self.watcher.end_launch()
+            for program in [*waiting, *(turn if isinstance(turn, list) else ())]:
+                if program.greenlet:
+                    program.greenlet.throw()
+
+    def barrier(self, program: Program, ranks: tuple[int, ...], name: str, completes: bool) -> None:
+        """Meet every program of these ranks. ``completes`` finishes non-blocking transfers too."""
+        barrier, link = self._barrier, self.link
+        if completes:
+            complete(program)
+        barrier.clocks.append(self.watcher.release(program) if self.watched else {})
+        barrier.in_flight |= bool(program.unfinished)
+        if len(barrier.clocks) == self.size:
+            self._barrier = _Barrier()
+            for clock in barrier.clocks:
+                barrier.clock = join(barrier.clock, clock)
+            if self.watched and not barrier.in_flight:
+                barrier.clock = tidy(barrier.clock | {self.rank: self.watcher.now})
+                self.watcher.now += 1
+            barrier.tick = self.watcher.now
+            barrier.meeting = link.meeting("barrier", ranks)
+            link.post(barrier.meeting, ranks, barrier.clock)
+
+        def ready() -> bool:
+            if barrier.meeting is not None and not barrier.over and not link.absent(barrier.meeting, ranks):
+                for clock in link.take(barrier.meeting).values():
+                    barrier.clock = join(barrier.clock, clock)
+                barrier.over = True
+            return barrier.over
+
+        def waits_for() -> str:
+            if barrier.meeting is None:
+                return f"waits in {name}, which only {len(barrier.clocks)} of this rank's {self.size} programs reach"
+            return f"waits in {name} for {ranks_in_words(link.absent(barrier.meeting, ranks))}"
+
+        program.wait(ready, waits_for)
+        if self.watched:
+            program.clock = barrier.clock | {program.number: barrier.tick}
+
+    def _step(self, program: Program, body: Callable[[], None], on_switch: Callable[[Index], None]) -> None:
+        if program.greenlet is None:
+            program.clock = self._start | {program.number: self._first_tick}
+            program.greenlet = greenlet(body, self.scheduler)
+        Launch.running = program
+        on_switch(program.index)
+        program.greenlet.switch()
+
+    def _rest(self, programs: list[Program]) -> None:
+        def stalls() -> list[Stall]:
+            ordered = sorted(programs, key=lambda each: each.number)
+            return [Stall(self.rank, p.who, p.waits_for(), site(p.greenlet and p.greenlet.gr_frame)) for p in ordered]
+
+        self.link.wait(lambda: any(each.ready is None or each.ready() for each in programs), stalls)
+
+
+class _Barrier:
+    def __init__(self) -> None:
+        self.clocks: list[Clock] = []
+        self.clock: Clock = {}
+        self.meeting: Any = None
+        self.in_flight = self.over = False
+        self.tick = 0
+
+
+def running() -> Program:
+    if Launch.running is None:
+        raise UsageError("this call belongs inside a @triton.jit kernel, launched as kernel[grid](...)")
+    return Launch.running
+
+
+def complete(program: Program, only: Callable[[Transfer], bool] = lambda transfer: True) -> None:
+    """Wait for a program's non-blocking transfers."""
+    done = {thread: transfer.tick for thread, transfer in program.unfinished.items() if only(transfer)}
+    program.clock = join(program.clock, done)
+    program.unfinished = {thread: each for thread, each in program.unfinished.items() if thread not in done}
+    program.unfenced = ()
+
+
+def site(frame: FrameType | None = None) -> Site:
+    """The kernel line that is running, and the calls that led to it."""
+    frame = frame or sys._getframe(1)
+    lines = []
+    while frame is not None:
+        if id(frame.f_code) in KERNEL_CODE:
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(lines)
+
+
+def unsupported(what: str) -> UsageError:
+    where = site()
+    return UsageError(f"{line(where) + ': ' if where else ''}{what} is not supported on emulated ranks")
+
+
+def ranks_in_words(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) != 1)} {', '.join(map(str, ranks))}"

@@ -1,0 +1,155 @@
+"""The calls that a check makes inside a rank. The machinery behind them is built when Triton is first imported."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ..errors import UsageError
+from . import standins
+from .hazards import Hazard
+
+if TYPE_CHECKING:
+    from .board import Board
+    from .emulator import Emulator
+
+
+class _Rank:
+    installed = False
+    seed = 0
+    board: "Board | None" = None
+    emulator: "Emulator | None" = None
+    inside = False
+    unobserved = 0
+    #: Marked before Triton was imported: the tensor, its name and its poison.
+    marks: list[tuple["weakref.ref[torch.Tensor]", str, np.ndarray]]
+
+
+_rank = _Rank()
+_rank.marks = []
+
+
+def preload() -> None:
+    """Import Triton, as an interpreter, in a process from which ranks are yet to be forked. It may be absent."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    with suppress(ImportError):
+        import triton.runtime.interpreter  # noqa: F401
+
+
+def install(seed: int, source: Path | None = None) -> None:
+    """Make this rank able to run Triton and Ascend code. Every rank calls it, before it loads the file ``source``."""
+    _rank.seed = seed
+    if _rank.emulator is not None:
+        _rank.emulator.seed = seed
+    if not _rank.installed:
+        _rank.installed = True
+        with suppress(ImportError, AttributeError, OSError):  # said when Triton is imported, if it ever is
+            from .board import Board
+
+            _rank.board = Board()
+        standins.install(_start)
+    with suppress(OSError):
+        if source is not None and any(word in source.read_bytes() for word in (b"npu", b"hccl")):
+            standins.expect_npu()
+
+
+def _start() -> None:
+    if _rank.board is None:
+        raise UsageError("Triton kernels run on a CPU only on Linux, with all ranks on one machine")
+    from .emulator import Emulator
+
+    emulator = _rank.emulator = Emulator(_rank.board, _rank.seed)
+    for reference, name, poison in _rank.marks:
+        tensor = reference()
+        if tensor is not None:
+            emulator.watcher.mark(tensor, name, poison)
+    _rank.marks.clear()
+    if _rank.inside:
+        emulator.begin(on_time=False)
+        emulator.observe(not _rank.unobserved)
+
+
+@contextmanager
+def watching() -> Iterator[list[Hazard]]:
+    """Watch what runs inside. On exit, by an exception too, the list holds what was found in this rank's memory.
+
+    Every rank of the job enters it. It orders nothing, and history carries over from one watch to the next, unless a
+    kernel ran unwatched or a rank raised in between. What runs outside is not seen, collectives included.
+    """
+    found: list[Hazard] = []
+    board = _rank.board
+    if board is None or _rank.inside:
+        yield found
+        return
+    board.entered[board.rank] += 1
+    _rank.inside, completed = True, False
+    try:
+        if _rank.emulator is not None:
+            _rank.emulator.begin(on_time=True)
+            _rank.emulator.observe(not _rank.unobserved)
+        yield found
+        if _rank.emulator is not None:
+            _rank.emulator.wait_for_peers()
+        completed = True
+    finally:
+        _rank.inside = False
+        if _rank.emulator is not None:
+            found.extend(_rank.emulator.end())
+        watch = board.entered[board.rank]
+        if not completed:
+            board.dirty[board.rank] = watch + 1
+        if not completed or _rank.emulator is None:
+            board.stops[board.rank] += 1
+            board.gone[board.rank] = board.finished[board.rank] = watch
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For the harness's own collectives and copies: they order nothing, and are no accesses."""
+    _rank.unobserved += 1
+    try:
+        if _rank.emulator is not None:
+            _rank.emulator.observe(False)
+        yield
+    finally:
+        _rank.unobserved -= 1
+        if _rank.emulator is not None:
+            _rank.emulator.observe(_rank.inside and not _rank.unobserved)
+
+
+def mark_uninitialised(tensor: torch.Tensor, name: str) -> None:
+    """Say that a tensor, just poisoned, holds nothing. Peers must not be writing to it meanwhile."""
+    if not _rank.installed or not tensor.is_cpu:
+        return
+    with unobserved():
+        width = tensor.element_size()
+        contents = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+    elements = contents[: len(contents) // width * width].reshape(-1, width)
+    poison = (elements[:1] if (elements == elements[:1]).all() else elements).copy()
+    if _rank.emulator is not None:
+        _rank.emulator.watcher.mark(tensor, name, poison)
+    else:
+        _rank.marks = [*(mark for mark in _rank.marks if mark[0]() is not None), (weakref.ref(tensor), name, poison)]
+
+
+def read_result(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of a call's result, read as its caller would: a peer's write that may still be under way is a race."""
+    if _rank.emulator is not None:
+        _rank.emulator.read_result(tensor)
+    with unobserved():
+        return tensor.detach().clone()
+
+
+def launches() -> int:
+    """How many Triton kernels this rank has launched."""
+    return 0 if _rank.emulator is None else _rank.emulator.launches
+
+
+def advice() -> list[str]:
+    """Doubts about the kernels watched so far that are no findings, a sentence each."""
+    return [] if _rank.emulator is None else sorted(_rank.emulator.watcher.advice.values())

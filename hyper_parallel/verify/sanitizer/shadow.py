@@ -1,0 +1,162 @@
+"""For each element of a buffer: whether it was ever written, and the accesses that a new one could still race with.
+
+Elements with the same past share one cell, so an access to a tile costs a few array operations and one step for
+each distinct cell under it. Nothing is sampled or evicted: an access leaves a cell only when a later one, ordered
+after it, would race with everything that it would.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .clocks import POLL, READ, SET, UPDATE, WRITE, Access, Clock
+
+#: A stretch of bytes, or the byte at which each element starts.
+Where = range | np.ndarray
+
+_CONFLICTS = {
+    READ: {WRITE, UPDATE, SET},
+    WRITE: {READ, WRITE, POLL, UPDATE, SET},
+    POLL: {WRITE},
+    UPDATE: {READ, WRITE},
+    SET: {READ, WRITE},
+}
+_REPLACES = {
+    READ: {READ, POLL},
+    WRITE: {READ, WRITE, POLL, UPDATE, SET},
+    POLL: {POLL},
+    UPDATE: {POLL, UPDATE},
+    SET: {POLL, UPDATE, SET},
+}
+_SPARE_CELLS = 256
+
+
+class Cell(NamedTuple):
+    unwritten: bool
+    accesses: tuple[Access, ...] = ()
+
+
+class Fault(NamedTuple):
+    """The access that the new one races with, or None if it reads what nobody wrote; and the bytes in question."""
+
+    other: Access | None
+    start: int
+    stop: int
+
+
+class Shadow:
+    def __init__(self, size: int) -> None:
+        self._grain = 16  # bytes to an entry; it shrinks to the narrowest access
+        self._entries = np.zeros(-(-size // self._grain), np.int32)
+        self._cells = [Cell(False)]
+        self._limit = _SPARE_CELLS
+
+    def visit(self, access: Access, clock: Clock, where: Where) -> list[Fault]:
+        """Record an access. Accesses must come in an order that agrees with happens-before."""
+        index = self._index(where, access.width)
+        found: list[tuple[int, Access | None]] = []
+
+        def step(number: int) -> Cell:
+            cell, faults = _after(self._cells[number], access, clock)
+            found.extend((number, other) for other in faults)
+            return cell
+
+        before = self._replace(index, step)
+        faults = []
+        for number, other in found:
+            hit = np.flatnonzero(before == number)
+            hit = hit + index.start if isinstance(index, slice) else index[hit]
+            faults.append(Fault(other, int(hit.min()) * self._grain, (int(hit.max()) + 1) * self._grain))
+        return faults
+
+    def declare(self, where: Where, width: int, unwritten: bool) -> None:
+        """Say whether elements hold anything, with no access by anybody."""
+        self._replace(self._index(where, width), lambda number: Cell(unwritten, self._cells[number].accesses))
+
+    def forget(self) -> bool:
+        """Drop every access. Returns whether anything is still unwritten."""
+        unwritten = [cell.unwritten and all(each.kind != SET for each in cell.accesses) for cell in self._cells]
+        self._entries = np.array(unwritten, np.int32).take(self._entries)
+        self._cells = [Cell(False), Cell(True)]
+        return bool(self._entries.any())
+
+    def _index(self, where: Where, width: int) -> slice | np.ndarray:
+        if isinstance(where, range):
+            self._refine(where.start | where.stop)
+            return slice(where.start // self._grain, where.stop // self._grain)
+        self._refine(width | int(np.bitwise_or.reduce(where)))
+        index = where >> (self._grain.bit_length() - 1)
+        return index if width == self._grain else (index[:, None] + np.arange(width // self._grain)).ravel()
+
+    def _refine(self, boundaries: int) -> None:
+        grain = boundaries & -boundaries
+        if grain < self._grain:
+            self._entries = self._entries.repeat(self._grain // grain)
+            self._grain = grain
+
+    def _replace(self, index: slice | np.ndarray, step: Callable[[int], Cell]) -> np.ndarray:
+        """Give the entries their next cells, and return the numbers of those that they had."""
+        if len(self._cells) > self._limit:
+            self._compact()
+        cells = self._cells
+        before = self._entries[index].copy() if isinstance(index, slice) else self._entries.take(index)
+        if len(before) == 1 or not np.count_nonzero(before != before[0]):
+            cells.append(step(int(before[0])))
+            self._entries[index] = len(cells) - 1
+            return before
+        following = np.zeros(len(cells), np.int32)
+        following[before] = 1
+        numbers: dict[tuple[int, ...], int] = {}
+        for number in following.nonzero()[0].tolist():
+            cell = step(number)
+            following[number] = numbers.setdefault((cell.unwritten, *map(id, cell.accesses)), len(cells))
+            if following[number] == len(cells):
+                cells.append(cell)
+        self._entries[index] = following.take(before)
+        return before
+
+    def _compact(self) -> None:
+        used = np.zeros(len(self._cells), bool)
+        used[self._entries] = True
+        self._entries = (used.cumsum(dtype=np.int32) - 1).take(self._entries)
+        self._cells = [self._cells[number] for number in used.nonzero()[0]]
+        self._limit = 2 * len(self._cells) + _SPARE_CELLS + len(self._entries) // 4096
+
+
+def _after(cell: Cell, new: Access, clock: Clock) -> tuple[Cell, list[Access | None]]:
+    conflicts, replaces = _CONFLICTS[new.kind], _REPLACES[new.kind]
+    kept: list[Access] = []
+    faults: list[Access | None] = []
+    unwritten = cell.unwritten
+    for old in cell.accesses:
+        if old.precedes(clock) or (old.twin and _twin_precedes(old, cell, clock)):
+            unwritten &= old.kind != SET
+            if old.kind in replaces:
+                continue
+        elif old.kind in conflicts:
+            faults.append(old)
+        kept.append(old)
+    if faults and new.twin and new.kind == WRITE and _repeats_twin(new, cell, clock):
+        faults = []
+    if unwritten and not faults and new.kind in (READ, POLL, UPDATE):
+        faults = [None]
+    return Cell(cell.unwritten and new.kind not in (WRITE, UPDATE), (*kept, new)), faults
+
+
+# Both vector lanes of a program run every line that no branch keeps them from. Where both make the same access on
+# the same line, the card makes it once: either lane's copy stands for it.
+
+
+def _twin_precedes(old: Access, cell: Cell, clock: Clock) -> bool:
+    return old.kind in (READ, WRITE, POLL) and any(
+        each.thread == old.twin and each.site == old.site and each.kind == old.kind and each.precedes(clock)
+        for each in cell.accesses
+    )
+
+
+def _repeats_twin(new: Access, cell: Cell, clock: Clock) -> bool:
+    same_line = [each for each in cell.accesses if each.site == new.site and each.kind == WRITE]
+    return all(each.thread != new.thread for each in same_line) and any(
+        each.thread == new.twin and not each.precedes(clock) for each in same_line
+    )

@@ -1,0 +1,239 @@
+"""``libshmem_device``: aclshmem's calls inside a kernel. The far side of a transfer is named by its local address."""
+
+from typing import Any
+
+import triton.language as tl
+from triton._C.libtriton import ir
+
+from .. import memory
+from ..clocks import Clock
+from ..flags import EVERYONE
+from ..interpreter import hooks
+from ..interpreter.shortcuts import scalar
+from ..scheduler import complete, running, unsupported
+from ..signals import COMPARISONS
+from .constants import ACLSHMEMAtomicOp, ACLSHMEMCmpOp, ACLSHMEMSignalOp, ACLSHMEMTeam, ACLSHMEMTransport
+from .distributed import num_ranks, rank
+from .operands import as_element, constant, heap_of, number, on_peer, pointer, send_signal
+from .operands import team as _team
+
+_ENUMERATIONS = {
+    "CMP": ACLSHMEMCmpOp, "SIGNAL": ACLSHMEMSignalOp, "TEAM": ACLSHMEMTeam, "TRANSPORT": ACLSHMEMTransport,
+    "ATOMIC": ACLSHMEMAtomicOp,
+}  # fmt: skip
+_CONSTANTS = {f"ACLSHMEM_{family}_{each.name}": each for family, members in _ENUMERATIONS.items() for each in members}
+globals().update(_CONSTANTS)
+
+__all__ = [
+    "ACLSHMEMAtomicOp", "ACLSHMEMCmpOp", "ACLSHMEMSignalOp", "ACLSHMEMTeam", "ACLSHMEMTransport", "atomic_compare_swap",
+    "atomic_fetch_op", "atomic_op", "barrier", "barrier_all", "barrier_all_vec", "barrier_vec", "fence", "g", "getmem",
+    "getmem_nbi", "getmem_nbi_lowlevel", "int_p", "my_pe", "n_pes", "putmem", "putmem_nbi", "putmem_nbi_lowlevel",
+    "putmem_signal", "putmem_signal_nbi", "putmem_signal_nbi_lowlevel", "quiet", "quiet_lowlevel", "remote_ptr",
+    "signal_op", "signal_wait_until", "sync", "sync_all", "sync_vec", "sync_vec_all", "team_my_pe", "team_n_pes",
+]  # fmt: skip
+__all__ += list(_CONSTANTS)
+
+_AUTO = ACLSHMEMTransport.AUTO
+_OPERATIONS = {"SET": "XCHG", "SWAP": "XCHG", "INC": "ADD"}
+
+
+def my_pe() -> Any:
+    return rank()
+
+
+def n_pes() -> Any:
+    return num_ranks()
+
+
+def team_my_pe(team: Any) -> Any:
+    _require_world(team)
+    return rank()
+
+
+def team_n_pes(team: Any) -> Any:
+    _require_world(team)
+    return num_ranks()
+
+
+def remote_ptr(local_ptr: Any, pe: Any) -> Any:
+    return on_peer(local_ptr, pe)
+
+
+def int_p(dest: Any, value: Any, pe: Any) -> None:
+    """One word, which is how ``notify`` signals too."""
+    send_signal(dest, value, False, pe, "int_p")
+
+
+def g(source: Any, pe: Any) -> Any:
+    return tl.load(on_peer(source, pe))
+
+
+def putmem(dest: Any, source: Any, bytes: Any, pe: Any) -> None:
+    memory.transfer(running(), *_ends(on_peer(dest, pe), source, bytes), "putmem")
+
+
+def getmem(dest: Any, source: Any, bytes: Any, pe: Any) -> None:
+    memory.transfer(running(), *_ends(dest, on_peer(source, pe), bytes), "getmem")
+
+
+def putmem_nbi(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any = None) -> None:
+    putmem_nbi_lowlevel(dest, source, bytes, pe, transport=_AUTO)
+
+
+def getmem_nbi(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any = None) -> None:
+    getmem_nbi_lowlevel(dest, source, bytes, pe, transport=_AUTO)
+
+
+def putmem_nbi_lowlevel(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any = None, *, transport: Any) -> None:
+    route = _route(dest, pe, transport, qp_id)
+    memory.transfer_later(running(), *_ends(on_peer(dest, pe), source, bytes), "putmem", route)
+
+
+def getmem_nbi_lowlevel(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any = None, *, transport: Any) -> None:
+    route = _route(source, pe, transport, qp_id)
+    memory.transfer_later(running(), *_ends(dest, on_peer(source, pe), bytes), "getmem", route)
+
+
+def putmem_signal(dest: Any, source: Any, nbytes: Any, sig_addr: Any, signal: Any, sig_op: Any, pe: Any) -> None:
+    putmem(dest, source, nbytes, pe)
+    _signal_after_put(sig_addr, signal, sig_op, pe, None)
+
+
+def putmem_signal_nbi(dest: Any, source: Any, nbytes: Any, sig_addr: Any, signal: Any, sig_op: Any, pe: Any) -> None:
+    putmem_signal_nbi_lowlevel(dest, source, nbytes, sig_addr, signal, sig_op, pe, transport=_AUTO)
+
+
+def putmem_signal_nbi_lowlevel(
+    dest: Any, source: Any, nbytes: Any, sig_addr: Any, signal: Any, sig_op: Any, pe: Any, qp_id: Any = None, *,
+    transport: Any = ACLSHMEMTransport.UDMA,
+) -> None:  # fmt: skip
+    """The signal follows its own data, and no other unfinished transfer."""
+    ends, route = _ends(on_peer(dest, pe), source, nbytes), _route(dest, pe, transport, qp_id)
+    delivered = memory.transfer_later(running(), *ends, "putmem_signal", route, alone=True)
+    _signal_after_put(sig_addr, signal, sig_op, pe, delivered)
+
+
+def signal_op(sig_addr: Any, signal: Any, sig_op: Any, pe: Any) -> None:
+    send_signal(sig_addr, signal, _adds(sig_op), pe, "signal_op")
+
+
+def signal_wait_until(sig_addr: Any, cmp_: Any, cmp_val: Any) -> Any:
+    comparison = list(COMPARISONS)[ACLSHMEMCmpOp(number(cmp_))]
+    value = hooks.wait(pointer(sig_addr).handle, comparison, number(cmp_val), EVERYONE, "wait")
+    return scalar(value.data.item(), sig_addr.dtype.element_ty)
+
+
+def atomic_op(dest: Any, value: Any, pe: Any, op: Any, transport: Any = _AUTO) -> Any:
+    return _atomic(dest, value, pe, op, blind=number(op) != ACLSHMEMAtomicOp.SWAP)
+
+
+def atomic_fetch_op(dest: Any, value: Any, pe: Any, op: Any, transport: Any = _AUTO) -> Any:
+    if number(op) == ACLSHMEMAtomicOp.NONE:
+        return tl.atomic_load(on_peer(dest, pe), sem="acquire", scope="sys")
+    return _atomic(dest, value, pe, op, blind=running().blind)
+
+
+def atomic_compare_swap(dest: Any, cond: Any, value: Any, pe: Any, transport: Any = _AUTO) -> Any:
+    expected, new = (tl.tensor(as_element(each, dest), dest.dtype.element_ty) for each in (cond, value))
+    return tl.atomic_cas(on_peer(dest, pe), expected, new, scope="sys")
+
+
+def quiet() -> None:
+    complete(running())
+
+
+def fence() -> None:
+    complete(running())
+
+
+def quiet_lowlevel(pe: Any = None, *, transport: Any, qp_id: Any = None) -> None:
+    name = ACLSHMEMTransport(number(transport)).name
+    if (name == "MTE") != (constant(pe) is None) or name == "AUTO":
+        raise ValueError("quiet_lowlevel takes MTE and no pe, or UDMA or ROCE and a pe")
+    peer, queue = _optional(pe), _optional(qp_id)
+    complete(
+        running(),
+        lambda each: each.transport == name and peer in (None, each.peer) and (queue or 0) == (each.queue or 0),
+    )
+
+
+def barrier_all() -> None:
+    _meet("barrier_all", completes=True)
+
+
+def barrier_all_vec() -> None:
+    _meet("barrier_all_vec", completes=True)
+
+
+def barrier(team: Any) -> None:
+    _meet("barrier", completes=True, team=team)
+
+
+def barrier_vec(team: Any) -> None:
+    _meet("barrier_vec", completes=True, team=team)
+
+
+def sync_all(*, transport: Any = _AUTO) -> None:
+    _meet("sync_all", completes=False)
+
+
+def sync_vec_all() -> None:
+    _meet("sync_vec_all", completes=False)
+
+
+def sync(team: Any, *, transport: Any = _AUTO) -> None:
+    _meet("sync", completes=False, team=team)
+
+
+def sync_vec(team: Any) -> None:
+    _meet("sync_vec", completes=False, team=team)
+
+
+for _call in (barrier_all, barrier, sync_all, sync):
+    vars(_call)["takes_whole_cores"] = True
+
+
+def _meet(name: str, completes: bool, team: Any = 0) -> None:
+    _require_world(team)
+    running().launch.barrier(running(), _team(), name, completes)
+
+
+def _require_world(team: Any) -> None:
+    if number(team) != ACLSHMEMTeam.WORLD:
+        raise unsupported("a team other than the world")
+
+
+def _optional(value: Any) -> int | None:
+    return None if constant(value) is None else number(value)
+
+
+def _route(remote: Any, pe: Any, transport: Any, qp_id: Any) -> tuple[int, str, int | None]:
+    chosen = ACLSHMEMTransport(number(transport))
+    return number(pe), heap_of(remote).engine if chosen == _AUTO else chosen.name, _optional(qp_id)
+
+
+def _ends(target: Any, source: Any, size: Any) -> tuple[memory.Pointers, memory.Pointers, int]:
+    if pointer(target).dtype != pointer(source).dtype:
+        raise TypeError(f"a transfer needs two pointers of one type, not {target.dtype} and {source.dtype}")
+    return hooks.pointers_of(target.handle), hooks.pointers_of(source.handle), number(size) % 2**32
+
+
+def _adds(sig_op: Any) -> bool:
+    return ACLSHMEMSignalOp(number(sig_op)) == ACLSHMEMSignalOp.ADD
+
+
+def _signal_after_put(sig_addr: Any, signal: Any, sig_op: Any, pe: Any, delivered: Clock | None) -> None:
+    program = running()
+    unfenced, program.unfenced = program.unfenced, ()  # the put itself needs no fence
+    send_signal(sig_addr, signal, _adds(sig_op), pe, "putmem_signal", delivered)
+    program.unfenced = unfenced
+
+
+def _atomic(dest: Any, value: Any, pe: Any, op: Any, blind: bool) -> Any:
+    name, target = ACLSHMEMAtomicOp(number(op)).name, on_peer(dest, pe)
+    operation = _OPERATIONS.get(name, name)
+    if operation == "ADD" and target.dtype.element_ty.is_floating():
+        operation = "FADD"
+    operand = as_element(1 if name == "INC" else value, target)
+    old = hooks.signal(target.handle, getattr(ir.ATOMIC_OP, operation), operand, f"atomic {name.lower()}", blind)
+    return tl.tensor(old, target.dtype.element_ty)

@@ -1,0 +1,146 @@
+"""The words of each hazard."""
+
+import linecache
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from .clocks import POLL, READ, Access, Site
+from .hazards import Hazard
+
+_MAX_STALLS = 8
+
+
+class Stall(NamedTuple):
+    """Somebody who cannot go on, or has no more to do."""
+
+    rank: int
+    who: str
+    what: str
+    site: Site
+
+
+class Place(NamedTuple):
+    """A buffer, as a finding names it."""
+
+    label: str
+    owner: int
+    symmetric: bool
+    size: int
+
+    def named(self, *names: str) -> str:
+        name = next(filter(None, names), "")
+        title = f"{name} ({self.label})" if name and self.label and name != self.label else name or self.label
+        return f"rank {self.owner}'s {'symmetric ' if self.symmetric else ''}buffer {title}".rstrip()
+
+
+def race(first: Access, second: Access, place: Place, start: int, stop: int) -> Hazard:
+    """The two accesses come in a fixed order, since the order in which they happened to run means nothing."""
+    reads = second.kind in (READ, POLL)
+    if first.remark or second.remark:
+        fix = first.remark or second.remark
+    elif "non-blocking" in first.verb + second.verb:
+        fix = "complete the transfer with quiet() or fence() before the signal, or before its memory is used again"
+    elif first.rank == second.rank:
+        fix = "give each program its own part, use atomics, or order them with a signal that the later one waits for"
+    elif reads:
+        fix = (
+            "if the read is meant to see the write, signal after the write and wait before the read; if the write is "
+            "meant to come later, as in the next call or turn of a buffer, make it wait until the reader has finished"
+        )
+    else:
+        fix = "give each rank its own part, or put a barrier or a signal and wait between the two"
+    details = {
+        "memory": f"{_elements(start, stop, min(first.width, second.width))} of {place.named(first.name, second.name)}",
+        "one access": _access(first),
+        "the other": _access(second),
+        "likely fix": fix,
+    }
+    title = f"nothing orders a write and {'a read' if reads else 'another write'} of the same memory"
+    return Hazard("race", title, details, ("race", *sorted([first.site, second.site])))
+
+
+def lost_signal(first: Access, second: Access, place: Place) -> Hazard:
+    if first.kind == POLL:
+        title = "a signal can be overwritten before its waiter has seen it"
+        fix = "wait for a growing count with >=, or let the writer wait until the waiter has acknowledged"
+    else:
+        title = "nothing orders two writes of one signal, so one can erase the other"
+        fix = "put a barrier between a reset and the next signal, give each sender a word of its own, or never reset"
+        first, second = sorted([first, second], key=lambda access: (access.site, access.rank, access.thread))
+    details = {
+        "memory": f"{_elements(first.start, first.stop, first.width)} of {place.named(first.name, second.name)}",
+        "one access": _access(first),
+        "the other": _access(second),
+        "likely fix": fix,
+    }
+    return Hazard("race", title, details, ("lost signal", *sorted([first.site, second.site])))
+
+
+def uninitialised(access: Access, place: Place, start: int, stop: int) -> Hazard:
+    fix = "mask the load to what was written, or fill the buffer first"
+    details = {
+        "memory": f"{_elements(start, stop, access.width)} of {place.named(access.name)}",
+        "access": _access(access),
+        "likely fix": fix if access.kind == READ else "zero the buffer first, then let the ranks meet at a barrier",
+    }
+    return Hazard("uninitialised-read", "memory is read that nothing has written", details, ("unwritten", access.site))
+
+
+def out_of_bounds(access: Access, place: Place | None, live: bool, outside: int) -> Hazard:
+    if place is None:
+        memory = "no live tensor or symmetric allocation holds the address"
+        told = f"rank {access.rank}, {access.who}: {access.verb} at {line(access.site)}"
+    else:
+        memory = place.named(access.name)
+        memory += f" has {place.size // access.width} elements" if live else " has been freed"
+        told = _access(access)
+    details = {
+        "memory": memory,
+        "access": told,
+        "outcome": f"blocked for {outside} element{'s' * (outside != 1)}",
+        "likely fix": "mask the tail, and check the offsets, the strides and the buffer's size",
+    }
+    return Hazard("out-of-bounds", "an access goes outside its allocation", details, ("bounds", access.site))
+
+
+def deadlock(stalls: list[Stall]) -> Hazard:
+    """One entry for each rank and line, however many programs wait there."""
+    groups: dict[tuple[int, Site], list[Stall]] = {}
+    for stall in stalls:
+        groups.setdefault((stall.rank, stall.site), []).append(stall)
+    details: dict[str, str] = {}
+    for first, *others in groups.values():
+        text = f"{first.who} {first.what}".strip() + (f", at {line(first.site)}" if first.site else "")
+        text += f" (and {len(others)} more on that line)" if others else ""
+        name = f"rank {first.rank}"
+        if name not in details:
+            details[name] = text
+        elif details[name].count("; ") < _MAX_STALLS:
+            details[name] += f"; {text}"
+    details["likely fix"] = "see that each awaited signal is sent with that value, and that all reach each barrier"
+    return Hazard("hang", "deadlock: nothing can move", details, ("hang", *sorted({s.site for s in stalls if s.site})))
+
+
+def line(site: Site) -> str:
+    (path, number), *callers = site
+    source = linecache.getline(path, number).strip()
+    calls = "".join(f", called from {_short(path)}:{number}" for path, number in callers)
+    return f"{_short(path)}:{number}{f' `{source}`' if source else ''}{calls}"
+
+
+def _access(access: Access) -> str:
+    where = f" at {line(access.site)}" if access.site else ""
+    elements = _elements(access.start, access.stop, access.width)
+    return f"rank {access.rank}, {access.who}: {access.verb} of {elements}{where}"
+
+
+def _elements(start: int, stop: int, width: int) -> str:
+    first, last = start // width, (stop - 1) // width
+    return f"element {first}" if first == last else f"elements {first} to {last}"
+
+
+def _short(path: str) -> str:
+    with suppress(ValueError, OSError):
+        return str(Path(path).relative_to(Path.cwd()))
+    return path

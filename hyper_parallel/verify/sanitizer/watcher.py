@@ -1,0 +1,189 @@
+"""One rank's sanitizer. Each access is judged by the rank that owns the memory, so every shadow has one writer."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..hosts.shmem import Allocation, SymmetricHeap, live_heaps, observe
+from . import stories
+from .buffers import Buffer, Buffers, bytes_of
+from .clocks import POLL, READ, Access, Clock, Site, Thread
+from .flags import Change, Flag, word_at
+from .hazards import Hazard
+from .link import Link
+from .shadow import Where
+
+_MAX_HELD_BYTES = 1 << 22  # of offsets that wait to be sent or judged
+
+
+class Watcher:
+    def __init__(self, link: Link) -> None:
+        self.link, self.rank = link, link.rank
+        self.buffers = Buffers(self.rank)
+        self.now = 1
+        self.host = Thread(self.rank, "host", {self.rank: self.now})
+        #: Whether accesses count at the moment.
+        self.observing = False
+        self.advice: dict[Site, str] = {}
+        self._found: dict[Hashable, tuple[Any, Callable[[], Hazard]]] = {}
+        self._racing_reads: set[Hashable] = set()
+        self._touched: set[Buffer] = set()  # private ones, in this launch
+        self._held = 0
+        link.handlers.update(access=self._receive_access, change=self._receive_change)
+        for heap in live_heaps():
+            self.buffers.open(heap)
+            for allocation in heap.allocations:
+                self.buffers.allocate(heap, allocation)
+        observe(self._heap_changed)
+
+    def begin(self, forget: bool) -> None:
+        self.buffers.search_again()
+        for buffer in self.buffers.symmetric.values():
+            buffer.notice_unseen_writes()
+            for copy in buffer.copies.values() if forget else ():
+                copy.forget()
+
+    def end(self) -> list[Hazard]:
+        """What has been found since the last time. A read that races with the write it misses counts as a race."""
+        self.buffers.drop_freed()
+        found = [tell() for key, (_, tell) in self._found.items() if key not in self._racing_reads]
+        self._found, self._racing_reads = {}, set()
+        return sorted(found, key=lambda hazard: repr(hazard.key))
+
+    def end_launch(self) -> None:
+        """Whatever comes next on this rank comes after the launch, so private tensors need no history."""
+        for buffer in self._touched:
+            buffer.forget()
+        self._touched.clear()
+        self.link.flush()
+
+    def release(self, thread: Thread) -> Clock:
+        """What a thread has done and learnt so far, and nothing that it does from now on."""
+        clock = thread.clock
+        self.now += 1
+        thread.clock = clock | {thread.number: self.now}
+        return clock
+
+    def describe(self, thread: Thread, kind: int, verb: str, site: Site, name: str, width: int, span: range) -> Access:
+        number = thread.number
+        return Access(
+            self.rank, number, thread.clock[number], kind, site, thread.who, verb, name, width, span.start, span.stop,
+            thread.twin, thread.remark,
+        )  # fmt: skip
+
+    def touch(self, buffer: Buffer) -> None:
+        """Call before a kernel first uses a buffer."""
+        if buffer.key is None and buffer not in self._touched:
+            self._touched.add(buffer)
+            buffer.notice_unseen_writes()
+
+    def record(self, buffer: Buffer, access: Access, clock: Clock, where: Where) -> None:
+        if buffer.owner != self.rank:
+            self.link.send(buffer.owner, "access", buffer.key, access, clock, where)
+        elif buffer.key is None and buffer.shadow is None and access.kind in (READ, POLL):
+            buffer.reads.append((access, clock, where))
+        else:
+            self._judge_held_reads(buffer)
+            self._judge(buffer, access, clock, where)
+            return
+        self._held += 256 + getattr(where, "nbytes", 0)
+        if self._held > _MAX_HELD_BYTES:
+            self._held = 0
+            self.link.flush()
+            for each in self._touched:
+                self._judge_held_reads(each)
+
+    def mark(self, tensor: torch.Tensor, label: str, poison: np.ndarray) -> None:
+        """Declare a tensor uninitialised. The harness gives a label; ``torch.empty`` does not."""
+        buffer = self.buffers.of(tensor)
+        if buffer is not None and buffer.live and buffer.owner == self.rank and tensor.numel():
+            buffer.shadowed().declare(bytes_of(tensor, buffer), tensor.element_size(), unwritten=True)
+            buffer.poison, buffer.marked = poison, bool(label)
+            for copy in buffer.copies.values():
+                copy.label = label
+
+    def flag(self, buffer: Buffer, offset: int, width: int) -> Flag:
+        """A word's history, up to date."""
+        self.link.receive()
+        flag = buffer.flags.get((offset, width))
+        if flag is not None and flag.word.value == flag.history[-1].value:
+            return flag
+        with self.link.board:
+            self.link.receive()
+            return buffer.flag(offset, width, word_at(buffer.start + offset, width).value)
+
+    def publish(self, buffer: Buffer, offset: int, old: int, change: Change) -> None:
+        """Tell every rank of an atomic write. The caller holds the lock from before the write until it has flushed."""
+        for rank in buffer.copies:
+            if rank != self.rank:
+                told = (change.value, change.access, change.clock, change.reach, change.blind, change.rival)
+                self.link.send(rank, "change", buffer.key, buffer.owner, offset, old, told)
+        self._append(buffer, offset, old, change)
+
+    def report_lost(self, buffer: Buffer, pairs: list[tuple[Access, Access]]) -> None:
+        for first, second in pairs:
+            key = ("lost", first.site, second.site)
+            self._report(key, (first.rank, first.thread), stories.lost_signal, first, second, place_of(buffer))
+
+    def report_outside(self, buffer: Buffer | None, access: Access, count: int) -> None:
+        place, live = (place_of(buffer), buffer.live) if buffer else (None, False)
+        self._report(
+            ("bounds", access.site), (access.thread, access.start), stories.out_of_bounds, access, place, live, count
+        )
+
+    def _report(self, key: Hashable, order: Any, tell: Callable[..., Hazard], *facts: Any) -> None:
+        """Of a fault's repeats, keep the one that sorts first, not the one that happened to run first."""
+        if key not in self._found or order < self._found[key][0]:
+            self._found[key] = (order, lambda: tell(*facts))
+
+    def _judge(self, buffer: Buffer, access: Access, clock: Clock, where: Where) -> None:
+        for other, start, stop in buffer.shadowed().visit(access, clock, where):
+            place = place_of(buffer)
+            if other is None:
+                if access.site and (access.thread != access.rank or buffer.key or buffer.marked):
+                    order = (start, access.rank, access.thread)
+                    self._report(("unwritten", access.site), order, stories.uninitialised, access, place, start, stop)
+                continue
+            first, second = sorted(
+                [other, access], key=lambda each: (each.kind in (READ, POLL), each.site, each.rank, each.thread)
+            )
+            self._racing_reads.update([("unwritten", first.site), ("unwritten", second.site)])
+            order = (start, first.rank, first.thread, second.rank, second.thread)
+            self._report(("race", first.site, second.site), order, stories.race, first, second, place, start, stop)
+
+    def _judge_held_reads(self, buffer: Buffer) -> None:
+        reads, buffer.reads = buffer.reads, []
+        for read in reads:
+            self._judge(buffer, *read)
+
+    def _append(self, buffer: Buffer, offset: int, old: int, change: Change) -> None:
+        assert change.access is not None
+        flag = buffer.flag(offset, change.access.width, old)
+        self.report_lost(buffer, flag.append(change, self.host.clock))
+
+    def _receive_access(self, key: Hashable, access: Access, clock: Clock, where: Where) -> None:
+        if key in self.buffers.symmetric:
+            self._judge(self.buffers.symmetric[key], access, clock, where)
+
+    def _receive_change(self, key: Hashable, owner: int, offset: int, old: int, told: tuple[Any, ...]) -> None:
+        if key in self.buffers.symmetric:
+            self._append(self.buffers.symmetric[key].copies[owner], offset, old, Change(*told))
+
+    def _heap_changed(self, event: str, heap: SymmetricHeap, allocation: Allocation | None) -> None:
+        if allocation is None:
+            (self.buffers.open if event == "open" else self.buffers.close)(heap)
+        elif event == "free":
+            self.buffers.free(heap, allocation)
+        else:
+            buffer = self.buffers.allocate(heap, allocation)
+            if self.observing and buffer.size:
+                buffer.shadowed().declare(range(buffer.size), 1, unwritten=True)
+            if self.link.inside:
+                self.link.receive()
+            self.buffers.drop_freed()
+
+
+def place_of(buffer: Buffer) -> stories.Place:
+    return stories.Place(buffer.label, buffer.owner, buffer.heap is not None, buffer.size)
