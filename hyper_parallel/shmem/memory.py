@@ -1,6 +1,6 @@
 """What a heap needs from a device, and how the ranks agree while they set it up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
@@ -13,7 +13,7 @@ T = TypeVar("T")
 class Memory(Protocol):
     """One stretch of bytes on each rank of a group."""
 
-    bases: Sequence[int]
+    bases: list[int]
 
     def window(self, rank: int, offset: int, size: int) -> Tensor:
         """``size`` bytes of a rank's stretch, as uint8."""
