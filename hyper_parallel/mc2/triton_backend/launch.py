@@ -1,6 +1,5 @@
 """The host side of each kernel: what it refuses, its outputs and buffers, and its launch."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
@@ -125,9 +124,8 @@ def _tasks(plan: Callable[..., Any], place: schedule.Place, grid: tuple[Any, ...
 def _kernels(device: torch.device, group: Group) -> ModuleType:
     """The kernels, if they can run rightly here."""
     if device.type == "cpu":
-        interpreter = sys.modules.get("triton.runtime.interpreter")
-        emulated = interpreter is not None and hasattr(interpreter.InterpreterBuilder, "exact_arithmetic")
-        if not emulated or (group is not None and "gloo" not in dist.get_backend_config(group)):
+        takes_turns = group is not None and "gloo" not in dist.get_backend_config(group)  # as simulated ranks do
+        if takes_turns or not _interpreter_is_corrected():
             raise RuntimeError(
                 "on a CPU, backend='triton' runs only in the ranks that hp-verify starts, which correct Triton's "
                 "interpreter. Use backend='portable', or see: hp-verify precision --backend triton"
@@ -142,6 +140,12 @@ def _kernels(device: torch.device, group: Group) -> ModuleType:
         state = "unset" if kernels.INTERPRETED else "1"
         raise RuntimeError(f"for {device.type} tensors, TRITON_INTERPRET must be {state} when Triton is first used")
     return kernels
+
+
+def _interpreter_is_corrected() -> bool:
+    from triton.runtime.interpreter import InterpreterBuilder  # in the verifier's ranks, this import sets it up
+
+    return hasattr(InterpreterBuilder, "exact_arithmetic")
 
 
 def _factors(x1: Tensor, x2: Tensor) -> tuple[Any, ...]:
