@@ -227,3 +227,9 @@ def test_a_crash_or_a_hang_is_a_finding_and_the_other_cases_still_run(check):
     hung = check(**options, cases="shape-[45]-*", timeout=5)
     assert (statuses(hung), hung.findings[0].kind) == ("failed passed", "hang")
     assert "in call" in hung.findings[0].picture
+
+
+def test_a_hang_that_repeats_is_not_waited_for_again_and_again(check):
+    result = check("TEST_SHAPES = [(4,)]", call="time.sleep(600)", reference="x", timeout=0.3)
+    assert [case.reason for case in result.cases[5:]] == ["the 5 cases before it all hung"] * 25
+    assert not result.passed

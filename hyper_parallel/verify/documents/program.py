@@ -55,7 +55,11 @@ class Function:
         signature = _signature(function)
         if signature is None:
             return function(*inputs)
-        unfilled = list(signature.parameters)[len(inputs) :]
+        unfilled = [
+            name
+            for position, (name, parameter) in enumerate(signature.parameters.items())
+            if position >= len(inputs) or parameter.kind is parameter.KEYWORD_ONLY
+        ]
         keywords = {name: value for name, value in context.items() if name in unfilled}
         try:
             signature.bind(*inputs, **keywords)

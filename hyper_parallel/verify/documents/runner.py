@@ -66,11 +66,12 @@ class Runner:
             part = self._ask("begin", case.id)
             while isinstance(part, str):
                 wait, started = self._wait(), time.monotonic()
-                part = self._ask("proceed", timeout=wait)
+                part = self._ask("proceed", timeout=None if part == "comparison" else wait)
                 self._slowest = max(self._slowest, time.monotonic() - started)
         except RankFailure as failure:
             return self._ended(case, str(part), failure, wait)
-        self._hangs_in_a_row *= part.case.device is None  # a case that called nothing says nothing
+        if part.case.device is not None:  # the call was made, and returned
+            self._hangs_in_a_row = 0
         return part
 
     def _ended(self, case: DocumentCase, part: str, failure: RankFailure, wait: float) -> Outcome:
