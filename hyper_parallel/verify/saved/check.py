@@ -12,7 +12,7 @@ from ..results import Finding, Report, environment
 from ..results.comparisons import TensorComparison, printable
 from ..standards import Comparison, canonical_standard, compare
 from ..standards.formats import holds
-from ..standards.limits import DUAL, canonical_format, usual_standard
+from ..standards.limits import DUAL, canonical_format, is_poor_reference, usual_standard
 from .patterns import pattern
 from .raw import RawLayout, parse_dtype, parse_shape
 from .sets import TensorSet, in_natural_order, open_sets
@@ -75,6 +75,9 @@ def compare_files(
         if progress is not None:
             progress(printable(name), done / len(names))
         report.comparisons.append(pairs.compare(name))
+    judged = ((printable(each.name), each.comparison) for each in report.comparisons if each.comparison is not None)
+    if poor := [name for name, each in judged if is_poor_reference(each.metrics.reference_snr_db, each.format)]:
+        report.notes.append(f"the reference is itself below the SNR floor, so it is a lax yardstick, for {_some(poor)}")
     if not tensors and not report.findings and (dtype or golden_dtype or sizes) and not (raw.used or golden_raw.used):
         report.notes.append("--dtype and --shape describe raw files, and there was none; --format sets the limits")
     if not report.passed and not report.findings:

@@ -8,7 +8,17 @@ import numpy as np
 
 from ..errors import UsageError
 from .formats import grid, holds, round_to
-from .limits import CANN, DUAL, STANDARDS, TOLERANCES, Tolerance, canonical_format, canonical_standard, usual_standard
+from .limits import (
+    CANN,
+    DUAL,
+    STANDARDS,
+    TOLERANCES,
+    Tolerance,
+    canonical_format,
+    canonical_standard,
+    is_poor_reference,
+    usual_standard,
+)
 from .operands import Operand, operand
 from .outcome import Comparison, Metrics
 from .request import LimitError, Request
@@ -175,6 +185,7 @@ def _metrics(judge: Judge, limits: Limits, allclose: Limits | None) -> Metrics:
         return counts
     cosine = max(-1.0, min(1.0, precise.cosine)) if precise.differing else 1.0
     ratios: dict[str, Any] = judge.ratios()
+    reference = judge.tallies.reference_precise
     return replace(
         counts,
         mere=rounded.mere,
@@ -187,6 +198,7 @@ def _metrics(judge: Judge, limits: Limits, allclose: Limits | None) -> Metrics:
         mean_abs_error=rounded.abs_sum / rounded.finite,
         small_values=rounded.small if judge.format in CANN else None,
         small_value_errors=rounded.small_wrong.total if judge.format in CANN else None,
+        reference_snr_db=None if reference is None else reference.snr_db,
         **ratios,
     )
 
@@ -204,6 +216,9 @@ def _summary(scan: Scan, judge: Judge, request: Request, ruling: Ruling, index: 
         parts.append(f"worst{f' at {list(index)}' if index else ''}: actual {actual}, golden {golden}")
     if tally.nonfinite_matched:
         parts.append(f"NaN or infinity matches in {tally.nonfinite_matched:,}")
+    reference = judge.tallies.reference_precise
+    if reference is not None and is_poor_reference(reference.snr_db, scan.format):
+        parts.append(f"the reference's own SNR is only {reference.snr_db:.1f} dB")
     if request.reason:
         parts.append(f"reason for the limits: {request.reason}")
     return "; ".join(parts)

@@ -136,6 +136,10 @@ def usual_standard(format: str) -> str:
     """After quantisation to 8 or 4 bits, an element-wise tolerance means little."""
     if format == "hifloat32":
         return "cann"
-    if format in SNR_FLOOR_DB and format not in ALLCLOSE:
-        return "snr"
-    return "allclose"
+    if format in ALLCLOSE or "float" not in format:
+        return "allclose"
+    return "snr" if format in SNR_FLOOR_DB else "exact"  # such as the E8M0 scales beside a quantised tensor
+
+
+def is_poor_reference(snr_db: float | None, format: str) -> bool:
+    return snr_db is not None and snr_db < SNR_FLOOR_DB.get(format, 0)

@@ -34,6 +34,8 @@ class Metrics:
     mare_ratio: float | None = None
     mere_ratio: float | None = None
     rmse_ratio: float | None = None
+    #: How good the reference is: a poor one makes the dual benchmark lax.
+    reference_snr_db: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """For strict JSON: an infinite figure becomes None."""

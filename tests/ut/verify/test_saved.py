@@ -244,6 +244,18 @@ def test_a_wider_golden_must_be_meant():
         assert compare_files(actual, golden, **options).passed
 
 
+def test_a_poor_reference_is_pointed_out():
+    golden, good, poor = save("g.npy"), save("good.npy", GOLDEN.half()), save("poor.npy", GOLDEN.half() / 2)
+    assert compare_files(good, golden, standard="l2", reference=good).notes == []
+    report = compare_files(poor, golden, standard="l2", reference=poor)
+    assert "lax yardstick" in report.notes[0] and "own SNR is only 6.0 dB" in report.comparisons[0].comparison.summary
+
+
+def test_a_format_without_published_limits_must_be_equal():
+    scales = [save(f"{n}.pt", torch.full((2,), float(n)).to(torch.float8_e8m0fnu)) for n in (1, 2)]
+    assert compare_files(scales[0], scales[0]).passed and not compare_files(*scales).passed
+
+
 @pytest.mark.parametrize("standard", ["allclose", "cann", "snr", "exact"])
 def test_a_finding_tells_the_pattern(standard):
     tail = GOLDEN.bfloat16()
