@@ -21,7 +21,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hyper_parallel.core.shard.ops.factors.rule import solve
 from hyper_parallel.verify.geometry import Layout, Mesh, all_layouts
-from hyper_parallel.verify.hosts import NativeHost, Rule
+from hyper_parallel.verify.hosts.host import Rule
+from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.layouts.case import Case, Combination
 from hyper_parallel.verify.layouts.replay import Replayer, Subject
 from hyper_parallel.verify.specs import Sample, built_in_specs, find_spec, tensor

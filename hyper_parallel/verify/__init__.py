@@ -7,11 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import check_layouts, check_precision, doctor, list_operators, run
+    from .api.bench import bench
+    from .api.machine import doctor, list_operators
+    from .api.scaffolding import scaffold_document
+    from .api.verifying import check_layouts, check_precision, run
     from .errors import RankFailure, UsageError
     from .ranks import run_on_ranks
     from .results import Finding, Report
+    from .saved import compare_files
     from .specs import OpSpec, Sample, tensor
+    from .standards import compare_precision
     from .starter import scaffold
     from .testing import assert_rule
 
@@ -23,24 +28,33 @@ __all__ = [
     "Sample",
     "UsageError",
     "assert_rule",
+    "bench",
     "check_layouts",
     "check_precision",
+    "compare_files",
+    "compare_precision",
     "doctor",
     "list_operators",
     "run",
     "run_on_ranks",
     "scaffold",
+    "scaffold_document",
     "tensor",
 ]
 
 _HOMES = {
-    "api": ("check_layouts", "check_precision", "doctor", "list_operators", "run"),
+    "api.bench": ("bench",),
+    "api.machine": ("doctor", "list_operators"),
+    "api.scaffolding": ("scaffold_document",),
+    "api.verifying": ("check_layouts", "check_precision", "run"),
     "errors": ("RankFailure", "UsageError"),
     "ranks": ("run_on_ranks",),
     "results": ("Finding", "Report"),
+    "saved": ("compare_files",),
+    "specs": ("OpSpec", "Sample", "tensor"),
+    "standards": ("compare_precision",),
     "starter": ("scaffold",),
     "testing": ("assert_rule",),
-    "specs": ("OpSpec", "Sample", "tensor"),
 }
 
 

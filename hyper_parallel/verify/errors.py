@@ -2,6 +2,7 @@
 
 import traceback
 from pathlib import Path
+from typing import Any
 
 
 class UsageError(Exception):
@@ -14,6 +15,12 @@ class RankFailure(Exception):
     def __init__(self, kind: str, summary: str, detail: str = "", step: int | None = None) -> None:
         super().__init__(kind, summary, detail, step)
         self.kind, self.summary, self.detail, self.step = kind, summary, detail, step
+        #: Whether a real rank raised, rather than died; and the ranks' exceptions, the cause first, with None
+        #: for each that is not the verifier's own.
+        self.raised = False
+        self.own_errors: list[Exception | None] = []
+        #: By rank, the collectives that it had entered.
+        self.collectives: list[list[Any]] = []
 
     def __str__(self) -> str:
         return f"{self.summary}\n{self.detail}".rstrip()

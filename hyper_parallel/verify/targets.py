@@ -1,5 +1,6 @@
-"""What the user named on the command line, as rules and kernels to check."""
+"""What the user named on the command line, sorted by how each is checked."""
 
+import ast
 import difflib
 import os
 from collections.abc import Sequence
@@ -7,19 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .errors import UsageError
-from .hosts import Rule
+from .hosts.host import Rule
 from .hosts.user_files import RuleClass, UserFile, registered_rule
+from .sources import imported_modules, parsed, top_level_names
 from .specs import OpSpec, built_in_specs, find_spec
+from .specs.kernels import KERNEL_SPECS, KernelSpec
+
+_KERNEL_FILE = 'a kernel file needs IMPLEMENTS = "<operator>" and custom_op(x1, x2, *, group)'
 
 
 @dataclass(frozen=True)
 class Target:
-    spec: OpSpec
     #: The command-line words that select it.
     words: tuple[str, ...]
+    spec: OpSpec | None = None
     rule: Rule | None = None
-    has_kernel: bool = False
+    kernel: KernelSpec | None = None
     kernel_file: Path | None = None
+    operator_file: Path | None = None
+    document: Path | None = None
 
 
 @dataclass
@@ -34,27 +41,63 @@ def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | No
     # A spec by itself stands for whichever rule is registered for it.
     for own in given:
         if isinstance(own, OpSpec):
-            resolved.targets.append(Target(own, (own.name,), registered_rule(own.name)))
+            resolved.targets.append(Target((own.name,), own, registered_rule(own.name)))
     texts = dict.fromkeys(os.fspath(target) for target in given if not isinstance(target, OpSpec))
-    for text in texts if given else [spec.name for spec in specs]:
-        spec = find_spec(text, specs)
+    for text in texts if given else dict.fromkeys(spec.name for spec in (*specs, *KERNEL_SPECS)):
+        spec, kernel = find_spec(text, specs), find_spec(text, KERNEL_SPECS)
         if spec is not None:
-            resolved.targets.append(
-                Target(spec, (spec.name,), registered_rule(spec.name), has_kernel=spec.fusion is not None)
-            )
+            resolved.targets.append(Target((spec.name,), spec, registered_rule(spec.name), kernel))
+        elif kernel is not None:
+            resolved.targets.append(Target((kernel.name,), kernel=kernel))
+        elif text.lower().endswith((".md", ".markdown")):
+            resolved.targets.append(Target((text,), document=Path(text)))
         elif os.path.exists(text) or os.sep in text or text.endswith(".py"):
             resolved.targets += _from_file(Path(text), operator, specs, resolved.notes)
         else:
-            raise UsageError(f"{text!r} is neither a file nor an operator.{_guess(text, specs)}")
-    if operator is not None and not any("--as" in target.words for target in resolved.targets):
+            raise UsageError(f"{text!r} is neither a file nor an operator.{_guess(text, [*specs, *KERNEL_SPECS])}")
+    if operator is not None and not any("--as" in target.words or target.document for target in resolved.targets):
         resolved.notes.append(f"--as {operator} was not used: it is for a rule whose file does not name its operator")
     return resolved
 
 
 def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], notes: list[str]) -> list[Target]:
+    """Kernel and operator files are told by their text, and run only in ranks: they may need a card to load."""
+    is_a_name = find_spec(str(path), built_in) or find_spec(str(path), KERNEL_SPECS)
+    word = f".{os.sep}{path}" if str(path).startswith("-") or is_a_name else str(path)
+    tree = parsed(path)
+    names, has_rules = top_level_names(tree), "DistributedOp" in ast.dump(tree)
+    if "IMPLEMENTS" not in names and not has_rules:
+        if {"make_cases", "build_plan"} & set(names) or "operator_api" in imported_modules(tree):
+            return [Target((word,), operator_file=path)]
+    elif not has_rules and isinstance(written := getattr(names["IMPLEMENTS"], "value", None), ast.Constant):
+        return [_kernel_target(word, path, written.value)]
     file = UserFile(path)
+    targets = _rule_targets(word, file, operator, built_in, notes)
+    if "make_cases" in file.namespace and "IMPLEMENTS" not in file.namespace:
+        targets.append(Target((word,), operator_file=path))
+    elif "IMPLEMENTS" in file.namespace or "custom_op" in file.namespace:
+        targets.append(_kernel_target(word, path, file.namespace.get("IMPLEMENTS")))
+    if not targets:
+        raise UsageError(
+            f"{path} defines no rule (a DistributedOp subclass), no kernel (IMPLEMENTS and custom_op) "
+            "and no operator (make_cases and golden)"
+        )
+    return targets
+
+
+def _kernel_target(word: str, path: Path, implements: object) -> Target:
+    if not isinstance(implements, str):
+        raise UsageError(f"{path}: {_KERNEL_FILE}; an operator file needs make_cases(runtime)")
+    kernel = find_spec(implements, KERNEL_SPECS)
+    if kernel is None:
+        raise UsageError(f"{path}: IMPLEMENTS = {implements!r} is no fused operator.{_guess(implements, KERNEL_SPECS)}")
+    return Target((word,), kernel=kernel, kernel_file=path)
+
+
+def _rule_targets(
+    word: str, file: UserFile, operator: str | None, built_in: list[OpSpec], notes: list[str]
+) -> list[Target]:
     specs = [value for value in file.namespace.values() if isinstance(value, OpSpec)] + built_in
-    word = f".{os.sep}{path}" if str(path).startswith("-") or find_spec(str(path), built_in) else str(path)
     targets = []
     classes = file.rule_classes()
     for found in classes:
@@ -62,22 +105,12 @@ def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], notes: 
             continue
         named_like_a_rule = found.cls.__name__.endswith("DistributedOp") and find_spec(_own_name(found), specs)
         if not (found.registered_as or named_like_a_rule) and any(other.registered_as for other in classes):
-            notes.append(f"{path}: {found.cls.__name__} was not checked, since the file never instantiates it")
+            notes.append(f"{file.path}: {found.cls.__name__} was not checked, since the file never instantiates it")
             continue
-        spec, named_by_flag = _operator_of(found, path, operator, specs)
+        spec, named_by_flag = _operator_of(found, file.path, operator, specs)
         words = (word, "--as", spec.name) if named_by_flag else (word,)
-        targets.append(Target(spec, words, file.rule(found, spec.name), has_kernel=spec.fusion is not None))
-    if "IMPLEMENTS" in file.namespace or "custom_op" in file.namespace:
-        implements = file.namespace.get("IMPLEMENTS")
-        if not isinstance(implements, str) or not callable(file.namespace.get("custom_op")):
-            raise UsageError(f'{path}: a kernel file needs IMPLEMENTS = "<operator>" and custom_op(x1, x2, *, group)')
-        fused = [spec for spec in built_in if spec.fusion]
-        kernel_spec = find_spec(implements, fused)
-        if kernel_spec is None:
-            raise UsageError(f"{path}: IMPLEMENTS = {implements!r} is no fused operator.{_guess(implements, fused)}")
-        targets.append(Target(kernel_spec, (word,), has_kernel=True, kernel_file=path))
-    if not targets:
-        raise UsageError(f"{path} defines no rule (a DistributedOp subclass) and no kernel (IMPLEMENTS and custom_op)")
+        kernel = find_spec(spec.name, KERNEL_SPECS) if spec.fusion else None
+        targets.append(Target(words, spec, file.rule(found, spec.name), kernel))
     return targets
 
 
@@ -114,7 +147,7 @@ def _operator_of(found: RuleClass, path: Path, operator: str | None, specs: list
     return spec, True
 
 
-def _guess(name: str, specs: Sequence[OpSpec]) -> str:
+def _guess(name: str, specs: Sequence[OpSpec | KernelSpec]) -> str:
     names = {spec.name.lower(): spec.name for spec in specs}
     near = difflib.get_close_matches(name.lower(), names, n=1)
     return f" Did you mean {names[near[0]]}?" if near else " `hp-verify list` shows the operators."

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from .api import check_layouts
+from .api.verifying import check_layouts
 from .report.terminal import as_text
 from .results import Report
 from .specs import OpSpec

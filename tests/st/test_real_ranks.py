@@ -15,7 +15,8 @@ from examples.train_transformer import train
 from hyper_parallel import init_device_mesh
 from hyper_parallel.verify import run_on_ranks
 from hyper_parallel.verify.geometry import Mesh
-from hyper_parallel.verify.hosts import NativeHost, Rule
+from hyper_parallel.verify.hosts.host import Rule
+from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.layouts.case import Case
 from hyper_parallel.verify.layouts.rank_work import RankWork
 from hyper_parallel.verify.layouts.replay import Replayer, Subject

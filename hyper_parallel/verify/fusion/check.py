@@ -1,129 +1,152 @@
-"""Runs the three layers for each kernel, group size and dtype, and says whose fault a failure is."""
+"""Checks one kernel on each number of ranks and in each dtype."""
 
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 
 import torch
 
-from ..errors import RankFailure
+from ..errors import RankFailure, UsageError
 from ..hosts import devices
-from ..hosts.native import KERNEL_BACKEND
-from ..ranks import ForkServer, ProcessRanks
+from ..ranks import ForkServer
 from ..results import Finding, LayerResult, PrecisionCheck
-from ..specs import OpSpec
-from . import on_rank
-from .compare import Difference, first_difference
-from .trials import LAYERS, trials
+from .cases import LAYERS, Case, Plan
+from .declared import Declared
+from .findings import Lead, Ledger
+from .layers import Layers, Progress
+from .options import Kernel, PrecisionOptions
+from .runner import Runner
+from .trials import Trials
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-
-_TITLES = {
-    "computation": "the computation is wrong, even with no other rank",
-    "communication": "the communication is wrong: values arrive out of place, or not exactly once",
-    "fusion": "computation and communication are each right alone, but not together",
-    None: "the result is wrong; the kernel does not run on one rank, so its parts cannot be told apart",
-}
+#: Communication goes first: its trials tell how long to wait for a kernel that may hang with no peers.
+_RUNNING_ORDER = ("communication", "computation", "fused")
 
 
-@dataclass(frozen=True)
-class Kernel:
-    spec: OpSpec
-    source: Path | None  # a kernel file, or None for the built-in kernel
-    command: Sequence[str]  # how a shell would check it again
+class KernelCheck:
+    def __init__(self, kernel: Kernel, options: PrecisionOptions, server: ForkServer) -> None:
+        self._kernel, self._options, self._server = kernel, options, server
+        self._result = PrecisionCheck(kernel.spec.name, kernel.label, options.device, devices.BACKENDS[options.device])
+        self._result.standard, self._result.reason = options.tolerance.standard, options.tolerance.reason
 
-
-@dataclass(frozen=True)
-class PrecisionOptions:
-    sizes: Sequence[int]
-    dtypes: Sequence[str]
-    device: str
-    seed: int
-    timeout: float
-
-
-def check_kernels(
-    kernels: Sequence[Kernel], options: PrecisionOptions, server: ForkServer, advance: Callable[[float], None]
-) -> list[PrecisionCheck]:
-    """A rank that dies or hangs ends its kernel's check. What did not run is listed as skipped."""
-    return [_KernelCheck(kernel, options).run(server, advance) for kernel in kernels]
-
-
-class _KernelCheck:
-    def __init__(self, kernel: Kernel, options: PrecisionOptions) -> None:
-        self._kernel, self._options, self._name = kernel, options, kernel.spec.name
-        label = str(kernel.source or f"built-in ({KERNEL_BACKEND})")
-        self._result = PrecisionCheck(self._name, label, options.device, devices.BACKENDS[options.device])
-        self._findings: dict[tuple[str, str | None], Finding] = {}
-        self._case = ""
-
-    def run(self, server: ForkServer, advance: Callable[[float], None]) -> PrecisionCheck:
-        options, not_run = self._options, "an earlier case ended the ranks"
-        rows = {
-            (size, dtype): [LayerResult(layer, size, dtype, "skipped", note=not_run) for layer in LAYERS]
-            for size in options.sizes
-            for dtype in options.dtypes
-        }
-        self._result.layers = [layer for row in rows.values() for layer in row]
-        size, dtype = next(iter(rows))
+    def run(self, advance: Callable[[float], None] = lambda share: None) -> PrecisionCheck:
         try:
-            for size in options.sizes:
-                self._case = f"starting {size} ranks"
-                with ProcessRanks(server, size, options.device) as ranks:
-                    ranks.run(on_rank.prepare, self._name, self._kernel.source, timeout=max(options.timeout, 60))
-                    for dtype in options.dtypes:
-                        self._three_layers(ranks, rows[size, dtype])
-                        advance(1 / len(rows))
-        except RankFailure as failure:
-            title = "ranks hang" if failure.kind == "hang" else "a rank crashes"
-            self._report(failure.kind, None, title, self._case, failure.summary, size, dtype, failure.detail)
-        self._result.findings = list(self._findings.values())
+            with _one_thread():
+                self._run(advance)
+        except RankFailure as failure:  # every call's failure is caught where it is made
+            title = f"ranks {'hang' if failure.kind == 'hang' else 'crash'} while they load the kernel"
+            words = shlex.join(self._kernel.command)
+            details = {"true": failure.summary}
+            finding = Finding.tell(self._result.op, failure.kind, None, title, details, words, picture=failure.detail)
+            self._result.findings.append(finding)
         return self._result
 
-    def _three_layers(self, ranks: ProcessRanks, row: list[LayerResult]) -> None:
-        blamed = False
-        for layer in row:
-            difference = self._layer(ranks, layer)
-            if difference is None or (blamed and difference.kind == "mismatch"):
-                continue  # a later layer holds the earlier one, and fails with it
-            blame: str | None = None
-            if difference.kind == "mismatch":
-                blamed = True
-                if row[0].status != "skipped":
-                    blame = "fusion" if layer.layer == "fused" else layer.layer
-            title = _TITLES[blame] if difference.kind == "mismatch" else "the kernel changes its input"
-            self._report(difference.kind, blame, title, self._case, difference.text, layer.ranks, layer.dtype)
+    def _run(self, advance: Callable[[float], None]) -> None:
+        progress = None
+        for size in self._options.sizes:
+            with closing(self._runner(size)) as ranks, closing(self._runner(1)) as lone_job:
+                declared = ranks.start()
+                progress = progress or self._begin(declared)
+                plan = self._plan(declared, size)
+                work = list(self._work(plan))
+                layers = Layers(progress, plan, ranks, lone_job)
+                for row, case in work:
+                    layers.run(row, case)
+                    advance(1 / len(work) / len(self._options.sizes))
+        assert progress is not None
+        self._close_rows()
+        self._result.emulated = progress.trials.launches > 0 and self._options.device == "cpu"
+        self._result.warnings = sorted(progress.trials.advice)
+        for lead in progress.ledger.leads.values():
+            self._confirm_replay(lead, declared)
+        self._result.findings = progress.ledger.findings()
+        if not self._result.checked and not self._result.findings:
+            why = next((row.note for row in self._result.layers if row.note), "no case was selected")
+            raise UsageError(f"{self._kernel.label}: nothing could be checked: {why}")
 
-    def _layer(self, ranks: ProcessRanks, layer: LayerResult) -> Difference | None:
-        dtype = DTYPES[layer.dtype]
-        layer.status, layer.note = "failed", ""  # until every trial has come back right
-        for trial in trials(self._kernel.spec, layer.layer, ranks.size, dtype, self._options.seed):
-            x1, x2 = trial.inputs[0]
-            self._case = (
-                f"{layer.layer} layer; {ranks.size} ranks; {layer.dtype}; "
-                f"local x1 {tuple(x1.shape)} and x2 {tuple(x2.shape)}; {trial.label}"
-            )
-            common = (self._name, self._kernel.source, self._options.device, dtype, trial.groups)
-            arguments = [(*common, *(tensor.float().numpy() for tensor in own)) for own in trial.inputs]
-            returned = ranks.run_each(on_rank.call, arguments, self._options.timeout)
-            layer.calls += 1
-            declined = next((own.declined for own in returned if own.declined), None)
-            if declined:
-                layer.status, layer.note = "skipped", f"the kernel does not run on a group of one rank: {declined}"
-                return None
-            if difference := first_difference(trial, returned, dtype):
-                layer.note = difference.text
-                return difference
-        layer.status = "passed"
-        return None
+    def _runner(self, size: int) -> Runner:
+        return Runner(self._kernel, self._options, self._server, size)
 
-    def _report(
-        self, kind: str, blame: str | None, title: str, case: str, text: str, size: int, dtype: str, picture: str = ""
-    ) -> None:
-        if (kind, blame) in self._findings:
-            self._findings[kind, blame].cases += 1
+    def _plan(self, declared: Declared, size: int) -> Plan:
+        by_standard = self._options.tolerance.standard is not None
+        return Plan(self._kernel.spec, declared, size, self._options.seed, by_standard)
+
+    def _begin(self, declared: Declared) -> Progress:
+        asked = self._options.dtypes
+        if asked and not set(asked) & set(declared.dtypes):
+            raise UsageError(f"{self._kernel.label} takes only {', '.join(declared.dtypes)}, not {', '.join(asked)}")
+        for dtype in set(asked or declared.dtypes) & set(declared.dtypes):
+            self._options.check_tolerance(dtype)
+        plans = [self._plan(declared, size) for size in self._options.sizes]
+        known = dict.fromkeys(f"{layer}/{case.name}" for plan in plans for case in plan.cases for layer in case.layers)
+        for name in self._options.cases:
+            if not any(_selects([name], *each.split("/")) for each in known):
+                names = ", ".join(dict.fromkeys(each.split("/")[1] for each in known))
+                raise UsageError(f"no case is called {name!r}. Give a layer, a case or layer/case; the cases: {names}")
+        return self._progress(declared)
+
+    def _progress(self, declared: Declared) -> Progress:
+        trials = Trials(self._options.tolerance, declared.deterministic)
+        return Progress(self._result, Ledger(self._kernel, self._options), trials)
+
+    def _work(self, plan: Plan) -> Iterator[tuple[LayerResult, Case]]:
+        options, declared = self._options, plan.declared
+        dtypes = [name for name in options.dtypes or declared.dtypes if name in declared.dtypes]
+        for dtype in options.dtypes or declared.dtypes:
+            rows = {layer: LayerResult(layer, plan.size, dtype, "skipped") for layer in LAYERS}
+            self._result.layers += rows.values()
+            for layer in _RUNNING_ORDER:
+                if dtype not in dtypes:
+                    rows[layer].cases["all"] = f"the file does not list {dtype}"
+                elif not plan.fits:
+                    rows[layer].cases["all"] = f"no shape in SHAPES divides among {plan.size} ranks"
+                else:
+                    cases = [
+                        case
+                        for case in plan.cases
+                        if layer in case.layers and _selects(options.cases, layer, case.name)
+                    ]
+                    for turn, case in enumerate(cases):
+                        by_turns = case.once or (options.survey and turn > 0 and case.name != "standards")
+                        if not by_turns or dtypes[(turn + plan.size) % len(dtypes)] == dtype:
+                            yield rows[layer], case
+
+    def _close_rows(self) -> None:
+        for row in self._result.layers:
+            verdicts = list(row.cases.values())
+            row.status = next((status for status in ("failed", "passed") if status in verdicts), "skipped")
+            if row.status == "skipped":
+                row.note = verdicts[0] if verdicts else "no case was selected"
+
+    def _confirm_replay(self, lead: Lead, declared: Declared) -> None:
+        """A kernel with state may fail only after other cases, and the reproduce command must then have them."""
+        if lead.kind == "hang" or not lead.after:
             return
-        command = shlex.join([*self._kernel.command, "--num-cards", str(size), "--dtype", dtype])
-        details = {"case": case, "true": text}
-        self._findings[kind, blame] = Finding.tell(self._name, kind, blame, title, details, command, picture=picture)
+        for before in ([], lead.after[-1:]):
+            if self._fails_again(lead, declared, [*before, lead.case_id]):
+                lead.needs = before
+                return
+        lead.needs = None
+
+    def _fails_again(self, lead: Lead, declared: Declared, names: Sequence[str]) -> bool:
+        plan, progress = self._plan(declared, lead.size), self._progress(declared)
+        with closing(self._runner(lead.size)) as ranks, closing(self._runner(1)) as lone_job:
+            layers = Layers(progress, plan, ranks, lone_job)
+            for layer, name in (each.split("/") for each in names):
+                case = next(case for case in plan.cases if case.name == name)
+                trial = layers.attempt(layer, case, lead.trial.dtype)
+        return trial is not None and trial.failed
+
+
+def _selects(names: Sequence[str], layer: str, case: str) -> bool:
+    return not names or bool({layer, case, f"{layer}/{case}"} & set(names))
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The goldens are small, and idle threads that spin would take the cores from the ranks."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

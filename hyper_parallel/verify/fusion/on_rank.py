@@ -1,6 +1,9 @@
-"""What runs in a rank's process: load the kernel once, call it, and send back what it returned."""
+"""What runs in a rank's process: load the kernel once, make a trial's calls, and send back what they gave."""
 
-from collections.abc import Callable
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,58 +11,209 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from ..errors import one_line
+from .. import sanitizer
+from ..errors import UsageError
 from ..hosts import devices
-from ..hosts.native import built_in_kernel
+from ..hosts.kernels import built_in_kernel
 from ..hosts.user_files import UserFile
+from ..ranks.collective_log import RECORDER, Entry
+from ..specs.kernels import KernelSpec
+from ..watch import Hazard, watched
+from .declared import Declared, read_declarations
+from .operands import Operand, same_bits
+
+#: A tensor's dtype and values; for anything that is not a tensor, its type and None.
+Value = tuple[str, np.ndarray | None]
 
 
-class Returned(NamedTuple):
-    #: Each output's dtype and values; for anything that is not a tensor, its type and None.
-    outputs: list[tuple[str, np.ndarray | None]]
-    modified: list[str]
-    #: What the kernel raised on a group of one rank, which it need not support.
-    declined: str | None = None
+class Order(NamedTuple):
+    """One rank's part in one call."""
+
+    spec: KernelSpec
+    dtype: torch.dtype
+    inputs: list[np.ndarray]
+    layouts: Sequence[str] = ()
+    in_place: Sequence[int] = ()
+    delay: float = 0
+    with_baseline: bool = False
+    gradients: list[np.ndarray] | None = None
+    frozen: Sequence[int] = ()
 
 
-def prepare(operator: str, source: Path | None) -> None:
-    _kernel(operator, source)
+@dataclass
+class Returned:
+    outputs: list[Value] = field(default_factory=list)
+    #: The operands that the kernel changed.
+    modified: list[str] = field(default_factory=list)
+    #: Whether a later call changed what this one returned.
+    overwritten: bool = False
+    baseline: list[Value] = field(default_factory=list)
+    gradients: list[Value] = field(default_factory=list)
+
+
+@dataclass
+class Outcome:
+    returned: list[Returned]
+    hazards: list[Hazard]
+    collectives: list[Entry]
+    launches: int
+    advice: list[str]
+
+
+class _Loaded:
+    kernel: Callable[..., Any]
+    device: str
+
+
+def prepare(spec: KernelSpec, source: Path | None, backend: str, device: str, seed: int) -> Declared:
+    if device == "cpu":
+        sanitizer.install(seed, source)
     # The bound allows fp32 accumulation and nothing coarser.
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    _Loaded.device = devices.claim(device, dist.get_rank())
+    if source is None:
+        try:
+            _Loaded.kernel = built_in_kernel(spec.name, backend)
+        except ImportError as error:
+            raise UsageError(str(error)) from error
+        return Declared(backward=True)
+    namespace = UserFile(source).namespace
+    if not callable(namespace.get("custom_op")):
+        raise UsageError(
+            f"{source}: a kernel file needs custom_op({', '.join(spec.operands)}, *, group) beside IMPLEMENTS"
+        )
+    _require_signature(namespace["custom_op"], spec, source)
+    _Loaded.kernel = namespace["custom_op"]
+    return read_declarations(namespace, spec, source)
 
 
-def call(
-    operator: str, source: Path | None, device: str, dtype: torch.dtype, groups: int, *arrays: np.ndarray
-) -> Returned:
-    originals = [torch.from_numpy(array).to(dtype) for array in arrays]
-    tensors = [tensor.to(devices.claim(device, dist.get_rank()), copy=True) for tensor in originals]
-    group = _own_group(groups)
+def _require_signature(kernel: Callable[..., Any], spec: KernelSpec, source: Path) -> None:
     try:
-        result = _kernel(operator, source)(*tensors, group=group)
-    except Exception as error:
-        if group.size() > 1 or groups == 1 or source is None:
-            raise
-        return Returned([], [], one_line(error))
-    outputs: list[tuple[str, np.ndarray | None]] = [
-        (str(output.dtype), output.detach().cpu().double().numpy())
-        if isinstance(output, torch.Tensor)
-        else (type(output).__name__, None)
-        for output in (result if isinstance(result, tuple | list) else [result])
-    ]
-    changed = [not torch.equal(now.cpu(), before) for now, before in zip(tensors, originals)]
-    return Returned(outputs, [name for name, differs in zip(("x1", "x2"), changed) if differs])
+        inspect.signature(kernel).bind(*spec.operands, group=None)
+    except TypeError as error:
+        wanted = f"custom_op({', '.join(spec.operands)}, *, group)"
+        raise UsageError(f"{source}: custom_op cannot be called as {wanted}: {error}") from None
+    except ValueError:  # a compiled function may have no signature to read
+        pass
+
+
+def make_calls(groups: tuple[tuple[int, ...], ...], orders: Sequence[Order], unfused: bool) -> Outcome:
+    """With ``unfused``, the baseline stands in for the kernel."""
+    group = _own_group(groups)
+    calls: list[_Call] = []
+    with watched(_Loaded.device) as hazards:
+        for number, order in enumerate(orders):
+            call = _Call(order, calls[-1] if calls else None)
+            time.sleep(order.delay)
+            RECORDER.begin(number)
+            call.forward(order.spec.unfused if unfused else _Loaded.kernel, group)
+            calls.append(call)
+        for number, call in enumerate(calls, len(calls)):
+            RECORDER.begin(number)
+            call.backward()
+        RECORDER.pause()
+    with sanitizer.unobserved():
+        returned = [call.result(group) for call in calls]
+    return Outcome(returned, hazards, RECORDER.entries, sanitizer.launches(), sanitizer.advice())
+
+
+def has_backward(groups: tuple[tuple[int, ...], ...], order: Order) -> bool:
+    """Whether the kernel's graph has a node that someone wrote a backward for.
+
+    torch's own nodes alone mean a forward-only kernel: they know nothing of its communication.
+    """
+    with watched(_Loaded.device):
+        call = _Call(order, None)
+        call.forward(_Loaded.kernel, _own_group(groups))
+    pending = [getattr(output, "grad_fn", None) for output in call.outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if isinstance(node, BackwardCFunction) or node.name().startswith("torch::autograd::CppNode"):
+                return True
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return False
+
+
+class _Call:
+    def __init__(self, order: Order, before: "_Call | None") -> None:
+        self._order = order
+        self.operands: list[Operand] = []
+        for place, array in enumerate(order.inputs):
+            values = _tensor(array, order.dtype)
+            if before is not None and place in order.in_place:
+                self.operands.append(before.operands[place].updated(values))
+            else:
+                self.operands.append(Operand(values, order.layouts[place] if order.layouts else "contiguous"))
+                self.operands[-1].tensor.requires_grad_(order.gradients is not None and place not in order.frozen)
+        if before is not None and order.gradients is None:
+            before.operands = []  # so that the next inputs may come to lie at their addresses
+
+    def forward(self, kernel: Callable[..., Any], group: Any) -> None:
+        result = kernel(*(operand.tensor for operand in self.operands), group=group)
+        self.outputs = list(result) if isinstance(result, tuple | list) else [result]
+        self._copies = [sanitizer.read_result(each) if isinstance(each, Tensor) else each for each in self.outputs]
+        self._modified = self._changed_operands()
+        # An output that is a view of an input changes with it, and rightly.
+        self._own = [
+            (output, copy)
+            for output, copy in zip(self.outputs, self._copies)
+            if isinstance(output, Tensor) and not any(operand.holds(output) for operand in self.operands)
+        ]
+
+    def backward(self) -> None:
+        if self._order.gradients is None:
+            return
+        pairs = [
+            (output, _tensor(array, self._order.dtype))
+            for output, array in zip(self.outputs, self._order.gradients)
+            if isinstance(output, Tensor) and output.requires_grad
+        ]
+        if pairs and all(output.shape == gradient.shape for output, gradient in pairs):
+            kept = [gradient.clone() for _, gradient in pairs]
+            torch.autograd.backward(*zip(*pairs))
+            if not all(same_bits(copy, gradient) for copy, (_, gradient) in zip(kept, pairs)):
+                self._modified.append("the incoming gradient")
+            self._modified += [name for name in self._changed_operands() if name not in self._modified]
+
+    def result(self, group: Any) -> Returned:
+        order = self._order
+        overwritten = not all(same_bits(output, copy) for output, copy in self._own)
+        returned = Returned([_value(each) for each in self._copies], self._modified, overwritten)
+        if order.with_baseline:
+            inputs = [_tensor(array, order.dtype) for array in order.inputs]
+            returned.baseline = [_value(each) for each in order.spec.unfused(*inputs, group=group)]
+        if order.gradients is not None:
+            returned.gradients = [_value(operand.tensor.grad) for operand in self.operands]
+        return returned
+
+    def _changed_operands(self) -> list[str]:
+        return [name for name, operand in zip(self._order.spec.operands, self.operands) if operand.changed()]
+
+
+def _tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(array).to(_Loaded.device, dtype, copy=True)
+
+
+def _value(value: Any) -> Value:
+    if not isinstance(value, Tensor):
+        return type(value).__name__, None
+    if value.is_complex() or value.device.type != torch.device(_Loaded.device).type:
+        return f"{value.dtype} on {value.device}", None
+    return str(value.dtype), value.detach().cpu().float().numpy()
 
 
 @cache
-def _kernel(operator: str, source: Path | None) -> Callable[..., Any]:
-    return built_in_kernel(operator) if source is None else UserFile(source).namespace["custom_op"]
-
-
-@cache
-def _own_group(groups: int) -> Any:
-    if groups == 1:
+def _own_group(groups: tuple[tuple[int, ...], ...]) -> Any:
+    """Every rank makes every group, its own or not."""
+    if groups == (tuple(range(dist.get_world_size())),):
         return dist.group.WORLD
-    made = [dist.new_group(list(range(first, dist.get_world_size(), groups))) for first in range(groups)]
-    return made[dist.get_rank() % groups]
+    with sanitizer.unobserved():
+        made = {members: dist.new_group(list(members)) for members in groups}
+    return next((group for members, group in made.items() if dist.get_rank() in members), None)

@@ -16,23 +16,15 @@ from hyper_parallel.core.dtensor.device_mesh import init_device_mesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, SkipDTensorDispatch
 from hyper_parallel.core.shard._op_dispatch import Overrides, distributed_operator, overriding
 from hyper_parallel.core.shard.errors import RefusalError, RuleError
-from hyper_parallel.mc2 import portable
 
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec
 from .host import Claims, Held, Rank
 
-KERNEL_BACKEND = portable.BACKEND
-
 _FUSED: dict[str, Callable[..., Any]] = {
     "AllGatherMatmul": mc2.all_gather_matmul,
     "MatmulReduceScatter": mc2.matmul_reduce_scatter,
 }
-
-
-def built_in_kernel(name: str) -> Callable[..., Any]:
-    """A fused operator on plain tensors, as ``kernel(x1, x2, group=...)``."""
-    return _FUSED[name]
 
 
 class NativeHost:

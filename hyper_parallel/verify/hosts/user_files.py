@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from hyper_parallel.core.shard import ops
@@ -16,9 +16,8 @@ from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op, scratch_registry
 
 from ..errors import UsageError, failed_to_load
+from ..sources import compiled
 from .host import Rule
-
-MAX_FILE_BYTES = 4 << 20
 
 _serial = count()
 
@@ -34,7 +33,7 @@ class RuleClass:
 class UserFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._code = _compiled(path)
+        self._code = compiled(path)
         self.namespace, self._registered = self._execute()
 
     def rule_classes(self) -> list[RuleClass]:
@@ -114,20 +113,3 @@ def registered_rule(operator: str) -> Rule:
         return Rule()
     source = getattr(module, "__file__", None)
     return Rule(type(rule).__qualname__, lambda: copy.copy(rule), Path(source) if source else None)
-
-
-def _compiled(path: Path) -> CodeType:
-    try:
-        if not path.is_file():
-            raise UsageError(f"{path} is not a file" if path.exists() else f"{path}: no such file")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB, the limit for a rule or kernel file")
-        source = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}") from error
-    try:
-        # Python reads a UTF-8 mark and a coding line itself. PowerShell's redirection writes UTF-16.
-        text = source.decode("utf-16") if source[:2] in (b"\xff\xfe", b"\xfe\xff") else source
-        return compile(text, str(path), "exec", dont_inherit=True)
-    except (SyntaxError, ValueError) as error:
-        raise failed_to_load(path, error) from error

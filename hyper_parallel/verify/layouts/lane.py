@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ..errors import UsageError
 from ..geometry import Mesh
-from ..hosts import Rule
+from ..hosts.host import Rule
 from ..results import MeshCounts
 from .case import Case, Combination
 from .findings import Found, Investigation

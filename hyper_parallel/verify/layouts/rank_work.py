@@ -10,7 +10,7 @@ import torch
 
 from ..errors import one_line
 from ..geometry import Layout, Mesh, Shape, local_shapes
-from ..hosts import Claims, Rank
+from ..hosts.host import Claims, Rank
 from ..ranks.simulated_group import Deadlock
 from ..specs import OpSpec, TensorArg
 from .case import Case

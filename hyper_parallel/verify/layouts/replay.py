@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from ..errors import RankFailure, one_line
 from ..geometry import Layout, Mesh
-from ..hosts import Host, Rank, Rule
-from ..ranks import SimulatedRanks
+from ..hosts.host import Host, Rank, Rule
+from ..ranks.simulated import SimulatedRanks
 from ..specs import OpSpec
 from .case import Case
 from .judge import Evidence

@@ -1,1 +1,1 @@
-"""Inputs that each answer one question, and the bound that rounding alone can reach."""
+"""Inputs that each answer one question, the bound that rounding alone can reach, and the reading of an error."""

@@ -7,13 +7,22 @@ round again at each hop between ranks, in any order. Nothing here was tuned to m
 import torch
 from torch import Tensor
 
+_FP32_UNIT = torch.finfo(torch.float32).eps / 2
 
-def rounding_bound(x1: Tensor, x2: Tensor, dtype: torch.dtype, summed_ranks: int) -> Tensor:
-    """The largest possible error of each element of ``x1 @ x2``, with k split among ``summed_ranks``."""
-    unit, fp32_unit = torch.finfo(dtype).eps / 2, torch.finfo(torch.float32).eps / 2
-    steps = x1.shape[1] // summed_ranks
-    accumulation = ((1 + fp32_unit) ** steps - 1) * (x1.abs() @ x2.abs())
-    partials = sum((left @ right).abs() for left, right in zip(x1.split(steps, 1), x2.split(steps, 0)))
-    # Each partial product is rounded once, and then passes through at most ranks - 1 rounded additions.
-    hops = ((1 + unit) ** summed_ranks - 1) * (partials + accumulation)
-    return accumulation + hops + 2 * summed_ranks * torch.finfo(dtype).smallest_normal  # subnormals may be flushed
+
+def rounding_bound(terms: Tensor, steps: int, partials: Tensor, roundings: int, dtype: torch.dtype) -> Tensor:
+    """The largest possible error of each element.
+
+    ``terms`` is the sum of the absolute terms, which are accumulated in fp32 in ``steps`` additions. ``partials``
+    is the sum of the ranks' absolute products, each of which is rounded to ``dtype`` at most ``roundings`` times.
+    """
+    limits = torch.finfo(dtype)
+    accumulation = ((1 + _FP32_UNIT) ** steps - 1) * terms
+    hops = ((1 + limits.eps / 2) ** roundings - 1) * (partials + accumulation)
+    return accumulation + hops + 2 * roundings * limits.smallest_normal  # subnormals may be flushed
+
+
+def outside(actual: Tensor, golden: Tensor, bound: Tensor | None) -> Tensor:
+    """Marks each element beyond the bound, or unequal if there is none. NaN and infinity must match in place."""
+    wrong = actual != golden if bound is None else ~((actual - golden).abs() <= bound) & (actual != golden)
+    return wrong & ~(actual.isnan() & golden.isnan())

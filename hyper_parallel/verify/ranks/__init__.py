@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..errors import UsageError
-from .processes import MAX_PROCESSES, ForkServer, ProcessRanks
-from .simulated import SimulatedRanks
+from .fork_server import ForkServer
+from .processes import MAX_PROCESSES, ProcessRanks
 
-__all__ = ["MAX_PROCESSES", "ForkServer", "ProcessRanks", "SimulatedRanks", "run_on_ranks"]
+__all__ = ["MAX_PROCESSES", "ForkServer", "ProcessRanks", "run_on_ranks"]
 
 T = TypeVar("T")
 
@@ -22,6 +22,8 @@ def run_on_ranks(
     if not real:
         if device != "cpu":
             raise UsageError(f"simulated ranks run on the cpu; pass real=True for {device}")
+        from .simulated import SimulatedRanks  # it needs torch, which real ranks' parent does not
+
         return SimulatedRanks(size).run(function, *args, timeout=timeout)
     with ProcessRanks(ForkServer.shared(), size, device) as ranks:
         return ranks.run(function, *args, timeout=timeout)

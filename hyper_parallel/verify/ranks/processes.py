@@ -1,97 +1,34 @@
 """Real ranks: local processes, forked from a server that has torch imported already."""
 
-import atexit
 import os
+import re
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from ..errors import RankFailure, UsageError
 from ..hosts import devices
-from . import server as server_module
+from . import collective_log
+from .fork_server import ForkServer, tail
 
 MAX_PROCESSES = 8
 
 _START_TIMEOUT = 180  # an NPU's first communicator is slow
-_GRACE = 0.5  # for a dead rank's exit status to arrive after the errors that its death causes in its peers
-_LOG_TAIL = 2000
+_GRACE = 1  # after an error: for peers to clean up, and for a dead rank's exit status to arrive
+_STACK_HEADING = "(most recent call first):"
+_STACK_DEPTH = 8
 
 T = TypeVar("T")
-
-
-class ForkServer:
-    """Starts warming up when it is made, and blocks only when ranks are first needed."""
-
-    _shared: ClassVar[dict[int, "ForkServer"]] = {}
-
-    def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="hp-verify-"))
-        self._socket, theirs = socket.socketpair()
-        self._control = Connection(os.dup(self._socket.fileno()))
-        program = (
-            "import sys; sys.path[:] = sys.argv[3:]; "
-            f"from {server_module.__name__} import serve; serve(int(sys.argv[1]), sys.argv[2])"
-        )
-        with theirs, open(self.folder / "server.log", "wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", program, str(theirs.fileno()), str(self.folder), *map(str, sys.path)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env={**os.environ, "OMP_NUM_THREADS": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
-                start_new_session=True,  # Ctrl-C is for the client, which then cleans up in order
-            )
-        self._used = False
-
-    @classmethod
-    def shared(cls) -> "ForkServer":
-        """One server for this process, until it exits."""
-        known = cls._shared.get(os.getpid())
-        if known is None or known._process.poll() is not None:
-            known = cls._shared[os.getpid()] = cls()
-            atexit.register(known.close)
-        return known
-
-    def ask(self, request: str, argument: Any, descriptor: int | None = None) -> Any:
-        self._used = True
-        try:
-            self._control.send((request, argument))
-            if descriptor is not None:
-                socket.send_fds(self._socket, [b"x"], [descriptor])
-            return self._control.recv()
-        except (EOFError, OSError) as error:
-            raise UsageError(f"the fork server has stopped. {_tail(self.folder / 'server.log')}".strip()) from error
-        except KeyboardInterrupt:
-            self.close()  # its answer would be taken for the next one's
-            raise
-
-    def close(self) -> None:
-        self._control.close()
-        self._socket.close()
-        try:
-            self._process.wait(10 if self._used else 0)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self) -> "ForkServer":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class ProcessRanks:
@@ -113,12 +50,12 @@ class ProcessRanks:
                 with theirs:
                     self._pids.append(server.ask("fork", str(self._log(rank)), theirs.fileno()))
                 with suppress(OSError):
-                    self._channels[rank].send((dict(os.environ), sys.path, os.getcwd()))
+                    self._channels[rank].send((dict(os.environ), sys.path, os.getcwd(), self._calls(rank)))
             store = str(self._folder / "store")
-            self.run_each(server_module.join_job, [(rank, size, device, store) for rank in range(size)], _START_TIMEOUT)
+            self.run_each(_join_job, [(rank, size, device, store) for rank in range(size)], _START_TIMEOUT)
         except BaseException as error:
             self.close(politely=False)
-            if isinstance(error, RankFailure) and " raised " in error.summary:  # no code under test has run yet
+            if isinstance(error, RankFailure) and error.raised:  # no code under test has run yet
                 raise UsageError(f"{size} ranks cannot start on {device}: {error.summary}") from error
             raise
 
@@ -133,16 +70,27 @@ class ProcessRanks:
         try:
             for rank, (channel, request) in enumerate(zip(self._channels, requests)):
                 self._log(rank).write_bytes(b"")
+                self._calls(rank).write_bytes(b"")
                 with suppress(OSError):  # a rank that is already dead is found below
                     channel.send_bytes(request)
             return self._collect(timeout)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, RankFailure):
+                error.collectives = [collective_log.read(self._calls(rank)) for rank in range(self.size)]
             self.close(politely=False)
             raise
 
+    @property
+    def alive(self) -> bool:
+        return bool(self._pids)
+
+    def output(self) -> list[str]:
+        """The end of what each rank printed during the last call."""
+        return [tail(self._log(rank)) for rank in range(self.size)]
+
     def _collect(self, timeout: float) -> list[Any]:
         results: dict[int, Any] = {}
-        errors: dict[int, tuple[str, str]] = {}
+        errors: dict[int, tuple[str, str, Exception | None]] = {}
         pending = {channel: rank for rank, channel in enumerate(self._channels)}
         deadline = time.monotonic() + timeout
         while len(results) < self.size and time.monotonic() < deadline:
@@ -153,30 +101,51 @@ class ProcessRanks:
                 with suppress(EOFError, OSError):
                     succeeded, value = cloudpickle.loads(channel.recv_bytes())
                     (results if succeeded else errors)[rank] = value
+                    if not succeeded:
+                        channel.close()  # it exits, so peers that wait for it raise too, and clean up
             if errors:
                 deadline = min(deadline, time.monotonic() + (_GRACE if len(results) + len(errors) < self.size else 0))
             if not ready:
-                self._raise_if_dead()
+                self._raise_if_dead(errors)
         if len(results) == self.size:
             return [results[rank] for rank in range(self.size)]
-        self._raise_if_dead()
+        self._raise_if_dead(errors)
         if errors:
-            rank, (summary, trace) = next(iter(errors.items()))
-            raise RankFailure("crash", f"rank {rank} raised {summary}", f"{_tail(self._log(rank))}\n{trace}".strip())
+            # The first to raise is the cause, unless all it says is that it was left waiting.
+            order = sorted(errors, key=lambda rank: getattr(errors[rank][2], "follows_from_others", False))
+            summary, trace, _ = errors[order[0]]
+            detail = f"{tail(self._log(order[0]))}\n{trace}".strip()
+            failure = RankFailure("crash", f"rank {order[0]} raised {summary}", detail)
+            failure.raised, failure.own_errors = True, [errors[rank][2] for rank in order]
+            raise failure
         late = [rank for rank in range(self.size) if rank not in results]
-        self._server.ask("signal", [self._pids[rank] for rank in late])
-        time.sleep(0.2)  # while they write their stacks
-        stacks = "\n".join(f"rank {rank}: {_stack_top(self._log(rank))}" for rank in late)
-        raise RankFailure("hang", f"ranks {late} of {self.size} did not finish in {timeout:g} s", stacks)
+        raise RankFailure("hang", f"ranks {late} of {self.size} did not finish in {timeout:g} s", self._stacks(late))
 
-    def _raise_if_dead(self) -> None:
+    def _stacks(self, late: list[int]) -> str:
+        """Each rank's stack, with equal ones told once."""
+        self._server.ask("signal", [self._pids[rank] for rank in late])
+        deadline = time.monotonic() + 2
+        while time.monotonic() < deadline and not all(
+            _STACK_HEADING in tail(self._log(rank), 1 << 15) for rank in late
+        ):
+            time.sleep(0.02)
+        time.sleep(0.05)  # for the lines after the heading
+        alike: dict[str, list[int]] = {}
+        for rank in range(self.size):
+            alike.setdefault(_stack_top(self._log(rank)) if rank in late else "  returned", []).append(rank)
+        return "\n".join(f"{', '.join(f'rank {rank}' for rank in ranks)}:\n{stack}" for stack, ranks in alike.items())
+
+    def _raise_if_dead(self, excused: Collection[int]) -> None:
         for rank, code in enumerate(self._server.ask("poll", self._pids)):
-            if code is not None:
+            if code is not None and rank not in excused:
                 how = f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-                raise RankFailure("crash", f"rank {rank} {how}", _tail(self._log(rank)))
+                raise RankFailure("crash", f"rank {rank} {how}", tail(self._log(rank)))
 
     def _log(self, rank: int) -> Path:
         return self._folder / f"rank{rank}.log"
+
+    def _calls(self, rank: int) -> Path:
+        return self._folder / f"rank{rank}.calls"
 
     def close(self, politely: bool = True) -> None:
         for channel in self._channels:
@@ -200,13 +169,14 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
-def _tail(path: Path) -> str:
-    with suppress(OSError), path.open("rb") as log:
-        log.seek(max(path.stat().st_size - _LOG_TAIL, 0))
-        return log.read().decode(errors="replace").strip()
-    return ""
-
-
 def _stack_top(path: Path) -> str:
-    frames = _tail(path).rpartition("(most recent call first):")[2].strip("\n").splitlines()
-    return "\n" + "\n".join(frames[:5])
+    _, heading, stack = tail(path, 1 << 15).rpartition(_STACK_HEADING)
+    frames = re.findall(r"^  File .*", stack, re.MULTILINE) if heading else []
+    own = str(Path(__file__).parent.parent)
+    return "\n".join(([frame for frame in frames if own not in frame] or frames)[:_STACK_DEPTH]) or "  gave no stack"
+
+
+def _join_job(*arguments: Any) -> None:
+    from .server import join_job  # in the rank, where torch is loaded already
+
+    join_job(*arguments)

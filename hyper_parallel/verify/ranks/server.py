@@ -5,6 +5,7 @@ the job folder. multiprocessing's own fork server does neither, and re-imports t
 """
 
 import faulthandler
+import gc
 import os
 import random
 import shutil
@@ -15,6 +16,7 @@ import threading
 import traceback
 from contextlib import suppress
 from datetime import timedelta
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -25,6 +27,7 @@ import torch.distributed as dist
 
 from ..errors import one_line
 from ..hosts import devices
+from .collective_log import RECORDER
 
 
 def serve(descriptor: int, folder: str) -> NoReturn:
@@ -37,6 +40,7 @@ def serve(descriptor: int, folder: str) -> NoReturn:
             if request == "fork":
                 with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as carrier:
                     channel = socket.recv_fds(carrier, 1, 1)[1][0]
+                gc.freeze()  # or each rank's first collection would copy every page of objects
                 pid = os.fork()
                 if pid == 0:
                     control.close()
@@ -45,6 +49,11 @@ def serve(descriptor: int, folder: str) -> NoReturn:
                 os.close(channel)
                 statuses[pid] = None
                 control.send(pid)
+            elif request == "import":
+                for name, _, function in (each.partition(":") for each in argument):
+                    with suppress(Exception):  # the rank that needs it will say why
+                        getattr(import_module(name), function, lambda: None)()
+                control.send(None)
             elif request == "signal":
                 for pid in argument:
                     if _reap(statuses, pid, wait=False) is None:
@@ -84,7 +93,7 @@ def _be_rank(channel: Connection, log_path: str, lifeline: int) -> NoReturn:
         faulthandler.register(signal.SIGUSR1, all_threads=False)
         threading.Thread(target=_die_with_server, args=(lifeline,), daemon=True).start()
         os.environ.clear()
-        environment, sys.path[:], directory = channel.recv()
+        environment, sys.path[:], directory, RECORDER.path = channel.recv()
         os.environ.update(environment)
         os.chdir(directory)
         random.seed()
@@ -103,11 +112,13 @@ def _die_with_server(lifeline: int) -> None:
 
 
 def _answer(request: bytes) -> bytes:
+    RECORDER.entries.clear()
     try:
         function, args = cloudpickle.loads(request)
         return cloudpickle.dumps((True, function(*args)))
     except BaseException as error:  # a sys.exit in a kernel is a crash to report too
-        return cloudpickle.dumps((False, (one_line(error), traceback.format_exc())))
+        is_own = type(error).__module__.startswith(__package__.rpartition(".")[0])
+        return cloudpickle.dumps((False, (one_line(error), traceback.format_exc(), error if is_own else None)))
 
 
 def join_job(rank: int, size: int, device: str, store: str) -> Any:

@@ -18,16 +18,17 @@ def require_writable(path: Path) -> None:
         raise UsageError(f"cannot write {path}: {existing} is not a writable folder")
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
+    data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
     target = path.resolve()
     draft = target.with_name(f".{secrets.token_hex(6)}.tmp")
     try:
         if _is_stream(path):
-            path.write_text(text, encoding="utf-8")
+            path.write_bytes(data)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_text(text, encoding="utf-8")
+            draft.write_bytes(data)
             os.replace(draft, target)
         finally:
             draft.unlink(missing_ok=True)

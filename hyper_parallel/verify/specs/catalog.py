@@ -1,16 +1,20 @@
 """The built-in specs, and how a name that a user typed finds one."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from . import elementwise, layers, mc2, products, reductions, views
+from .kernels import KernelSpec
 from .spec import OpSpec
+
+Spec = TypeVar("Spec", OpSpec, KernelSpec)
 
 
 def built_in_specs() -> list[OpSpec]:
     return [spec for family in (mc2, products, elementwise, reductions, views, layers) for spec in family.SPECS]
 
 
-def find_spec(name: str, specs: Sequence[OpSpec]) -> OpSpec | None:
+def find_spec(name: str, specs: Sequence[Spec]) -> Spec | None:
     """``all_gather_matmul`` and ``AllGatherMatmul`` are one operator; ``add`` and ``add_`` are two."""
     exact = [spec for spec in specs if spec.name == name]
     alike = [spec for spec in specs if _folded(spec.name) == _folded(name)]

@@ -85,11 +85,10 @@ def _tensors_in(values: Sequence[Any]) -> Iterator[TensorArg]:
 
 @dataclass(frozen=True)
 class Fusion:
-    """How a fused matmul lies on its group: for each tensor, the dimension that the ranks split, or None."""
+    """How a fused matmul lies on its group: for each input, the dimension that the ranks split."""
 
     collective: str
     inputs: tuple[int, int]
-    outputs: tuple[int | None, ...]
     #: The dimension that the collective moves in equal blocks.
     rows: str = "m"
 

@@ -8,7 +8,7 @@ import pytest
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
 from hyper_parallel.verify import check_layouts
 from hyper_parallel.verify.geometry import Mesh, all_layouts
-from hyper_parallel.verify.hosts import NativeHost
+from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.layouts.case import Case, Combination
 from hyper_parallel.verify.layouts.replay import Replayer, Subject
 from hyper_parallel.verify.targets import resolve

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.verify import RankFailure, UsageError, run_on_ranks
-from hyper_parallel.verify.ranks import SimulatedRanks
+from hyper_parallel.verify.ranks.simulated import SimulatedRanks
 
 
 def every_call():

@@ -1,0 +1,120 @@
+"""``bench``. It imports no torch: the ranks have it, and the parent only steers them."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import UsageError
+from ..operators import OperatorOptions, check_operator_file
+from ..operators.baseline import Baseline
+from ..ranks import ForkServer
+from ..report.chart import timing_chart
+from ..report.files import require_writable, write_atomically
+from ..report.timing_csv import timing_csv
+from ..results import Report, environment
+from ..sources import parsed
+from .checks import DEFAULT_TIMEOUT, Progress, check_seed_and_timeout, common_words, group_sizes, tolerance_of
+
+WARMUP, REPEATS = 5, 50
+_MAX_RUNS = 1_000_000
+
+PathLike = str | os.PathLike[str]
+
+
+def bench(
+    target: PathLike,
+    *,
+    num_cards: int = 2,
+    output: PathLike | None = None,
+    correctness_only: bool = False,
+    cases: Sequence[str] = (),
+    warmup: int = WARMUP,
+    repeats: int = REPEATS,
+    baseline: PathLike | None = None,
+    fail_on_regression: bool = False,
+    chart: PathLike | None = None,
+    standard: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    threshold: float | None = None,
+    reason: str | None = None,
+    backend: str | None = None,
+    shapes: Sequence[str] = (),
+    dtype: str | None = None,
+    device: str = "cpu",
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress | None = None,
+) -> Report:
+    """Check every case of an operator file on every rank, then time it beside its golden, and write the CSV.
+
+    ``target`` may also be a kernel file or a built-in operator, which take ``shapes``, ``dtype`` and ``backend``.
+    """
+    check_seed_and_timeout(seed, timeout)
+    if not (0 <= warmup <= _MAX_RUNS and 1 <= repeats <= _MAX_RUNS):
+        raise UsageError(f"--warmup must be from 0, and --repeats from 1, to {_MAX_RUNS:,}; not {warmup} and {repeats}")
+    if correctness_only and (baseline or chart):
+        raise UsageError("--baseline and --chart need times, and --correctness-only takes none")
+    if fail_on_regression and baseline is None:
+        raise UsageError("--fail-on-regression needs --baseline OLD.json")
+    if chart is not None and Path(chart).suffix.lower() != ".svg":
+        raise UsageError(f"the chart is an SVG file, so its name must end in .svg, unlike {chart}")
+    source = _source(target)
+    for path in (Path(each) for each in (output, chart) if each is not None):
+        if path.resolve() == Path(source).resolve():
+            raise UsageError(f"{path} would overwrite the operator file")
+        require_writable(path)
+    options = OperatorOptions(
+        group_sizes(num_cards, device)[0],
+        device,
+        seed,
+        timeout,
+        tolerance_of(standard, rtol, atol, threshold, reason),
+        [cases] if isinstance(cases, str) else cases,
+        0 if correctness_only else warmup,
+        0 if correctness_only else repeats,
+        None if baseline is None else Baseline(Path(baseline)),
+        fail_on_regression,
+        {"backend": backend, "shapes": [_shape(shape) for shape in shapes], "dtype": dtype},
+    )
+    flags = {"backend": backend, "dtype": dtype, "baseline": baseline}
+    flags |= {"warmup": warmup if warmup != WARMUP else None, "repeats": repeats if repeats != REPEATS else None}  # type: ignore[dict-item]
+    command = [
+        *("hp-verify", "bench", f".{os.sep}{source}" if str(source).startswith("-") else str(source)),
+        *(f"--{name}={value}" for name, value in flags.items() if value is not None),
+        *(f"--shape={shape}" for shape in shapes),
+        *["--correctness-only"] * correctness_only,
+        *["--fail-on-regression"] * fail_on_regression,
+        *common_words(seed, timeout, device),
+        *options.tolerance.words(),
+    ]
+    done = 0.0
+
+    def advance(share: float) -> None:
+        nonlocal done
+        done += share
+        if progress is not None:
+            progress(f"bench: {Path(source).name}", done)
+
+    with ForkServer.borrowed() as server:
+        check = check_operator_file(source, options, command, server, advance)
+    if output is not None:
+        write_atomically(Path(output), timing_csv(check))
+    if chart is not None:
+        write_atomically(Path(chart), timing_chart(check))
+    return Report(seed, environment(), operators=[check])
+
+
+def _source(target: PathLike) -> Path | str:
+    """A name stays text. A file that is missing or is no Python is refused before any rank starts."""
+    if isinstance(target, str) and re.fullmatch(r"\w[\w-]*", target) and not os.path.isfile(target):
+        return target
+    parsed(Path(target))
+    return Path(target)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}([x,][1-9][0-9]{0,8})+", text):
+        raise UsageError(f"a shape is one rank's sizes, as 64x512x128, not {text!r}")
+    return tuple(map(int, re.split("[x,]", text)))

@@ -1,0 +1,66 @@
+"""Checks of the options that the commands share. Nothing here imports torch unless a card is asked for."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+
+from ..errors import UsageError
+from ..hosts import devices
+from ..ranks import MAX_PROCESSES
+from ..standards import canonical_standard
+from ..tolerance import Tolerance
+
+#: Called with what is being checked, and the share of the run that is done.
+Progress = Callable[[str, float], None]
+
+DEFAULT_TIMEOUT = 60
+_DEFAULT_CARDS = (2, 4)
+_VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
+
+
+def check_seed_and_timeout(seed: int, timeout: float) -> None:
+    if not 0 <= seed < 1 << 32:
+        raise UsageError(f"the seed must be from 0 to {(1 << 32) - 1}, not {seed}")
+    if not (timeout > 0 and math.isfinite(timeout)):
+        raise UsageError(f"the timeout must be a positive number of seconds, not {timeout}")
+
+
+def common_words(seed: int, timeout: float, device: str = "cpu") -> list[str]:
+    """For a command that reproduces a finding."""
+    return [
+        *(["--device", device] if device != "cpu" else []),
+        *(["--seed", str(seed)] if seed else []),
+        *(["--timeout", f"{timeout:g}"] if timeout != DEFAULT_TIMEOUT else []),
+    ]
+
+
+def tolerance_of(
+    standard: str | None, rtol: float | None, atol: float | None, threshold: float | None, reason: str | None
+) -> Tolerance:
+    for name, value in (("rtol", rtol), ("atol", atol), ("threshold", threshold)):
+        if value is not None and not (value >= 0 and math.isfinite(value)):
+            raise UsageError(f"{name} must be a finite number, 0 or more, not {value}")
+    name = None if standard is None else canonical_standard(standard)
+    return Tolerance(name, rtol, atol, threshold, (reason or "").strip() or None)
+
+
+def group_sizes(num_cards: Sequence[int] | int, device: str) -> list[int]:
+    """The numbers of ranks to run on, each of which the machine has cards for."""
+    sizes = [num_cards] if isinstance(num_cards, int) else list(dict.fromkeys(num_cards))
+    for size in sizes:
+        if not 1 <= size <= MAX_PROCESSES:
+            raise UsageError(f"the number of cards must be from 1 to {MAX_PROCESSES}, not {size}")
+    if device not in devices.BACKENDS:
+        raise UsageError(f"the device must be one of {', '.join(devices.BACKENDS)}, not {device!r}")
+    # Emulated ranks stand for NPUs, so a job script that lists too few fails on a laptop as it would on the cards.
+    variable = _VISIBLE_DEVICES.get(device, _VISIBLE_DEVICES["npu"])
+    count, detail = MAX_PROCESSES, ""
+    if os.environ.get(variable, "").strip():
+        count = len({card.strip() for card in os.environ[variable].split(",")} - {""})
+        detail = f"{variable}={os.environ[variable]} makes only {count} visible"
+    if device != "cpu" and (visible := devices.probe(device)).count < count:
+        count, detail = visible.count, visible.detail
+    sizes = sizes or [size for size in _DEFAULT_CARDS if size <= count] or [min(_DEFAULT_CARDS)]
+    if max(sizes) > count:
+        raise UsageError(f"--device {device} needs {max(sizes)} cards: {detail}")
+    return sizes

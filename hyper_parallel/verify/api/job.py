@@ -1,0 +1,184 @@
+"""One command's work: from targets and options to the sections of a report."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .. import documents
+from ..errors import UsageError
+from ..fusion import Kernel, KernelCheck, PrecisionOptions
+from ..geometry import Mesh
+from ..hosts.kernels import BACKENDS, has_kernel
+from ..hosts.native import NativeHost
+from ..layouts import DEFAULT_MESHES, LayoutOptions, check_rules
+from ..layouts.replay import Subject
+from ..operators import OperatorOptions, check_operator_file
+from ..ranks import ForkServer
+from ..report import documents as document_reports
+from ..report.files import require_writable, write_atomically
+from ..results import Report, environment
+from ..specs import OpSpec
+from ..targets import Resolved, Target, resolve
+from .checks import Progress, check_seed_and_timeout, common_words, group_sizes
+from .request import PrecisionRequest
+
+Step = Callable[[ForkServer], None]
+
+_MAX_EFFORT = 1000
+
+
+def layout_options(
+    meshes: Sequence[str | Sequence[int]], effort: float | None, jobs: int, **rest: Any
+) -> LayoutOptions:
+    if effort is not None and not 0 < effort <= _MAX_EFFORT:
+        raise UsageError(f"the effort must be above 0 and at most {_MAX_EFFORT}, not {effort}")
+    chosen = [Mesh.parse(mesh) if isinstance(mesh, str) else Mesh.of(tuple(mesh)) for mesh in meshes]
+    return LayoutOptions(list(dict.fromkeys(chosen)) or DEFAULT_MESHES, effort, jobs=jobs, **rest)
+
+
+class Job:
+    def __init__(
+        self,
+        given: Sequence[str | os.PathLike[str] | OpSpec],
+        operator: str | None,
+        seed: int,
+        timeout: float,
+        progress: Progress | None,
+        request: PrecisionRequest,
+    ) -> None:
+        check_seed_and_timeout(seed, timeout)
+        given = [given] if isinstance(given, str | os.PathLike | OpSpec) else given
+        self._named = bool(given)
+        # Expressions with no document are an operator by themselves.
+        self._bare_expressions = request.describes_an_operator and not given
+        resolved = Resolved() if self._bare_expressions else resolve(given, operator)
+        self._targets, self._operator, self._request = resolved.targets, operator, request
+        self._seed, self._timeout, self._progress = seed, timeout, progress
+        self._done, self._total = 0.0, 1
+        self.report = Report(seed, environment(), notes=resolved.notes)
+        self.rules = [target for target in self._targets if target.rule is not None]
+
+    def require(self, suits: Callable[[Target], bool], complaint: str) -> None:
+        """A target that this command cannot check must not pass unnoticed beside others."""
+        suitable = {target.words[0] for target in self._targets if suits(target)}
+        for target in self._targets if self._named else ():
+            if target.words[0] not in suitable:
+                raise UsageError(f"{target.words[0]} {complaint}")
+
+    def expect(self, units: int) -> None:
+        self._total = max(units, 1)
+
+    def check_layouts(self, options: LayoutOptions) -> None:
+        rules = [
+            (
+                Subject(target.spec, target.rule, NativeHost(), self._seed, self._timeout),
+                ["hp-verify", "layouts", *target.words, *common_words(self._seed, self._timeout)],
+            )
+            for target in self.rules
+            if target.rule is not None and target.spec is not None
+        ]
+        if options.effort is None and self._named:
+            options = replace(options, effort=1)
+        self.report.layouts = check_rules(rules, options, lambda name, share: self._advance(f"layouts: {name}", share))
+
+    def precision_steps(self, survey: bool = False) -> list[Step]:
+        """Every option is checked here, before anything long has run."""
+        request = self._request
+        paths = [None] if self._bare_expressions else [each.document for each in self._targets if each.document]
+        if not paths and (request.describes_an_operator or request.input_range is not None):
+            raise UsageError(
+                "--call, --reference, --adapter and --input-range are for a case document, or for no target"
+            )
+        steps: list[Step] = [partial(self._check_document, path, self._document_options()) for path in paths]
+        if paths and len(paths) >= len(self._targets):
+            return steps
+        sizes = group_sizes(request.num_cards, request.device)
+        files = [(each.operator_file, each.words) for each in self._targets if each.operator_file]
+        return [
+            *self._kernel_steps(sizes, survey),
+            *[partial(self._check_operator_file, path, words, size) for path, words in files for size in sizes],
+            *steps,
+        ]
+
+    def _kernel_steps(self, sizes: Sequence[int], survey: bool) -> list[Step]:
+        request, backend = self._request, self._request.backend or BACKENDS[0]
+        if backend not in BACKENDS:
+            raise UsageError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
+        kernels = {}
+        for target in self._targets:
+            if target.kernel is None:
+                continue
+            name, source = target.kernel.name, target.kernel_file
+            if source is not None:
+                kernels[name, source] = Kernel(target.kernel, source, backend, self._command(target.words))
+            elif has_kernel(name, backend):
+                words = [name, "--backend", backend] if request.backend else [name]
+                kernels[name, source] = Kernel(target.kernel, None, backend, self._command(words))
+            elif self._named:
+                raise UsageError(f"{name} has no {backend} kernel")
+        save = None if request.save is None else partial(self._save, Path(request.save))
+        if request.save is not None:
+            require_writable(Path(request.save, "case"))
+        if not kernels and not self.rules:
+            return []
+        options = PrecisionOptions(
+            sizes,
+            request.dtypes,
+            request.device,
+            self._seed,
+            self._timeout,
+            request.tolerance,
+            request.cases,
+            survey,
+            save,
+        )
+        return [partial(self._check_kernel, kernel, options) for kernel in kernels.values()]
+
+    def _check_kernel(self, kernel: Kernel, options: PrecisionOptions, server: ForkServer) -> None:
+        advance = partial(self._advance, f"precision: {kernel.spec.name}")
+        self.report.precision.append(KernelCheck(kernel, options, server).run(advance))
+
+    def _check_operator_file(self, path: Path, words: Sequence[str], size: int, server: ForkServer) -> None:
+        request = self._request
+        options = OperatorOptions(size, request.device, self._seed, self._timeout, request.tolerance, request.cases)
+        advance = partial(self._advance, f"precision: {path.name}")
+        self.report.operators.append(check_operator_file(path, options, self._command(words), server, advance))
+
+    def _document_options(self) -> documents.DocumentOptions:
+        request = self._request
+        return documents.DocumentOptions(
+            call=request.call,
+            reference=request.reference,
+            adapter=None if request.adapter is None else Path(request.adapter),
+            operator=self._operator,
+            dtypes=request.dtypes,
+            input_range=request.input_range,
+            language=request.language,
+            cases=request.cases,
+            device=request.device,
+            seed=self._seed,
+            timeout=self._timeout,
+            **request.tolerance.arguments(),
+        )
+
+    def _check_document(self, path: Path | None, options: documents.DocumentOptions, server: ForkServer) -> None:
+        check = documents.check_document(path, options, server, partial(self._advance, "precision: case document"))
+        self.report.documents.append(check)
+        document_reports.write(check)
+
+    @staticmethod
+    def _save(folder: Path, name: str, content: bytes) -> Path:
+        write_atomically(folder / name, content)
+        return folder / name
+
+    def _command(self, words: Sequence[str]) -> list[str]:
+        common = common_words(self._seed, self._timeout, self._request.device)
+        return ["hp-verify", "precision", *words, *common, *self._request.tolerance.words()]
+
+    def _advance(self, what: str, share: float) -> None:
+        self._done += share
+        if self._progress is not None:
+            self._progress(what, self._done / self._total)

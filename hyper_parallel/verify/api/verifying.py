@@ -1,0 +1,99 @@
+"""``run``, ``layouts`` and ``precision``. The job imports torch, so it is loaded after the fork server has started."""
+
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+from ..ranks import ForkServer
+from ..results import Report
+from .checks import DEFAULT_TIMEOUT, Progress
+from .request import PrecisionRequest
+
+if TYPE_CHECKING:
+    from ..specs import OpSpec
+
+Targets = Sequence["str | os.PathLike[str] | OpSpec"]
+Meshes = Sequence[str | Sequence[int]]
+
+
+def run(
+    targets: Targets = (),
+    *,
+    operator: str | None = None,
+    meshes: Meshes = (),
+    effort: float | None = None,
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT,
+    jobs: int = 0,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Report:
+    """Replay the targets' layout rules, then check the rest on real ranks. ``options`` are ``check_precision``'s."""
+    from .job import Job, layout_options
+
+    request = PrecisionRequest(**options)
+    job = Job(targets, operator, seed, timeout, progress, request)
+    replay = layout_options(meshes, effort, jobs)
+    steps = job.precision_steps(survey=not targets)
+    # Made first, so that it imports torch while the layouts are replayed.
+    with ForkServer.borrowed() if steps else nullcontext() as server:
+        job.expect(len(job.rules) + len(steps))
+        job.check_layouts(replay)
+        for step in steps if server is not None else ():
+            step(server)
+    return job.report
+
+
+def check_layouts(
+    targets: Targets = (),
+    *,
+    operator: str | None = None,
+    meshes: Meshes = (),
+    effort: float | None = None,
+    cases: Sequence[str] = (),
+    missed: bool = False,
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT,
+    jobs: int = 0,
+    progress: Progress | None = None,
+) -> Report:
+    """Replay the targets' layout rules on simulated ranks: in this process, or in ``jobs`` forked ones."""
+    from .job import Job, layout_options
+
+    job = Job(targets, operator, seed, timeout, progress, PrecisionRequest())
+    job.require(lambda target: target.rule is not None, "has no layout rule; check it with `hp-verify precision`")
+    job.expect(len(job.rules))
+    job.check_layouts(layout_options(meshes, effort, jobs, cases=cases, missed=missed))
+    return job.report
+
+
+def check_precision(
+    targets: Targets = (),
+    *,
+    operator: str | None = None,
+    seed: int = 0,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Report:
+    """Check kernels in three layers, operator files and case documents, on real ranks.
+
+    The options are the command's: ``num_cards``, ``dtypes``, ``device``, ``backend``, ``cases`` and ``save``;
+    ``standard``, ``rtol``, ``atol``, ``threshold`` and ``reason``; and for a case document ``call``, ``reference``,
+    ``adapter``, ``input_range`` and ``language``.
+    """
+    request = PrecisionRequest(**options)
+    with ForkServer.borrowed() as server:
+        from .job import Job
+
+        job = Job(targets, operator, seed, timeout, progress, request)
+        job.require(
+            lambda target: target.rule is None or (target.kernel is not None and target.rule.source is None),
+            "is not a fused kernel; check a rule with `hp-verify layouts`",
+        )
+        steps = job.precision_steps()
+        job.expect(len(steps))
+        for step in steps:
+            step(server)
+    return job.report

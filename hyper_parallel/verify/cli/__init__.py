@@ -1,0 +1,37 @@
+"""``hp-verify``: thin commands over the Python API, which is imported only once a command runs."""
+
+import signal
+import sys
+
+import typer
+
+from ..errors import UsageError
+from . import bench, compare, tools, verifying
+
+app = typer.Typer(
+    help="Verify layout rules and fused kernels. Exit status: 0 all passed, 1 a finding, 2 bad usage or input.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(verifying.run)
+app.command()(verifying.layouts)
+app.command()(verifying.precision)
+app.command()(bench.bench)
+app.command()(compare.compare)
+app.command()(tools.scaffold)
+app.command("list")(tools.list_operators)
+app.command()(tools.doctor)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinds, and so ends the ranks
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="hp-verify")
+    except UsageError as error:
+        print(f"hp-verify: error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,113 @@
+"""``run``, ``layouts`` and ``precision``."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import UsageError
+from . import options as shared
+from .options import option
+from .running import guard_outputs, load, verify
+
+Meshes = Annotated[list[str] | None, option("--mesh", "2x4", "A mesh to replay on, not the defaults. Repeatable.")]
+Effort = Annotated[float | None, option("--effort", "N", "Scale the number of cases. 1 is about two seconds a rule.")]
+Jobs = Annotated[int | None, option("--jobs", "N", "Processes for layout replay; 0 stays in this one, for a debugger.")]
+Cards = Annotated[list[int] | None, option("--num-cards", "N", "Ranks, from 1 to 8. Repeatable. Default: 2 and 4.")]
+Save = Annotated[Path | None, option("--save", "FOLDER", "Write each failing case's tensors there.")]
+
+
+def run(
+    targets: shared.Targets = None,
+    operator: shared.As = None,
+    mesh: Meshes = None,
+    effort: Effort = None,
+    jobs: Jobs = None,
+    num_cards: Cards = None,
+    dtype: shared.Dtypes = None,
+    backend: shared.Backend = None,
+    standard: shared.Standard = None,
+    rtol: shared.Rtol = None,
+    atol: shared.Atol = None,
+    threshold: shared.Threshold = None,
+    reason: shared.Reason = None,
+    call: shared.Call = None,
+    reference: shared.Reference = None,
+    adapter: shared.Adapter = None,
+    input_range: shared.InputRange = None,
+    language: shared.Language = "en",
+    save: Save = None,
+    device: shared.Device = "cpu",
+    seed: shared.Seed = 0,
+    timeout: shared.Timeout = 60,
+    json_file: shared.Json = None,
+) -> None:
+    """Replay layout rules, then check fused kernels on real ranks."""
+    # Asking for a card's presence loads its runtime, and after that nothing may fork.
+    jobs = _jobs(jobs) if device == "cpu" else 0
+    _verify("run", locals())
+
+
+def layouts(
+    targets: shared.Targets = None,
+    operator: shared.As = None,
+    mesh: Meshes = None,
+    effort: Effort = None,
+    jobs: Jobs = None,
+    case: shared.Cases = None,
+    missed: Annotated[
+        bool, typer.Option("--missed", help="List refused inputs that have a valid output layout.")
+    ] = False,
+    seed: shared.Seed = 0,
+    timeout: shared.Timeout = 60,
+    json_file: shared.Json = None,
+) -> None:
+    """Replay layout rules on simulated ranks."""
+    jobs = _jobs(jobs)
+    _verify("check_layouts", locals())
+
+
+def precision(
+    targets: shared.Targets = None,
+    operator: shared.As = None,
+    num_cards: Cards = None,
+    dtype: shared.Dtypes = None,
+    backend: shared.Backend = None,
+    case: shared.Cases = None,
+    standard: shared.Standard = None,
+    rtol: shared.Rtol = None,
+    atol: shared.Atol = None,
+    threshold: shared.Threshold = None,
+    reason: shared.Reason = None,
+    call: shared.Call = None,
+    reference: shared.Reference = None,
+    adapter: shared.Adapter = None,
+    input_range: shared.InputRange = None,
+    language: shared.Language = "en",
+    save: Save = None,
+    device: shared.Device = "cpu",
+    seed: shared.Seed = 0,
+    timeout: shared.Timeout = 60,
+    json_file: shared.Json = None,
+) -> None:
+    """Check kernels on real ranks, in three layers; or an operator file; or a case document."""
+    _verify("check_precision", locals())
+
+
+def _verify(function: str, arguments: dict[str, Any]) -> None:
+    """``arguments`` are the command's own. The function names the repeatable ones in the plural."""
+    plurals = {"mesh": "meshes", "dtype": "dtypes", "case": "cases"}
+    given = {plurals.get(name, name): value for name, value in arguments.items() if value is not None}
+    json_file = given.pop("json_file", None)
+    guard_outputs({"--json": json_file}, [*given.get("targets", ()), given.get("adapter")])
+    verify(lambda progress: load(function)(progress=progress, **given), json_file)
+
+
+def _jobs(requested: int | None) -> int:
+    if requested is not None and requested < 0:
+        raise UsageError(f"--jobs must be 0 or more, not {requested}")
+    if sys.platform != "linux":  # elsewhere, a fork after importing torch is not safe
+        return 0
+    return min(len(os.sched_getaffinity(0)), 8) if requested is None else requested

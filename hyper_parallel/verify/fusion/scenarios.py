@@ -1,0 +1,115 @@
+"""The sequence of calls in each kind of case. Ranks make them back to back, with nothing to hold them in step."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from math import inf, nan
+
+import torch
+
+from .calls import Call
+from .draws import Draw
+
+#: Given a draw at the case's shape and one at another.
+Scenario = Callable[[Draw, Draw], Iterable[Call]]
+
+_LATE, _VERY_LATE = 0.02, 0.25
+_REPEATS = 4
+
+
+def placement(draw: Draw, other: Draw) -> Iterable[Call]:
+    return draw.covering()
+
+
+def placement_and_rounding(draw: Draw, other: Draw) -> Iterator[Call]:
+    yield from draw.covering()
+    yield draw.signed()
+
+
+def standards(draw: Draw, other: Draw) -> Iterator[Call]:
+    yield draw.exact(with_baseline=True)
+    yield draw.well_conditioned(with_baseline=True)
+    yield draw.signed(with_baseline=True)
+
+
+def accumulation(draw: Draw, other: Draw) -> Iterator[Call]:
+    yield draw.cancelling(exact=True)
+    yield other.cancelling(exact=True)
+
+
+def extremes(draw: Draw, other: Draw) -> Iterator[Call]:
+    """A power of two changes no digit, so the result stays exact unless some step has a narrower range."""
+    for name, exponent in zip(("large", "tiny"), (7, -14) if draw.dtype == torch.float16 else (40, -40)):
+        call = draw.exact()
+        inputs = [(own[0] * 2.0**exponent, *own[1:]) for own in call.inputs]
+        yield replace(call, label=f"{name} values ({call.label}, times 2**{exponent})", inputs=inputs)
+    call = draw.exact()
+    inputs = [*call.inputs[:-1], (torch.zeros_like(call.inputs[-1][0]), *call.inputs[-1][1:])]
+    yield replace(call, label="one rank's input all zero", inputs=inputs)
+
+
+def nan_and_infinity(draw: Draw, other: Draw) -> Iterator[Call]:
+    """Each lies at an end of a row, where a tile that reads past its tail would pick it up. A clean call follows."""
+    for operand, values in ((0, (nan, inf, -inf)), (-1, (inf, -inf, nan))):
+        call = draw.signed()
+        inputs = [tuple(tensor.clone() for tensor in own) for own in call.inputs]
+        rows = len(inputs[0][operand])
+        for (rank, row, column), value in zip(((0, 1, 0), (-1, rows // 2, -1), (-1, rows - 1, 0)), values):
+            line = inputs[rank][operand][row % rows].view(-1)
+            line[column] = value
+        name = list(draw.spec.operands)[operand]
+        yield replace(call, label=f"NaN and infinity in {name}", inputs=inputs, exact=False, values=None)
+    yield draw.exact()
+
+
+def strides(draw: Draw, other: Draw) -> Iterator[Call]:
+    count = len(draw.spec.operands)
+    pairs = (("contiguous", "transposed"), ("transposed", "contiguous"), ("padded", "spaced"), ("spaced", "padded"))
+    for layouts in dict.fromkeys((pair * count)[:count] for pair in pairs):
+        call = draw.exact(layouts=layouts)
+        described = ", ".join(f"{name} {layout}" for name, layout in zip(draw.spec.operands, layouts))
+        yield replace(call, label=f"{call.label}; {described}")
+
+
+def repeated_calls(draw: Draw, other: Draw) -> Iterator[Call]:
+    """Enough of them to go round a triple buffer."""
+    everything, last = range(len(draw.spec.operands)), len(draw.spec.operands) - 1
+    for _ in range(3):
+        yield (before := draw.exact())
+    if last:
+        # Exact sums stay exact when the weight only changes its sign, or x1 does.
+        for operand in (last, 0):
+            inputs = [tuple(-each if at == operand else each for at, each in enumerate(own)) for own in before.inputs]
+            label = f"{list(draw.spec.operands)[operand]} updated in place"
+            yield (before := replace(before, label=label, inputs=inputs, in_place=everything))
+    yield draw.exact(label="every input updated in place", in_place=everything)
+    yield other.exact(label="a new shape")
+    yield draw.exact(label="the first shape again")
+
+
+def late_ranks(draw: Draw, other: Draw) -> Iterator[Call]:
+    for late in (0, draw.ranks - 1, draw.ranks // 2):
+        yield draw.exact(label=f"rank {late} comes late", delays={late: _LATE})
+
+
+def a_very_late_rank(draw: Draw, other: Draw) -> Iterator[Call]:
+    """For a kernel that sleeps, or polls for a while, where it should wait."""
+    yield draw.exact()
+    yield draw.exact(label=f"rank {draw.ranks - 1} comes very late", delays={draw.ranks - 1: _VERY_LATE})
+
+
+def determinism(draw: Draw, other: Draw) -> Iterator[Call]:
+    """Ranks come in another order each time, for a kernel that adds in the order of arrival."""
+    for call in (draw.signed(), draw.cancelling(exact=False)):
+        yield call
+        for repeat in range(_REPEATS):
+            delays = {repeat % draw.ranks: _LATE / 4} if draw.ranks > 2 else {}
+            yield replace(call, label=f"{call.label}, again", repeats=True, delays=delays)
+
+
+def backward(draw: Draw, other: Draw) -> Iterator[Call]:
+    """Every forward runs before any backward, as in a model, so what each saves must outlive the next."""
+    count = len(draw.spec.operands)
+    frozen: Sequence[Sequence[int]] = [(), *([at] for at in range(count) if draw.spec.matmul)]
+    for without in frozen:
+        yield draw.with_gradients(draw.exact(frozen=without))
+    yield draw.with_gradients(replace(draw.signed(), values=None))

@@ -1,0 +1,238 @@
+"""One case on one rank: its inputs and plan, the checked launches, and the timed ones."""
+
+import gc
+import random
+import time
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import sanitizer
+from ..errors import UsageError
+from ..hosts.shmem import SymmetricHeap
+from ..ranks.collective_log import RECORDER
+from ..standards.limits import DUAL
+from ..tolerance import Tolerance
+from . import nested
+from .declarations import InputBundle, LaunchPlan, OperatorCase, PrepareContext, RuntimeContext
+from .file import OperatorFile
+from .judge import Wrong, judge
+from .resources import CaseResources, holds_poison, poison
+
+
+def seed_everything(*parts: int) -> None:
+    seed = zlib.crc32(repr(parts).encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+class CaseRun:
+    def __init__(
+        self, file: OperatorFile, case: OperatorCase, runtime: RuntimeContext, heap: SymmetricHeap | None
+    ) -> None:
+        self._file, self._case, self._runtime = file, case, runtime
+        self.resources = CaseResources(runtime, file.dtype, heap)
+        self.golden: Any = None
+
+    def prepare(self) -> None:
+        file = self._file
+        self.inputs = inputs = self._make_inputs()
+        file.require_callable_with("golden", file.golden, *inputs.args, **inputs.kwargs)
+        if file.build_plan is not None:
+            self.plan = self._checked(
+                file.build_plan(PrepareContext(self._case, inputs, self._runtime, self.resources))
+            )
+        else:
+            file.require_callable_with("custom_op", file.custom_op, *inputs.args, **inputs.kwargs)
+            self.plan = LaunchPlan(self._on_inputs(file.custom_op), None)
+        self.input_tensors = nested.tensors((inputs.args, inputs.kwargs))
+        with sanitizer.unobserved():
+            self._remember_inputs()
+            # What the plan has initialised is its own. Only the rest is poisoned again before a launch.
+            outputs = [each for each in nested.tensors(self.plan.outputs) if each.numel()]
+            self._unwritten = [
+                (each, holds_poison(each, 0))
+                for each in outputs
+                if (self.resources.owns(each) and each.dtype != torch.bool) or each.is_floating_point()
+            ]
+            self._unwritten += [
+                (each, each.clone())
+                for each in outputs
+                if each.dtype == torch.bool and self.resources.owns(each) and each.all()
+            ]
+
+    def check(self, tolerance: Tolerance, launches: int) -> Wrong | None:
+        """Every rank makes every launch, whatever it has seen, so that the ranks stay in step."""
+        self.restore_inputs()
+        if self.plan.before_golden is not None:
+            self.plan.before_golden()
+            with sanitizer.unobserved():
+                self._remember_inputs()
+        # Held to the end, so that the operator is not handed this memory, with the right values in it.
+        original = self._on_inputs(self._file.golden)()
+        with sanitizer.unobserved():
+            self.golden = nested.mapped(original, lambda tensor: tensor.detach().clone())
+        precise = self._precise_golden() if tolerance.standard in DUAL else None
+        verdicts = []
+        for launch in range(launches):
+            result = self._launch(launch)
+            with sanitizer.unobserved():
+                verdicts.append(judge(result, self.golden, precise, tolerance, launch))
+        return next(filter(None, verdicts), None)
+
+    def time(self, path: str, runs: int) -> list[float]:
+        """Microseconds for each run of ``path``: golden, custom, or one of the file's parts."""
+        plan, runtime = self.plan, self._runtime
+        if path == "custom":
+            hook, call = plan.before_custom, plan.launch
+        else:
+            hook, call = plan.before_golden, self._on_inputs(self._file.parts.get(path, self._file.golden))
+        measure = _by_clock if runtime.device.type == "cpu" else _by_events(runtime)
+        samples, collecting = [], gc.isenabled()
+        RECORDER.pause()
+        for _ in range(runs):
+            if hook is not None:
+                hook()
+            runtime.synchronize()
+            runtime.barrier()
+            runtime.synchronize()
+            gc.disable()
+            try:
+                samples.append(measure(call))
+            finally:
+                if collecting:
+                    gc.enable()
+            if self.resources.shares_memory and hook is not None:
+                runtime.barrier()  # the next hook may reset what a slower peer is still reading
+        return samples
+
+    def close(self) -> None:
+        if self.resources.shares_memory:
+            self._runtime.synchronize()
+            self._runtime.barrier()  # a peer may still be using this rank's buffers
+        self.resources.release()
+
+    def restore_inputs(self) -> None:
+        """A golden or an operator may work in place."""
+        with sanitizer.unobserved(), torch.no_grad():
+            for tensor, saved in zip(self.input_tensors, self._saved):
+                if not torch.equal(tensor, saved):
+                    tensor.copy_(saved)
+
+    def _launch(self, launch: int) -> Any:
+        plan, runtime = self.plan, self._runtime
+        with sanitizer.unobserved(), torch.no_grad():
+            self._meet_if_sharing()
+            self.restore_inputs()
+            for tensor, marks in self._unwritten:
+                tensor.copy_(torch.where(marks, poison(tensor.dtype, launch).to(tensor.device), tensor))
+            self._meet_if_sharing()
+        RECORDER.begin(launch + 1)
+        if plan.before_custom is not None:
+            plan.before_custom()
+        # A plan may count on the timer's barrier after its set-up and after its hook, and on no other.
+        if launch == 0 or plan.before_custom is not None:
+            runtime.synchronize()
+            runtime.barrier()
+        returned = plan.launch()
+        runtime.synchronize()
+        return nested.mapped(returned if self._file.build_plan is None else plan.outputs, sanitizer.read_result)
+
+    def _meet_if_sharing(self) -> None:
+        if self.resources.shares_memory:
+            self._runtime.synchronize()
+            self._runtime.barrier()
+
+    def _precise_golden(self) -> Any:
+        """The file's golden is the same-precision reference; on wider inputs it is the high-precision one."""
+
+        def widened(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.is_floating_point():
+                return value.to(torch.float32 if value.itemsize < 4 else torch.float64)
+            return value
+
+        self.restore_inputs()
+        kwargs = {name: widened(value) for name, value in self.inputs.kwargs.items()}
+        precise = self._file.golden(*map(widened, self.inputs.args), **kwargs)
+        pairs = zip(nested.tensors(precise), nested.tensors(self.golden))
+        if any(wide.is_floating_point() and wide.itemsize <= own.itemsize for wide, own in pairs):
+            raise self._file.mistake("golden", "l0 to l2 need a golden that returns a wider type for wider inputs")
+        return precise
+
+    def _remember_inputs(self) -> None:
+        self._saved = [tensor.detach().clone() for tensor in self.input_tensors]
+
+    def _on_inputs(self, function: Any) -> Callable[[], Any]:
+        args, kwargs = self.inputs.args, self.inputs.kwargs
+        return lambda: function(*args, **kwargs)
+
+    def _make_inputs(self) -> InputBundle:
+        file = self._file
+        if file.input_factory is None:
+            return InputBundle(
+                tuple(_random(shape, file.dtype, self._runtime.device) for shape in self._case.input_shapes)
+            )
+        made = file.input_factory(self._case, self._runtime)
+        bundle = made if isinstance(made, InputBundle) else InputBundle(made)
+        if not isinstance(bundle.args, tuple | list) or not hasattr(bundle.kwargs, "items"):
+            what = type(bundle.kwargs if isinstance(bundle.args, tuple | list) else bundle.args).__name__
+            raise file.mistake(
+                "input_factory",
+                f"input_factory gave a {what}; return a tuple, as (tensor,), or InputBundle(args=..., kwargs=...)",
+            )
+        return InputBundle(tuple(bundle.args), dict(bundle.kwargs))
+
+    def _checked(self, plan: Any) -> LaunchPlan:
+        if not isinstance(plan, LaunchPlan):
+            raise self._plan_mistake(
+                f"build_plan returned {type(plan).__name__}; return LaunchPlan(launch=..., outputs=...)"
+            )
+        if callable(plan.cleanup):
+            self.resources.defer(plan.cleanup)
+        for name in ("launch", "before_golden", "before_custom", "cleanup"):
+            function = getattr(plan, name)
+            if function is None and name != "launch":
+                continue
+            if not callable(function):
+                raise self._plan_mistake(
+                    f"the plan's {name} is {type(function).__name__}; pass a function, without calling it"
+                )
+            self._file.require_callable_with(f"the plan's {name}", function)
+        if plan.outputs is None:
+            raise self._plan_mistake("the plan's outputs is None; pass the tensors that launch writes")
+        return plan
+
+    def _plan_mistake(self, text: str) -> UsageError:
+        return self._file.mistake("build_plan", text)
+
+
+def _random(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Drawn on the CPU, so that a seed gives the same inputs on every device."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(tuple(shape), dtype=dtype if dtype.itemsize > 4 else torch.float32).to(device, dtype)
+    low, high = (0, 2) if dtype == torch.bool else (-8, 9) if dtype.is_signed else (0, 17)
+    return torch.randint(low, high, tuple(shape)).to(device, dtype)
+
+
+def _by_clock(call: Callable[[], Any]) -> float:
+    began = time.perf_counter_ns()
+    call()
+    return (time.perf_counter_ns() - began) / 1000
+
+
+def _by_events(runtime: RuntimeContext) -> Callable[[Callable[[], Any]], float]:
+    start, end = (getattr(runtime.torch, runtime.device.type).Event(enable_timing=True) for _ in range(2))
+
+    def measure(call: Callable[[], Any]) -> float:
+        start.record()
+        call()
+        end.record()
+        runtime.synchronize()
+        return start.elapsed_time(end) * 1000
+
+    return measure

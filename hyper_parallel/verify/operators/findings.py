@@ -1,0 +1,84 @@
+"""Turns failed cases into findings. Cases that fail alike share one."""
+
+import shlex
+from collections.abc import Hashable, Sequence
+
+from ..errors import RankFailure
+from ..ranks import collective_log
+from ..results import Finding
+from ..results.operators import CaseResult, OperatorCheck
+from ..watch import Hazard
+from .messages import Mismatch
+
+_MAX_NAMED = 20
+_RESET = "a launch must not depend on the one before; what it accumulates into is reset in before_custom"
+
+
+class Ledger:
+    def __init__(self, check: OperatorCheck, command: Sequence[str]) -> None:
+        self._check, self._command = check, command
+        self._first: dict[Hashable, Finding] = {}
+        self._cases: dict[Hashable, list[str]] = {}
+
+    def mismatch(self, case: CaseResult, ranks: list[int], mismatch: Mismatch, after_timing: bool) -> None:
+        when = "after timing, " if after_timing else "on the second launch, " if mismatch.launch else ""
+        others = f" (also on {collective_log.name_ranks(ranks[1:])})" if ranks[1:] else ""
+        details = {
+            "true": f"{when}{mismatch.path} on rank {ranks[0]} {mismatch.text}{others}",
+            "pattern": mismatch.pattern,
+            "fix": mismatch.fix or (_RESET if when else ""),
+        }
+        title = "the result is right at first, and wrong later" if when else "the result differs from the golden"
+        self._add((mismatch.path, when, mismatch.fix), case, "mismatch", mismatch.blame, title, details)
+
+    def hazard(self, case: CaseResult, hazard: Hazard) -> None:
+        blame = hazard.blame(alone=self._check.ranks == 1) if hazard.kind in ("race", "hang") else None
+        self._add((hazard.kind, hazard.key), case, hazard.kind, blame, hazard.title, hazard.details)
+
+    def failure(self, case: CaseResult | None, failure: RankFailure) -> None:
+        hung, logs = failure.kind == "hang", failure.collectives
+        evidence = collective_log.mismatch(logs) or (collective_log.absence(logs) if hung else None)
+        title = ("ranks hang" if hung else "a rank crashes") + " outside any case" * (case is None)
+        details = {"true": failure.summary, "because": evidence or ""}
+        key = failure.kind if hung else failure.detail.rpartition('File "')[2].partition("\n")[0]
+        self._add(key, case, failure.kind, "communication" if evidence else None, title, details, failure.detail)
+
+    def regression(self, case: CaseResult, text: str) -> None:
+        title = "it is slower than the baseline, beyond the noise"
+        self._add("regression", case, "regression", None, title, {"true": text}, fails=False)
+
+    def nothing_checked(self, case: CaseResult) -> None:
+        details = {"true": "every output of every case is empty on every rank"}
+        self._add("empty", case, "nothing-checked", None, "no element was compared", details)
+
+    def findings(self) -> list[Finding]:
+        found = []
+        for key, first in self._first.items():
+            others, details = self._cases[key][1:], dict(first.details)
+            if others:
+                more = f"; and {len(others) - _MAX_NAMED} more" * (len(others) > _MAX_NAMED)
+                details["also in"] = "; ".join(others[:_MAX_NAMED]) + more
+            rest = {"picture": first.picture, "cases": len(others) + 1}
+            found.append(Finding.tell(first.op, first.kind, first.blame, first.title, details, first.reproduce, **rest))
+        return found
+
+    def _add(
+        self,
+        key: Hashable,
+        case: CaseResult | None,
+        kind: str,
+        blame: str | None,
+        title: str,
+        details: dict[str, str],
+        picture: str = "",
+        fails: bool = True,
+    ) -> None:
+        words = [*self._command, "--num-cards", str(self._check.ranks)]
+        if case is not None:
+            details = {"case": f"{case.name}; input shapes {case.input_shapes}; {self._check.ranks} ranks", **details}
+            words += ["--case", str(case.number)]
+            if fails:
+                case.status, case.note = "failed", case.note or details.get("true", title)
+        told = {name: text for name, text in details.items() if text}
+        self._first.setdefault(key, Finding(self._check.op, kind, blame, "", shlex.join(words), title, told, picture))
+        self._cases.setdefault(key, []).append(case.name if case else "")

@@ -1,0 +1,53 @@
+"""What the ranks tell the parent. Nothing here needs torch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..watch import Hazard
+
+#: The default rtol and atol, whatever the dtype.
+FIXED_TOLERANCE = 1e-3
+
+
+@dataclass
+class CaseInfo:
+    labels: dict[str, Any]
+    input_shapes: Any
+    bytes: float | None
+    flops: float | None
+
+
+@dataclass
+class FileInfo:
+    name: str
+    cases: list[CaseInfo]
+    #: Where make_cases is, for a message.
+    where: str
+    collective: str | None
+    parts: list[str]
+    hardware: str
+
+
+@dataclass
+class Mismatch:
+    path: str  # within the nested output
+    text: str
+    launch: int  # from 0
+    pattern: str = ""
+    fix: str = ""
+    blame: str | None = None
+
+
+@dataclass
+class Checked:
+    """One rank's verdict on one case."""
+
+    mismatch: Mismatch | None = None
+    hazards: list[Hazard] = field(default_factory=list)
+    #: Elements that were compared.
+    elements: int = 0
+    metadata: Any = None
+    blind_spot: str | None = None
+    fingerprint: int | None = None
+    launches: int = 0
+    advice: list[str] = field(default_factory=list)

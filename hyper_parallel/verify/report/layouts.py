@@ -1,0 +1,55 @@
+"""Layout replay in a terminal."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from ..results import LayoutCheck, MeshCounts
+from .widgets import line, new_table, verdict
+
+_COUNTS = ("accepted", "refused", "wrong", "crashed")
+
+
+def show(console: Console, checks: Sequence[LayoutCheck]) -> None:
+    table = new_table("operator", "meshes", *_COUNTS, "covered", "result", right=(*_COUNTS, "covered"))
+    for name, label, meshes, passed in _rows(checks):
+        share = sum(mesh.checked for mesh in meshes) / max(sum(mesh.combinations for mesh in meshes), 1)
+        totals = [str(sum(getattr(mesh, count) for mesh in meshes)) for count in _COUNTS]
+        table.add_row(Text(name), label, *totals, _percent(share), verdict(passed) if name else "")
+    line(console, Text.assemble(("Layouts", "bold"), " on simulated ranks (cpu)"))
+    for check in checks:
+        if check.rule != "built-in":
+            line(console, Text(f"{check.op}: {check.rule}"))
+    console.print(table)
+
+
+def skips(checks: Sequence[LayoutCheck]) -> Counter[str]:
+    skipped: Counter[str] = Counter()
+    for check in checks:
+        for mesh in check.meshes:
+            skipped.update(mesh.skipped)
+        skipped["accepted combinations past the budget; --effort raises it"] += check.total("not_replayed")
+    return skipped
+
+
+def _rows(checks: Sequence[LayoutCheck]) -> Iterator[tuple[str, str, list[MeshCounts], bool]]:
+    """A row for each mesh of a rule or two, for each rule of a few, and for each family of many."""
+    families: dict[str, list[LayoutCheck]] = {}
+    for check in checks:
+        if len(checks) <= 2 and check.meshes:
+            for position, mesh in enumerate(check.meshes):
+                yield "" if position else check.op, mesh.mesh, [mesh], not check.findings
+        elif len(checks) <= 20 or check.findings or check.family in ("mc2", "user"):
+            yield check.op, str(len(check.meshes)), check.meshes, not check.findings
+        else:
+            families.setdefault(check.family, []).append(check)
+    for family, members in families.items():
+        meshes = [mesh for check in members for mesh in check.meshes]
+        yield f"{len(members)} {family} operators", str(len(members[0].meshes)), meshes, True
+
+
+def _percent(share: float) -> str:
+    """Never rounded up to 100%, nor down to 0%."""
+    return f"{int(share * 100)}%" if share >= 0.01 or not share else "<1%"

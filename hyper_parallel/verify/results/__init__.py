@@ -1,0 +1,21 @@
+"""The one result model: what ran, and what was found. Every report is a view of it."""
+
+from .findings import Finding
+from .layouts import LayoutCheck, MeshCounts
+from .machine import Capability, OperatorInfo, environment
+from .precision import Accuracy, LayerResult, PrecisionCheck
+from .report import SCHEMA, Report
+
+__all__ = [
+    "SCHEMA",
+    "Accuracy",
+    "Capability",
+    "Finding",
+    "LayerResult",
+    "LayoutCheck",
+    "MeshCounts",
+    "OperatorInfo",
+    "PrecisionCheck",
+    "Report",
+    "environment",
+]

@@ -1,0 +1,28 @@
+"""What every check reports: one fault, told as a small story."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Finding:
+    """One fault, however many cases show it."""
+
+    op: str
+    kind: str  # docs/reference.md lists the kinds
+    blame: str | None  # layout, communication, computation, fusion, or None where it cannot be told
+    message: str  # the whole story, as one paragraph
+    reproduce: str  # a shell command
+    title: str = ""
+    #: The story's parts, in reading order: the case, what was claimed, what is true, the likely fix.
+    details: dict[str, str] = field(default_factory=dict)
+    #: Preformatted lines: who holds what, or a rank's output.
+    picture: str = ""
+    cases: int = 1
+
+    @staticmethod
+    def tell(
+        op: str, kind: str, blame: str | None, title: str, details: dict[str, str], reproduce: str, **rest: Any
+    ) -> "Finding":
+        message = " ".join([f"{op}: {title}.", *(f"{name.capitalize()}: {text}." for name, text in details.items())])
+        return Finding(op, kind, blame, message, reproduce, title, details, **rest)

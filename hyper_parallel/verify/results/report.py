@@ -1,0 +1,59 @@
+"""Everything that one command checked."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .comparisons import TensorComparison
+from .documents import DocumentCheck
+from .findings import Finding
+from .layouts import LayoutCheck
+from .operators import OperatorCheck
+from .precision import PrecisionCheck
+
+SCHEMA = 1
+
+_SECTIONS = ("layouts", "precision", "operators", "documents", "comparisons")
+
+
+@dataclass
+class Report:
+    seed: int
+    environment: dict[str, str]
+    layouts: list[LayoutCheck] = field(default_factory=list)
+    precision: list[PrecisionCheck] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    operators: list[OperatorCheck] = field(default_factory=list)
+    documents: list[DocumentCheck] = field(default_factory=list)
+    comparisons: list[TensorComparison] = field(default_factory=list)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for check in self._checks() for finding in check.findings]
+
+    @property
+    def unfinished(self) -> list[str]:
+        """Why cases that the user wrote could not be run."""
+        return [check.unfinished for check in self.documents if check.unfinished]
+
+    @property
+    def passed(self) -> bool:
+        """A run that checked nothing has not passed."""
+        return any(check.checked for check in self._checks()) and not self.findings and not self.unfinished
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "passed": self.passed,
+            "seed": self.seed,
+            "environment": self.environment,
+            "findings": [asdict(finding) for finding in self.findings],
+            **{section: [check.to_dict() for check in getattr(self, section)] for section in _SECTIONS},
+            "notes": self.notes,
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+    def _checks(self) -> list[Any]:
+        return [check for section in _SECTIONS for check in getattr(self, section)]

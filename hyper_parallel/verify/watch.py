@@ -1,0 +1,82 @@
+"""Users' code under watch in a rank, and what was seen, in a form that a parent without torch can read."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from .errors import RankFailure, UsageError
+from .ranks import ForkServer, ProcessRanks
+
+
+class Hazard(NamedTuple):
+    kind: str  # race, out-of-bounds, uninitialised-read or hang
+    title: str
+    details: dict[str, str]
+    key: Hashable
+
+    def blame(self, alone: bool) -> str:
+        return "computation" if alone and self.kind not in ("race", "hang") else "communication"
+
+
+class Stuck(Exception):
+    """The sanitizer found a deadlock. It is the last of ``hazards``; the races before it are often its cause."""
+
+    follows_from_others = True  # a peer that has crashed leaves this rank stuck too
+
+    def __init__(self, hazards: list[Hazard]) -> None:
+        super().__init__(hazards)
+        self.hazards = hazards
+
+
+@contextmanager
+def watched(device: str) -> Iterator[list[Hazard]]:
+    """On a CPU the sanitizer is on, and ``torch.empty`` holds NaN, so that old contents cannot pass for a result."""
+    import torch
+
+    from . import sanitizer
+
+    found: list[Hazard] = []
+    seen: list[sanitizer.Hazard] = []
+    before = torch.are_deterministic_algorithms_enabled()
+    # torch fills new memory only in this mode. On a card the mode would also change which kernels run.
+    if device == "cpu" and not before:
+        torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        with sanitizer.watching() as seen:
+            yield found
+    except sanitizer.Deadlock as error:
+        raise Stuck([Hazard(**vars(each)) for each in (*seen, error.hazard)]) from None
+    finally:
+        if device == "cpu" and not before:
+            torch._C._set_deterministic_algorithms(False)
+        found += [Hazard(**vars(each)) for each in seen]
+
+
+def hazards_of(failure: RankFailure) -> list[Hazard]:
+    """Empty unless the failure is a deadlock that the sanitizer found."""
+    stuck = [error for error in failure.own_errors if isinstance(error, Stuck)]
+    return [hazard for error in stuck for hazard in error.hazards] if failure.own_errors[:1] == stuck[:1] else []
+
+
+def distinct(hazards: list[Hazard]) -> list[Hazard]:
+    found: dict[Hashable, Hazard] = {}
+    for hazard in hazards:
+        found.setdefault((hazard.kind, hazard.key), hazard)
+    return list(found.values())
+
+
+def start_ranks(server: ForkServer, size: int, device: str, module: str, triton: bool) -> ProcessRanks:
+    """``module`` is what they will run. Whatever all of them import is imported once, before the fork."""
+    server.preload(module, *([f"{__package__}.sanitizer:preload"] if triton and device == "cpu" else []))
+    return ProcessRanks(server, size, device)
+
+
+def mentions_triton(source: Path | None) -> bool:
+    return source is not None and source.is_file() and b"triton" in source.read_bytes()
+
+
+def reraise_usage(failure: RankFailure) -> None:
+    """A rank that finds bad usage has found no fault in the code under test."""
+    if failure.own_errors and isinstance(failure.own_errors[0], UsageError):
+        raise failure.own_errors[0] from None

@@ -1,0 +1,21 @@
+"""What an operator file imports. docs/operator-files.md describes each name."""
+
+from hyper_parallel.verify.operators.declarations import (
+    InputBundle,
+    LaunchPlan,
+    OperatorCase,
+    PrepareContext,
+    RuntimeContext,
+    ShmemConfig,
+    ShmemEngine,
+)
+
+__all__ = [
+    "InputBundle",
+    "LaunchPlan",
+    "OperatorCase",
+    "PrepareContext",
+    "RuntimeContext",
+    "ShmemConfig",
+    "ShmemEngine",
+]
