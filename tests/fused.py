@@ -1,5 +1,6 @@
 """The five fused operators on one device, from their definitions, and a comparison of a back end with them."""
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -48,7 +49,9 @@ def call(name, tensors, backend, group=None):
 
 def same(actual, expected, dtype):
     """Equal to the exact results, rounded once."""
-    torch.testing.assert_close(list(actual), [each.to(dtype) for each in expected], rtol=0, atol=0, equal_nan=True)
+    assert [each.dtype for each in actual] == [dtype] * len(expected)
+    for pair in zip(actual, expected):
+        np.testing.assert_array_equal(*(each.to(dtype).cdouble().numpy(force=True) for each in pair), strict=True)
 
 
 def check(name, backend, sizes, dtype=torch.float32, group=None, seed=0):

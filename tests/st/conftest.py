@@ -5,6 +5,8 @@ import uuid
 import psutil
 import pytest
 
+from hyper_parallel.verify.ranks import ForkServer
+
 
 @pytest.fixture
 def job(tmp_path):
@@ -32,3 +34,9 @@ def job(tmp_path):
     yield Job()
     assert Job().processes() == []
     assert list(Job.scratch.glob("hp-verify-*")) == []
+
+
+@pytest.fixture
+def warm_server():
+    """Checks then fork their ranks from one server, and do not each import torch anew."""
+    return ForkServer.shared()

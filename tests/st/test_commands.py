@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.helpers import hp_verify
-from tests.st.test_precision import GATHER, kernel_file
+from tests.st.kernels import GATHER, source
 
 
 def test_run_checks_both_fused_operators_on_four_real_ranks(job, tmp_path):
@@ -73,7 +73,7 @@ def test_an_absent_device_exits_2():
 def test_stopping_the_command_leaves_no_rank_and_no_child_of_one(job, write, tmp_path, how):
     started = tmp_path / "started"
     statement = f"if rank == 1: subprocess.Popen(['sleep', '600']); open({str(started)!r}, 'w'); time.sleep(600)"
-    command = [sys.executable, "-m", "hyper_parallel.verify", "precision", kernel_file(write, GATHER, before=statement)]
+    command = [sys.executable, "-m", "hyper_parallel.verify", "precision", write(source(GATHER, before=statement))]
     # A shell's background job inherits an ignored SIGINT.
     with subprocess.Popen(
         command, env=job.env, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,124 +1,174 @@
 """Right kernels pass the three layers, and each seeded fault is caught and blamed on the right one."""
 
+import json
+import shlex
+
 import pytest
-
-from hyper_parallel.verify.fusion import Kernel, PrecisionOptions, check_kernels
-from hyper_parallel.verify.ranks import ForkServer
-from hyper_parallel.verify.targets import resolve
-from tests.helpers import ROOT
-
-GATHER = """
-import os, signal, subprocess, sys, time
 import torch
-import torch.distributed as dist
-IMPLEMENTS = "all_gather_matmul"
-def custom_op(x1, x2, *, group):
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
-    parts = [torch.empty_like(x1) for _ in range(size)]
-    {before}
-    dist.all_gather(parts, x1, group=group)
-    {between}
-    out = (torch.cat(parts).float() @ x2.float()).to(x1.dtype)
-    {after}
-    return out
-"""
-RING = """
-import torch
-import torch.distributed as dist
-IMPLEMENTS = "MatmulReduceScatter"
-def custom_op(x1, x2, *, group):
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
-    product = (x1.float() @ x2.float()).to(x1.dtype)
-    parts = [torch.empty_like(product) for _ in range(size)]
-    dist.all_gather(parts, product, group=group)
-    parts = parts[rank:] + parts[:rank]
-    {between}
-    return sum(parts).chunk(size)[rank]
-"""
+from safetensors.torch import load_file
+
+from hyper_parallel.verify import UsageError, check_precision
+from tests.helpers import ROOT, hp_verify
+from tests.st.kernels import BACKWARD, EXCHANGE, FAULTS, GATHER, REDUCE, SCATTER, source
+
+pytestmark = pytest.mark.usefixtures("warm_server")
+
+EXAMPLES = ROOT / "examples"
+QUICK = {"num_cards": 2, "dtypes": "bf16"}
 
 
-def check(target, sizes=(2,), dtypes=("bf16",), seed=0, timeout=60):
-    (found,) = resolve([target]).targets
-    kernel = Kernel(found.spec, found.kernel_file, ["hp-verify", "precision", str(target)])
-    options = PrecisionOptions(sizes, dtypes, "cpu", seed, timeout)
-    return check_kernels([kernel], options, ForkServer.shared(), lambda share: None)[0]
+def check(target, **options):
+    (result,) = check_precision([target], **{**QUICK, **options}).precision
+    return result
 
 
-def kernel_file(write, template, **lines):
-    return write(template.format(**{"before": "", "between": "", "after": "", **lines}))
-
-
-@pytest.mark.parametrize("target", ["AllGatherMatmul", "MatmulReduceScatter", ROOT / "examples" / "plain_kernel.py"])
-def test_right_kernels_pass_every_layer(target):
-    result = check(target, sizes=(1, 3), dtypes=("fp16", "bf16", "fp32"))
-    assert not result.findings and len(result.layers) == 18
-    assert all(layer.status == "passed" and layer.calls >= 4 for layer in result.layers)
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_a_bf16_ring_that_rounds_at_each_of_eight_hops_is_no_false_alarm(write, seed):
-    assert not check(kernel_file(write, RING), sizes=(8,), seed=seed).findings
-
-
-NARROW = "out = sum(torch.cat(parts)[:, i : i + 16] @ x2[i : i + 16] for i in range(0, len(x2), 16))"
+def skipped(result):
+    return {
+        case: why for layer in result.layers for case, why in layer.cases.items() if why not in ("passed", "failed")
+    }
 
 
 @pytest.mark.parametrize(
-    ("template", "lines", "kind", "blame"),
+    ("target", "ranks", "dtype", "seed"),
     [
-        (GATHER, {"between": "parts.reverse()"}, "mismatch", "communication"),
-        (GATHER, {"between": "parts[-1] = parts[0]"}, "mismatch", "communication"),
-        (GATHER, {"after": "out[-1, -1] += rank == 1"}, "mismatch", "communication"),
-        (RING, {"between": "parts = [part / size for part in parts]"}, "mismatch", "communication"),
-        (RING, {"between": "parts[-1] = parts[0]"}, "mismatch", "communication"),
-        (GATHER, {"between": "x2 = x2.clone(); x2[256:] = 0"}, "mismatch", "computation"),
-        (GATHER, {"after": NARROW}, "mismatch", "computation"),
-        (GATHER, {"after": "out = out.float()"}, "mismatch", "computation"),
-        (GATHER, {"after": "out = out[1:]"}, "mismatch", "computation"),
-        (GATHER, {"after": "out = out, out, out"}, "mismatch", "computation"),
-        (GATHER, {"after": "out = None"}, "mismatch", "computation"),
-        (GATHER, {"after": "out[0, 0] = float('nan')"}, "mismatch", "computation"),
-        (GATHER, {"after": "out = out, torch.cat(parts[::-1])"}, "mismatch", "communication"),
-        (GATHER, {"between": "parts[1:] = [part.abs() for part in parts[1:]]"}, "mismatch", "fusion"),
-        (GATHER, {"before": "assert size > 1", "between": "parts.reverse()"}, "mismatch", None),
-        (GATHER, {"after": "x2.zero_()"}, "input-modified", None),
+        ("AllGatherMatmul", 3, "fp16", 1),
+        ("MatmulReduceScatter", 1, "bf16", 2),
+        ("matmul_all_reduce", 3, "bf16", 3),
+        ("qkv_all_to_all", 2, "fp32", 4),
+        (EXAMPLES / "plain_kernel.py", 2, "fp32", 5),
+        (EXAMPLES / "tiled_kernel.py", 3, "bf16", 6),
+        (EXAMPLES / "ring_kernel.py", 4, "fp16", 7),
     ],
-    ids=lambda value: next(reversed(value.values()))[:40] if isinstance(value, dict) else "",
 )
-def test_a_seeded_fault_is_rightly_blamed(write, template, lines, kind, blame):
-    (finding,) = check(kernel_file(write, template, **lines)).findings
-    assert (finding.kind, finding.blame) == (kind, blame)
-    assert finding.reproduce.endswith("--num-cards 2 --dtype bf16")
+def test_right_kernels_pass_every_layer(target, ranks, dtype, seed):
+    result = check(target, num_cards=ranks, dtypes=dtype, seed=seed)
+    assert not result.findings and [layer.status for layer in result.layers] == ["passed"] * 3
+    forward_only = "plain" in str(target) or "ring" in str(target)
+    assert skipped(result) == ({"backward": "the kernel has no backward of its own"} if forward_only else {})
+
+
+@pytest.mark.parametrize(
+    ("template", "lines"),
+    [
+        (GATHER, {"after": "out = rows @ x2, rows"}),  # torch's own half-precision matmul
+        (REDUCE, {}),
+        (EXCHANGE, {}),
+        (BACKWARD, {}),
+        (SCATTER, {"top": "DETERMINISTIC = False", "between": "random.shuffle(parts)"}),
+        (GATHER, {"top": "CONTIGUOUS = True", "before": "assert x1.is_contiguous() and x2.is_contiguous()"}),
+        (GATHER, {"top": "MULTIPLE_OF = {'k': 256, 'm': 2}", "before": "assert len(x2) % 256 == len(x1) % 2 == 0"}),
+        (SCATTER, {"top": "SHAPES = [(6, 40, 8)]", "before": "assert (*x1.shape, x2.shape[1]) == (6, 40, 8)"}),
+        (GATHER, {"top": "SUBGROUPS = False", "before": "assert group is dist.group.WORLD"}),
+    ],
+    ids=["native", "reduce", "exchange", "backward", "atomic", "contiguous", "multiples", "shapes", "whole job"],
+)
+def test_right_variants_are_no_false_alarm(write, template, lines):
+    result = check(write(source(template, **lines)))
+    assert not result.findings and [layer.status for layer in result.layers] == ["passed"] * 3
+
+
+def test_a_ring_on_eight_ranks_passes_the_bound_and_fails_the_published_tolerance():
+    options = {"num_cards": 8, "cases": ["fused/standards"]}
+    result = check(EXAMPLES / "ring_kernel.py", **options)
+    positive, signed = result.accuracy
+    assert not result.findings and 0.1 < signed.share_of_bound <= 1
+    assert positive.verdicts["mere-mare"] and not positive.verdicts["allclose"] and 45 < signed.metrics["snr_db"] < 52
+    (finding,) = check(EXAMPLES / "ring_kernel.py", standard="allclose", **options).findings
+    assert "fails allclose" in finding.message and "rounding alone explains this" in finding.message
+    assert "--standard=allclose" in finding.reproduce
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_seeded_fault_is_rightly_blamed(write, name):
+    fault = FAULTS[name]
+    path = write(source(fault.template, **fault.lines))
+    (finding,) = check(path, num_cards=fault.ranks, dtypes=fault.dtype, cases=[fault.case]).findings
+    assert (finding.kind, finding.blame) == (fault.kind, fault.blame), finding.message
+    assert fault.words in finding.message
+
+
+@pytest.mark.parametrize("name", ["an average", "a cached weight", "rank 0's weight for all"])
+def test_one_fault_is_one_finding_over_all_cases(write, name):
+    fault = FAULTS[name]
+    (finding,) = check(write(source(fault.template, **fault.lines))).findings
+    assert (finding.kind, finding.blame) == (fault.kind, fault.blame), finding.message
+
+
+def test_the_reproduce_command_replays_the_case_alone_and_saves_it(write, tmp_path):
+    path = write(source(GATHER, after="out[:, 512:] = 0"), "my kernel.py")
+    (finding,) = check(path, seed=3).findings
+    report, saved = tmp_path / "report.json", tmp_path / "saved"
+    done = hp_verify(*shlex.split(finding.reproduce)[1:], "--json", report, "--save", saved)
+    again = json.loads(report.read_text())
+    assert done.returncode == 1 and again["findings"][0]["details"]["true"] == finding.details["true"]
+    assert [layer["cases"] for layer in again["precision"][0]["layers"]] == [{"tail-n": "failed"}, {}, {}]
+    inputs, actual, golden = (
+        load_file(saved / f"my kernel-mismatch.{name}.safetensors") for name in ("inputs", "actual", "golden")
+    )
+    assert torch.equal(golden["rank0"], inputs["rank0.x1"].double() @ inputs["rank0.x2"].double())
+    assert not actual["rank0"][:, 512:].any()
+
+
+def test_a_fault_that_needs_earlier_calls_is_reproduced_with_them(write):
+    (finding,) = check(write(source(GATHER, after="out += state['calls'] > 30"))).findings
+    assert "--case" not in finding.reproduce and "earlier calls" in finding.message
+
+
+def test_a_standard_decides_on_request_and_a_looser_limit_needs_a_reason(write):
+    coarse = write(source(GATHER, after="out = out.half().float()"))
+    options = {"dtypes": "fp32", "cases": ["standards"]}
+    assert check(coarse, standard="mere-mare", **options).findings
+    with pytest.raises(UsageError, match="needs a written reason"):
+        check(coarse, rtol=1e-3, **options)
+    result = check(coarse, rtol=1e-3, reason="the wire is fp16", **options)
+    assert not result.findings and result.reason == "the wire is fp16"
+    (finding,) = check(write(source(GATHER, after="out[0, 0] += 1")), standard="snr", **options).findings
+    assert "no rounding is possible" in finding.message
 
 
 def test_a_kernel_that_needs_peers_has_its_computation_layer_skipped_with_the_reason(write):
-    result = check(kernel_file(write, GATHER, before="assert size > 1, 'two or more'"))
+    result = check(write(source(GATHER, before="assert size > 1, 'two or more'")), cases=["small"])
     assert [layer.status for layer in result.layers] == ["skipped", "passed", "passed"]
     assert not result.findings and "two or more" in result.layers[0].note
 
 
+def test_a_backward_that_is_not_implemented_is_no_finding(write):
+    result = check(write(source(BACKWARD, before="raise NotImplementedError")), cases=["backward", "small"])
+    assert not result.findings and "not implemented" in skipped(result)["backward"]
+
+
+def test_dtypes_are_narrowed(write):
+    path = write(source(GATHER, top="DTYPES = [torch.float16, 'fp32']", before="assert x1.dtype != torch.bfloat16"))
+    assert {layer.dtype for layer in check(path, dtypes=(), cases=["small"]).layers} == {"fp16", "fp32"}
+    with pytest.raises(UsageError, match="takes only fp16, fp32"):
+        check(path)
+
+
 @pytest.mark.parametrize(
-    ("statement", "kind", "words"),
+    ("top", "options", "words"),
     [
-        ("os.kill(os.getpid(), signal.SIGSEGV)", "crash", "rank 1 was killed by SIGSEGV"),
-        ("print('last words'); os._exit(0)", "crash", "rank 1 exited with status 0"),
-        ("sys.exit(3)", "crash", "rank 1 raised SystemExit: 3"),
-        ("raise KeyError('tile')", "crash", "rank 1 raised KeyError: 'tile'"),
-        ("time.sleep(600)", "hang", "did not finish in 3 s"),
+        ("DETERMINSTIC = False", {}, "write DETERMINISTIC = False"),
+        ("DETERMINISTIC = 'no'", {}, "must be True or False"),
+        ("SHAPES = [(4, 8)]", {}, r"\(m, k, n\)"),
+        ("SHAPES = [(4096, 4096, 4096)]", {}, "at most 4,194,304 elements"),
+        ("SHAPES = [(3, 8, 8)]", {}, "no shape in SHAPES divides among 2 ranks"),
+        ("MULTIPLE_OF = {'x': 2}", {}, "MULTIPLE_OF must map"),
+        ("import no_such_module", {}, "line 6: cannot be loaded"),
+        ("", {"cases": ["tials"]}, "no case is called 'tials'"),
     ],
 )
-def test_a_rank_that_dies_or_hangs_is_a_finding(write, statement, kind, words):
-    result = check(kernel_file(write, GATHER, before=f"if rank == 1: {statement}"), timeout=3 if kind == "hang" else 60)
-    (finding,) = result.findings
-    assert finding.kind == kind and words in finding.message
-    assert ("last words" if "print" in statement else "custom_op") in finding.picture
-    assert [layer.status for layer in result.layers] == ["passed", "failed", "skipped"]
+def test_a_mistake_in_the_file_is_bad_input(write, top, options, words):
+    with pytest.raises(UsageError, match=words):
+        check(write(source(SCATTER, top=top)), **options)
 
 
-WHOLE_JOB = "if size > 1: group, parts = None, [torch.empty_like(x1) for _ in range(dist.get_world_size())]"
+@pytest.mark.parametrize("definition", ["custom_op = 3", "def custom_op(a, b): pass"])
+def test_custom_op_must_take_the_operands_and_the_group(write, definition):
+    with pytest.raises(UsageError, match=r"custom_op\(x1, x2, \*, group\)"):
+        check(write(f"IMPLEMENTS = 'all_gather_matmul'\n{definition}"))
 
 
-@pytest.mark.parametrize("statement", [WHOLE_JOB, "parts[dist.get_rank()] = x1.clone()"])
-def test_a_kernel_that_is_right_only_on_the_whole_job_is_caught(write, statement):
-    (finding,) = check(kernel_file(write, GATHER, before=statement), sizes=(4,)).findings
-    assert "two groups at once" in finding.message
+def test_a_broken_baseline_is_told_apart_from_the_kernel(write):
+    path = write(source(GATHER, top="dist.all_reduce = lambda *args, **kwargs: None"))
+    (finding,) = check(path, cases=["plain-collectives", "small"]).findings
+    assert "torch.distributed's own collectives" in finding.title

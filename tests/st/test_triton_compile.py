@@ -53,6 +53,9 @@ def compile_call(name, target, cache):
         patch.setattr(tiles, "choose", lambda device, dtype, m, k, n: tiles.compiled(dtype, m, n))
         patch.setattr(workspace, "lease", lambda group, *rest: lease(None, *rest))
         CALLS[name]()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="TRITON_INTERPRET must be 1"):
+        patch.setattr(launch, "_interpreter_is_corrected", lambda: True)
+        launch._kernels(torch.device("cpu"), None)
     (kernel,) = compiled
     assert kernel.asm["cubin" if target[0] == "cuda" else "hsaco"].startswith(b"\x7fELF")
     return kernel.asm["ptx" if target[0] == "cuda" else "amdgcn"], kernel.asm["llir"], kernel.metadata.shared
@@ -61,7 +64,7 @@ def compile_call(name, target, cache):
 @pytest.fixture(scope="module")
 def compiler(tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("triton"))
-    with ProcessRanks(ForkServer.shared(), 1) as ranks:
+    with ForkServer() as server, ProcessRanks(server, 1) as ranks:  # the shared one may hold Triton as an interpreter
         yield lambda name, target: ranks.run(compile_call, name, target, cache, timeout=250)[0]
 
 

@@ -135,6 +135,8 @@ class Ledger:
         if lead.needs != []:
             yield "replay", "the case passed when it ran alone, so the fault depends on earlier calls, or on timing"
         fix = lead.fix or _FIXES.get(fault.aspect if fault else "") or _FIXES.get(lead.kind)
+        if lead.kind == "crash" and lead.blame.part == "computation" and trial.case.name not in _FIXES:
+            fix = fix or "if the kernel is not meant for this shape or dtype, declare MULTIPLE_OF, SHAPES or DTYPES"
         if fix := fix or (None if lead.hazard else _FIXES.get(trial.case.name)):
             yield "fix", fix
         if fault is not None and self._options.save is not None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _get_current_dispatch_mode_stack
 
 from ..hosts.shmem import SymmetricHeap, live_heaps
 from . import interpreter
@@ -41,7 +40,7 @@ class Emulator:
         self.watcher.begin(forget)
         if forget:
             self._host.collectives.forget()
-        self._host.__enter__()
+        self._host.attach()
 
     def observe(self, observing: bool) -> None:
         self.watcher.observing = observing
@@ -51,8 +50,7 @@ class Emulator:
 
     def end(self) -> list[Hazard]:
         self.watcher.observing = False
-        if _get_current_dispatch_mode() is self._host:
-            self._host.__exit__(None, None, None)
+        self._host.detach()
         self.link.flush()
         self.link.receive()
         self.link.inside = False
@@ -69,8 +67,8 @@ class Emulator:
         board = self.link.board
         if not self.watcher.observing:
             board.dirty[board.rank] = self.link.watch + 1
-        elif self._host not in _get_current_dispatch_mode_stack():
-            self._host.__enter__()  # torch restores its modes after a backward pass, in which Triton may have come
+        else:
+            self._host.attach()  # torch restores its modes after a backward pass, in which Triton may have come
         self.launches += 1
         order = random.Random(f"{self.seed} {board.rank} {self.launches - self._launches_before_watch}")
         launch = Launch(self.watcher, grid, lanes, mixed, heap or next(reversed(live_heaps()), None))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 from ..hosts.shmem import in_bookkeeping
 from .buffers import bytes_of, is_plain
@@ -42,6 +42,15 @@ class Host(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operator imports it, which takes seconds
+
+    def attach(self) -> None:
+        """Go below any other mode: Triton may be imported inside one, which then expects to be on top when it ends."""
+        modes = _get_current_dispatch_mode_stack()
+        if self not in modes:
+            _set_modes([self, *modes])
+
+    def detach(self) -> None:
+        _set_modes([mode for mode in _get_current_dispatch_mode_stack() if mode is not self])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -104,6 +113,13 @@ class Host(TorchDispatchMode):
         elif "out" not in kwargs:
             numbers = func(torch.arange(tensor.numel()).view(tensor.shape), *args[1:], **kwargs)
             self.access(tensor, READ, name, chosen=numbers.flatten().numpy())
+
+
+def _set_modes(modes: list[TorchDispatchMode]) -> None:
+    while _get_current_dispatch_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
 
 
 def caller() -> Site:

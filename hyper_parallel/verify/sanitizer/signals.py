@@ -174,6 +174,9 @@ def wait(
     found: list[tuple[Flag, int]] = []
 
     def satisfied() -> bool:
+        flag = buffer.flags.get((access.start, width))
+        if flag and word.value == flag.history[-1].value and flag.first(program.clock, test) is None:
+            return False  # spares the lock; what is still in the mail is read before the rank rests
         flag = watcher.flag(buffer, access.start, width)
         place = flag.first(program.clock, test)
         found[:] = [] if place is None else [(flag, place)]

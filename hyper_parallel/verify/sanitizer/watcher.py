@@ -105,11 +105,7 @@ class Watcher:
                 copy.label = label
 
     def flag(self, buffer: Buffer, offset: int, width: int) -> Flag:
-        """A word's history, up to date."""
-        self.link.receive()
-        flag = buffer.flags.get((offset, width))
-        if flag is not None and flag.word.value == flag.history[-1].value:
-            return flag
+        """A word's history, up to date. Under the lock, no peer is between writing the word and saying so."""
         with self.link.board:
             self.link.receive()
             return buffer.flag(offset, width, word_at(buffer.start + offset, width).value)

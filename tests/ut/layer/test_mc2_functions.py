@@ -1,12 +1,14 @@
 """The fused operators on plain tensors, and the choice of a back end."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from hyper_parallel import Shard, distribute_tensor, init_device_mesh, mc2
+from hyper_parallel.mc2.triton_backend import launch, workspace
 from hyper_parallel.verify import run_on_ranks
 from tests import fused
 
@@ -69,3 +71,26 @@ def test_triton_is_refused_where_it_could_not_run_rightly(name, monkeypatch):
     run_on_ranks(refused, 2, RuntimeError, "only in the ranks that hp-verify starts")
     monkeypatch.setitem(sys.modules, "triton", None)
     run_on_ranks(refused, 2, ImportError, r"pip install 'hyper-parallel-verify\[triton\]'")
+
+
+def test_triton_refuses_capture_in_a_cuda_graph(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        launch._kernels(torch.device("cuda:0"), None)
+
+
+def test_a_call_on_another_stream_waits_for_the_call_before(monkeypatch):
+    waits = []
+    first, second = (SimpleNamespace(name=n, wait_stream=lambda other, n=n: waits.append(n + other.name)) for n in "ab")
+    streams = iter([first, first, second, first])
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: next(streams))
+
+    def body():
+        buffers = workspace._Workspace(dist.group.WORLD, torch.device("cpu"))
+        buffers.lease(1, [], None)
+        buffers._device = torch.device("cuda:0")
+        for _ in range(4):
+            buffers.lease(1, [], None)
+
+    run_on_ranks(body, 1)
+    assert waits == ["ba", "ab"]

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from ...errors import UsageError
 
@@ -126,7 +126,9 @@ def expect_npu() -> None:
     """From now on, let "npu" devices mean the CPU, and "hccl" gloo. Each torch call takes a few microseconds more."""
     if not _is_absent():
         return
-    _NpuIsCpu().__enter__()
+    others = [_pop_mode() for _ in _get_current_function_mode_stack()]
+    for mode in (_NpuIsCpu(), *reversed(others)):  # below those, each of which expects to be on top when it ends
+        _push_mode(mode)
     new_group, destroy = dist.new_group, dist.destroy_process_group
 
     @wraps(new_group)

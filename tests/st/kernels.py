@@ -1,0 +1,233 @@
+"""Kernel files with places for a fault, and the faults. Their kinds and blames are model-labelled."""
+
+from typing import NamedTuple
+
+_HEAD = """
+import os, random, signal, subprocess, sys, time
+import torch
+import torch.distributed as dist
+state = {{}}
+{top}
+def product(a, b):
+    return (a.float() @ b.float()).to(a.dtype)
+"""
+_START = """
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    state["calls"] = state.get("calls", 0) + 1
+    {before}
+"""
+GATHER = f"""{_HEAD}
+IMPLEMENTS = "all_gather_matmul"
+def custom_op(x1, x2, *, group):{_START}
+    parts = [x1.new_empty(x1.shape) for _ in range(size)]
+    {{move}}
+    {{between}}
+    rows = torch.cat(parts)
+    out = product(rows, x2)
+    {{after}}
+    return out
+"""
+SCATTER = f"""{_HEAD}
+IMPLEMENTS = "MatmulReduceScatter"
+def custom_op(x1, x2, *, group):{_START}
+    x1 = product(x1, x2)
+    parts = [torch.empty_like(x1) for _ in range(size)]
+    {{move}}
+    {{between}}
+    out = sum(parts).chunk(size)[rank]
+    {{after}}
+    return out
+"""
+REDUCE = SCATTER.replace("MatmulReduceScatter", "matmul_all_reduce").replace(".chunk(size)[rank]", "")
+EXCHANGE = f"""{_HEAD}
+IMPLEMENTS = "reverse_all_to_all"
+def custom_op(x1, *, group):{_START}
+    parts = [x1.new_empty(x1.shape) for _ in range(size)]
+    {{move}}
+    {{between}}
+    out = torch.cat([part.chunk(size)[rank] for part in parts], 1)
+    {{after}}
+    return out
+"""
+BACKWARD = f"""{_HEAD}
+IMPLEMENTS = "all_gather_matmul"
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x1, x2, group):
+        parts = [x1.new_empty(x1.shape) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(parts, x1.contiguous(), group=group)
+        ctx.rows, ctx.x2, ctx.group = state["rows"], _, _ = torch.cat(parts), x2.detach(), group
+        return product(ctx.rows, x2)
+    @staticmethod
+    def backward(ctx, gradient):
+        rank, size, rows = dist.get_rank(ctx.group), dist.get_world_size(ctx.group), ctx.rows
+        {{before}}
+        local = product(gradient, ctx.x2.t())
+        total = local.clone()
+        dist.all_reduce(total, group=ctx.group)
+        {{between}}
+        return total.chunk(size)[rank], product(rows.t(), gradient), None
+def custom_op(x1, x2, *, group):
+    return Fused.apply(x1, x2, group)
+"""
+
+
+def source(template, **lines):
+    move = "dist.all_gather(parts, x1.contiguous(), group=group)"
+    return template.format(**{"top": "", "before": "", "move": move, "between": "", "after": "", **lines})
+
+
+class Seeded(NamedTuple):
+    template: str
+    lines: dict
+    kind: str
+    blame: str | None
+    #: What the finding must say.
+    words: str = ""
+    #: The case that catches it, if a full run is not needed to show its blame.
+    case: str = "small"
+    ranks: int = 2
+    dtype: str = "bf16"
+
+
+def _mismatch(template, blame, words, case="tails", ranks=2, dtype="bf16", **lines):
+    return Seeded(template, lines, "mismatch", blame, words, case, ranks, dtype)
+
+
+def _narrow(tile):
+    return f"out = sum(product(rows[:, i : i + {tile}], x2[i : i + {tile}]) for i in range(0, len(x2), {tile}))"
+
+
+_ASYNC = "work = dist.all_gather(parts, x1.contiguous(), group=group, async_op=True); "
+_SHUFFLED = "order = torch.tensor(random.sample(range(len(x2)), len(x2))); out = product(rows[:, order], x2[order])"
+_STALE = "parts, state[x1.shape] = state.get(x1.shape, parts) if size > 1 else parts, parts"
+_WHOLE_JOB = "group, size = None, dist.get_world_size()"
+_ONE = "communication"
+_ALONE = "computation"
+
+FAULTS = {
+    # A rank's contribution is moved, missing, repeated or rescaled.
+    "blocks reversed": _mismatch(GATHER, _ONE, "rank 0 holds rank 1's block", between="parts.reverse()"),
+    "one rank's blocks swapped": _mismatch(
+        GATHER, _ONE, "rank 2 holds rank 0's block here", ranks=3, between="if rank == 2: parts[1] = parts[0]"
+    ),
+    "a block missing": _mismatch(GATHER, _ONE, "rank 1 is missing", between="if size > 1: parts[1].zero_()"),
+    "a block never written": _mismatch(
+        GATHER, _ONE, "rank 1's block is missing", between="if size > 1: parts[1] = torch.empty_like(parts[1])"
+    ),
+    "rows interleaved": _mismatch(GATHER, _ONE, "holds row", between="parts = [torch.stack(parts, 1).flatten(0, 1)]"),
+    "peers' values damaged": _mismatch(
+        GATHER, _ONE, "other values than those that were sent", between="parts[1:] = [p.abs() for p in parts[1:]]"
+    ),
+    "one element damaged on its way": _mismatch(
+        GATHER, _ONE, "only the element at", between="if rank == 1: parts[0][3, 2] += 4"
+    ),
+    "the gathered output reversed": _mismatch(GATHER, _ONE, "output 1", after="out = out, torch.cat(parts[::-1])"),
+    "an average": _mismatch(SCATTER, _ONE, "every value is a quarter of the golden", ranks=4, after="out /= size"),
+    "reduced twice": _mismatch(REDUCE, _ONE, "twice the golden", after="dist.all_reduce(out, group=group)"),
+    "a hop short": _mismatch(SCATTER, _ONE, "rank 2 is missing", ranks=3, between="parts = parts[: max(size - 1, 1)]"),
+    "added twice": _mismatch(SCATTER, _ONE, "rank 1 has twice", between="parts += parts[1:2]"),
+    "the neighbour's rows": _mismatch(
+        SCATTER, _ONE, "rank 0 holds rank 1's block here", ranks=3, between="rank = (rank + 1) % size"
+    ),
+    "a maximum": _mismatch(SCATTER, _ONE, "largest of", between="parts = [torch.stack(parts).amax(0)]"),
+    "a tail of one block lost": _mismatch(
+        SCATTER, _ONE, "only the last 3 columns", between="if size > 1: parts[1][:, 64:] = 0"
+    ),
+    "heads in the wrong order": _mismatch(EXCHANGE, _ONE, "holds rank 1's block", between="parts.reverse()"),
+    "the buffer of the call before": _mismatch(GATHER, _ONE, "previous call", between=_STALE),
+    "a sleep for a wait": _mismatch(
+        GATHER,
+        _ONE,
+        "comes very late",
+        case="very-late-rank",
+        move=_ASYNC
+        + "work.wait() if size == 1 or state['calls'] == 1 else time.sleep(0.01); parts = [p.clone() for p in parts]; work.wait()",
+    ),
+    "the job's rank for the group's": _mismatch(
+        SCATTER, _ONE, "in groups [0, 2] and [1, 3]", "sub-groups", 4, between="rank = dist.get_rank() % size"
+    ),
+    "the group ignored": _mismatch(GATHER, _ONE, "outside its group", "computation/small", before=_WHOLE_JOB),
+    "replicas that differ": _mismatch(
+        REDUCE, _ONE, "replicas that differ", ranks=3, between="parts = parts[rank:] + parts[:rank]"
+    ),
+    "moved, with no one-rank run": _mismatch(
+        GATHER, _ONE, "holds", before="assert size > 1", between="parts.reverse()"
+    ),
+    # The computation is wrong by itself.
+    "a tail of k": _mismatch(GATHER, _ALONE, "", "tail-k", between="x2 = x2.clone(); x2[512:] = 0"),
+    "a tail of n": _mismatch(GATHER, _ALONE, "only the last 11 columns", "tail-n", after="out[:, 512:] = 0"),
+    "a tail of m": _mismatch(GATHER, _ALONE, "only the last 11 rows", "tail-m", after="out[512:] = 0"),
+    "one step of a long k": _mismatch(SCATTER, _ALONE, "", "long-k", before="x1 = x1.clone(); x1[:, 4100:4101] = 0"),
+    "accumulated in bf16": _mismatch(GATHER, _ALONE, "rounding explains at most", after=_narrow(16)),
+    "accumulated in fp16, in two halves": _mismatch(
+        GATHER, _ALONE, "in fp32", "accumulation", dtype="fp16", after=_narrow(4096)
+    ),
+    "fp32 by way of bf16": _mismatch(
+        GATHER, _ALONE, "bf16's rounding", dtype="fp32", after="out = out.bfloat16().float()"
+    ),
+    "bf16 by way of fp16": _mismatch(GATHER, _ALONE, "large values", "extremes", after="out = out.half().bfloat16()"),
+    "truncated": _mismatch(
+        GATHER,
+        _ALONE,
+        "truncation",
+        after="out = ((rows.float() @ x2.float()).view(torch.int32) & -65536).view(torch.float32).bfloat16()",
+    ),
+    "NaN swallowed": _mismatch(GATHER, _ALONE, "NaN", "nan-and-infinity", after="out = out.nan_to_num()"),
+    "NaN spread": _mismatch(GATHER, _ALONE, "NaN", "nan-and-infinity", after="out += 0 * rows.roll(1, 0)[:, :1]"),
+    "strides ignored": _mismatch(
+        GATHER, _ALONE, "x2 transposed", "strides", before="x2 = x2.as_strided(x2.shape, (x2.shape[1], 1))"
+    ),
+    "a cached weight": _mismatch(
+        GATHER,
+        _ALONE,
+        "x2 updated in place",
+        "repeated-calls",
+        before="x2 = state.setdefault(id(x2), (x2, x2.clone()))[1]",
+    ),
+    "a cached result": _mismatch(
+        GATHER,
+        _ALONE,
+        "equals the previous call's result",
+        "repeated-calls",
+        after="out = state.setdefault((size, out.shape), out).clone()",
+    ),
+    "another dtype": _mismatch(GATHER, _ALONE, "torch.float32, not torch.bfloat16", "small", after="out = out.float()"),
+    "another shape": _mismatch(GATHER, _ALONE, "has shape", "small", after="out = out[1:]"),
+    "three outputs": _mismatch(GATHER, _ALONE, "3 outputs", "small", after="out = out, out, out"),
+    "no output": _mismatch(GATHER, _ALONE, "is missing", "small", after="out = None"),
+    "nothing written": _mismatch(GATHER, _ALONE, "is NaN", "small", after="out = torch.empty_like(out)"),
+    # Each part is right alone.
+    "rank 0's weight for all": _mismatch(
+        GATHER, "fusion", "", before="x2 = x2.clone(); dist.broadcast(x2, group=group, group_src=0)"
+    ),
+    "a narrow wire": _mismatch(
+        SCATTER, "fusion", "", dtype="fp32", between="if size > 1: parts = [part.bfloat16().float() for part in parts]"
+    ),
+    "a tile dropped only when overlapped": _mismatch(
+        GATHER, "fusion", "only the last", "aligned", after="if size > 1: out[:, -8:] = 0"
+    ),
+    # It cannot be told.
+    "one element on one rank": _mismatch(GATHER, None, "only the element at", after="out[-1, -1] += rank == 1"),
+    "wrong, with no one-rank run": _mismatch(
+        GATHER, None, "cannot be told", before="assert size > 1", after="out += 1"
+    ),
+    "one output buffer": _mismatch(
+        GATHER,
+        None,
+        "a later call changed",
+        "repeated-calls",
+        after="out = state.setdefault(out.shape, out).copy_(out)",
+    ),
+    # Backward.
+    "a gradient not reduced": _mismatch(BACKWARD, _ONE, "gradient of x1", "backward", between="total = local"),
+    "a gradient doubled": _mismatch(BACKWARD, _ALONE, "twice the golden", "backward", between="rows = rows * 2"),
+    "saved rows overwritten": _mismatch(BACKWARD, _ALONE, "gradient of x2", "backward", before="rows = state['rows']"),
+    # Other kinds.
+    "an input changed": Seeded(GATHER, {"after": "x2.zero_()"}, "input-modified", None, "changed x2"),
+    "a shuffled sum": Seeded(GATHER, {"after": _SHUFFLED}, "nondeterministic", _ALONE, "", "determinism"),
+    "a shuffled ring": Seeded(
+        SCATTER, {"between": "random.shuffle(parts)"}, "nondeterministic", _ONE, "", "determinism", ranks=3
+    ),
+    "a tail refused": Seeded(GATHER, {"before": "assert len(x2) % 16 == 0"}, "crash", _ALONE, "MULTIPLE_OF"),
+}
