@@ -1,11 +1,13 @@
 import os
 import time
 import uuid
+from functools import partial
 
 import psutil
 import pytest
 
 from hyper_parallel.verify.ranks import ForkServer
+from tests.st.operator_files import Operator
 
 
 @pytest.fixture
@@ -40,3 +42,8 @@ def job(tmp_path):
 def warm_server():
     """Checks then fork their ranks from one server, and do not each import torch anew."""
     return ForkServer.shared()
+
+
+@pytest.fixture
+def operator(tmp_path, warm_server):
+    return partial(Operator, tmp_path)

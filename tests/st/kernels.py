@@ -115,7 +115,7 @@ FAULTS = {
     "a block never written": _mismatch(
         GATHER, _ONE, "rank 1's block is missing", between="if size > 1: parts[1] = torch.empty_like(parts[1])"
     ),
-    "rows interleaved": _mismatch(GATHER, _ONE, "holds row", between="parts = [torch.stack(parts, 1).flatten(0, 1)]"),
+    "rows interleaved": _mismatch(GATHER, _ONE, "row 1 holds the golden's row 37", between="parts = [torch.stack(parts, 1).flatten(0, 1)]"),
     "peers' values damaged": _mismatch(
         GATHER, _ONE, "other values than those that were sent", between="parts[1:] = [p.abs() for p in parts[1:]]"
     ),
@@ -142,7 +142,8 @@ FAULTS = {
         "comes very late",
         case="very-late-rank",
         move=_ASYNC
-        + "work.wait() if size == 1 or state['calls'] == 1 else time.sleep(0.01); parts = [p.clone() for p in parts]; work.wait()",
+        + "work.wait() if size == 1 or state['calls'] == 1 else time.sleep(0.01); "
+        + "parts = [p.clone() for p in parts]; work.wait()",
     ),
     "the job's rank for the group's": _mismatch(
         SCATTER, _ONE, "in groups [0, 2] and [1, 3]", "sub-groups", 4, between="rank = dist.get_rank() % size"
@@ -160,7 +161,7 @@ FAULTS = {
     "a tail of m": _mismatch(GATHER, _ALONE, "only the last 11 rows", "tail-m", after="out[512:] = 0"),
     "one step of a long k": _mismatch(SCATTER, _ALONE, "", "long-k", before="x1 = x1.clone(); x1[:, 4100:4101] = 0"),
     "accumulated in bf16": _mismatch(GATHER, _ALONE, "rounding explains at most", after=_narrow(16)),
-    "accumulated in fp16, in two halves": _mismatch(
+    "accumulated in fp16, in a long tile and a short one": _mismatch(
         GATHER, _ALONE, "in fp32", "accumulation", dtype="fp16", after=_narrow(4096)
     ),
     "fp32 by way of bf16": _mismatch(

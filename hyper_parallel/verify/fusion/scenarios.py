@@ -49,7 +49,8 @@ def extremes(draw: Draw, other: Draw) -> Iterator[Call]:
 
 def nan_and_infinity(draw: Draw, other: Draw) -> Iterator[Call]:
     """Each lies at an end of a row, where a tile that reads past its tail would pick it up. A clean call follows."""
-    for operand, values in ((0, (nan, inf, -inf)), (-1, (inf, -inf, nan))):
+    places = [(0, (nan, inf, -inf)), (-1, (inf, -inf, nan))]
+    for operand, values in places[:1] if draw.bare and draw.spec.matmul else places:  # an identity weight stays one
         call = draw.signed()
         inputs = [tuple(tensor.clone() for tensor in own) for own in call.inputs]
         rows = len(inputs[0][operand])

@@ -157,7 +157,8 @@ def _reordered(error: _Error) -> Iterator[str]:
             name = _axis_name(dim, actual.ndim, 1)
             yield f"{name} {lines[0]} holds the golden's {name} {found[0]}"
     values, golden = actual[error.wrong].sort().values, expected[error.wrong].sort().values
-    if not error.matches(expected) and (values - golden).abs().mean() <= 2 * error.unit * golden.abs().mean():
+    apart = (actual - expected)[error.wrong].abs().mean()
+    if (values - golden).abs().mean() <= min(2 * error.unit * golden.abs().mean(), 0.1 * apart):
         yield "the values are the right ones, in the wrong places"
 
 

@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 
 EXACT_LIMIT = 256
 _FP32_EXACT_LIMIT = 1 << 24
+_STEP = 128
 _SMALLEST = 2.0**-12  # normal in fp16, so a card that flushes subnormals sees the same values
 
 
@@ -61,16 +62,19 @@ def small_integers(
 
 def cancelling_integers(ranks: int, m: int, k: int, n: int, generator: Generator) -> tuple[Tensor, Tensor]:
     """The sum along k climbs far past what a half type holds, and comes back. Only an fp32 sum stays exact."""
-    half = k // 2
+    inner = k - 2 if k >= 4 else k
     largest = max(min(63, _FP32_EXACT_LIMIT // (8 * k)), 1)
-    up1 = torch.randint(1, 8, (ranks, m, half), generator=generator).double()
-    up2 = torch.randint(1, largest + 1, (ranks, half, n), generator=generator).double()
-    x1, x2 = _and_back(up1, up2, k, generator)
+    up1 = torch.randint(1, 8, (ranks, m, inner // 2), generator=generator).double()
+    up2 = torch.randint(1, largest + 1, (ranks, inner // 2, n), generator=generator).double()
+    x1, x2 = _and_back(up1, up2, inner, generator)
     for _ in range(4):  # at most 4 * 7 on each of 8 ranks
-        x2.scatter_add_(
-            1, torch.randint(k, (ranks, 1, n), generator=generator), signed_integers((ranks, 1, n), 1, generator)
-        )
-    return x1, x2
+        places = torch.randint(inner, (ranks, 1, n), generator=generator)
+        x2.scatter_add_(1, places, signed_integers((ranks, 1, n), 1, generator))
+    if inner == k:
+        return x1, x2
+    # A large first term, which only the last takes back, so that the sum is large wherever a tile may end.
+    column, row = x1.new_full((ranks, m, 1), _STEP), x2.new_full((ranks, 1, n), _STEP)
+    return torch.cat([column, x1, column], 2), torch.cat([row, x2, -row], 1)
 
 
 def cancelling_random(

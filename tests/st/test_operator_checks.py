@@ -1,0 +1,191 @@
+"""The first phase of an operator file: wrong operators fail with a diagnosis, and right ones of every style pass."""
+
+import csv
+import json
+import shlex
+
+import pytest
+
+from hyper_parallel.verify import UsageError
+from tests.helpers import hp_verify
+from tests.st.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, QUICK, body, plan
+
+FP32 = "DTYPE = torch.float32\n"
+SUMS = (
+    body("golden", "return sum(gathered(x).chunk(dist.get_world_size()))"),
+    body("custom_op", "return sum(gathered(x).chunk(dist.get_world_size())[::-1])"),
+    ONE_CASE.replace("(4,)", "(64,)"),
+)
+
+
+def test_a_failure_names_the_case_the_rank_and_the_path_and_nothing_is_timed(operator, job, tmp_path):
+    file = operator(
+        CASES,
+        body("golden", "log(len(x))", "return {'x': x, 'kv': (x, [gathered(x)])}"),
+        body(
+            "custom_op",
+            "whole = gathered(x)",
+            "if dist.get_rank() == 2 and len(x) == 6: whole[6:12] = whole[:6]",
+            "return {'kv': [x, (whole,)], 'x': x}",
+        ),
+    )
+    report = tmp_path / "report.json"
+    done = hp_verify("bench", file.path, "--num-cards", 3, "--output", file.csv, "--json", report, env=job.env)
+    (finding,) = json.loads(report.read_text())["findings"]
+    assert done.returncode == 1 and (finding["kind"], finding["blame"]) == ("mismatch", "communication")
+    for words in ("ROWS=6", "output['kv'][1][0] on rank 2", "rank 2 holds rank 0's block"):
+        assert words in done.stdout
+    assert file.log() == [4, 6, 9] and len(list(csv.reader(file.csv.open()))) == 1
+    again = hp_verify(*shlex.split(finding["reproduce"])[1:], env=job.env)
+    assert again.returncode == 1 and file.log()[3:] == [6]
+
+
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [
+        ("x + 0.9e-3 * (1 + x.abs())", None),
+        ("x + 1.1e-3 * (1 + x.abs())", "fails allclose"),
+        ("x.double()", "float64"),
+        ("x[None]", "shape"),
+        ("(x,)", "is a sequence of 1, and the golden is a tensor"),
+        ("None", "is None"),
+        ("x.index_fill(1, torch.tensor([7]), torch.nan)", "last column"),
+    ],
+)
+def test_the_default_is_a_fixed_tolerance_with_the_same_dtype_and_shape(operator, result, words):
+    findings = (
+        operator(FP32, ONE_CASE, body("golden", "return x"), body("custom_op", f"return {result}")).check().findings
+    )
+    assert [words in finding.message for finding in findings] == [True] * bool(words)
+
+
+def test_large_integers_must_be_equal(operator):
+    golden, custom = (body(name, f"return x + {10**6 + more}") for more, name in enumerate(("golden", "custom_op")))
+    assert operator("DTYPE = torch.int32", ONE_CASE, golden, custom).check().findings
+
+
+def test_an_error_of_rounding_alone_is_told_so_and_the_standard_named_judges_it_fairly(operator):
+    file = operator(*SUMS)
+    (finding,) = file.check(num_cards=4).findings
+    assert "rounding alone" in finding.message and "--standard snr" in finding.message
+    assert not file.check(num_cards=4, standard="snr").findings
+    assert not file.check(num_cards=4, standard="l0").findings
+    with pytest.raises(UsageError, match="needs a written reason"):
+        file.check(atol=0.1)
+    assert file.check(num_cards=4, atol=0.1, reason="a ring").reason == "a ring" and file.report.passed
+
+
+@pytest.mark.parametrize("fault", ["out[3, 3] += 0.5", "out *= 1.02", "out += 0.02"])
+def test_a_small_fault_is_not_taken_for_rounding(operator, fault):
+    custom = body("custom_op", "out = sum(gathered(x).chunk(dist.get_world_size())[::-1])", fault, "return out")
+    (finding,) = operator(*SUMS, custom).check(num_cards=3).findings
+    assert "rounding alone" not in finding.message
+
+
+HEAP = "SHMEM = ShmemConfig(local_mem_size=1 << 16)\n"
+ZEROS = body("golden", "return gathered(x) * 0")
+ONCE = "calls = []"
+
+UNWRITTEN = {
+    "nothing": (GOLDEN, plan(launch="None")),
+    "half": (GOLDEN, plan(launch="out[:4].copy_(gathered(x)[:4])")),
+    "zeros that are expected": (ZEROS, plan(launch="None")),
+    "symmetric": (ZEROS, HEAP, plan("out = context.shmem_tensor(out.shape)", launch="None")),
+    "integers": ("DTYPE = torch.int32", ZEROS, plan(launch="None")),
+    "through a workspace": (ZEROS, plan("work = context.empty(out.shape)", launch="out.copy_(work)")),
+    "torch.empty": (GOLDEN, body("custom_op", "return torch.empty_like(gathered(x))")),
+    "only the first launch writes": (GOLDEN, plan(ONCE, launch="calls or calls.append(out.copy_(gathered(x)))")),
+}
+
+
+@pytest.mark.parametrize("name", UNWRITTEN)
+def test_old_contents_cannot_pass_for_a_result(operator, name):
+    (finding,) = operator(ONE_CASE, *UNWRITTEN[name]).check().findings
+    assert "never written" in finding.message
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("bool", "True"), ("bool", "False"), ("uint8", "255"), ("int8", "-1")])
+def test_no_golden_is_the_poison_of_both_launches(operator, dtype, value):
+    parts = f"DTYPE = torch.{dtype}", ONE_CASE, body("golden", f"return gathered(x).fill_({value})")
+    assert operator(*parts, plan(launch="None")).check().findings
+    assert not operator(*parts, plan(launch=f"out.fill_({value})")).check().findings
+
+
+DOUBLED = body("golden", "return x * 2")
+RIGHT = {
+    "accumulates": (GOLDEN, plan(launch="out.add_(gathered(x))", extra="before_custom=out.zero_")),
+    "a plan in place": (DOUBLED, plan("out = x", launch="x.mul_(2)")),
+    "custom_op in place": (DOUBLED, body("custom_op", "return x.mul_(2)")),
+    "a golden in place": (body("golden", "return x.mul_(2)"), body("custom_op", "return x * 2")),
+    "restores its own input": (
+        DOUBLED,
+        plan("out = torch.empty_like(x)", launch="out.mul_(2)", extra="before_custom=lambda: out.copy_(x)"),
+    ),
+    "padding set once": (
+        body("golden", "return torch.cat([x, x * 0])"),
+        plan("out[4:] = 0", launch="out[:4].copy_(x)"),
+    ),
+    "outputs filled in by the launch": (
+        body("golden", "return {'y': x * 2, 'count': 3, 'none': None}"),
+        plan("out = {}", launch="out.update(y=x + x, count=3, none=None)"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_plans_that_accumulate_or_work_in_place_pass(operator, name):
+    check = operator(ONE_CASE, *RIGHT[name]).run(**QUICK)
+    assert not check.findings and not check.warnings and check.cases[0].timing
+
+
+def test_a_wrong_operator_in_place_cannot_change_the_golden(operator):
+    assert operator(ONE_CASE, body("golden", "return x"), body("custom_op", "return x.mul_(2)")).check().findings
+
+
+@pytest.mark.parametrize(
+    ("made", "words"),
+    [
+        ("torch.ones(4, 8)", "every input is one value throughout"),
+        ("torch.arange(32.0).view(4, 8)", "repeats itself from block to block"),
+    ],
+)
+def test_inputs_that_cannot_reveal_a_misplaced_block_are_warned_of(operator, made, words):
+    file = operator(CASES, GOLDEN, CUSTOM, body("input_factory", f"return ({made},)", parameters="case, runtime"))
+    (warning,) = file.check().warnings
+    assert file.report.passed and words in warning and "3 cases" in warning
+
+
+def test_empty_outputs_alone_are_no_pass(operator):
+    (finding,) = operator(ONE_CASE, body("golden", "return x[:0]"), body("custom_op", "return x[:0]")).check().findings
+    assert finding.kind == "nothing-checked"
+
+
+@pytest.mark.parametrize(
+    ("statement", "kind", "words"),
+    [("os.abort()", "crash", "rank 1 was killed by SIGABRT"), ("time.sleep(600)", "hang", "rank 1 did not arrive")],
+)
+def test_the_other_cases_run_after_a_crash_or_a_hang(operator, statement, kind, words):
+    custom = body("custom_op", f"if dist.get_rank() == 1 and len(x) == 6: {statement}", "return gathered(x)")
+    check = operator(CASES, GOLDEN, custom).run(timeout=3)
+    (finding,) = check.findings
+    assert finding.kind == kind and words in finding.message
+    assert [(case.status, case.timing) for case in check.cases] == [
+        (each, None) for each in ("passed", "failed", "passed")
+    ]
+
+
+def test_cases_are_chosen_by_label_or_number(operator):
+    file = operator(CASES, GOLDEN, CUSTOM)
+    assert [case.status for case in file.check(cases=["ROWS=9", "1"]).cases] == ["passed", "skipped", "passed"]
+    for pattern, words in (("ROWS=5", "ROWS is one of 4, 6, 9"), ("S=4", "the labels are ROWS"), ("4", "from 1 to 3")):
+        with pytest.raises(UsageError, match=words):
+            file.check(cases=[pattern])
+
+
+def test_a_case_keeps_no_tensor_of_the_ones_before_it(operator):
+    golden = body(
+        "golden", "log(sum(ref() is not None for ref in SEEN))", "SEEN.append(weakref.ref(x))", "return x + 1"
+    )
+    file = operator("import weakref\nSEEN = []", CASES, golden, body("custom_op", "return x + 1"))
+    file.check()
+    assert file.report.passed and file.log() == [0, 0, 0]
