@@ -36,6 +36,8 @@ class Access(NamedTuple):
     twin: int
     #: Why a signal that this thread waited for gave it no ordering, if one did not.
     remark: str
+    #: Which of its rank's launches made it, counted from 1; 0 for the host.
+    launch: int
 
     def precedes(self, clock: Clock) -> bool:
         return self.tick <= clock.get(self.thread, 0) or self.tick <= clock.get(self.rank, 0)

@@ -23,7 +23,7 @@ from .watcher import Watcher
 
 class Emulator:
     def __init__(self, board: Board, seed: int) -> None:
-        self.seed, self.launches = seed, 0
+        self.seed = seed
         self.link = Link(board)
         self.watcher = Watcher(self.link)
         self._host = Host(self.watcher)
@@ -36,7 +36,7 @@ class Emulator:
         """Start a watch; late, if Triton was imported in the middle of it."""
         forget = on_time and self.link.enter()
         self.link.inside = True
-        self._launches_before_watch = self.launches
+        self._launches_before_watch = self.watcher.launches
         self.watcher.begin(forget)
         if forget:
             self._host.collectives.forget()
@@ -69,8 +69,8 @@ class Emulator:
             board.dirty[board.rank] = self.link.watch + 1
         else:
             self._host.attach()  # torch restores its modes after a backward pass, in which Triton may have come
-        self.launches += 1
-        order = random.Random(f"{self.seed} {board.rank} {self.launches - self._launches_before_watch}")
+        self.watcher.launches += 1
+        order = random.Random(f"{self.seed} {board.rank} {self.watcher.launches - self._launches_before_watch}")
         launch = Launch(self.watcher, grid, lanes, mixed, heap or next(reversed(live_heaps()), None))
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             launch.run(body, order, on_switch)

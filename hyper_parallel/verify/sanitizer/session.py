@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,6 +62,8 @@ def install(seed: int, source: Path | None = None) -> None:
 def _start() -> None:
     if _rank.board is None:
         raise UsageError("Triton kernels run on a CPU only on Linux, with all ranks on one machine")
+    if find_spec("greenlet") is None:
+        raise standins.TritonMissing(f"Triton kernels need greenlet on a CPU: {standins.HOW_TO_INSTALL}")
     from .emulator import Emulator
 
     emulator = _rank.emulator = Emulator(_rank.board, _rank.seed)
@@ -147,7 +150,7 @@ def read_result(tensor: torch.Tensor) -> torch.Tensor:
 
 def launches() -> int:
     """How many Triton kernels this rank has launched."""
-    return 0 if _rank.emulator is None else _rank.emulator.launches
+    return 0 if _rank.emulator is None else _rank.emulator.watcher.launches
 
 
 def advice() -> list[str]:

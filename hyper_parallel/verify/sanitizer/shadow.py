@@ -47,8 +47,10 @@ class Fault(NamedTuple):
 
 class Shadow:
     def __init__(self, size: int) -> None:
+        self._size = size
         self._grain = 16  # bytes to an entry; it shrinks to the narrowest access
-        self._entries = np.zeros(-(-size // self._grain), np.int32)
+        #: Only as far as the buffer has been used, which is often a small part. The rest has cell 0.
+        self._entries = np.zeros(0, np.int32)
         self._cells = [Cell(False)]
         self._limit = _SPARE_CELLS
 
@@ -72,22 +74,33 @@ class Shadow:
 
     def declare(self, where: Where, width: int, unwritten: bool) -> None:
         """Say whether elements hold anything, with no access by anybody."""
-        self._replace(self._index(where, width), lambda number: Cell(unwritten, self._cells[number].accesses))
+        if isinstance(where, range) and len(where) == self._size:
+            self._cells = [Cell(unwritten, cell.accesses) for cell in self._cells]
+        else:
+            self._replace(self._index(where, width), lambda number: Cell(unwritten, self._cells[number].accesses))
 
     def forget(self) -> bool:
         """Drop every access. Returns whether anything is still unwritten."""
         unwritten = [cell.unwritten and all(each.kind != SET for each in cell.accesses) for cell in self._cells]
-        self._entries = np.array(unwritten, np.int32).take(self._entries)
-        self._cells = [Cell(False), Cell(True)]
-        return bool(self._entries.any())
+        rest = unwritten[0]
+        self._entries = np.not_equal(unwritten, rest).astype(np.int32).take(self._entries)
+        self._cells = [Cell(rest), Cell(not rest)]
+        return np.count_nonzero(self._entries) * self._grain < self._size if rest else bool(self._entries.any())
 
     def _index(self, where: Where, width: int) -> slice | np.ndarray:
         if isinstance(where, range):
             self._refine(where.start | where.stop)
+            self._extend(where.stop)
             return slice(where.start // self._grain, where.stop // self._grain)
         self._refine(width | int(np.bitwise_or.reduce(where)))
+        self._extend(int(where.max()) + width)
         index = where >> (self._grain.bit_length() - 1)
         return index if width == self._grain else (index[:, None] + np.arange(width // self._grain)).ravel()
+
+    def _extend(self, stop: int) -> None:
+        have = len(self._entries) * self._grain
+        if stop > have:
+            self._entries = np.pad(self._entries, (0, -(-(min(max(stop, 2 * have), self._size) - have) // self._grain)))
 
     def _refine(self, boundaries: int) -> None:
         grain = boundaries & -boundaries
@@ -118,7 +131,7 @@ class Shadow:
 
     def _compact(self) -> None:
         used = np.zeros(len(self._cells), bool)
-        used[self._entries] = True
+        used[0] = used[self._entries] = True
         self._entries = (used.cumsum(dtype=np.int32) - 1).take(self._entries)
         self._cells = [self._cells[number] for number in used.nonzero()[0]]
         self._limit = 2 * len(self._cells) + _SPARE_CELLS + len(self._entries) // 4096

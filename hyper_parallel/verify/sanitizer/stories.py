@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .clocks import POLL, READ, Access, Site
+from .clocks import POLL, READ, WRITE, Access, Site
 from .hazards import Hazard
 
 _MAX_STALLS = 8
+_SIGNALS = ("notify", "signal_op", "putmem_signal", "int_p", "atomic_xchg")
 
 
 class Stall(NamedTuple):
@@ -41,6 +42,15 @@ def race(first: Access, second: Access, place: Place, start: int, stop: int) -> 
         fix = first.remark or second.remark
     elif "non-blocking" in first.verb + second.verb:
         fix = "complete the transfer with quiet() or fence() before the signal, or before its memory is used again"
+    elif first.kind == WRITE and second.verb == "wait" and first.launch == second.launch:
+        fix = "a plain store orders nothing: signal with notify() or a releasing atomic, and reset before a barrier"
+    elif first.verb in _SIGNALS and second.kind == READ and second.launch:
+        fix = "a plain load orders nothing: wait for the signal with wait() or an acquiring atomic"
+    elif 0 < second.launch < first.launch and reads:
+        fix = (
+            "a later launch overwrites what a slower rank may still read: put a barrier after the reads or between "
+            "the calls, or let calls use two buffers in turn"
+        )
     elif first.rank == second.rank:
         fix = "give each program its own part, use atomics, or order them with a signal that the later one waits for"
     elif reads:
@@ -52,8 +62,7 @@ def race(first: Access, second: Access, place: Place, start: int, stop: int) -> 
         fix = "give each rank its own part, or put a barrier or a signal and wait between the two"
     details = {
         "memory": f"{_elements(start, stop, min(first.width, second.width))} of {place.named(first.name, second.name)}",
-        "one access": _access(first),
-        "the other": _access(second),
+        **_both(first, second),
         "likely fix": fix,
     }
     title = f"nothing orders a write and {'a read' if reads else 'another write'} of the same memory"
@@ -70,8 +79,7 @@ def lost_signal(first: Access, second: Access, place: Place) -> Hazard:
         first, second = sorted([first, second], key=lambda access: (access.site, access.rank, access.thread))
     details = {
         "memory": f"{_elements(first.start, first.stop, first.width)} of {place.named(first.name, second.name)}",
-        "one access": _access(first),
-        "the other": _access(second),
+        **_both(first, second),
         "likely fix": fix,
     }
     return Hazard("race", title, details, ("lost signal", *sorted([first.site, second.site])))
@@ -129,10 +137,18 @@ def line(site: Site) -> str:
     return f"{_short(path)}:{number}{f' `{source}`' if source else ''}{calls}"
 
 
-def _access(access: Access) -> str:
+def _both(first: Access, second: Access) -> dict[str, str]:
+    earlier = min(first.launch, second.launch)
+    labels = ["", ""]
+    if earlier and first.launch != second.launch:
+        labels = [f", launch n+{each.launch - earlier}".removesuffix("+0") for each in (first, second)]
+    return {"one access": _access(first, labels[0]), "the other": _access(second, labels[1])}
+
+
+def _access(access: Access, launch: str = "") -> str:
     where = f" at {line(access.site)}" if access.site else ""
     elements = _elements(access.start, access.stop, access.width)
-    return f"rank {access.rank}, {access.who}: {access.verb} of {elements}{where}"
+    return f"rank {access.rank}{launch}, {access.who}: {access.verb} of {elements}{where}"
 
 
 def _elements(start: int, stop: int, width: int) -> str:

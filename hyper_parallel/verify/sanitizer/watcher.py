@@ -22,7 +22,7 @@ class Watcher:
     def __init__(self, link: Link) -> None:
         self.link, self.rank = link, link.rank
         self.buffers = Buffers(self.rank)
-        self.now = 1
+        self.now, self.launches = 1, 0
         self.host = Thread(self.rank, "host", {self.rank: self.now})
         #: Whether accesses count at the moment.
         self.observing = False
@@ -70,7 +70,7 @@ class Watcher:
         number = thread.number
         return Access(
             self.rank, number, thread.clock[number], kind, site, thread.who, verb, name, width, span.start, span.stop,
-            thread.twin, thread.remark,
+            thread.twin, thread.remark, 0 if thread is self.host else self.launches,
         )  # fmt: skip
 
     def touch(self, buffer: Buffer) -> None:

@@ -8,8 +8,9 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from . import arguments, atomics, elementwise, reductions
 from .atomics import atomic_cas, atomic_rmw
+from .library import library_function
 
-__all__ = ["atomic_cas", "atomic_rmw", "install"]
+__all__ = ["atomic_cas", "atomic_rmw", "install", "library_function"]
 
 
 def install() -> None:

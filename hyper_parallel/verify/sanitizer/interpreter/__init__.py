@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ...errors import UsageError
+from ..standins import HOW_TO_INSTALL
 
 if TYPE_CHECKING:
     from ..emulator import Emulator
@@ -17,18 +18,20 @@ def patch(emulator: "Emulator") -> None:
     if not triton.__version__.startswith(f"{SUPPORTED}."):
         raise UsageError(
             f"kernels run on a CPU with Triton {SUPPORTED}, whose interpreter is patched, but {triton.__version__} is "
-            "installed; run `pip install '.[triton]'` in the project's checkout"
+            f"installed; {HOW_TO_INSTALL}"
         )
     from triton.runtime import interpreter
 
     if not isinstance(tl.standard.cdiv, interpreter.InterpretedFunction):
         raise UsageError("Triton was imported before the rank was set up to interpret it; set TRITON_INTERPRET=1")
     from .. import arithmetic
-    from . import hooks, language, launch, shortcuts
+    from . import block_pointers, hooks, language, launch, memo, shortcuts
 
     arithmetic.install()
     language.install(emulator)
     hooks.install()
+    memo.install()
     shortcuts.install()
+    block_pointers.install()
     launch.install(emulator)
     interpreter.InterpreterBuilder.concurrent_programs = True  # the Triton back end of mc2 asks

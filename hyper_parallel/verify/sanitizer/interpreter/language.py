@@ -15,11 +15,16 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 
+from ..arithmetic import library_function
 from ..scheduler import unsupported
 from ..standins import npu
 
 if TYPE_CHECKING:
     from ..emulator import Emulator
+
+
+#: What Ascend's Triton adds to the language and is not emulated. Unlike a misspelt name, it is no fault of the kernel.
+_ASCEND_ONLY = ("compile_hint", "extract_slice", "get_element", "insert_slice", "multibuffer", "parallel", "sync_block")
 
 
 def install(emulator: "Emulator") -> None:
@@ -31,7 +36,8 @@ def install(emulator: "Emulator") -> None:
     tl.core.validate_block_shape = _any_lengths
     TritonSemantic.arange = _arange
     for name, function in inspect.getmembers(libdevice, inspect.isfunction):
-        setattr(libdevice, name, getattr(tl.math, name, None) or _refuse(f"libdevice.{function.__name__}"))
+        setattr(libdevice, name, library_function(name) or _refuse(f"libdevice.{function.__name__}"))
+    tl.__getattr__ = _missing
     interpreter.InterpreterBuilder.create_inline_asm = _refuse("inline assembly")
     interpreter.InterpreterBuilder.create_extern_elementwise = _refuse("a call of an external library")
 
@@ -57,6 +63,12 @@ def _arange(semantic: Any, start: Any, end: Any, *, ret_ty: Any = None) -> Any:
         raise ValueError(f"tl.arange needs constexpr integers with 0 <= start < end, not {start} and {end}")
     kind = ret_ty or tl.block_type(tl.int32, [end - start])
     return tl.tensor(semantic.builder.create_make_range(kind, start, end), kind)
+
+
+def _missing(name: str) -> NoReturn:
+    if name.startswith(_ASCEND_ONLY):
+        raise npu.absent(f"tl.{name}")
+    raise AttributeError(f"module 'triton.language' has no attribute {name!r}")
 
 
 def _refuse(what: str) -> Callable[..., NoReturn]:

@@ -1,4 +1,4 @@
-"""Index arithmetic, straight in numpy.
+"""Index arithmetic, and plain loads and stores, straight in numpy.
 
 Most of a kernel's operations are on int32 or int64 indices, masks and pointers, and the interpreter spends ten times
 longer on checking their types than on computing. Whatever is not plainly one of these cases goes the usual way.
@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+from triton.language.semantic import TritonSemantic
+from triton.runtime.interpreter import TensorHandle, _get_np_dtype, interpreter_builder
 
 _TENSOR = tl.tensor
 _INDICES = {np.dtype(np.int32): tl.int32, np.dtype(np.int64): tl.int64}
@@ -31,6 +32,9 @@ def install() -> None:
     _replace("__and__", _on_masks(np.logical_and))
     _replace("__or__", _on_masks(np.logical_or))
     _replace("__getitem__", _add_axes)
+    TritonSemantic.broadcast_impl_value = _broadcast(TritonSemantic.broadcast_impl_value)
+    tl.load, tl.store, tl.arange = _load(tl.load), _store(tl.store), _arange(tl.arange)
+    _TENSOR.to = _to(_TENSOR.to)
 
 
 def tensor(data: np.ndarray, kind: Any, block: bool, origin: Any = None) -> Any:
@@ -118,3 +122,86 @@ def _add_axes(block: Any, axes: Any) -> Any:
     if type(axes) is not tuple or not block.shape or not all(axis is None or axis == _ALL for axis in axes):
         return None
     return tensor(block.handle.data[axes], block.dtype, True, block.handle.origin)
+
+
+def _broadcast(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def broadcast(semantic: Any, left: Any, right: Any) -> Any:
+        pair = left, right
+        ours, theirs = (each.handle.data.shape if each.type.is_block() else () for each in pair)
+        if ours == theirs:
+            return pair
+        try:
+            shape = np.broadcast(left.handle.data, right.handle.data).shape
+        except ValueError:
+            return usual(semantic, left, right)  # for its error
+        tl.core.validate_block_shape(shape)
+        return left if ours == shape else _spread(left, shape), right if theirs == shape else _spread(right, shape)
+
+    return broadcast
+
+
+def _spread(value: Any, shape: tuple[int, ...]) -> Any:
+    data = np.empty(shape, value.handle.data.dtype)
+    data[...] = value.handle.data
+    return tensor(data, value.dtype, True, value.handle.origin)
+
+
+def _is_plain(pointer: Any) -> bool:
+    kind = getattr(pointer, "dtype", None)
+    return type(kind) is tl.pointer_type and not kind.const and kind.element_ty.name != "int1"
+
+
+def _fitted(value: Any, kind: Any, shape: tuple[int, ...]) -> Any:
+    """The handle of a block of this type, spread to ``shape``; None if it is anything else."""
+    if type(value) is not _TENSOR or value.dtype.name != kind.name:
+        return None
+    lengths = value.handle.data.shape
+    if lengths == shape:
+        return value.handle
+    fits = len(lengths) <= len(shape) and all(ours in (1, theirs) for ours, theirs in zip(lengths[::-1], shape[::-1]))
+    return _spread(value, shape).handle if fits else None
+
+
+def _load(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def load(pointer: Any, mask: Any = None, other: Any = None, **options: Any) -> Any:
+        if not options and _is_plain(pointer):
+            block, chosen = pointer.type.is_block(), None
+            zero = type(other) in (int, float) and str(other) in ("0", "0.0")
+            if mask is not None and block and (other is None or zero):
+                chosen = _fitted(mask, tl.int1, pointer.handle.data.shape)
+            if chosen is not None or (mask is None and other is None):
+                loaded = interpreter_builder.create_masked_load(pointer.handle, chosen, None, None, False)
+                return tensor(loaded.data, pointer.dtype.element_ty, block)
+        return usual(pointer, mask, other, **options)
+
+    return load
+
+
+def _store(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def store(pointer: Any, value: Any, mask: Any = None, **options: Any) -> Any:
+        if not options and _is_plain(pointer) and pointer.type.is_block():
+            shape = pointer.handle.data.shape
+            stored, chosen = _fitted(value, pointer.dtype.element_ty, shape), _fitted(mask, tl.int1, shape)
+            if stored is not None and (mask is None or chosen is not None):
+                return interpreter_builder.create_masked_store(pointer.handle, stored, chosen, None)
+        return usual(pointer, value, mask, **options)
+
+    return store
+
+
+def _arange(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def arange(start: Any, end: Any, **options: Any) -> Any:
+        if type(start) is type(end) is int and 0 <= start < end <= tl.TRITON_MAX_TENSOR_NUMEL:
+            return tensor(np.arange(start, end, dtype=np.int32), tl.int32, True)
+        return usual(start, end, **options)
+
+    return arange
+
+
+def _to(usual: Callable[..., Any]) -> Callable[..., Any]:
+    def to(self: Any, *args: Any, **options: Any) -> Any:
+        if not options and len(args) == 1 and args[0] is tl.int64 and self.dtype.name == "int32":
+            return tensor(self.handle.data.astype(np.int64), tl.int64, self.type.is_block())
+        return usual(self, *args, **options)
+
+    return to

@@ -14,7 +14,9 @@ from ...errors import UsageError
 from . import npu
 from .npu import expect_npu
 
-__all__ = ["expect_npu", "install"]
+__all__ = ["HOW_TO_INSTALL", "TritonMissing", "expect_npu", "install"]
+
+HOW_TO_INSTALL = "run `pip install 'hyper-parallel-verify[triton]'`, or `pip install '.[triton]'` in a checkout"
 
 #: By the name that users import: the module here whose public names it has. Each may have submodules.
 _STAND_INS = {
@@ -67,7 +69,7 @@ class _TritonHook(MetaPathFinder):
             return spec
         if sys._getframe(2).f_code.co_name == "find_spec":  # somebody only asks
             return None
-        raise TritonMissing("this kernel needs Triton: run `pip install '.[triton]'` in the project's checkout")
+        raise TritonMissing(f"this kernel needs Triton: {HOW_TO_INSTALL}")
 
 
 class _ThenStart(Loader):

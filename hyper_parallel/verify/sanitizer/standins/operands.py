@@ -67,8 +67,8 @@ def send_signal(local: Any, value: Any, add: bool, peer: Any, verb: str, known: 
     program, target = running(), on_peer(local, peer)
     if not target.dtype.element_ty.is_int() or target.dtype.element_ty.primitive_bitwidth < 32:
         raise TypeError(f"{verb} needs a pointer to 32- or 64-bit integers, not {target.dtype}")
-    if program.unfenced:
-        program.launch.watcher.advice[site()] = (
+    if program.unfenced and program.unfenced not in program.launch.watcher.advice:
+        program.launch.watcher.advice[program.unfenced] = (
             f"{stories.line(site())} signals with no fence() since the store at {stories.line(program.unfenced)}. The "
             "sanitizer takes a signal to follow earlier stores, but an NPU may need libshmem_device.fence() there."
         )
