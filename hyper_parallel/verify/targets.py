@@ -43,7 +43,8 @@ def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | No
         if isinstance(own, OpSpec):
             resolved.targets.append(Target((own.name,), own, registered_rule(own.name)))
     texts = dict.fromkeys(os.fspath(target) for target in given if not isinstance(target, OpSpec))
-    for text in texts if given else dict.fromkeys(spec.name for spec in (*specs, *KERNEL_SPECS)):
+    every: list[OpSpec | KernelSpec] = [*specs, *KERNEL_SPECS]
+    for text in texts if given else dict.fromkeys(spec.name for spec in every):
         spec, kernel = find_spec(text, specs), find_spec(text, KERNEL_SPECS)
         if spec is not None:
             resolved.targets.append(Target((spec.name,), spec, registered_rule(spec.name), kernel))
@@ -54,7 +55,7 @@ def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | No
         elif os.path.exists(text) or os.sep in text or text.endswith(".py"):
             resolved.targets += _from_file(Path(text), operator, specs, resolved.notes)
         else:
-            raise UsageError(f"{text!r} is neither a file nor an operator.{_guess(text, [*specs, *KERNEL_SPECS])}")
+            raise UsageError(f"{text!r} is neither a file nor an operator.{_guess(text, every)}")
     if operator is not None and not any("--as" in target.words or target.document for target in resolved.targets):
         resolved.notes.append(f"--as {operator} was not used: it is for a rule whose file does not name its operator")
     return resolved
@@ -69,14 +70,19 @@ def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], notes: 
     if "IMPLEMENTS" not in names and not has_rules:
         if {"make_cases", "build_plan"} & set(names) or "operator_api" in imported_modules(tree):
             return [Target((word,), operator_file=path)]
-    elif not has_rules and isinstance(written := getattr(names["IMPLEMENTS"], "value", None), ast.Constant):
+    elif (
+        "custom_op" in names
+        and not has_rules
+        and isinstance(written := getattr(names["IMPLEMENTS"], "value", None), ast.Constant)
+    ):
         return [_kernel_target(word, path, written.value)]
     file = UserFile(path)
     targets = _rule_targets(word, file, operator, built_in, notes)
     if "make_cases" in file.namespace and "IMPLEMENTS" not in file.namespace:
         targets.append(Target((word,), operator_file=path))
     elif "IMPLEMENTS" in file.namespace or "custom_op" in file.namespace:
-        targets.append(_kernel_target(word, path, file.namespace.get("IMPLEMENTS")))
+        implements = file.namespace.get("IMPLEMENTS") if "custom_op" in file.namespace else None
+        targets.append(_kernel_target(word, path, implements))
     if not targets:
         raise UsageError(
             f"{path} defines no rule (a DistributedOp subclass), no kernel (IMPLEMENTS and custom_op) "

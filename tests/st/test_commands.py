@@ -16,7 +16,8 @@ from tests.st.kernels import GATHER, source
 def test_run_checks_both_fused_operators_on_four_real_ranks(job, tmp_path):
     path = tmp_path / "new folder" / "report.json"
     done = hp_verify("run", "all_gather_matmul", "matmul_reduce_scatter", "--effort", 0.2, "--json", path, env=job.env)
-    assert (done.returncode, done.stderr) == (0, "") and done.stdout.endswith("PASSED\n")
+    assert done.returncode == 0 and done.stdout.endswith("PASSED\n")
+    assert all("% " in line for line in done.stderr.splitlines())  # progress, on a slow machine
     report = json.loads(path.read_text())
     assert (report["schema"], report["passed"], report["findings"]) == (1, True, [])
     for section in ("layouts", "precision"):

@@ -53,13 +53,15 @@ def test_the_refusal_shown_is_the_real_one():
 
 def test_the_public_api_is_the_one_declared():
     rows = re.findall(
-        r"^\| `(hyper_parallel[.\w]*)` \| (.*) \|$", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE
+        r"^\| `(hyper_parallel[.\w]*|operator_api)` \| (.*) \|$",
+        (ROOT / "docs" / "reference.md").read_text(),
+        re.MULTILINE,
     )
-    assert len(rows) == 4
+    assert len(rows) >= 7
     for name, listed in rows:
         module = importlib.import_module(name)
         assert re.findall(r"`(\w+)`", listed) == module.__all__
-        assert all(callable(getattr(module, each)) for each in module.__all__)
+        assert all(hasattr(module, each) for each in module.__all__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""The second phase of an operator file, and what is written of it. Clocks here are the file's own, not the machine's."""
+"""The second phase of an operator file, and what is written of it. The clocks here belong to the files."""
 
 import csv
 import json

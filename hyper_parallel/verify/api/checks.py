@@ -40,8 +40,8 @@ def tolerance_of(
     for name, value in (("rtol", rtol), ("atol", atol), ("threshold", threshold)):
         if value is not None and not (value >= 0 and math.isfinite(value)):
             raise UsageError(f"{name} must be a finite number, 0 or more, not {value}")
-    name = None if standard is None else canonical_standard(standard)
-    return Tolerance(name, rtol, atol, threshold, (reason or "").strip() or None)
+    known = None if standard is None else canonical_standard(standard)
+    return Tolerance(known, rtol, atol, threshold, (reason or "").strip() or None)
 
 
 def group_sizes(num_cards: Sequence[int] | int, device: str) -> list[int]:

@@ -107,7 +107,7 @@ class Job:
         request, backend = self._request, self._request.backend or BACKENDS[0]
         if backend not in BACKENDS:
             raise UsageError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
-        kernels = {}
+        kernels: dict[tuple[str, Path | None], Kernel] = {}
         for target in self._targets:
             if target.kernel is None:
                 continue

@@ -40,7 +40,8 @@ def run(
     with ForkServer.borrowed() if steps else nullcontext() as server:
         job.expect(len(job.rules) + len(steps))
         job.check_layouts(replay)
-        for step in steps if server is not None else ():
+        for step in steps:
+            assert server is not None
             step(server)
     return job.report
 

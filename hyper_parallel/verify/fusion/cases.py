@@ -15,7 +15,7 @@ from .draws import Draw
 LAYERS = ("computation", "communication", "fused")
 
 #: One rank's sizes; a dimension that is scattered is this long for each rank. 523 is a prime past a tile of 512.
-_SHAPES = {
+_SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
     "mkn": {
         "aligned": (16, 256, 32),
         "small": (1, 5, 3),

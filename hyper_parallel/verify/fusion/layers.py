@@ -15,6 +15,7 @@ from .cases import PLAIN_COLLECTIVES, Case, Plan
 from .declared import Declared
 from .findings import Lead, Ledger
 from .isolation import Isolation
+from .judge import Fault
 from .options import DTYPES
 from .runner import Runner
 from .trials import Trial, Trials
@@ -112,7 +113,8 @@ class Layers:
             blame = Blame(hazard.blame(alone=trial.layer == "computation"), "")
             ledger.offer((hazard.kind, hazard.key), self._lead(hazard.kind, trial, blame, hazard=hazard))
             yield hazard.title
-        for problem in [*trial.faults, *filter(None, [failure])]:
+        problems: list[Fault | RankFailure] = [*trial.faults, *filter(None, [failure])]
+        for problem in problems:
             yield problem.summary if isinstance(problem, RankFailure) else problem.text
             if trial.case.name == PLAIN_COLLECTIVES:
                 fault = None if isinstance(problem, RankFailure) else problem

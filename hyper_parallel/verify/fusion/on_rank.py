@@ -177,7 +177,7 @@ class _Call:
         ]
         if pairs and all(output.shape == gradient.shape for output, gradient in pairs):
             kept = [gradient.clone() for _, gradient in pairs]
-            torch.autograd.backward(*zip(*pairs))
+            torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
             if not all(same_bits(copy, gradient) for copy, (_, gradient) in zip(kept, pairs)):
                 self._modified.append("the incoming gradient")
             self._modified += [name for name in self._changed_operands() if name not in self._modified]

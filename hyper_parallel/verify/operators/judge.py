@@ -56,7 +56,7 @@ def judge(actual: Any, golden: Any, precise: Any, tolerance: Tolerance, launch: 
 def _tensor(path: str, actual: Tensor, golden: Tensor, precise: Any, tolerance: Tolerance, launch: int) -> Wrong | None:
     fixed = tolerance.standard is None
     if fixed:
-        limits = {"rtol": FIXED_TOLERANCE, "atol": FIXED_TOLERANCE, "reason": "fixed"} | tolerance.arguments()
+        limits = {"rtol": FIXED_TOLERANCE, "atol": FIXED_TOLERANCE, "reason": "fixed", **tolerance.arguments()}
         # The common case costs one pass: collectives that only move data give the golden's very bits.
         if (actual.dtype, actual.device) == (golden.dtype, golden.device) and torch.equal(actual, golden):
             return None

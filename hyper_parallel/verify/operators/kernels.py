@@ -19,7 +19,7 @@ from ..standards.limits import find_format
 from .declarations import OperatorCase, RuntimeContext
 
 #: One rank's sizes. A dimension that is scattered is this long for each rank.
-_SHAPES = {
+_SHAPES: dict[str, Sequence[Sequence[int]]] = {
     "mkn": [(32, 256, 64), (64, 512, 128), (128, 1024, 256)],
     "mn": [(16, 256), (128, 1024), (512, 2048)],
     "shd": [(16, 1, 128), (64, 2, 128), (256, 4, 128)],
@@ -40,6 +40,7 @@ def as_operator_file(
     if name not in ("float16", "bfloat16", "float32"):
         raise UsageError(f"the dtype must be one of fp16, bf16, fp32, not {dtype!r}")
     kind, group = getattr(torch, name), dist.group.WORLD
+    assert group is not None
 
     def results(outputs: Any) -> Any:
         return list(outputs[: spec.results]) if isinstance(outputs, tuple | list) else [outputs]

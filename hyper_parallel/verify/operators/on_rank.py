@@ -170,7 +170,7 @@ def _check(run: CaseRun, tolerance: Tolerance, launches: int) -> Checked:
         for _, leaf in nested.leaves(run.golden)
         if leaf is not None
     )
-    mismatch = _Rank.wrong and _Rank.wrong.mismatch
+    mismatch = _Rank.wrong.mismatch if _Rank.wrong else None
     return Checked(mismatch, elements=elements, metadata=nested.plain(run.plan.metadata), launches=sanitizer.launches())
 
 

@@ -131,7 +131,7 @@ def _moved_blocks(error: _Error, around: Surroundings) -> Iterator[str]:
     for dim in dims:
         if size < 2 or error.actual.shape[dim] % size:
             continue
-        blocks = [_Error(*parts, error.unit) for parts in zip(*(each.chunk(size, dim) for each in error[:3]))]
+        blocks = [_Error(*parts) for parts in zip(*(each.chunk(size, dim) for each in error[:3]), [error.unit] * size)]
         place, block = next((place, block) for place, block in enumerate(blocks) if block.wrong.any())
         length = block.actual.shape[dim]
         span = f"{_axis_name(dim, error.actual.ndim, 2)} {place * length} to {(place + 1) * length - 1}"

@@ -30,7 +30,7 @@ def timing_chart(check: OperatorCheck) -> str:
         check=check,
         rows=rows,
         left_out=len(timed) - len(rows),
-        longest=max((row[path] for row in rows for path in ("golden", "custom")), default=0) or 1,  # type: ignore[type-var]
-        fastest=max([1, *(row["speedup"] for row in rows)]),  # type: ignore[type-var]
+        longest=max((row[path] for row in rows for path in ("golden", "custom")), default=0) or 1,
+        fastest=max([1, *(row["speedup"] for row in rows)]),
     )
     return _NOT_XML.sub("\ufffd", text) + "\n"

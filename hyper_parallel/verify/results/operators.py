@@ -1,12 +1,18 @@
 """The result of one operator file: each case's verdict, and its times."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .findings import Finding
 
-STATISTICS = {"min": min, "max": max, "median": statistics.median, "average": statistics.fmean}
+STATISTICS: dict[str, Callable[[list[float]], float]] = {
+    "min": min,
+    "max": max,
+    "median": statistics.median,
+    "average": statistics.fmean,
+}
 
 
 @dataclass
