@@ -47,3 +47,11 @@ def warm_server():
 @pytest.fixture
 def operator(tmp_path, warm_server):
     return partial(Operator, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def triton_server():
+    """With Triton imported as an interpreter, which would otherwise be most of each rank's time."""
+    with ForkServer() as server:
+        server.preload("hyper_parallel.verify.sanitizer:preload", "triton.experimental.gluon", "tests.fused")
+        yield server

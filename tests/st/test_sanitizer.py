@@ -2,23 +2,18 @@
 
 import pytest
 
-from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
+from hyper_parallel.verify.ranks import ProcessRanks
 
-from .scenarios import play
+from .scenarios import clean, play
 
 FROM_THE_LEFT = [[2.0], [0.0], [1.0]]
 SPINS = ["direct", "variable", "counting", "block", "then acquire"]
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    with ProcessRanks(ForkServer.shared(), 3) as ranks:
+def ranks(triton_server):
+    with ProcessRanks(triton_server, 3) as ranks:
         yield ranks
-
-
-def clean(outcome):
-    assert not outcome.hazards, outcome.text
-    return outcome.results
 
 
 @pytest.mark.parametrize("watched", [True, False])
@@ -85,6 +80,25 @@ def test_the_next_call_overwrites_what_a_peer_still_reads(ranks, between):
     outcome = play(ranks, "plain.calls", 1, between)
     assert outcome.kinds == {"race"}
     assert "tl.load(slot + peer * 16 + offsets)" in outcome.text
+
+
+def test_a_race_across_calls_says_so(ranks):
+    details = play(ranks, "plain.calls", 1, "nothing").hazards[0].details
+    assert "launch n" in details["one access"] and "launch n" in details["the other"]
+    assert "a later launch overwrites" in details["likely fix"]
+
+
+def test_what_is_remembered_does_not_grow_with_the_launches(ranks):
+    assert max(max(counts) for counts in clean(play(ranks, "memory.history"))) < 10
+
+
+@pytest.mark.parametrize(
+    ("second", "step", "shared"),
+    [(4, 10, ""), (24, 4, ""), (26, -10, ""), (3, 10, "3 to 23"), (23, 15, "23"), (39, -11, "20"), (37, -12, "13")],
+)
+def test_tiles_that_interleave_race_only_where_they_overlap(ranks, second, step, shared):
+    places = [hazard.details["memory"] for hazard in play(ranks, "memory.tiles", second, step).hazards]
+    assert [place.split(" of ")[0].split(maxsplit=1)[1] for place in places] == [shared] * bool(shared)
 
 
 def test_a_watch_orders_nothing_and_an_unwatched_launch_clears_the_history(ranks):
@@ -280,8 +294,8 @@ def test_ranks_do_not_wait_for_one_that_has_raised(ranks):
     assert all("rank 0: has left the call, or raised" in each for each in others)
 
 
-def test_a_skipped_collective_is_a_deadlock():
-    with ProcessRanks(ForkServer.shared(), 2) as ranks:  # of its own: the collective stays unfinished
+def test_a_skipped_collective_is_a_deadlock(triton_server):
+    with ProcessRanks(triton_server, 2) as ranks:  # of its own: the collective stays unfinished
         (hang,) = play(ranks, "plain.skips_a_collective").hazards
     assert hang.details["rank 0"] == "has finished"
     assert hang.details["rank 1"].startswith("host waits in allreduce for rank 0, at ")

@@ -11,7 +11,7 @@ from hyper_parallel import Replicate, Shard, distribute_tensor, init_device_mesh
 from hyper_parallel.mc2.triton_backend import workspace
 from hyper_parallel.shmem.watch import live_heaps
 from hyper_parallel.verify import sanitizer
-from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
+from hyper_parallel.verify.ranks import ProcessRanks
 from tests import fused
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -26,23 +26,12 @@ def watched(body, seed=0):
 
 
 @pytest.fixture(scope="module")
-def server():
-    """With Triton imported, which would otherwise be most of each rank's time."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRITON_INTERPRET", "1")
-        server = ForkServer()
-    with server:
-        server.preload("triton.runtime.interpreter", "triton.experimental.gluon", fused.__name__)
-        yield server
-
-
-@pytest.fixture(scope="module")
-def run(server):
+def run(triton_server):
     """On three ranks, which keep one workspace through all the tests."""
     alive = []
 
     def run(body):
-        ranks = alive.pop() if alive else ProcessRanks(server, 3)
+        ranks = alive.pop() if alive else ProcessRanks(triton_server, 3)
         results = ranks.run(watched, body, timeout=250)
         alive.append(ranks)
         return results
@@ -66,7 +55,7 @@ def test_results_are_exact_and_rounded_once_with_tails_in_every_dimension(run, n
 
 
 @pytest.mark.parametrize("world", [2, 4, 8])
-def test_operators_follow_each_other_with_no_barrier_and_a_late_rank(server, world):
+def test_operators_follow_each_other_with_no_barrier_and_a_late_rank(triton_server, world):
     def body():
         rank, calls = dist.get_rank(), []
         for step, name in enumerate(fused.OPERATORS * (2 if world < 8 else 1)):
@@ -81,7 +70,7 @@ def test_operators_follow_each_other_with_no_barrier_and_a_late_rank(server, wor
             fused.same(outputs, fused.golden(name, inputs, rank), torch.float32)
             fused.same(mine, inputs[rank], torch.float32)
 
-    with ProcessRanks(server, world) as ranks:
+    with ProcessRanks(triton_server, world) as ranks:
         ranks.run(watched, body, world, timeout=250)
 
 
@@ -198,7 +187,7 @@ def test_a_workspace_that_is_too_small_is_replaced(run):
     run(body)
 
 
-def test_one_program_at_a_time_is_enough_in_whatever_order_they_start(server):
+def test_one_program_at_a_time_is_enough_in_whatever_order_they_start(triton_server):
     """As on a GPU that has room for one: the stock interpreter runs each program to its end."""
 
     def body():
@@ -215,5 +204,5 @@ def test_one_program_at_a_time_is_enough_in_whatever_order_they_start(server):
         for name in fused.OPERATORS:
             fused.check(name, "triton", (17, 1, 2))
 
-    with ProcessRanks(server, 2) as ranks:
+    with ProcessRanks(triton_server, 2) as ranks:
         ranks.run(body, timeout=250)

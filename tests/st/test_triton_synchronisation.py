@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from hyper_parallel.mc2.triton_backend import launch, workspace
 from hyper_parallel.verify import sanitizer
-from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
+from hyper_parallel.verify.ranks import ProcessRanks
 from tests import fused
 
 TREE = ast.parse(Path(launch.__file__).with_name("kernels.py").read_text())
@@ -105,11 +105,11 @@ def kernels_from(path):
 
 
 @pytest.fixture(scope="module")
-def found():
+def found(triton_server):
     alive = []
 
     def found(names, seed, sabotage):
-        ranks = alive.pop() if alive else ProcessRanks(ForkServer.shared(), RANKS)
+        ranks = alive.pop() if alive else ProcessRanks(triton_server, RANKS)
         kinds = ranks.run(hazards_of, names, seed, sabotage, timeout=250)
         alive.append(ranks)
         return {kind for each in kinds for kind in each}

@@ -180,7 +180,7 @@ class Buffers:
         self._starts = [buffer.start for buffer in self._sorted]
 
 
-def bytes_of(tensor: torch.Tensor, buffer: Buffer) -> Where:
+def bytes_of(tensor: torch.Tensor, buffer: Buffer) -> range | np.ndarray:
     width = tensor.element_size()
     start = tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * width - buffer.start
     if tensor.is_contiguous():

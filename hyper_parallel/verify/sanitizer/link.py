@@ -11,7 +11,7 @@ from .board import Board
 from .hazards import Deadlock
 from .stories import Stall, deadlock
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 5e-5, 2e-3
+_FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 _STORY_TIMEOUT = 30  # for the other waiting ranks to say what they wait for
 
 
@@ -143,4 +143,4 @@ class Link:
 
 def _sleep(pause: float) -> float:
     time.sleep(pause)
-    return min(pause * 1.5, _LONGEST_PAUSE)
+    return min(pause * 1.25, _LONGEST_PAUSE)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .buffers import Buffer, Origin
-from .clocks import READ, WRITE, Access, Clock, Thread
+from .clocks import READ, WRITE, Access, Clock, Site, Thread
 from .scheduler import Program, Transfer, site
+from .shadow import Rows, Where
 
 
 class Pointers(NamedTuple):
@@ -34,8 +35,7 @@ class Part(NamedTuple):
 def admit(program: Program, pointers: Pointers, kind: int, verb: str) -> tuple[np.ndarray, list[Part]]:
     """The mask less every element that lies outside its allocation, and the elements that are left, by buffer."""
     watcher, width = program.launch.watcher, pointers.width
-    everything = np.count_nonzero(pointers.mask) == pointers.mask.size
-    addresses = (pointers.addresses.ravel() if everything else pointers.addresses[pointers.mask]).view(np.int64)
+    addresses = _chosen(pointers)
     if not addresses.size:
         return pointers.mask, []
     low, high = _extent(addresses, width)
@@ -75,20 +75,61 @@ def admit(program: Program, pointers: Pointers, kind: int, verb: str) -> tuple[n
 
 
 def record(program: Program, pointers: Pointers, parts: list[Part], kind: int, verb: str) -> list[Access]:
-    watcher, line, accesses = program.launch.watcher, site(), []
-    for buffer, offsets, span in parts:
-        accesses.append(watcher.describe(program, kind, verb, line, pointers.name, pointers.width, span))
-        watcher.record(buffer, accesses[-1], program.clock, span if len(offsets) == 1 else offsets)
-        if kind == WRITE and buffer.key and len(offsets) > 1:
-            program.unfenced = line
-    return accesses
+    line = site()
+    return [
+        _record(program, pointers, buffer, span if len(offsets) == 1 else offsets, span, kind, verb, line)
+        for buffer, offsets, span in parts
+    ]
+
+
+def _record(
+    program: Program, pointers: Pointers, buffer: Buffer, where: Where, span: range, kind: int, verb: str, line: Site
+) -> Access:
+    watcher = program.launch.watcher
+    access = watcher.describe(program, kind, verb, line, pointers.name, pointers.width, span)
+    watcher.record(buffer, access, program.clock, where)
+    if kind == WRITE and buffer.key and len(span) > pointers.width:
+        program.unfenced = line
+    return access
 
 
 def plain(program: Program, pointers: Pointers, kind: int, verb: str) -> np.ndarray:
     """Check a load or a store. Returns the mask to do it with."""
+    tile = _as_tile(pointers)
+    if tile is not None and pointers.origin is not None:
+        low, count, step, length = tile
+        home, watcher, extent = pointers.origin.buffer, program.launch.watcher, (count - 1) * step + length
+        for buffer in (home, *home.copies.values()):
+            if buffer.holds(low, low + extent):
+                watcher.touch(buffer)
+                span = range(low - buffer.start, low - buffer.start + extent)
+                where = span if count == 1 else Rows(span[::step], length)
+                _record(program, pointers, buffer, where, span, kind, verb, site())
+                return pointers.mask
     mask, parts = admit(program, pointers, kind, verb)
     record(program, pointers, parts, kind, verb)
     return mask
+
+
+def _as_tile(pointers: Pointers) -> tuple[int, int, int, int] | None:
+    """The first address, and the count, step and length in bytes of its rows, if the addresses are so regular."""
+    addresses, width = _chosen(pointers), pointers.width
+    if len(addresses) <= 1:
+        return (addresses.item(), 1, width, width) if len(addresses) else None
+    jumps = addresses[1:] - addresses[:-1] != width
+    count = np.count_nonzero(jumps) + 1
+    length, left = divmod(len(addresses), count)
+    step = addresses.item(length) - addresses.item(0) if count > 1 else length * width
+    if count > 1:
+        starts = addresses[::length]
+        if left or step <= length * width or np.count_nonzero(starts[1:] - starts[:-1] != step):
+            return None
+    return addresses.item(0), count, step, length * width
+
+
+def _chosen(pointers: Pointers) -> np.ndarray:
+    everything = np.count_nonzero(pointers.mask) == pointers.mask.size
+    return (pointers.addresses.ravel() if everything else pointers.addresses[pointers.mask]).view(np.int64)
 
 
 def transfer(

@@ -6,14 +6,22 @@ after it, would race with everything that it would.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .clocks import POLL, READ, SET, UPDATE, WRITE, Access, Clock
 
-#: A stretch of bytes, or the byte at which each element starts.
-Where = range | np.ndarray
+
+class Rows(NamedTuple):
+    """Stretches of one length at even steps, as most tiles are. All in bytes."""
+
+    starts: range
+    length: int
+
+
+#: A stretch of bytes, several, or the byte at which each element starts.
+Where = range | Rows | np.ndarray
 
 _CONFLICTS = {
     READ: {WRITE, UPDATE, SET},
@@ -56,7 +64,6 @@ class Shadow:
 
     def visit(self, access: Access, clock: Clock, where: Where) -> list[Fault]:
         """Record an access. Accesses must come in an order that agrees with happens-before."""
-        index = self._index(where, access.width)
         found: list[tuple[int, Access | None]] = []
 
         def step(number: int) -> Cell:
@@ -64,11 +71,10 @@ class Shadow:
             found.extend((number, other) for other in faults)
             return cell
 
-        before = self._replace(index, step)
+        before = self._replace(where, access.width, step)
         faults = []
         for number, other in found:
-            hit = np.flatnonzero(before == number)
-            hit = hit + index.start if isinstance(index, slice) else index[hit]
+            hit = self._places(where, access.width)[before == number]
             faults.append(Fault(other, int(hit.min()) * self._grain, (int(hit.max()) + 1) * self._grain))
         return faults
 
@@ -77,7 +83,7 @@ class Shadow:
         if isinstance(where, range) and len(where) == self._size:
             self._cells = [Cell(unwritten, cell.accesses) for cell in self._cells]
         else:
-            self._replace(self._index(where, width), lambda number: Cell(unwritten, self._cells[number].accesses))
+            self._replace(where, width, lambda number: Cell(unwritten, self._cells[number].accesses))
 
     def forget(self) -> bool:
         """Drop every access. Returns whether anything is still unwritten."""
@@ -87,15 +93,32 @@ class Shadow:
         self._cells = [Cell(rest), Cell(not rest)]
         return np.count_nonzero(self._entries) * self._grain < self._size if rest else bool(self._entries.any())
 
-    def _index(self, where: Where, width: int) -> slice | np.ndarray:
+    def _fit(self, where: Where, width: int) -> None:
         if isinstance(where, range):
-            self._refine(where.start | where.stop)
-            self._extend(where.stop)
-            return slice(where.start // self._grain, where.stop // self._grain)
-        self._refine(width | int(np.bitwise_or.reduce(where)))
-        self._extend(int(where.max()) + width)
-        index = where >> (self._grain.bit_length() - 1)
-        return index if width == self._grain else (index[:, None] + np.arange(width // self._grain)).ravel()
+            boundaries, stop = where.start | where.stop, where.stop
+        elif isinstance(where, Rows):
+            boundaries, stop = where.starts.start | where.starts.step | where.length, where.starts[-1] + where.length
+        else:
+            boundaries, stop = width | int(np.bitwise_or.reduce(where)), int(where.max()) + width
+        self._refine(boundaries)
+        self._extend(stop)
+
+    def _select(self, where: Where, width: int) -> tuple[np.ndarray, Any]:
+        """A view of the entries, and the index of those in question."""
+        entries, grain, size = self._entries, self._grain, self._entries.itemsize
+        if isinstance(where, range):
+            return entries[where.start // grain : where.stop // grain], ...
+        if isinstance(where, Rows):
+            shape, strides = (len(where.starts), where.length // grain), (where.starts.step // grain * size, size)
+            return np.ndarray(shape, entries.dtype, entries, where.starts.start // grain * size, strides), ...
+        index = where >> (grain.bit_length() - 1)
+        return entries, index if width == grain else (index[:, None] + np.arange(width // grain)).ravel()
+
+    def _places(self, where: Where, width: int) -> np.ndarray:
+        if isinstance(where, np.ndarray):
+            return self._select(where, width)[1]
+        starts, length = (where.start, len(where)) if isinstance(where, range) else (np.array(where[0]), where[1])
+        return np.add.outer(starts, np.arange(0, length, self._grain)) // self._grain
 
     def _extend(self, stop: int) -> None:
         have = len(self._entries) * self._grain
@@ -108,15 +131,17 @@ class Shadow:
             self._entries = self._entries.repeat(self._grain // grain)
             self._grain = grain
 
-    def _replace(self, index: slice | np.ndarray, step: Callable[[int], Cell]) -> np.ndarray:
+    def _replace(self, where: Where, width: int, step: Callable[[int], Cell]) -> np.ndarray:
         """Give the entries their next cells, and return the numbers of those that they had."""
         if len(self._cells) > self._limit:
             self._compact()
         cells = self._cells
-        before = self._entries[index].copy() if isinstance(index, slice) else self._entries.take(index)
-        if len(before) == 1 or not np.count_nonzero(before != before[0]):
-            cells.append(step(int(before[0])))
-            self._entries[index] = len(cells) - 1
+        self._fit(where, width)
+        entries, index = self._select(where, width)
+        before = entries.copy() if index is ... else entries.take(index)
+        if before.size == 1 or not np.count_nonzero(before != before.item(0)):
+            cells.append(step(before.item(0)))
+            entries[index] = len(cells) - 1
             return before
         following = np.zeros(len(cells), np.int32)
         following[before] = 1
@@ -126,7 +151,7 @@ class Shadow:
             following[number] = numbers.setdefault((cell.unwritten, *map(id, cell.accesses)), len(cells))
             if following[number] == len(cells):
                 cells.append(cell)
-        self._entries[index] = following.take(before)
+        entries[index] = following.take(before)
         return before
 
     def _compact(self) -> None:

@@ -32,6 +32,11 @@ def play(ranks, name, *args, seed=0, watched=True):
     return Outcome(list(results), list({hazard.key: hazard for hazards in found[::-1] for hazard in hazards}.values()))
 
 
+def clean(outcome):
+    assert not outcome.hazards, outcome.text
+    return outcome.results
+
+
 def zeros(heap, shape, dtype):
     tensor = heap.empty(shape, dtype).zero_()
     dist.barrier(heap.group)

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from hyper_parallel.verify import sanitizer
+from hyper_parallel.verify.sanitizer import session
 
 from . import zeros
-from .plain import on, wait_kernel
+from .plain import Exchange, on, wait_kernel
 
 
 @triton.jit
@@ -105,3 +106,30 @@ def host_reads(heap, written):
     buffer[:written] = 1
     torch.zeros_like(buffer)
     buffer.sum()
+
+
+@triton.jit
+def tiles_kernel(buffer, first, second, step):
+    """Two programs each write 3 rows of 4. The second's rows lie ``step`` apart."""
+    mine = tl.program_id(0) == 0
+    rows = tl.arange(0, 3)[:, None] * tl.where(mine, 10, step)
+    tl.store(buffer + tl.where(mine, first, second) + rows + tl.arange(0, 4)[None, :], 1.0)
+
+
+def tiles(heap, second, step):
+    tiles_kernel[(2,)](heap.empty(60), 0, second, step)
+
+
+def history(heap):
+    """How many accesses and signal values the sanitizer holds, after each ten launches in one watch."""
+    exchange, counts = Exchange(heap, 2), []
+    for _ in range(4):
+        for _ in range(10):
+            exchange()
+        dist.barrier()
+        watcher = session._rank.emulator.watcher
+        buffers = [watcher.buffers.of(each) for each in (exchange.inbox, exchange.flags)]
+        cells = [each.shadow._cells[number] for each in buffers for number in set(each.shadow._entries)]
+        values = [flag.history for copy in buffers[1].copies.values() for flag in copy.flags.values()]
+        counts.append(max(map(len, [watcher.host.clock, *values, *(cell.accesses for cell in cells)])))
+    return counts

@@ -121,9 +121,8 @@ def _unobserved_barrier():
 
 
 def _functional():
-    from torch.distributed._functional_collectives import all_reduce
-
-    return all_reduce(torch.ones(1), "sum", dist.group.WORLD) + 1
+    operators = torch.ops._c10d_functional
+    return operators.wait_tensor(operators.all_reduce(torch.ones(1), "sum", dist.group.WORLD.group_name))
 
 
 BETWEEN = {
