@@ -106,9 +106,17 @@ class KernelCheck:
                         if layer in case.layers and _selects(options.cases, layer, case.name)
                     ]
                     for turn, case in enumerate(cases):
-                        by_turns = case.once or (options.survey and turn > 0 and case.name != "standards")
-                        if not by_turns or dtypes[(turn + plan.size) % len(dtypes)] == dtype:
+                        if self._is_due(case, turn, plan.size, dtypes, dtype):
                             yield rows[layer], case
+
+    def _is_due(self, case: Case, turn: int, size: int, dtypes: Sequence[str], dtype: str) -> bool:
+        """A survey runs a layer's first case everywhere, and spreads the others over the dtypes and group sizes."""
+        sizes, in_turn = self._options.sizes, dtypes[(turn + size) % len(dtypes)] == dtype
+        if not self._options.survey or turn == 0:
+            return in_turn or not case.once
+        if case.name in ("standards", "sub-groups", "very-late-rank", "late-ranks"):
+            return size == max(sizes) and (in_turn or case.name == "standards")
+        return in_turn and size == sizes[turn % len(sizes)]
 
     def _close_rows(self) -> None:
         for row in self._result.layers:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import _engine_run_backward
 
 from .. import sanitizer
 from ..errors import UsageError
@@ -177,7 +178,8 @@ class _Call:
         ]
         if pairs and all(output.shape == gradient.shape for output, gradient in pairs):
             kept = [gradient.clone() for _, gradient in pairs]
-            torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
+            # torch.autograd.backward would first import sympy, which takes each rank a second.
+            _engine_run_backward(*zip(*pairs), False, False, (), allow_unreachable=True, accumulate_grad=True)
             if not all(same_bits(copy, gradient) for copy, (_, gradient) in zip(kept, pairs)):
                 self._modified.append("the incoming gradient")
             self._modified += [name for name in self._changed_operands() if name not in self._modified]

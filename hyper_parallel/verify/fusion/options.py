@@ -45,7 +45,7 @@ class PrecisionOptions:
     tolerance: Tolerance = field(default_factory=Tolerance)
     #: Only these, each a case's name, alone or as layer/name.
     cases: Sequence[str] = ()
-    #: Each case in one dtype, by turns, rather than in all.
+    #: Each case in one dtype and on one number of ranks, by turns, rather than in all.
     survey: bool = False
     #: Writes a file of a failing case's tensors, given its name and bytes.
     save: Callable[[str, bytes], Path] | None = None
