@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api.bench import bench
+    from .api.known import accept_known, write_known
     from .api.machine import doctor, list_operators
     from .api.scaffolding import scaffold_document
     from .api.verifying import check_layouts, check_precision, run
@@ -27,6 +28,7 @@ __all__ = [
     "Report",
     "Sample",
     "UsageError",
+    "accept_known",
     "assert_rule",
     "bench",
     "check_layouts",
@@ -40,10 +42,12 @@ __all__ = [
     "scaffold",
     "scaffold_document",
     "tensor",
+    "write_known",
 ]
 
 _HOMES = {
     "api.bench": ("bench",),
+    "api.known": ("accept_known", "write_known"),
     "api.machine": ("doctor", "list_operators"),
     "api.scaffolding": ("scaffold_document",),
     "api.verifying": ("check_layouts", "check_precision", "run"),

@@ -53,12 +53,26 @@ def check_layouts(
     effort: float | None = None,
     cases: Sequence[str] = (),
     missed: bool = False,
+    host: str | os.PathLike[str] | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int = 0,
     progress: Progress | None = None,
 ) -> Report:
-    """Replay the targets' layout rules on simulated ranks: in this process, or in ``jobs`` forked ones."""
+    """Replay the targets' layout rules on simulated ranks: in this process, or in ``jobs`` forked ones.
+
+    ``host`` is "torch" for PyTorch's DTensor, or the path of an upstream checkout. The default is this project's layer.
+    """
+    if host is not None:
+        common: dict[str, Any] = {"operator": operator, "meshes": meshes, "effort": effort, "cases": cases}
+        common |= {"missed": missed, "seed": seed, "timeout": timeout, "jobs": jobs, "progress": progress}
+        if host == "torch":
+            from .pytorch import check_pytorch
+
+            return check_pytorch(targets, **common)
+        from .checkout import check_checkout
+
+        return check_checkout(host, targets, **common)
     from .job import Job, layout_options
 
     job = Job(targets, operator, seed, timeout, progress, PrecisionRequest())

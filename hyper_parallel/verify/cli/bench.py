@@ -9,6 +9,8 @@ from . import options as shared
 from .options import option
 from .running import guard_outputs, load, verify
 
+_NOT_FOR_THE_FUNCTION = ("json_file", "known", "write_known")
+
 
 def bench(
     target: Annotated[
@@ -42,8 +44,10 @@ def bench(
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
     json_file: shared.Json = None,
+    known: shared.Known = None,
+    write_known: shared.WriteKnown = None,
 ) -> None:
     """Check an operator file's cases on every rank, then time them beside the golden."""
-    given = {name: value for name, value in locals().items() if value is not None and name != "json_file"}
+    given = {name: value for name, value in locals().items() if value is not None and name not in _NOT_FOR_THE_FUNCTION}
     guard_outputs({"--output": output, "--chart": chart, "--json": json_file}, [target, baseline])
-    verify(lambda progress: load("bench")(progress=progress, **given), json_file)
+    verify(lambda progress: load("bench")(progress=progress, **given), json_file, known, write_known)

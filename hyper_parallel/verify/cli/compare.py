@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..errors import UsageError
-from .options import Atol, Json, Reason, Rtol, Standard, Threshold, option
+from .options import Atol, Json, Known, Reason, Rtol, Standard, Threshold, WriteKnown, option
 from .running import guard_outputs, load, verify
 
 
@@ -36,6 +36,8 @@ def compare(
     equal_nan: Annotated[bool, typer.Option(help="Whether NaN matches NaN in the same place.")] = True,
     seed: Annotated[int, option("--seed", "N", "Only recorded in the report: nothing here is random.")] = 0,
     json_file: Json = None,
+    known: Known = None,
+    write_known: WriteKnown = None,
 ) -> None:
     """Compare two saved tensors, or two sets of them. The default standard is allclose, and snr for FP8 and FP4."""
     inputs = [path for path in (actual, golden, reference) if path]
@@ -65,4 +67,6 @@ def compare(
             progress=progress,
         ),
         json_file,
+        known,
+        write_known,
     )

@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 
 import typer
 
+from ..api import known as known_findings
 from ..errors import UsageError
 from ..report import terminal
 from ..report.files import require_writable, write_atomically
+from ..report.scripts import write_scripts
 from ..results import Report
 
 
@@ -35,15 +37,37 @@ def guard_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[str | Pat
             require_writable(path)
 
 
-def verify(check: Callable[[Callable[[str, float], None]], Report], json_file: Path | None) -> NoReturn:
+def verify(
+    check: Callable[[Callable[[str, float], None]], Report],
+    json_file: Path | None,
+    known: Path | None = None,
+    write_known: Path | None = None,
+    scripts: Path | None = None,
+) -> NoReturn:
     """``check`` is given a progress callback."""
+    if known and write_known and known.resolve() != write_known.resolve():
+        raise UsageError("--known and --write-known name different files; --write-known alone reads its file too")
+    guard_outputs({"--json": json_file}, [known, write_known])
+    if scripts is not None:
+        require_writable(scripts / "script.py")
+    # Read now, so that a fault in the file does not cost a long run.
+    if write_known is not None:
+        require_writable(write_known)
+        known_findings.read_if_present(write_known)
+    entries = known_findings.read(known) if known and not write_known else None
     with terminal.progress_bar() as update:
         report = check(update)
     try:
+        if write_known is not None:
+            known_findings.write_known(report, write_known)
+        elif entries is not None:
+            known_findings.apply(report, entries)
+        if scripts is not None:
+            write_scripts(report, scripts)
         if json_file is not None:
             write_atomically(json_file, report.to_json())
     finally:
         terminal.show_report(report)
-    if report.unfinished and not report.findings:
+    if report.unfinished and not report.new_findings:
         raise UsageError("; ".join(report.unfinished))
     raise typer.Exit(0 if report.passed else 1)

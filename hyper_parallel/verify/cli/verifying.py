@@ -16,6 +16,10 @@ Meshes = Annotated[list[str] | None, option("--mesh", "2x4", "A mesh to replay o
 Effort = Annotated[float | None, option("--effort", "N", "Scale the number of cases. 1 is about two seconds a rule.")]
 Jobs = Annotated[int | None, option("--jobs", "N", "Processes for layout replay; 0 stays in this one, for a debugger.")]
 Cards = Annotated[list[int] | None, option("--num-cards", "N", "Ranks, from 1 to 8. Repeatable. Default: 2 and 4.")]
+Host = Annotated[str | None, option("--host", "PATH|torch", "Check an upstream checkout, or PyTorch's DTensor.")]
+Scripts = Annotated[
+    Path | None, option("--scripts", "FOLDER", "With --host: write a standalone script for each finding.")
+]
 Save = Annotated[Path | None, option("--save", "FOLDER", "Write each failing case's tensors there.")]
 
 
@@ -43,6 +47,8 @@ def run(
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
     json_file: shared.Json = None,
+    known: shared.Known = None,
+    write_known: shared.WriteKnown = None,
 ) -> None:
     """Replay layout rules, then check fused kernels on real ranks."""
     # Asking for a card's presence loads its runtime, and after that nothing may fork.
@@ -56,6 +62,8 @@ def layouts(
     mesh: Meshes = None,
     effort: Effort = None,
     jobs: Jobs = None,
+    host: Host = None,
+    scripts: Scripts = None,
     case: shared.Cases = None,
     missed: Annotated[
         bool, typer.Option("--missed", help="List refused inputs that have a valid output layout.")
@@ -63,8 +71,12 @@ def layouts(
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
     json_file: shared.Json = None,
+    known: shared.Known = None,
+    write_known: shared.WriteKnown = None,
 ) -> None:
     """Replay layout rules on simulated ranks."""
+    if scripts is not None and host is None:
+        raise UsageError("--scripts is for the findings on another host; add --host")
     jobs = _jobs(jobs)
     _verify("check_layouts", locals())
 
@@ -91,6 +103,8 @@ def precision(
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
     json_file: shared.Json = None,
+    known: shared.Known = None,
+    write_known: shared.WriteKnown = None,
 ) -> None:
     """Check kernels on real ranks, in three layers; or an operator file; or a case document."""
     _verify("check_precision", locals())
@@ -100,9 +114,9 @@ def _verify(function: str, arguments: dict[str, Any]) -> None:
     """``arguments`` are the command's own. The function names the repeatable ones in the plural."""
     plurals = {"mesh": "meshes", "dtype": "dtypes", "case": "cases"}
     given = {plurals.get(name, name): value for name, value in arguments.items() if value is not None}
-    json_file = given.pop("json_file", None)
-    guard_outputs({"--json": json_file}, [*given.get("targets", ()), given.get("adapter")])
-    verify(lambda progress: load(function)(progress=progress, **given), json_file)
+    files = {name: given.pop(name, None) for name in ("json_file", "known", "write_known", "scripts")}
+    guard_outputs({"--json": files["json_file"]}, [*given.get("targets", ()), given.get("adapter")])
+    verify(lambda progress: load(function)(progress=progress, **given), **files)
 
 
 def _jobs(requested: int | None) -> int:

@@ -56,6 +56,6 @@ def findings_of(op: str, outcomes: Sequence[Outcome], command: Sequence[str], sa
             details["pattern"] = fault.hint
         reproduce = shlex.join([*command, f"--case={case.id}"])
         title, blame = say(fault.title), "computation" if fault.kind == "mismatch" else None
-        rest = {"picture": fault.picture, "cases": len(members)}
+        rest = {"picture": fault.picture, "cases": len(members), "fault": fault.title}  # in any language
         findings.append(Finding.tell(op, fault.kind, blame, title, details, reproduce, **rest))
     return findings

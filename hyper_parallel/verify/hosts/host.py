@@ -1,5 +1,6 @@
 """What layout replay needs from a distributed-tensor layer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -65,6 +66,47 @@ class Rank(Protocol):
     def clear_cache(self) -> None: ...
 
 
-class Host(Protocol):
+@dataclass(frozen=True)
+class Dialect:
+    """How a standalone script speaks to a host. Every string is Python source."""
+
+    #: The host and its version, in words.
+    title: str
+    #: Runs once in the parent, after ``import torch`` and ``torch.distributed as dist``. It may define helpers.
+    imports: str
+    mesh: Callable[[Mesh], str]
+    #: From the source of a rank's piece, and its layout, mesh and global shape: a distributed tensor on ``mesh``.
+    wrap: Callable[[str, Layout, Mesh, Shape], str]
+    #: The whole, plain tensor of ``{}``, on every rank.
+    whole: str = "{}.full_tensor()"
+    #: Runs on each rank, once its process group exists.
+    setup: str = ""
+    #: A callable for the distributed call. By default, the spec's own.
+    call: str | None = None
+    #: Whether the exception ``error`` is the host's way to refuse.
+    refusal: str = "isinstance(error, (ValueError, NotImplementedError))"
+    #: From the source of a distributed tensor: that tensor in another layout.
+    redistribute: Callable[[str, Layout, Mesh], str] | None = None
+
+
+class Host(ABC):
+    #: In findings' identities. Empty for this project's own layer.
+    name = ""
+    #: It makes any inputs fit a rule by itself, so there is nothing to screen, and its result alone is judged.
+    redistributes = False
+
+    @abstractmethod
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> AbstractContextManager[Rank]:
         """Called on each rank, inside its process group. ``rule`` came from ``Rule.make``, or is None."""
+
+    def holds(self, layout: Layout | None, mesh: Mesh, shape: Shape) -> bool:
+        """Whether the layer can express such an input at all. Cases with any other are never made."""
+        return True
+
+    def world(self, mesh: Mesh) -> tuple[int, Sequence[int]]:
+        """The number of ranks to start, and those of them that make up the mesh, in its order."""
+        return mesh.size, range(mesh.size)
+
+    def dialect(self, spec: OpSpec) -> Dialect | None:
+        """None if findings need no standalone script."""
+        return None

@@ -19,7 +19,7 @@ from hyper_parallel.core.shard.errors import RefusalError, RuleError
 
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec
-from .host import Claims, Held, Rank
+from .host import Claims, Held, Host, Rank
 
 _FUSED: dict[str, Callable[..., Any]] = {
     "AllGatherMatmul": mc2.all_gather_matmul,
@@ -27,7 +27,7 @@ _FUSED: dict[str, Callable[..., Any]] = {
 }
 
 
-class NativeHost:
+class NativeHost(Host):
     @contextmanager
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> Iterator[Rank]:
         rank = _NativeRank(mesh, spec)

@@ -82,7 +82,7 @@ def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> 
 
 def _joined(lane: Lane, results: Sequence[LaneResult], options: LayoutOptions) -> LayoutCheck:
     spec = lane.subject.spec
-    check = LayoutCheck(spec.name, lane.subject.rule.label, spec.family)
+    check = LayoutCheck(spec.name, lane.subject.rule.label, spec.family, host=lane.subject.host.name)
     order = {str(mesh): position for position, mesh in enumerate(options.meshes)}
     check.meshes = sorted(
         (mesh for result in results for mesh in result.meshes), key=lambda mesh: order.get(mesh.mesh, 0)

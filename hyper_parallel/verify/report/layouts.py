@@ -12,13 +12,13 @@ from .widgets import line, new_table, verdict
 _COUNTS = ("accepted", "refused", "wrong", "crashed")
 
 
-def show(console: Console, checks: Sequence[LayoutCheck]) -> None:
+def show(console: Console, checks: Sequence[LayoutCheck], host: str | None = None) -> None:
     table = new_table("operator", "meshes", *_COUNTS, "covered", "result", right=(*_COUNTS, "covered"))
     for name, label, meshes, passed in _rows(checks):
         share = sum(mesh.checked for mesh in meshes) / max(sum(mesh.combinations for mesh in meshes), 1)
         totals = [str(sum(getattr(mesh, count) for mesh in meshes)) for count in _COUNTS]
         table.add_row(Text(name), label, *totals, _percent(share), verdict(passed) if name else "")
-    line(console, Text.assemble(("Layouts", "bold"), " on simulated ranks (cpu)"))
+    line(console, Text.assemble(("Layouts", "bold"), f"{f' of {host},' if host else ''} on simulated ranks (cpu)"))
     for check in checks:
         if check.rule != "built-in":
             line(console, Text(f"{check.op}: {check.rule}"))

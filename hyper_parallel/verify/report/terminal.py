@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from ..results import Capability, Finding, OperatorInfo, Report
+from ..results.comparisons import printable
 from . import comparisons, documents, layouts, operators, precision
 from .widgets import line, new_console, new_table
 
@@ -37,7 +38,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 def show_report(report: Report) -> None:
     console = new_console()
     if report.layouts:
-        layouts.show(console, report.layouts)
+        layouts.show(console, report.layouts, report.host)
     if report.precision:
         precision.show(console, report.precision)
     for operator in report.operators:
@@ -46,18 +47,18 @@ def show_report(report: Report) -> None:
         documents.show(console, document)
     if report.comparisons:
         comparisons.show(console, report.comparisons)
-    for number, finding in enumerate(report.findings, 1):
-        _finding(console, number, finding)
+    _findings(console, report)
     for check in report.layouts:
         for advice in check.missed:
             line(console, Text.assemble(("Missed ", "yellow"), f"{check.op}: {advice}"))
     skipped = layouts.skips(report.layouts) + precision.skips(report.precision)
     for note in (*(f"{count} skipped: {reason}" for reason, count in skipped.items()), *report.notes):
         line(console, Text.assemble(("Note ", "yellow"), note))
-    count = len(report.findings)
+    count, known = len(report.new_findings), len(report.findings) - len(report.new_findings)
     why = "not every case was run" if report.unfinished else "nothing was checked"
-    failed = f"FAILED: {count} finding{'s' * (count != 1)}" if count else f"FAILED: {why}"
-    line(console, Text("PASSED", "bold green") if report.passed else Text(failed, "bold red"))
+    failed = f"FAILED: {count} {'new ' * bool(known)}finding{'s' * (count != 1)}" if count else f"FAILED: {why}"
+    result = Text("PASSED", "bold green") if report.passed else Text(failed, "bold red")
+    line(console, result + (f" ({known} known)" if known else ""))
 
 
 def as_text(findings: Sequence[Finding]) -> str:
@@ -86,12 +87,30 @@ def show_capabilities(capabilities: Sequence[Capability]) -> None:
     new_console().print(table)
 
 
-def _finding(console: Console, number: int, finding: Finding) -> None:
+def _findings(console: Console, report: Report) -> None:
+    """Known findings take a line each, and come first, so that the new ones are what is left on the screen."""
+    identified = [pair for own in report.identified() for pair in own]
+    for identity, finding in identified:
+        if finding.known is not None:
+            line(
+                console,
+                Text.assemble(("Known ", "yellow"), f"{identity}: {finding.title} ({printable(finding.known)})"),
+            )
+    for entry in report.stale:
+        text = f"{printable(entry.id)} did not fail in this run; if it is fixed, remove it from the known findings"
+        line(console, Text.assemble(("Stale ", "yellow"), text))
+    for number, (identity, finding) in enumerate([pair for pair in identified if pair[1].known is None], 1):
+        _finding(console, number, finding, identity)
+
+
+def _finding(console: Console, number: int, finding: Finding, identity: str = "") -> None:
     blame = f", blame: {finding.blame}" if finding.blame else ""
     cases = f", {finding.cases} cases" if finding.cases > 1 else ""
     heading = (f"{number}. {finding.op}: {finding.title}", "bold red")
     line(console, Text.assemble(heading, f" ({finding.kind}{blame}{cases})"))
-    for name, text in (*finding.details.items(), ("reproduce", finding.reproduce)):
+    script = finding.script_file or (finding.script and "--scripts FOLDER writes one that shows it on real ranks")
+    optional = [(name, text) for name, text in (("script", script), ("id", identity)) if text]
+    for name, text in (*finding.details.items(), *optional, ("reproduce", finding.reproduce)):
         line(console, Text.assemble((f"   {name:<10} ", "cyan"), text))
     if finding.picture:
         line(console, Text("".join(f"\n     {each}" for each in finding.picture.splitlines())))

@@ -1,6 +1,7 @@
 """The one result model: what ran, and what was found. Every report is a view of it."""
 
 from .findings import Finding
+from .known import KnownFinding
 from .layouts import LayoutCheck, MeshCounts
 from .machine import Capability, OperatorInfo, environment
 from .precision import Accuracy, LayerResult, PrecisionCheck
@@ -11,6 +12,7 @@ __all__ = [
     "Accuracy",
     "Capability",
     "Finding",
+    "KnownFinding",
     "LayerResult",
     "LayoutCheck",
     "MeshCounts",

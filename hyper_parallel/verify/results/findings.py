@@ -19,6 +19,13 @@ class Finding:
     #: Preformatted lines: who holds what, or a rank's output.
     picture: str = ""
     cases: int = 1
+    #: Names the fault among those of its check, alike for every seed. By default the kind and the title do.
+    fault: str = ""
+    #: The reason for which a list of known findings accepts it.
+    known: str | None = None
+    #: On another host: a program that needs only that host, and shows the fault on real ranks. And where it was saved.
+    script: str = ""
+    script_file: str | None = None
 
     @staticmethod
     def tell(

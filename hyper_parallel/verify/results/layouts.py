@@ -23,6 +23,10 @@ class MeshCounts:
     #: Replays that also ran backward.
     gradients: int = 0
     skipped: dict[str, int] = field(default_factory=dict)
+    #: On a host that redistributes by itself: for each sequence of collectives that it added to a call, the number
+    #: of such replays, and the smallest of them.
+    communication: dict[str, int] = field(default_factory=dict)
+    communication_examples: dict[str, str] = field(default_factory=dict)
 
     @property
     def accepted(self) -> int:
@@ -42,6 +46,7 @@ class LayoutCheck:
     findings: list[Finding] = field(default_factory=list)
     #: Advice, on request: refused inputs for which some output layout would have been right.
     missed: list[str] = field(default_factory=list)
+    host: str = ""  # empty for this project's own layer
 
     def total(self, count: str) -> int:
         return sum(getattr(mesh, count) for mesh in self.meshes)
@@ -54,6 +59,7 @@ class LayoutCheck:
         return {
             "op": self.op,
             "rule": self.rule,
+            "host": self.host or None,
             "passed": not self.findings,
             "ran_on": "simulated ranks, cpu",
             "meshes": [{**asdict(mesh), "accepted": mesh.accepted} for mesh in self.meshes],

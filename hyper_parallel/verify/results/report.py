@@ -7,6 +7,8 @@ from typing import Any
 from .comparisons import TensorComparison
 from .documents import DocumentCheck
 from .findings import Finding
+from .identity import identity_of, scope_of
+from .known import KnownFinding
 from .layouts import LayoutCheck
 from .operators import OperatorCheck
 from .precision import PrecisionCheck
@@ -26,10 +28,30 @@ class Report:
     operators: list[OperatorCheck] = field(default_factory=list)
     documents: list[DocumentCheck] = field(default_factory=list)
     comparisons: list[TensorComparison] = field(default_factory=list)
+    #: The layer whose rules were replayed, with its version, if not this project's.
+    host: str | None = None
+    #: Known findings that did not fail, though their subject was checked.
+    stale: list[KnownFinding] = field(default_factory=list)
 
     @property
     def findings(self) -> list[Finding]:
         return [finding for check in self._checks() for finding in check.findings]
+
+    @property
+    def new_findings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.known is None]
+
+    def identified(self) -> list[list[tuple[str, Finding]]]:
+        """For each check, its findings with their identities."""
+        return [
+            [(identity_of(scope_of(section, check), finding), finding) for finding in check.findings]
+            for section in _SECTIONS
+            for check in getattr(self, section)
+        ]
+
+    def scopes(self) -> set[str]:
+        """What was checked, as identities name it."""
+        return {scope_of(section, check) for section in _SECTIONS for check in getattr(self, section) if check.checked}
 
     @property
     def unfinished(self) -> list[str]:
@@ -39,7 +61,7 @@ class Report:
     @property
     def passed(self) -> bool:
         """A run that checked nothing has not passed."""
-        return any(check.checked for check in self._checks()) and not self.findings and not self.unfinished
+        return any(check.checked for check in self._checks()) and not self.new_findings and not self.unfinished
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -47,7 +69,9 @@ class Report:
             "passed": self.passed,
             "seed": self.seed,
             "environment": self.environment,
-            "findings": [asdict(finding) for finding in self.findings],
+            "host": self.host,
+            "findings": [{"id": identity, **asdict(each)} for own in self.identified() for identity, each in own],
+            "stale": [asdict(entry) for entry in self.stale],
             **{section: [check.to_dict() for check in getattr(self, section)] for section in _SECTIONS},
             "notes": self.notes,
         }
