@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from torch._C._distributed_c10d import _register_process_group, _set_thread_isolation_mode
 from torch.distributed import distributed_c10d as c10d
 
 from ..errors import RankFailure, UsageError, one_line
@@ -63,6 +64,11 @@ class SimulatedRanks:
     def begin_step(self, step: int) -> None:
         """On a rank: start an independent piece of work. Steps must rise, and each gets the whole timeout."""
         self._exchange.scheduler.begin_step(step)
+        self.entered().clear()
+
+    def entered(self) -> list[str]:
+        """On a rank: the collectives that it has entered in this step, by name."""
+        return self._exchange.entered[self._exchange.scheduler.current]
 
     def run(self, function: Callable[..., T], *args: Any, timeout: float = 60, first: int | None = None) -> list[T]:
         """Each rank's result. With ``first``, only that many ranks run, and the others never answer."""
@@ -74,6 +80,8 @@ class SimulatedRanks:
         def body(rank: int) -> None:
             _in_rank.active = True
             try:
+                for group in self._worlds[rank].pg_map:
+                    _register_process_group(group.group_name, group)
                 results[rank] = function(*args)
             except BaseException as error:  # pytest's own outcomes are not Exceptions
                 errors.append((rank, error))
@@ -119,10 +127,12 @@ def _borrowed_module_state() -> Iterator[None]:
     with _ONE_AT_A_TIME:
         world, register = c10d._world, c10d._register_process_group
         caller_random = _RandomState(get_bit_generator())
-        # The C++ registry of groups is process-wide, and every rank would register the same names.
-        c10d._register_process_group = lambda name, group: None  # type: ignore[assignment]
+        # Functional collectives find a group by its name, in a C++ registry. Each rank needs one of its own.
+        _set_thread_isolation_mode(True)
+        c10d._register_process_group = lambda name, group: register(group.group_name, group)  # type: ignore[assignment]
         try:
             yield
         finally:
+            _set_thread_isolation_mode(False)
             c10d._world, c10d._register_process_group = world, register
             caller_random.restore()

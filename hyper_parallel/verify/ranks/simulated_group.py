@@ -102,11 +102,14 @@ class Exchange:
         self.scheduler: Scheduler
         self._open: dict[Hashable, _Meeting] = {}
         self._calls_made: dict[int, tuple[int, dict[Hashable, int]]] = {}
+        #: By rank, the name of each call that it has made in its present step.
+        self.entered: dict[int, list[str]] = defaultdict(list)
 
     def reset(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._open.clear()
         self._calls_made.clear()
+        self.entered.clear()
 
     def post(self, channel: Hashable, members: Sequence[int], index: int, call: _Call) -> "_Work":
         rank = self.scheduler.current
@@ -115,6 +118,7 @@ class Exchange:
             self._calls_made[rank] = step, defaultdict(int)
         counts = self._calls_made[rank][1]
         counts[channel] += 1
+        self.entered[rank].append(call.name)
         key = (channel, step, counts[channel])
         meeting = self._open.get(key) or self._open.setdefault(key, _Meeting(members))
         meeting.calls[index] = call
@@ -126,15 +130,17 @@ class Exchange:
         return _Work(self.scheduler, meeting)
 
 
-class _Work:
-    def __init__(self, scheduler: Scheduler, meeting: _Meeting) -> None:
-        self._scheduler, self._meeting = scheduler, meeting
+class _Work(dist.Work):
+    def __init__(self, scheduler: Scheduler, *meetings: _Meeting) -> None:
+        super().__init__()
+        self._scheduler, self.meetings = scheduler, meetings
 
     def wait(self, timeout: Any = None) -> bool:
-        self._scheduler.wait(self._meeting)
-        if self._meeting.error is not None:
-            kind, message = self._meeting.error
-            raise kind(message)
+        for meeting in self.meetings:
+            self._scheduler.wait(meeting)
+            if meeting.error is not None:
+                kind, message = meeting.error
+                raise kind(message)
         return True
 
     is_completed = wait  # a rank that polls must let the others run
@@ -199,6 +205,19 @@ class SimulatedGroup(dist.ProcessGroup):
 
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> _Work:  # type: ignore[override]
         return self._post("reduce_scatter", self._parts(whole), self._each(output), opts)
+
+    # torch's functional collectives, on which its DTensor rests, call the coalesced forms.
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> _Work:  # type: ignore[override]
+        return self._together([self.allreduce([tensor], opts) for tensor in tensors])
+
+    def all_gather_single_coalesced(self, outputs: list[Tensor], pieces: list[Tensor], opts: Any = None) -> _Work:  # type: ignore[override]
+        return self._together([self.all_gather_single(*pair) for pair in zip(outputs, pieces)])
+
+    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], wholes: list[Tensor], opts: Any) -> _Work:  # type: ignore[override]
+        return self._together([self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, wholes)])
+
+    def _together(self, works: Sequence[_Work]) -> _Work:
+        return _Work(self._exchange.scheduler, *[meeting for work in works for meeting in work.meetings])
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> _Work:  # type: ignore[override]
         return self._post("all_to_all", inputs, outputs)
