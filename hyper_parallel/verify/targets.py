@@ -72,7 +72,7 @@ def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], notes: 
     elif not has_rules and isinstance(written := getattr(names["IMPLEMENTS"], "value", None), ast.Constant):
         return [_kernel_target(word, path, written.value)]
     file = UserFile(path)
-    targets = _rule_targets(word, file, operator, built_in, notes)
+    targets = rule_targets(word, file, operator, built_in, notes)
     if "make_cases" in file.namespace and "IMPLEMENTS" not in file.namespace:
         targets.append(Target((word,), operator_file=path))
     elif "IMPLEMENTS" in file.namespace or "custom_op" in file.namespace:
@@ -94,7 +94,7 @@ def _kernel_target(word: str, path: Path, implements: object) -> Target:
     return Target((word,), kernel=kernel, kernel_file=path)
 
 
-def _rule_targets(
+def rule_targets(
     word: str, file: UserFile, operator: str | None, built_in: list[OpSpec], notes: list[str]
 ) -> list[Target]:
     specs = [value for value in file.namespace.values() if isinstance(value, OpSpec)] + built_in

@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from .. import documents
 from ..errors import UsageError
 from ..fusion import Kernel, KernelCheck, PrecisionOptions
-from ..geometry import Mesh
 from ..hosts.kernels import BACKENDS, has_kernel
 from ..hosts.native import NativeHost
-from ..layouts import DEFAULT_MESHES, LayoutOptions, check_rules
+from ..layouts import LayoutOptions, check_rules
 from ..layouts.replay import Subject
 from ..operators import OperatorOptions, check_operator_file
 from ..ranks import ForkServer
@@ -26,17 +24,6 @@ from .checks import Progress, check_seed_and_timeout, common_words, group_sizes
 from .request import PrecisionRequest
 
 Step = Callable[[ForkServer], None]
-
-_MAX_EFFORT = 1000
-
-
-def layout_options(
-    meshes: Sequence[str | Sequence[int]], effort: float | None, jobs: int, **rest: Any
-) -> LayoutOptions:
-    if effort is not None and not 0 < effort <= _MAX_EFFORT:
-        raise UsageError(f"the effort must be above 0 and at most {_MAX_EFFORT}, not {effort}")
-    chosen = [Mesh.parse(mesh) if isinstance(mesh, str) else Mesh.of(tuple(mesh)) for mesh in meshes]
-    return LayoutOptions(list(dict.fromkeys(chosen)) or DEFAULT_MESHES, effort, jobs=jobs, **rest)
 
 
 class Job:

@@ -30,7 +30,8 @@ def run(
     **options: Any,
 ) -> Report:
     """Replay the targets' layout rules, then check the rest on real ranks. ``options`` are ``check_precision``'s."""
-    from .job import Job, layout_options
+    from .job import Job
+    from .layout_options import layout_options
 
     request = PrecisionRequest(**options)
     job = Job(targets, operator, seed, timeout, progress, request)
@@ -73,7 +74,8 @@ def check_layouts(
         from .checkout import check_checkout
 
         return check_checkout(host, targets, **common)
-    from .job import Job, layout_options
+    from .job import Job
+    from .layout_options import layout_options
 
     job = Job(targets, operator, seed, timeout, progress, PrecisionRequest())
     job.require(lambda target: target.rule is not None, "has no layout rule; check it with `hp-verify precision`")

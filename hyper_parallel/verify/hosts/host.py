@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ..geometry import Layout, Mesh, Shape
-from ..specs import OpSpec
+from ..specs import OpSpec, Sample
 
 #: A rule's answer: a layout for each output.
 Claims = tuple[Layout | None, ...]
@@ -24,6 +25,13 @@ class Held(NamedTuple):
     shape: Shape
     #: Where a weighted mean is pending, the weight of this piece.
     weight: float | None = None
+
+
+@lru_cache(maxsize=1 << 14)
+def layout_of(tensor_map: tuple[Any, ...], partial: tuple[str | None, ...]) -> Layout:
+    """From the two fields of upstream's ``Layout``, and of ours, that are never stale."""
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in tensor_map]
+    return Layout(tuple(tuple(len(partial) - 1 - n for n in entry if n != -1) for entry in entries), partial)
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,8 @@ class Rank(Protocol):
     def gradients(self, outputs: Sequence[Any], seeds: Sequence[Any], leaves: Sequence[Any]) -> Sequence[Any]: ...
 
     def classify(self, error: BaseException) -> str:
-        """ "refused" for a deliberate refusal, "impossible" for a claim that is no layout, otherwise "crashed"."""
+        """ "refused" for a deliberate refusal, "impossible" for a claim that is no layout, "unavailable" if the rule
+        needs what this machine cannot run, otherwise "crashed"."""
 
     def clear_cache(self) -> None: ...
 
@@ -103,10 +112,17 @@ class Host(ABC):
         """Whether the layer can express such an input at all. Cases with any other are never made."""
         return True
 
+    def takes(self, sample: Sample, layouts: Sequence[Layout | None], mesh: Mesh, shapes: Sequence[Shape]) -> bool:
+        """Whether it can express these inputs together."""
+        return all(self.holds(layout, mesh, shape) for layout, shape in zip(layouts, shapes))
+
+    def on_turn(self) -> None:  # noqa: B027
+        """Called on a simulated rank whenever it takes over from another."""
+
     def world(self, mesh: Mesh) -> tuple[int, Sequence[int]]:
         """The number of ranks to start, and those of them that make up the mesh, in its order."""
         return mesh.size, range(mesh.size)
 
-    def dialect(self, spec: OpSpec) -> Dialect | None:
+    def dialect(self, spec: OpSpec, rule: Rule) -> Dialect | None:
         """None if findings need no standalone script."""
         return None

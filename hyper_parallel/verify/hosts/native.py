@@ -19,7 +19,7 @@ from hyper_parallel.core.shard.errors import RefusalError, RuleError
 
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec
-from .host import Claims, Held, Host, Rank
+from .host import Claims, Held, Host, Rank, layout_of
 
 _FUSED: dict[str, Callable[..., Any]] = {
     "AllGatherMatmul": mc2.all_gather_matmul,
@@ -54,9 +54,7 @@ class _NativeRank:
         if name == self._name:
             self.planned = True
             if self._probing:
-                raise _Answered(
-                    [layout and _read_layout(layout.tensor_map, tuple(layout.partial)) for layout in answer]
-                )
+                raise _Answered([layout and layout_of(layout.tensor_map, tuple(layout.partial)) for layout in answer])
 
     def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Any:
         theirs = self._layouts.get(layout)
@@ -74,7 +72,7 @@ class _NativeRank:
             plain = torch.as_tensor(tensor)
             return Held(plain, None, tuple(plain.shape))
         # Only tensor_map and partial are trusted: upstream's other fields can be stale.
-        claim = _read_layout(tensor.layout.tensor_map, tuple(tensor.layout.partial))
+        claim = layout_of(tensor.layout.tensor_map, tuple(tensor.layout.partial))
         return Held(
             tensor._local, claim, tuple(tensor._shape), None if tensor._weight is None else float(tensor._weight)
         )
@@ -129,9 +127,3 @@ def _is_deliberate(error: BaseException | None) -> bool:
 def _tensor_map(layout: Layout) -> tuple[Any, ...]:
     entries = [[len(layout.partial) - 1 - axis for axis in axes] or [-1] for axes in layout.dims]
     return tuple(entry[0] if len(entry) == 1 else tuple(entry) for entry in entries)
-
-
-@lru_cache(maxsize=1 << 14)
-def _read_layout(tensor_map: tuple[Any, ...], partial: tuple[str | None, ...]) -> Layout:
-    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in tensor_map]
-    return Layout(tuple(tuple(len(partial) - 1 - n for n in entry if n != -1) for entry in entries), partial)

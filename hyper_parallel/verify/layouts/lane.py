@@ -83,7 +83,7 @@ class _Run:
         replayer = Replayer(self._subject, mesh)
         accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), _FEWEST_PROBES), rng)
         ordered = by_promise(mesh, accepted, self._suspects(mesh, accepted), rng)
-        cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng)
+        cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng, self._subject.admits)
         self._calls = max(self._calls - cost(mesh, cases), 0)
         verdicts = dict.fromkeys(refused, "refused")
         counts = self._replay(replayer, mesh, cases, verdicts, self._space.count(mesh))
@@ -108,6 +108,7 @@ class _Run:
     ) -> tuple[dict[Combination, Answer], list[Combination]]:
         """Ask rank 0's rule about many combinations, so that the ranks' time goes to those that it accepts."""
         cases = [Case(mesh, combination) for combination in self._space.draw(mesh, quota, rng)]
+        cases = list(filter(self._subject.admits, cases))
         self._probes -= len(cases)
         accepted: dict[Combination, Answer] = {}
         refused, learned = [], []

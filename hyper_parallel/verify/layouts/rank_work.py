@@ -25,7 +25,7 @@ Answer = Claims | str | None
 
 
 class Raised(NamedTuple):
-    kind: str  # refused, impossible, deadlock or crashed
+    kind: str  # refused, impossible, unavailable, deadlock or crashed
     text: str = ""
     #: The line in the user's file, if the error passed through it.
     place: str = ""

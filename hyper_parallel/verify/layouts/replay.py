@@ -35,6 +35,13 @@ class Subject:
     seed: int = 0
     timeout: float = 60
 
+    def admits(self, case: Case) -> bool:
+        """Whether the host can express the case's inputs."""
+        if not self.host.name:  # our own layer expresses all, and this is asked of every combination
+            return True
+        index, _, layouts = case.combination
+        return self.host.takes(self.spec.samples[index], layouts, case.mesh, case.shapes(self.spec))
+
 
 class Stuck(Exception):
     """A rank did not come back from a case."""
@@ -48,7 +55,7 @@ class Replayer:
     def __init__(self, subject: Subject, mesh: Mesh, variation: int = 0) -> None:
         """Another ``variation`` gives the same cases other values."""
         self._subject, self._mesh, self._spec = subject, mesh, subject.spec
-        self._ranks = SimulatedRanks(mesh.size)
+        self._ranks = SimulatedRanks(mesh.size, subject.host.on_turn)
         self._rules: dict[int, Any] = {}
         self._problems = Problems(subject.spec, mesh, subject.seed)
         self._variation = variation
@@ -152,6 +159,8 @@ class Replayer:
 
     def _problem(self, case: Case, again: bool = False) -> Problem | str:
         """The case's problem, or why it must be skipped."""
+        if not self._subject.admits(case):
+            return "the host cannot express these inputs"
         sizes = case.sizes(self._spec)
         if case.is_too_large(sizes, self._spec.samples[case.combination.sample].shapes(sizes)):
             return "its tensors would be too large on this mesh"

@@ -1,7 +1,7 @@
 """Spends a mesh's replay budget: which accepted combinations, at which sizes, and which with backward."""
 
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import combinations, zip_longest
 
 from ..geometry import Mesh
@@ -30,11 +30,16 @@ def select(
     refused: Sequence[Combination],
     budget: float,
     rng: random.Random,
+    admits: Callable[[Case], bool],
 ) -> list[Planned]:
     """Breadth first: each accepted combination once, at even sizes. Then depth, in the same order.
 
     Last come some refused combinations, which every rank must refuse alike, and with the cache warm.
     """
+
+    def sizings_of(combination: Combination) -> list[str]:
+        return [each for each in distinct_sizings(spec, mesh, combination) if admits(Case(mesh, combination, each))]
+
     calls = budget / mesh.size
     checked_refusals = rng.sample(refused, min(len(refused), int(calls * 0.08)))
     calls -= len(checked_refusals)
@@ -48,7 +53,7 @@ def select(
             if calls <= 0 and (round_number or position):
                 break
             if combination not in sizings:
-                sizings[combination] = distinct_sizings(spec, mesh, combination)
+                sizings[combination] = sizings_of(combination)
             # Each round gives a combination its next sizing; neighbours start at different ones.
             own = sizings[combination]
             if round_number < len(own):
@@ -58,7 +63,7 @@ def select(
                 chosen[case] = deep
     # What depth did not need goes back to breadth.
     chosen.update({Case(mesh, each): False for each in ordered[len(breadth) : len(breadth) + max(int(calls), 0)]})
-    refusals = [Case(mesh, each, rng.choice(distinct_sizings(spec, mesh, each))) for each in checked_refusals]
+    refusals = [Case(mesh, each, rng.choice(sizings_of(each))) for each in checked_refusals]
     return [*chosen.items(), *[(case, False) for case in refusals]]
 
 

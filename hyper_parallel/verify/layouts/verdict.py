@@ -42,6 +42,8 @@ def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Tra
     raised = [trace.raised for trace in first]
     if all(error and error.kind == "refused" for error in raised):
         return Outcome(case, "refused", note=raised[0].text if raised[0] else "")
+    if lacking := next((error for error in raised if error and error.kind == "unavailable"), None):
+        return Outcome(case, "skipped", note=f"the rule calls another framework ({lacking.text.partition(':')[0]})")
     failure = _errors(raised) or _outputs(case.mesh, problem, first)[0]
     modified = next((trace.modified for trace in first if trace.modified), None)
     if modified and failure is None:

@@ -52,10 +52,11 @@ def _numpy_generator(rank: int) -> np.random.BitGenerator:
 class SimulatedRanks:
     """Ranks keep their groups and meshes from one ``run`` to the next."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_turn: Callable[[], None] | None = None) -> None:
+        """``on_turn`` is called on each rank as it takes over, to exchange whatever else a process has one of."""
         if not 1 <= size <= MAX_RANKS:
             raise UsageError(f"simulated ranks number from 1 to {MAX_RANKS}, not {size}")
-        self.size = size
+        self.size, self._on_turn = size, on_turn
         self._exchange = Exchange()
         numbering = {rank: rank for rank in range(size)}
         self._worlds = [_world(SimulatedGroup(self._exchange, "0", range(size), rank), numbering) for rank in numbering]
@@ -101,6 +102,8 @@ class SimulatedRanks:
     def _enter(self, rank: int) -> None:
         c10d._world = self._worlds[rank]
         self._random[rank].restore()
+        if self._on_turn is not None:
+            self._on_turn()
 
     def _leave(self, rank: int) -> None:
         self._random[rank].save()

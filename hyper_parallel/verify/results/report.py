@@ -30,6 +30,8 @@ class Report:
     comparisons: list[TensorComparison] = field(default_factory=list)
     #: The layer whose rules were replayed, with its version, if not this project's.
     host: str | None = None
+    #: By name, why each of the host's other rules was not replayed.
+    not_replayed: dict[str, str] = field(default_factory=dict)
     #: Known findings that did not fail, though their subject was checked.
     stale: list[KnownFinding] = field(default_factory=list)
 
@@ -70,6 +72,7 @@ class Report:
             "seed": self.seed,
             "environment": self.environment,
             "host": self.host,
+            "not_replayed": self.not_replayed,
             "findings": [{"id": identity, **asdict(each)} for own in self.identified() for identity, each in own],
             "stale": [asdict(entry) for entry in self.stale],
             **{section: [check.to_dict() for check in getattr(self, section)] for section in _SECTIONS},

@@ -15,6 +15,9 @@ class _Group:
     def __repr__(self) -> str:
         return "GROUP"
 
+    def __reduce__(self) -> str:
+        return "GROUP"
+
 
 #: In a sample, the communication group. Each mesh axis is tried in turn, by name. Goldens get None.
 GROUP = _Group()
