@@ -54,7 +54,7 @@ def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | No
         elif os.path.exists(text) or os.sep in text or text.endswith(".py"):
             resolved.targets += _from_file(Path(text), operator, specs, resolved.notes)
         else:
-            raise UsageError(f"{text!r} is neither a file nor an operator.{_guess(text, [*specs, *KERNEL_SPECS])}")
+            raise UsageError(f"{text!r} is neither a file nor an operator.{guess(text, [*specs, *KERNEL_SPECS])}")
     if operator is not None and not any("--as" in target.words or target.document for target in resolved.targets):
         resolved.notes.append(f"--as {operator} was not used: it is for a rule whose file does not name its operator")
     return resolved
@@ -90,7 +90,7 @@ def _kernel_target(word: str, path: Path, implements: object) -> Target:
         raise UsageError(f"{path}: {_KERNEL_FILE}; an operator file needs make_cases(runtime)")
     kernel = find_spec(implements, KERNEL_SPECS)
     if kernel is None:
-        raise UsageError(f"{path}: IMPLEMENTS = {implements!r} is no fused operator.{_guess(implements, KERNEL_SPECS)}")
+        raise UsageError(f"{path}: IMPLEMENTS = {implements!r} is no fused operator.{guess(implements, KERNEL_SPECS)}")
     return Target((word,), kernel=kernel, kernel_file=path)
 
 
@@ -139,15 +139,15 @@ def _operator_of(found: RuleClass, path: Path, operator: str | None, specs: list
     if operator is None:
         raise UsageError(
             f"{path}: {found.cls.__name__} is a rule for {own_name!r}, which has no spec. "
-            f"Name its operator with --as NAME, or declare an OpSpec in the file.{_guess(own_name, specs)}"
+            f"Name its operator with --as NAME, or declare an OpSpec in the file.{guess(own_name, specs)}"
         )
     spec = find_spec(operator, specs)
     if spec is None:
-        raise UsageError(f"--as {operator}: no such operator.{_guess(operator, specs)}")
+        raise UsageError(f"--as {operator}: no such operator.{guess(operator, specs)}")
     return spec, True
 
 
-def _guess(name: str, specs: Sequence[OpSpec | KernelSpec]) -> str:
+def guess(name: str, specs: Sequence[OpSpec | KernelSpec]) -> str:
     names = {spec.name.lower(): spec.name for spec in specs}
     near = difflib.get_close_matches(name.lower(), names, n=1)
     return f" Did you mean {names[near[0]]}?" if near else " `hp-verify list` shows the operators."

@@ -1,5 +1,6 @@
 """What layout replay needs from a distributed-tensor layer."""
 
+import dis
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -34,6 +35,14 @@ def layout_of(tensor_map: tuple[Any, ...], partial: tuple[str | None, ...]) -> L
     return Layout(tuple(tuple(len(partial) - 1 - n for n in entry if n != -1) for entry in entries), partial)
 
 
+def is_deliberate(error: BaseException | None) -> bool:
+    """A refusal comes from a ``raise``. A failed unpacking or ``list.index`` gives a ValueError too, by accident."""
+    trace = error.__traceback__ if error else None
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    return trace is not None and trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
 @dataclass(frozen=True)
 class Rule:
     """The rule under test. Each rank makes its own, as each process of a real job would."""
@@ -56,6 +65,9 @@ class Rank(Protocol):
     def observe(self, tensor: Any) -> Held: ...
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def redistribute(self, tensor: Any, layout: Layout) -> Any:
+        """In place of ``call``, for the spec of redistribution."""
 
     def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Claims | None:
         """Go as far as the rule's answer and return it, without running the kernel. None if no rule was asked."""

@@ -1,6 +1,5 @@
 """This project's own operator layer, as a host."""
 
-import dis
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -19,7 +18,7 @@ from hyper_parallel.core.shard.errors import RefusalError, RuleError
 
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec
-from .host import Claims, Held, Host, Rank, layout_of
+from .host import Claims, Held, Host, Rank, is_deliberate, layout_of
 
 _FUSED: dict[str, Callable[..., Any]] = {
     "AllGatherMatmul": mc2.all_gather_matmul,
@@ -81,6 +80,9 @@ class _NativeRank:
         self.planned = False
         return self._operator(*args, **kwargs)
 
+    def redistribute(self, tensor: Any, layout: Layout) -> Any:
+        return tensor.redistribute(self._mesh, self.distribute(tensor._local, layout, tensor.shape).placements)
+
     def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Claims | None:
         self._probing = True
         try:
@@ -109,18 +111,10 @@ class _NativeRank:
             return "impossible"
         if isinstance(error, gradients.GradientRefusal):
             return "refused"
-        return "refused" if isinstance(error, RefusalError) and _is_deliberate(error.__cause__) else "crashed"
+        return "refused" if isinstance(error, RefusalError) and is_deliberate(error.__cause__) else "crashed"
 
     def clear_cache(self) -> None:
         self._mesh.dispatch_cache.clear()
-
-
-def _is_deliberate(error: BaseException | None) -> bool:
-    """A refusal comes from a ``raise``. A failed unpacking or ``list.index`` gives a ValueError too, by accident."""
-    trace = error.__traceback__ if error else None
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    return trace is not None and trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 @lru_cache(maxsize=1 << 14)

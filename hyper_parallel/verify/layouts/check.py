@@ -10,7 +10,7 @@ from functools import partial
 from ..errors import UsageError, one_line
 from ..geometry import Layout, Mesh
 from ..results import Finding, LayoutCheck
-from ..specs import OpSpec
+from ..specs import OpSpec, moves
 from .case import Case, Combination
 from .findings import Found
 from .lane import Lane, LaneResult, run_lane
@@ -73,6 +73,11 @@ def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> 
     if options.cases:
         return [Lane(subject, command, cases=[Case.decoded(text, spec) for text in options.cases])]
     effort = options.effort or (1 if spec.fusion else 0.012 * (1 + len(spec.samples)))
+    if subject.budget is not None:
+        effort = (options.effort or 1) * subject.budget
+    if subject.by_result:  # one lane, since the costly part is to shrink what both would find
+        effort = options.effort or (1 if spec.family == moves.FAMILY else 0.03 * (1 + len(spec.samples)))
+        return [Lane(subject, command, options.meshes, effort)]
     count = min(_LANES, len(options.meshes))
     return [
         Lane(subject, command, options.meshes[first::count], effort / count, (), options.missed, probes_cache=not first)

@@ -75,11 +75,11 @@ _STORIES = {
 
 def story(
     spec: OpSpec, case: Case, problem: Problem, failure: Failure, cause: Cause, truth: Layout | None
-) -> tuple[str, str, dict[str, str], str]:
-    """The finding's kind, title, details and picture."""
+) -> tuple[str, str, dict[str, str]]:
+    """The finding's kind, title and details."""
     kind, title, fix = _STORIES.get(cause) or _STORIES[Cause(cause.stage)]
     details = {"case": case.described(spec)}
-    claim, evidence = failure.claim, failure.evidence
+    claim = failure.claim
     if claim is not None:
         claimed = claim.layout.described(case.mesh) if claim.layout else "a plain tensor"
         details["claimed"] = f"{failure.subject} is {claimed}, of global shape {claim.shape}"
@@ -98,8 +98,13 @@ def story(
             details["true"] += ", and no layout describes what the ranks hold"
         fix = _fix_without_layout(spec, case, problem, failure)
     details["fix"] = fix
-    picture = _picture(evidence, claim.layout, truth) if evidence and claim and failure.symptom == "values" else ""
-    return "hang" if failure.symptom == "hang" else kind, title, details, picture
+    return "hang" if failure.symptom == "hang" else kind, title, details
+
+
+def picture_of(failure: Failure, truth: Layout | None) -> str:
+    """Who holds what."""
+    claim, evidence = failure.claim, failure.evidence
+    return _picture(evidence, claim.layout, truth) if evidence and claim and failure.symptom == "values" else ""
 
 
 def _as_code(layout: Layout, case: Case) -> str:

@@ -4,19 +4,27 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..geometry import Layout, Mesh
 from ..results import Finding
+from ..results.identity import slug
+from . import outcomes
 from .case import Case
 from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, nearest, true_layout
-from .explain import story
+from .explain import picture_of, story
 from .replay import Replayer, Stuck, Subject
+from .script import attach_script
 from .shrink import shortest_history, shrink
 from .verdict import Failure, Outcome
 
 #: Failing cases on larger meshes are shrunk before anyone looks for their true layout.
 _MAX_RANKS_TO_CLASSIFY = 32
+
+_CACHE_FIX = (
+    "put all that infer_layout and get_expand_impl read into the cache values (every layout, flag and shape), "
+    "and keep nothing on the rule between calls"
+)
 
 
 @dataclass
@@ -37,6 +45,7 @@ class Found(NamedTuple):
 class Investigation:
     def __init__(self, subject: Subject, command: Sequence[str]) -> None:
         self._subject, self._spec, self._command = subject, subject.spec, command
+        self._cause_of = outcomes.outcome_of if subject.by_result else cause_of
         self._buckets: dict[object, _Group] = {}
         self._alone: dict[Case, tuple[Outcome, Cause | None]] = {}
         #: What ran on each mesh, for a failure that needs an earlier call.
@@ -51,7 +60,7 @@ class Investigation:
         """Keep only the smallest case of each look-alike set, so that memory does not grow with failures."""
         case, failure = outcome.case, outcome.failure
         assert failure is not None
-        cause = cause_of(failure, true_layout(failure) if case.mesh.size <= _MAX_RANKS_TO_CLASSIFY else None)
+        cause = self._cause_of(failure, true_layout(failure) if case.mesh.size <= _MAX_RANKS_TO_CLASSIFY else None)
         key = (cause, failure.stage, self._trigger(case, cause))
         known = self._buckets.setdefault(key, _Group(case, cause, 0))
         known.count += 1
@@ -74,7 +83,7 @@ class Investigation:
             wider = case._replace(mesh=Mesh(tuple(max(size, 2) for size in case.mesh.shape)))
             if wider != case and wider.mesh.size <= _MAX_RANKS_TO_CLASSIFY and (cause := self._cause_alone(wider)):
                 case = self._shrunk(wider, cause)
-            cause = cause_of(self._failure(case), self._confirmed_truth(case))
+            cause = self._cause_of(self._failure(case), self._confirmed_truth(case))
             known = groups.setdefault(self._fault(case, cause), _Group(case, cause, 0))
             known.count += bucket.count
             if self._order(case) < self._order(known.case):
@@ -112,8 +121,10 @@ class Investigation:
         found = self._cause_alone(smaller)
         return smaller if found in (cause, None) else self._shrunk(smaller, found or cause)
 
-    def _trigger(self, case: Case, cause: Cause) -> object:
+    def _trigger(self, case: Case, cause: Cause) -> Any:
         """Where no layout is true, what the inputs have in common is all that tells two faults apart."""
+        if self._subject.by_result:
+            return () if cause == CACHE else outcomes.needs(case, self._spec)
         return (case.has_partial_input(), case.is_uneven(self._spec)) if cause == UNCOMPUTABLE else None
 
     def _fault(self, case: Case, cause: Cause) -> object:
@@ -121,10 +132,22 @@ class Investigation:
         needs_plain = None in case.combination.layouts and cause.stage == "output"
         return "plain" if needs_plain else (cause, self._trigger(case, cause))
 
+    def _name(self, case: Case, cause: Cause) -> str:
+        """``_fault`` in words, for the finding's identity. A crash's line moves with every edit, so it is left out."""
+        trigger = self._trigger(case, cause)
+        if self._fault(case, cause) == "plain":
+            return "output-plain-input"
+        if cause == UNCOMPUTABLE:
+            trigger = ["partial"] * case.has_partial_input() + ["uneven"] * case.is_uneven(self._spec)
+        return slug(" ".join([cause.stage, cause.detail.partition(" ")[0], *(trigger or ())]))
+
     def _run(self, cases: Sequence[Case], variation: int = 0) -> Outcome:
         """The last case's outcome, on new ranks that have seen only the others."""
+        return self._outcomes(cases, variation)[-1]
+
+    def _outcomes(self, cases: Sequence[Case], variation: int = 0) -> list[Outcome]:
         marked = [(case, position == len(cases) - 1) for position, case in enumerate(cases)]
-        return list(Replayer(self._subject, cases[-1].mesh, variation).replay(marked))[-1]
+        return list(Replayer(self._subject, cases[-1].mesh, variation).replay(marked))
 
     def _cause_alone(self, case: Case) -> Cause | None:
         if case not in self._alone:
@@ -135,7 +158,7 @@ class Investigation:
                 outcome = swapped if swapped.failure is not None and swapped.failure.stage != "repeat" else outcome
             failure = outcome.failure
             small = case.mesh.size <= _MAX_RANKS_TO_CLASSIFY
-            cause = None if failure is None else cause_of(failure, true_layout(failure) if small else None)
+            cause = None if failure is None else self._cause_of(failure, true_layout(failure) if small else None)
             self._alone[case] = outcome, cause
         return self._alone[case][1]
 
@@ -161,25 +184,27 @@ class Investigation:
 
     def _finding(self, group: _Group) -> Finding:
         case = group.case
-        problem = self._alone[case][0].problem
-        assert problem is not None
-        kind, title, details, picture = story(
-            self._spec, case, problem, self._failure(case), group.cause, self._confirmed_truth(case)
-        )
-        reproduce = self._reproduce([case])
-        return Finding.tell(
-            self._spec.name, kind, "layout", title, details, reproduce, picture=picture, cases=group.count
-        )
+        outcome, failure, truth = self._alone[case][0], self._failure(case), self._confirmed_truth(case)
+        if self._subject.by_result:
+            kind, title, details = outcomes.story(self._spec, case, failure, truth, outcome.added)
+        else:
+            kind, title, details = story(self._spec, case, outcome.problems[0], failure, group.cause, truth)
+        rest = {"picture": picture_of(failure, truth), "cases": group.count, "fault": self._name(case, group.cause)}
+        finding = Finding.tell(self._spec.name, kind, "layout", title, details, self._reproduce([case]), **rest)
+        attach_script(finding, self._subject, [], outcome)
+        return finding
 
     def _history_finding(self, count: int) -> Finding:
         """Find the one earlier call that changes the answer."""
-        details, reproduce = {}, shlex.join(self._command)
+        details, reproduce, replayed = {}, shlex.join(self._command), []
         suspects = sorted(dict.fromkeys(self._order_dependent), key=Case.complexity)
         for case in suspects[:4]:
             alone = self._run([case])
 
             def differs(before: Sequence[Case]) -> bool:
                 after = self._run([*before, case])  # noqa: B023
+                if self._subject.by_result:
+                    return after.failure is not None
                 return (after.verdict, after.claims) != (alone.verdict, alone.claims)  # noqa: B023
 
             earlier = [other for other in dict.fromkeys(self.history[case.mesh]) if other != case]
@@ -187,7 +212,8 @@ class Investigation:
             enough = next(filter(differs, (earlier, earlier[::-1])), None) if earlier else None
             if enough is not None:
                 history = shortest_history(enough, differs)
-                after = self._run([*history, case])
+                replayed = self._outcomes([*history, case])
+                after = replayed[-1]
                 details = {
                     "case": case.described(self._spec),
                     "after": history[0].described(self._spec) if len(history) == 1 else f"{len(history)} other calls",
@@ -196,12 +222,13 @@ class Investigation:
                 reproduce = self._reproduce([*history, case]) if len(history) <= 8 else reproduce
                 break
         details = details or {"case": suspects[0].described(self._spec), "true": "it fails only among other calls"}
-        details["fix"] = (
-            "put all that infer_layout and get_expand_impl read into the cache values (every layout, flag and shape), "
-            "and keep nothing on the rule between calls"
-        )
+        details["fix"] = outcomes.CACHE_FIX if self._subject.by_result else _CACHE_FIX
         title = "the answer depends on an earlier call, through the cache"
-        return Finding.tell(self._spec.name, "wrong-layout", "layout", title, details, reproduce, cases=count)
+        rest = {"cases": count, "fault": "earlier-call"}
+        finding = Finding.tell(self._spec.name, "wrong-layout", "layout", title, details, reproduce, **rest)
+        if replayed:
+            attach_script(finding, self._subject, replayed[:-1], replayed[-1])
+        return finding
 
     def _reproduce(self, cases: Sequence[Case]) -> str:
         return shlex.join([*self._command, *(word for case in cases for word in ("--case", case.encoded()))])

@@ -15,6 +15,7 @@ from .rank_work import Answer
 from .replay import Replayer, Stuck, Subject
 from .selection import Planned, by_promise, cost, select
 from .space import Space
+from .sweep import sweep
 
 #: At effort 1: combinations put to the rule, and calls summed over ranks.
 PROBES = 5000
@@ -73,12 +74,18 @@ class _Run:
 
     def cover(self, mesh: Mesh, meshes_left: int) -> None:
         """What one mesh leaves of its share of the budget goes to the later ones."""
-        rng = random.Random(f"{self._subject.seed} {mesh}")
+        if self._subject.by_result:
+            cases, space = sweep(self._subject, mesh, self._lane.meshes, self._lane.effort)
+            self._replay(Replayer(self._subject, mesh), mesh, cases, {}, space)
+            return
+        # Another host has faults already. All are wanted, and a list of known ones must hold for every seed.
+        adopted = bool(self._subject.host.name)
+        rng = random.Random(f"{0 if adopted else self._subject.seed} {mesh}")
         if mesh.ndim > 1 and not self._space.has_learned:
             self._screen(Replayer(self._subject, Mesh((2,))), Mesh((2,)), int(self._probes / 8), rng)
         # Small meshes are cheap and show most faults, so they may take more than an equal share.
         share = min(1, (2 if mesh.shape in ((2,), (2, 2)) else 1) / meshes_left)
-        if self.investigation.has_failures:  # the verdict is in, and its author is waiting
+        if self.investigation.has_failures and not adopted:  # the verdict is in, and its author is waiting
             share /= 3
         replayer = Replayer(self._subject, mesh)
         accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), _FEWEST_PROBES), rng)
@@ -96,7 +103,7 @@ class _Run:
         for mesh in dict.fromkeys(case.mesh for case in cases):
             own = [case for case in cases if case.mesh == mesh]
             self.investigation.history[mesh] += own
-            if len(own) > 1:
+            if len(own) > 1 and not self._subject.by_result:
                 forward, backward = Replayer(self._subject, mesh).screen(own, both_orders=True)
                 if forward != backward:
                     self.investigation.add_order_dependent(own[-1])
@@ -152,6 +159,7 @@ class _Run:
         """A combination's verdict is the worst of its cases'."""
         counts = MeshCounts(str(mesh), space)
         self.result.meshes.append(counts)
+        smallest: dict[str, Case] = {}
         for outcome in replayer.replay(cases):
             case = outcome.case
             verdicts[case.combination] = max(
@@ -163,10 +171,15 @@ class _Run:
                 continue
             counts.replays += 1
             counts.gradients += outcome.ran_backward
+            if outcome.added and self._subject.host.redistributes:
+                added = ", ".join(outcome.added)
+                counts.communication[added] = counts.communication.get(added, 0) + 1
+                smallest[added] = min(smallest.get(added, case), case, key=Case.complexity)
             if outcome.verdict != "refused":
                 self.investigation.history[mesh].append(case)
             if outcome.failure is not None:
                 self.investigation.add(outcome)
+        counts.communication_examples = {added: case.described(self._spec) for added, case in smallest.items()}
         for verdict in verdicts.values():
             if verdict != "skipped":
                 setattr(counts, verdict, getattr(counts, verdict) + 1)

@@ -1,6 +1,7 @@
 """What one rank does with a case: build its inputs, make the real call, and note what comes back."""
 
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from ..errors import one_line
 from ..geometry import Layout, Mesh, Shape, local_shapes
 from ..hosts.host import Claims, Rank
 from ..ranks.simulated_group import Deadlock
-from ..specs import OpSpec, TensorArg
+from ..specs import OpSpec, TensorArg, moves
 from .case import Case
 from .judge import Seen
 from .values import Problem, Whole, as_array, flatten
@@ -41,10 +42,23 @@ class Trace:
     modified: str | None = None
     #: For each backward pass, each input's gradient; or what it raised.
     gradients: list[list[Seen | None] | Raised] = field(default_factory=list)
+    #: For each backward pass, by output, the layout of the gradient that it started from.
+    seeds: list[dict[int, Layout | None]] = field(default_factory=list)
+    #: The collectives that the call entered.
+    collectives: tuple[str, ...] = ()
 
 
 class RankWork:
-    def __init__(self, layer: Rank, rank: int, mesh: Mesh, spec: OpSpec, source: Path | None) -> None:
+    def __init__(
+        self,
+        layer: Rank,
+        rank: int,
+        mesh: Mesh,
+        spec: OpSpec,
+        source: Path | None,
+        entered: Callable[[], list[str]] = list,
+    ) -> None:
+        self._entered = entered
         self._layer, self._rank, self._mesh, self._spec, self._source = layer, rank, mesh, spec, source
         self._blanks: dict[tuple[Shape, str], torch.Tensor] = {}
 
@@ -85,8 +99,10 @@ class RankWork:
         # A replicated output may be handed a Partial gradient too, by a sharded operator after it.
         replicated = any(claim and claim.role(axis) is None for claim in claims for axis in range(self._mesh.ndim))
         for partial in (False, True) if replicated and self._mesh.ndim == 1 else (case.sizing != "even",):
+            starts = {n: self._seed_layout(trace.outputs[n].layout, partial) for n in roots}
+            trace.seeds.append(starts)
             try:
-                seeds = [self._seed(problem.seeds[n], trace.outputs[n], partial) for n in roots]
+                seeds = [self._seed(problem.seeds[n], trace.outputs[n], layout) for n, layout in starts.items()]
                 found = self._layer.gradients([outputs[n] for n in roots], seeds, leaves) if roots else ()
                 seen = {position: self._seen(grad) for position, grad in zip(wanted, found) if grad is not None}
                 trace.gradients.append([seen.get(position) for position in range(len(tensors))])
@@ -98,8 +114,13 @@ class RankWork:
         self, case: Case, problem: Problem, tensors: list[Any], trace: Trace, with_rule: bool = True
     ) -> list[Any] | None:
         call = self._layer.call if with_rule else self._layer.call_without_rule
+        before, target = len(self._entered()), case.combination.layouts[-1]
         try:
-            outputs = flatten(call(*problem.sample.bind(tensors, self._group(case))))
+            if self._spec.family == moves.FAMILY and target is not None:
+                outputs = [self._layer.redistribute(tensors[0], target)]
+            else:
+                outputs = flatten(call(*problem.sample.bind(tensors, self._group(case))))
+            trace.collectives = tuple(self._entered()[before:])
             if self._spec.in_place:
                 outputs.append(tensors[0])
             trace.outputs = [self._seen(output) for output in outputs]
@@ -116,15 +137,17 @@ class RankWork:
         local = local if dtype is None else local.to(dtype)
         return local if layout is None else self._layer.distribute(local, layout, whole.array.shape)
 
-    def _seed(self, whole: Whole | None, output: Seen, partial: bool) -> Any:
+    def _seed(self, whole: Whole | None, output: Seen, layout: Layout | None) -> Any:
         assert whole is not None
-        claim = output.layout
-        if claim is None:
-            return self._part(whole, None, output.dtype)
-        if len(claim.dims) != whole.array.ndim or output.shape != whole.array.shape:
+        if layout is not None and (len(layout.dims) != whole.array.ndim or output.shape != whole.array.shape):
             raise ValueError("the output is wrong already")
+        return self._part(whole, layout, output.dtype)
+
+    def _seed_layout(self, claim: Layout | None, partial: bool) -> Layout | None:
+        if claim is None:
+            return None
         kinds = ["sum" if partial and claim.role(axis) is None else None for axis in range(self._mesh.ndim)]
-        return self._part(whole, Layout(claim.dims, tuple(kinds)), output.dtype)
+        return Layout(claim.dims, tuple(kinds))
 
     def _seen(self, tensor: Any) -> Seen:
         local, layout, shape, weight = self._layer.observe(tensor)

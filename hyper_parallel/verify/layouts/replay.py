@@ -12,7 +12,7 @@ from ..errors import RankFailure, one_line
 from ..geometry import Layout, Mesh
 from ..hosts.host import Host, Rank, Rule
 from ..ranks.simulated import SimulatedRanks
-from ..specs import OpSpec
+from ..specs import OpSpec, moves
 from .case import Case
 from .judge import Evidence
 from .rank_work import Answer, RankWork, Trace
@@ -34,6 +34,13 @@ class Subject:
     host: Host
     seed: int = 0
     timeout: float = 60
+    #: Where calls are costly: the share of the usual budget that an effort of 1 buys, in a survey as by name.
+    budget: float | None = None
+
+    @property
+    def by_result(self) -> bool:
+        """There is no rule's answer to screen or to correct, so only the result of a call is judged."""
+        return self.host.redistributes or self.spec.family == moves.FAMILY
 
     def admits(self, case: Case) -> bool:
         """Whether the host can express the case's inputs."""
@@ -55,7 +62,8 @@ class Replayer:
     def __init__(self, subject: Subject, mesh: Mesh, variation: int = 0) -> None:
         """Another ``variation`` gives the same cases other values."""
         self._subject, self._mesh, self._spec = subject, mesh, subject.spec
-        self._ranks = SimulatedRanks(mesh.size, subject.host.on_turn)
+        size, self._members = subject.host.world(mesh)
+        self._ranks = SimulatedRanks(size, subject.host.on_turn)
         self._rules: dict[int, Any] = {}
         self._problems = Problems(subject.spec, mesh, subject.seed)
         self._variation = variation
@@ -101,6 +109,9 @@ class Replayer:
                 self._ranks.begin_step(index)
                 calls = [work.forward(case, problem)] if isinstance(problem, Problem) else []
                 if calls and isinstance(repeat, Problem) and not calls[0].raised:
+                    # Such a host may take another path when gradients are needed, so the cache gets a call of its own.
+                    if backward[index] and self._subject.by_result:
+                        calls.append(work.forward(case, repeat))
                     calls.append((work.forward_and_backward if backward[index] else work.forward)(case, repeat))
                 made.append(calls)
             return made
@@ -177,14 +188,18 @@ class Replayer:
             if rank not in self._rules:
                 self._rules[rank] = make and make()
 
-        def on_rank() -> T:
-            rank = dist.get_rank()
+        def on_rank() -> T | None:
+            if dist.get_rank() not in self._members:
+                return None
+            rank = self._members.index(dist.get_rank())
             if self._spec.random:  # the processes of a job do not share a seed unless the program gives them one
                 torch.default_generator.manual_seed(int(torch.randint(1 << 31, ())) + rank)
             with subject.host.join(self._mesh, self._spec, self._rules[rank]) as layer:
-                return task(layer, RankWork(layer, rank, self._mesh, self._spec, subject.rule.source))
+                work = RankWork(layer, rank, self._mesh, self._spec, subject.rule.source, self._ranks.entered)
+                return task(layer, work)
 
         try:
-            return self._ranks.run(on_rank, timeout=subject.timeout, first=1 if only_first else None)
+            results = self._ranks.run(on_rank, timeout=subject.timeout, first=1 if only_first else None)
         except RankFailure as failure:
             raise Stuck(cases[failure.step or 0], failure) from failure
+        return results if only_first else [results[rank] for rank in self._members]

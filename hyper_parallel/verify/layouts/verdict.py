@@ -1,12 +1,13 @@
 """From the ranks' traces of one case to a verdict."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from ..geometry import Layout, Mesh
+from ..specs import moves
 from .case import Case
 from .judge import Evidence, Seen, weighed
 from .rank_work import Raised, Trace
@@ -23,6 +24,9 @@ class Failure:
     claim: Seen | None = None
     evidence: Evidence | None = None
     place: str = ""
+    raised: str = ""  # the name of the exception, for a crash
+    #: For a gradient: by output, the layout of the gradient that backward started from.
+    seeds: dict[int, Layout | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -33,26 +37,38 @@ class Outcome:
     note: str = ""  # why it was refused or skipped
     ran_backward: bool = False
     claims: tuple[Layout | None, ...] = ()
-    problem: Problem | None = None
+    problems: Sequence[Problem] = ()  # of the first call, and of the second
+    #: The collectives that rank 0 entered in the first call, less a fused operator's own.
+    added: tuple[str, ...] = ()
 
 
 def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Trace]]) -> Outcome:
-    """``calls`` has every rank's trace of the first call; and of the second, with backward, if there was one."""
+    """``calls`` has every rank's trace of the first call; and of the second, with backward, if there was one.
+
+    Where there are three, only the third needed gradients.
+    """
     problem, first = problems[0], calls[0]
     raised = [trace.raised for trace in first]
     if all(error and error.kind == "refused" for error in raised):
-        return Outcome(case, "refused", note=raised[0].text if raised[0] else "")
+        return Outcome(case, "refused", note=raised[0].text if raised[0] else "", problems=problems)
     if lacking := next((error for error in raised if error and error.kind == "unavailable"), None):
         return Outcome(case, "skipped", note=f"the rule calls another framework ({lacking.text.partition(':')[0]})")
     failure = _errors(raised) or _outputs(case.mesh, problem, first)[0]
     modified = next((trace.modified for trace in first if trace.modified), None)
     if modified and failure is None:
         failure = Failure("input", modified)
+    claims, asked = tuple([seen.layout for seen in first[0].outputs]), case.combination.layouts[-1]
+    if failure is None and problem.spec.family == moves.FAMILY and claims != (asked,):
+        failure = Failure("output", "its values are right, but another layout was asked for", "target", "the output")
+        failure.claim = first[0].outputs[0]
     ran_backward = False
     if len(calls) > 1 and failure is None:
         failure, ran_backward = _second_call(case, problems[1], first, calls[1])
+    if len(calls) > 2 and failure is None:
+        failure, ran_backward = _call_for_gradients(case, problems[1], calls[2])
     verdict = "sound" if failure is None else "crashed" if failure.stage in ("kernel", "rule", "hang") else "wrong"
-    return Outcome(case, verdict, failure, "", ran_backward, tuple([seen.layout for seen in first[0].outputs]), problem)
+    added = first[0].collectives[: -1 if problem.spec.fusion else None]
+    return Outcome(case, verdict, failure, "", ran_backward, claims, problems, added)
 
 
 def _errors(raised: Sequence[Raised | None]) -> Failure | None:
@@ -67,7 +83,8 @@ def _errors(raised: Sequence[Raised | None]) -> Failure | None:
         rank, error = first["crashed"]
         # Where the plain kernel fails on what the rule let through, the fault is in accepting it.
         stage = "kernel" if error.after_rule else "rule"
-        return Failure(stage, f"rank {rank} raised {error.text}", error.text.partition(":")[0], place=error.place)
+        name = error.text.partition(":")[0]
+        return Failure(stage, f"rank {rank} raised {error.text}", name, place=error.place, raised=name)
     if "refused" in first:
         rank, error = first["refused"]
         other = first["returned" if "returned" in first else "deadlock"][0]
@@ -128,20 +145,37 @@ def _second_call(
     if failure is not None:
         failure.stage = "repeat"
         return failure, False
+    return _gradients(case, problem, second)
 
+
+def _call_for_gradients(case: Case, problem: Problem, traces: Sequence[Trace]) -> tuple[Failure | None, bool]:
+    raised = [trace.raised for trace in traces]
+    if all(error and error.kind == "refused" for error in raised):
+        return None, False
+    failure = _errors(raised) or _outputs(case.mesh, problem, traces)[0]
+    if failure is None:
+        return _gradients(case, problem, traces)
+    symptom = "error" if failure.raised else failure.symptom
+    return replace(
+        failure, stage="gradient", text=f"when the inputs need gradients, {failure.text}", symptom=symptom
+    ), False
+
+
+def _gradients(case: Case, problem: Problem, traces: Sequence[Trace]) -> tuple[Failure | None, bool]:
     ran = False
-    for passes in zip(*[trace.gradients for trace in second]):
+    for seeds, *passes in zip(traces[0].seeds, *[trace.gradients for trace in traces]):
         errors = [found if isinstance(found, Raised) else None for found in passes]
         if all(error and error.kind == "refused" for error in errors):
             continue
         if failure := _errors(errors):
-            return Failure("gradient", f"in backward, {failure.text}", "error", place=failure.place), True
+            text = f"in backward, {failure.text}"
+            return replace(failure, stage="gradient", text=text, symptom="error", seeds=seeds), True
         ran = True
         for position, expected in enumerate(problem.gradients or ()):
             if case.combination.layouts[position] is not None:
                 found = [gradients[position] for gradients in passes if not isinstance(gradients, Raised)]
                 if failure := _gradient(case, problem, position, found, expected):
-                    return failure, True
+                    return replace(failure, seeds=seeds), True
     return None, ran
 
 

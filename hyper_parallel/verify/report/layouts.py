@@ -10,6 +10,8 @@ from ..results import LayoutCheck, MeshCounts
 from .widgets import line, new_table, verdict
 
 _COUNTS = ("accepted", "refused", "wrong", "crashed")
+_FEW = 4
+_COMMONEST = 6
 
 
 def show(console: Console, checks: Sequence[LayoutCheck], host: str | None = None) -> None:
@@ -23,6 +25,28 @@ def show(console: Console, checks: Sequence[LayoutCheck], host: str | None = Non
         if check.rule != "built-in":
             line(console, Text(f"{check.op}: {check.rule}"))
     console.print(table)
+    _communication(console, checks)
+
+
+def _communication(console: Console, checks: Sequence[LayoutCheck]) -> None:
+    """What a host that redistributes by itself added: with an example of each for a few operators, else in all."""
+    for group in [[check] for check in checks] if len(checks) <= _FEW else [checks]:
+        meshes = [mesh for check in group for mesh in check.meshes]
+        added = sum((Counter(mesh.communication) for mesh in meshes), Counter[str]())
+        if not added:
+            continue
+        name = group[0].op if len(group) == 1 else f"{len(group)} operators"
+        share = f"{added.total()} of {sum(mesh.replays for mesh in meshes)} calls"
+        line(console, Text.assemble(("Communication ", "bold"), f"that the host added to {name}, in {share}"))
+        table = new_table("collectives", "calls", *["as in"] * (len(group) == 1), right=("calls",))
+        for collectives, count in added.most_common(_COMMONEST):
+            examples = [
+                mesh.communication_examples[collectives] for mesh in meshes if collectives in mesh.communication
+            ]
+            table.add_row(collectives, str(count), *[Text(examples[0])] * (len(group) == 1))
+        if len(added) > _COMMONEST:
+            table.add_row(f"{len(added) - _COMMONEST} rarer ones, in --json", "")
+        console.print(table)
 
 
 def skips(checks: Sequence[LayoutCheck]) -> Counter[str]:

@@ -1,0 +1,69 @@
+"""``layouts --host torch``."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..errors import UsageError
+from ..geometry import Mesh
+from ..layouts import check_rules
+from ..layouts.replay import Subject
+from ..pytorch_targets import resolve_for_pytorch
+from ..results import Report, environment
+from ..specs import OpSpec
+from .checks import Progress, check_seed_and_timeout, common_words
+from .layout_options import layout_options
+
+if TYPE_CHECKING:
+    from .verifying import Meshes, Targets
+
+#: PyTorch takes a third of a second a rank to choose a strategy on three axes, so there is one such mesh.
+DEFAULT_MESHES = ((2,), (3,), (2, 2), (2, 3), (2, 1), (2, 2, 2))
+_MAX_AXES = 4
+
+
+def check_pytorch(
+    targets: "Targets",
+    *,
+    operator: str | None,
+    meshes: "Meshes",
+    missed: bool,
+    seed: int,
+    timeout: float,
+    progress: Progress | None,
+    **rest: Any,
+) -> Report:
+    check_seed_and_timeout(seed, timeout)
+    if missed:
+        raise UsageError("--missed is for rules that refuse; PyTorch redistributes instead, and the report says how")
+    options = layout_options(meshes or DEFAULT_MESHES, **rest)
+    for mesh in options.meshes:
+        _require_affordable(mesh)
+    given = [targets] if isinstance(targets, str | os.PathLike | OpSpec) else targets
+    resolved = resolve_for_pytorch(given, operator)
+    common = ["--host", "torch", *common_words(seed, timeout)]
+    rules = [
+        (Subject(spec, rule, host, seed, timeout), ["hp-verify", "layouts", *words, *common])
+        for words, spec, host, rule in resolved.targets
+    ]
+    titles = sorted({target.host.title for target in resolved.targets}, key=len)
+    report = Report(
+        seed, environment(), host="; ".join(titles), notes=resolved.notes, not_replayed=resolved.not_replayed
+    )
+    done = 0.0
+
+    def advance(name: str, share: float) -> None:
+        nonlocal done
+        done += share
+        if progress is not None:
+            progress(f"layouts: {name}", done / len(rules))
+
+    report.layouts = check_rules(
+        rules, replace(options, effort=1) if given and options.effort is None else options, advance
+    )
+    return report
+
+
+def _require_affordable(mesh: Mesh) -> None:
+    if mesh.ndim > _MAX_AXES or mesh.size > 64:
+        raise UsageError(f"mesh {mesh} is past the limit of 64 ranks and {_MAX_AXES} axes for --host torch")

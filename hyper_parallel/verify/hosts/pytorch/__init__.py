@@ -1,0 +1,1 @@
+"""The installed PyTorch's DTensor, as a host."""
