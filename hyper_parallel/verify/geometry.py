@@ -100,14 +100,18 @@ class Layout(NamedTuple):
         dims = tuple(tuple(other - (other > axis) for other in axes if other != axis) for axes in self.dims)
         return Layout(dims, self.partial[:axis] + self.partial[axis + 1 :])
 
+    def split_factor(self, axis: int, mesh: Mesh) -> int:
+        """For an axis that shards: into how many parts later mesh axes have cut its dimension before it does."""
+        axes = next(axes for axes in self.dims if axis in axes)
+        return mesh.ranks_along(tuple(major for major in axes[: axes.index(axis)] if major > axis))
+
     def described(self, mesh: Mesh) -> str:
         """As the placements that a user would write, with the order spelled out where it matters."""
         words = []
         for axis in range(mesh.ndim):
             role = self.role(axis)
             if isinstance(role, int):
-                majors = self.dims[role][: self.dims[role].index(axis)]
-                stride = mesh.ranks_along(tuple(major for major in majors if major > axis))
+                stride = self.split_factor(axis, mesh)
                 words.append(f"StridedShard({role}, {stride})" if stride > 1 else f"Shard({role})")
             else:
                 words.append("Replicate()" if role is None else f"Partial({role!r})")

@@ -112,6 +112,11 @@ class Investigation:
             found = self._cause_alone(other)
             if found is None or found.stage != cause.stage:
                 return False
+            # On a layer with many faults, dropping a Partial input can lead to another, which would hide this one.
+            if self._subject.host.name and not self._subject.by_result:
+                is_silent, was_silent = (self._failure(own).stage != "kernel" for own in (other, case))
+                if was_silent and not is_silent and other.has_partial_input() != case.has_partial_input():
+                    return False
             # A result that is wrong on fewer axes may fit some odd layout once there are more. And the same
             # layouts failing at plainer sizes are the same fault, however it shows there.
             fewer_axes = found == UNCOMPUTABLE and other.mesh.ndim < case.mesh.ndim
@@ -214,6 +219,8 @@ class Investigation:
                 history = shortest_history(enough, differs)
                 replayed = self._outcomes([*history, case])
                 after = replayed[-1]
+                if after.failure is None:  # then it is the call alone that a script must show
+                    replayed = [alone] if alone.failure else [alone, *replayed]
                 details = {
                     "case": case.described(self._spec),
                     "after": history[0].described(self._spec) if len(history) == 1 else f"{len(history)} other calls",

@@ -27,8 +27,9 @@ def attach_script(finding: Finding, subject: Subject, earlier: Sequence[Outcome]
     failure = failing.failure or Failure("output", "")
     problems = {"repeat": failing.problems, "gradient": failing.problems[-1:]}.get(failure.stage, failing.problems[:1])
     calls = [(outcome.case, outcome.problems[0]) for outcome in earlier if outcome.problems]
+    refused_first = any(each.case == failing.case and each.verdict == "refused" for each in earlier[:1])
     try:
-        finding.script = _Script(subject, dialect, failure).text(
+        finding.script = _Script(subject, dialect, failure, refused_first).text(
             finding, calls + [(failing.case, own) for own in problems]
         )
     except Unwritable as error:
@@ -36,7 +37,9 @@ def attach_script(finding: Finding, subject: Subject, earlier: Sequence[Outcome]
 
 
 class _Script:
-    def __init__(self, subject: Subject, dialect: Dialect, failure: Failure) -> None:
+    def __init__(self, subject: Subject, dialect: Dialect, failure: Failure, refused_first: bool) -> None:
+        """``refused_first``: the fault is that the first call is refused, and accepted when it comes again last."""
+        self._refused_first = refused_first
         self._subject, self._spec, self._dialect, self._failure = subject, subject.spec, dialect, failure
         self._source = SourceWriter()
 
@@ -52,6 +55,10 @@ class _Script:
             lines.append(f"call = {dialect.call or ('golden' if same else self._source.expression(self._spec.call))}")
         for position, (case, problem) in enumerate(calls, 1):
             lines += ["", *self._call(case, problem, is_last=position == len(calls))]
+            if self._refused_first and position == 1:
+                lines[-2:] = ["refused_at_first = True", *lines[-2:], "    refused_at_first = False"]
+        if self._refused_first:
+            lines.append("    assert not refused_at_first, 'the same call was refused before the other was made'")
         story = [f"{dialect.title}: {finding.op}: {finding.title}."]
         story += [
             f"{name.capitalize()}: {finding.details[name]}."

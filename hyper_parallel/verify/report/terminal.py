@@ -54,6 +54,9 @@ def show_report(report: Report) -> None:
     skipped = layouts.skips(report.layouts) + precision.skips(report.precision)
     for note in (*(f"{count} skipped: {reason}" for reason, count in skipped.items()), *report.notes):
         line(console, Text.assemble(("Note ", "yellow"), note))
+    for reason in dict.fromkeys(report.not_replayed.values()):
+        names = ", ".join(name for name, own in report.not_replayed.items() if own == reason)
+        line(console, Text.assemble(("Not replayed ", "yellow"), f"{names}: {reason}"))
     count, known = len(report.new_findings), len(report.findings) - len(report.new_findings)
     why = "not every case was run" if report.unfinished else "nothing was checked"
     failed = f"FAILED: {count} {'new ' * bool(known)}finding{'s' * (count != 1)}" if count else f"FAILED: {why}"

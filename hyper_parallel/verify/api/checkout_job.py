@@ -1,0 +1,117 @@
+"""Runs in the checkout's process, where ``hyper_parallel`` is the checkout and the verifier has another name."""
+
+import os
+import signal
+import threading
+import traceback
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ..errors import RankFailure, UsageError
+from ..geometry import Mesh
+from ..hosts.upstream import limits
+from ..hosts.upstream.layer import CheckoutHost
+from ..hosts.upstream.loading import Checkout
+from ..hosts.upstream.tree import PACKAGE, Tree
+from ..layouts import check_rules
+from ..layouts.replay import Subject
+from ..layouts.space import Space
+from ..ranks.simulated import SimulatedRanks
+from ..results import Report, environment
+from ..specs import OpSpec, moves
+from .checkout import ALIAS, Renaming
+from .checks import Progress, common_words
+from .layout_options import layout_options
+
+_LEAST, _MOST, _COMBINATIONS_AT_FULL_BUDGET = 0.06, 0.45, 1000
+
+
+def serve(descriptor: int) -> None:
+    channel = Connection(descriptor)
+    request = channel.recv_bytes()
+    threading.Thread(target=_end_with_parent, args=[descriptor], daemon=True).start()
+    try:
+        tree, given, targets, options = Renaming(request, PACKAGE, ALIAS).load()
+        channel.send(_check(tree, given, targets, lambda *step: channel.send(step), **options))
+    except UsageError as error:
+        channel.send(error)
+    except Exception:
+        channel.send(RuntimeError(traceback.format_exc()))
+
+
+def _end_with_parent(descriptor: int) -> None:
+    try:
+        os.read(descriptor, 1)
+    finally:
+        os.killpg(0, signal.SIGKILL)  # this process leads a group, which holds only its own workers
+
+
+def _check(
+    tree: Tree,
+    path: str,
+    targets: bytes,
+    progress: Progress,
+    operator: str | None,
+    seed: int,
+    timeout: float,
+    **rest: Any,
+) -> Report:
+    options = layout_options(**rest)
+    host = _host(Checkout(tree), timeout)
+    progress("layouts: the checkout is loaded", 0)
+    from ..checkout_targets import resolve_in_checkout  # it imports the layer, which must be loaded first
+
+    given = Renaming(targets, PACKAGE, ALIAS).load()
+    resolved, not_replayed = resolve_in_checkout(host.checkout, given, operator)
+    report = Report(seed, environment(), host=tree.described(), notes=resolved.notes, not_replayed=not_replayed)
+    is_own = tree.generation == "own"
+    report.notes += [] if is_own else host.limits.notes()
+    if not given:
+        count = len(host.checkout.rules)
+        report.notes.append(f"{count - len(not_replayed)} of the {count} names that it registers were replayed")
+    # As an option's value, the word "torch" is no path, and one with a leading dash is another option.
+    word = os.path.join(os.curdir, path) if path == "torch" or path.startswith("-") else path
+    rules = [
+        (
+            Subject(target.spec, target.rule, host, seed, timeout, None if is_own else _budget(target.spec)),
+            ["hp-verify", "layouts", *target.words, "--host", word, *common_words(seed, timeout)],
+        )
+        for target in resolved.targets
+        if target.spec is not None and target.rule is not None
+    ]
+    if options.effort is None and given:
+        options = replace(options, effort=1)
+    done = 0.0
+
+    def advance(name: str, share: float) -> None:
+        nonlocal done
+        done += share
+        progress(f"layouts: {name}", done / len(rules))
+
+    report.layouts = check_rules(rules, options, advance)
+    for check, (subject, _) in zip(report.layouts, rules):
+        for finding in check.findings if subject.rule.source and subject.rule.make is None else ():
+            finding.details["rule"] = host.checkout.described(check.op)
+    return report
+
+
+def _budget(spec: OpSpec) -> float:
+    """A call costs some twenty times as much there as here. So a rule gets what its cases on one axis need."""
+    if spec.fusion or spec.family == moves.FAMILY:
+        return _MOST
+    return min(max(Space(spec).count(Mesh((2,))) / _COMBINATIONS_AT_FULL_BUDGET, _LEAST), _MOST)
+
+
+def _host(checkout: Checkout, timeout: float) -> CheckoutHost:
+    if checkout.tree.generation == "own":
+        from ..hosts.upstream.own import OwnCheckoutHost
+
+        return OwnCheckoutHost(checkout)
+    host = CheckoutHost(checkout)
+    try:
+        by_rank = SimulatedRanks(limits.MESH.size, host.on_turn).run(host.measure, limits.MESH, timeout=timeout)
+    except RankFailure as failure:
+        raise UsageError(f"the checkout at {checkout.tree.root} cannot make a mesh: {failure.summary}") from failure
+    host.limits = limits.Limits(*[next(filter(None, answers), None) for answers in zip(*by_rank)])
+    return host

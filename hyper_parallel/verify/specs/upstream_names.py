@@ -1,0 +1,62 @@
+"""The specs by which a checkout of upstream is replayed: ours, and those for names that only upstream has."""
+
+import operator
+from dataclasses import replace
+
+from . import mindspore_names
+from .catalog import built_in_specs
+from .spec import OpSpec, Sample, tensor
+from .torch_calls import INTEGERS, MASK, TIES, X3, X, specs
+
+_TORCH = [
+    *specs("elementwise", "not_equal", Sample(TIES, TIES), Sample(TIES, tensor("b", "ties")), Sample(TIES, 0)),
+    *specs("elementwise", "__ne__", Sample(TIES, TIES), Sample(TIES, 0), call=operator.ne),
+    *specs("elementwise", "isin", Sample(TIES, tensor("2", "ties")), Sample(INTEGERS, tensor("c", "integer"))),
+    *specs("view", "masked_scatter", Sample(X, MASK, X), exact=True),
+    *specs("view", "atleast_1d", Sample(X), Sample(tensor("")), exact=True),
+    *specs("view", "vstack", Sample([X, tensor("c b")]), Sample([tensor("b"), tensor("b")]), exact=True),
+    # One index along the dimension: with two that are equal, torch does not say which write wins.
+    *specs(
+        "view",
+        "scatter",
+        Sample(X, 1, tensor("a 1", "index", below="b"), tensor("a 1")),
+        Sample(X, -2, tensor("n b", "index", below="a"), 6.0),
+        exact=True,
+    ),
+    *specs("view", "index_add", Sample(X, 0, tensor("n", "index", below="a"), tensor("n b")), exact=True),
+]
+
+#: Upstream's older protocol hands a rule the arguments by position and without their names, so how a call is
+#: spelt matters. Our own rules bind a signature, and their samples need not try these.
+_SPELLINGS = {
+    "expand": (Sample(tensor("a 1"), -1, 3), Sample(X, 2, -1, -1)),
+    "view": (Sample(tensor("6 4"), 12, 2),),
+    "repeat_interleave": (Sample(X, 2), Sample(X, dim=1, repeats=2)),
+    "sort": (Sample(X, descending=False),),
+    "topk": (Sample(X, 1, largest=False),),
+    "max": (Sample(X, X), Sample(X, keepdim=True, dim=0)),
+    "sum": (Sample(X, 0, False), Sample(X3, keepdim=True, dim=2)),
+    "linear": (Sample(tensor("m k"), tensor("n k"), None),),
+    "cat": (Sample([X, tensor("a c")], dim=1),),
+    "scaled_dot_product_attention": (Sample(*[tensor("b h l e")] * 3, tensor("l l")),),
+}
+
+_ON_CARDS = "its kernel runs only on an Ascend card, and it has no golden here"
+_NO_FUNCTION = "no function of torch dispatches under this name, so no call reaches the rule"
+
+#: Why a name that upstream registers has no spec.
+WITHOUT_SPEC = {
+    "FlashAttentionScore": _ON_CARDS,
+    "npu_fusion_attention": _ON_CARDS,
+    "OneHotExt": "its rule calls MindSpore's own operators on the local tensors",
+    "CellBackwardHook": "it is MindSpore's hook for backward, and computes nothing",
+    "Silu": "MindSpore dispatches this operator as SiLU, so no call reaches the rule",
+    "multinomial": "it draws random numbers",
+    **dict.fromkeys(("cast", "floor_div", "real_div"), _NO_FUNCTION),
+}
+
+
+def upstream_specs() -> dict[str, OpSpec]:
+    """By exact name: ``Add`` and ``add`` are two operators there."""
+    ours = [replace(spec, samples=[*spec.samples, *_SPELLINGS.get(spec.name, ())]) for spec in built_in_specs()]
+    return {spec.name: spec for spec in (*_TORCH, *mindspore_names.SPECS, *ours)}
