@@ -1,15 +1,18 @@
 """What layout replay needs from a distributed-tensor layer."""
 
+import dis
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ..geometry import Layout, Mesh, Shape
-from ..specs import OpSpec
+from ..specs import OpSpec, Sample
 
 #: A rule's answer: a layout for each output.
 Claims = tuple[Layout | None, ...]
@@ -23,6 +26,21 @@ class Held(NamedTuple):
     shape: Shape
     #: Where a weighted mean is pending, the weight of this piece.
     weight: float | None = None
+
+
+@lru_cache(maxsize=1 << 14)
+def layout_of(tensor_map: tuple[Any, ...], partial: tuple[str | None, ...]) -> Layout:
+    """From the two fields of upstream's ``Layout``, and of ours, that are never stale."""
+    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in tensor_map]
+    return Layout(tuple(tuple(len(partial) - 1 - n for n in entry if n != -1) for entry in entries), partial)
+
+
+def is_deliberate(error: BaseException | None) -> bool:
+    """A refusal comes from a ``raise``. A failed unpacking or ``list.index`` gives a ValueError too, by accident."""
+    trace = error.__traceback__ if error else None
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    return trace is not None and trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,9 @@ class Rank(Protocol):
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
+    def redistribute(self, tensor: Any, layout: Layout) -> Any:
+        """In place of ``call``, for the spec of redistribution."""
+
     def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Claims | None:
         """Go as far as the rule's answer and return it, without running the kernel. None if no rule was asked."""
 
@@ -60,11 +81,60 @@ class Rank(Protocol):
     def gradients(self, outputs: Sequence[Any], seeds: Sequence[Any], leaves: Sequence[Any]) -> Sequence[Any]: ...
 
     def classify(self, error: BaseException) -> str:
-        """ "refused" for a deliberate refusal, "impossible" for a claim that is no layout, otherwise "crashed"."""
+        """ "refused" for a deliberate refusal, "impossible" for a claim that is no layout, "unavailable" if the rule
+        needs what this machine cannot run, otherwise "crashed"."""
 
     def clear_cache(self) -> None: ...
 
 
-class Host(Protocol):
+@dataclass(frozen=True)
+class Dialect:
+    """How a standalone script speaks to a host. Every string is Python source."""
+
+    #: The host and its version, in words.
+    title: str
+    #: Runs once in the parent, after ``import torch`` and ``torch.distributed as dist``. It may define helpers.
+    imports: str
+    mesh: Callable[[Mesh], str]
+    #: From the source of a rank's piece, and its layout, mesh and global shape: a distributed tensor on ``mesh``.
+    wrap: Callable[[str, Layout, Mesh, Shape], str]
+    #: The whole, plain tensor of ``{}``, on every rank.
+    whole: str = "{}.full_tensor()"
+    #: Runs on each rank, once its process group exists.
+    setup: str = ""
+    #: A callable for the distributed call. By default, the spec's own.
+    call: str | None = None
+    #: Whether the exception ``error`` is the host's way to refuse.
+    refusal: str = "isinstance(error, (ValueError, NotImplementedError))"
+    #: From the source of a distributed tensor: that tensor in another layout.
+    redistribute: Callable[[str, Layout, Mesh], str] | None = None
+
+
+class Host(ABC):
+    #: In findings' identities. Empty for this project's own layer.
+    name = ""
+    #: It makes any inputs fit a rule by itself, so there is nothing to screen, and its result alone is judged.
+    redistributes = False
+
+    @abstractmethod
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> AbstractContextManager[Rank]:
         """Called on each rank, inside its process group. ``rule`` came from ``Rule.make``, or is None."""
+
+    def holds(self, layout: Layout | None, mesh: Mesh, shape: Shape) -> bool:
+        """Whether the layer can express such an input at all. Cases with any other are never made."""
+        return True
+
+    def takes(self, sample: Sample, layouts: Sequence[Layout | None], mesh: Mesh, shapes: Sequence[Shape]) -> bool:
+        """Whether it can express these inputs together."""
+        return all(self.holds(layout, mesh, shape) for layout, shape in zip(layouts, shapes))
+
+    def on_turn(self) -> None:  # noqa: B027
+        """Called on a simulated rank whenever it takes over from another."""
+
+    def world(self, mesh: Mesh) -> tuple[int, Sequence[int]]:
+        """The number of ranks to start, and those of them that make up the mesh, in its order."""
+        return mesh.size, range(mesh.size)
+
+    def dialect(self, spec: OpSpec, rule: Rule) -> Dialect | None:
+        """None if findings need no standalone script."""
+        return None

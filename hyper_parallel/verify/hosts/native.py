@@ -1,6 +1,5 @@
 """This project's own operator layer, as a host."""
 
-import dis
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -19,7 +18,7 @@ from hyper_parallel.core.shard.errors import RefusalError, RuleError
 
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec
-from .host import Claims, Held, Rank
+from .host import Claims, Held, Host, Rank, is_deliberate, layout_of
 
 _FUSED: dict[str, Callable[..., Any]] = {
     "AllGatherMatmul": mc2.all_gather_matmul,
@@ -27,7 +26,7 @@ _FUSED: dict[str, Callable[..., Any]] = {
 }
 
 
-class NativeHost:
+class NativeHost(Host):
     @contextmanager
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> Iterator[Rank]:
         rank = _NativeRank(mesh, spec)
@@ -54,9 +53,7 @@ class _NativeRank:
         if name == self._name:
             self.planned = True
             if self._probing:
-                raise _Answered(
-                    [layout and _read_layout(layout.tensor_map, tuple(layout.partial)) for layout in answer]
-                )
+                raise _Answered([layout and layout_of(layout.tensor_map, tuple(layout.partial)) for layout in answer])
 
     def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Any:
         theirs = self._layouts.get(layout)
@@ -74,7 +71,7 @@ class _NativeRank:
             plain = torch.as_tensor(tensor)
             return Held(plain, None, tuple(plain.shape))
         # Only tensor_map and partial are trusted: upstream's other fields can be stale.
-        claim = _read_layout(tensor.layout.tensor_map, tuple(tensor.layout.partial))
+        claim = layout_of(tensor.layout.tensor_map, tuple(tensor.layout.partial))
         return Held(
             tensor._local, claim, tuple(tensor._shape), None if tensor._weight is None else float(tensor._weight)
         )
@@ -82,6 +79,9 @@ class _NativeRank:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.planned = False
         return self._operator(*args, **kwargs)
+
+    def redistribute(self, tensor: Any, layout: Layout) -> Any:
+        return tensor.redistribute(self._mesh, self.distribute(tensor._local, layout, tensor.shape).placements)
 
     def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Claims | None:
         self._probing = True
@@ -111,27 +111,13 @@ class _NativeRank:
             return "impossible"
         if isinstance(error, gradients.GradientRefusal):
             return "refused"
-        return "refused" if isinstance(error, RefusalError) and _is_deliberate(error.__cause__) else "crashed"
+        return "refused" if isinstance(error, RefusalError) and is_deliberate(error.__cause__) else "crashed"
 
     def clear_cache(self) -> None:
         self._mesh.dispatch_cache.clear()
-
-
-def _is_deliberate(error: BaseException | None) -> bool:
-    """A refusal comes from a ``raise``. A failed unpacking or ``list.index`` gives a ValueError too, by accident."""
-    trace = error.__traceback__ if error else None
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    return trace is not None and trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 @lru_cache(maxsize=1 << 14)
 def _tensor_map(layout: Layout) -> tuple[Any, ...]:
     entries = [[len(layout.partial) - 1 - axis for axis in axes] or [-1] for axes in layout.dims]
     return tuple(entry[0] if len(entry) == 1 else tuple(entry) for entry in entries)
-
-
-@lru_cache(maxsize=1 << 14)
-def _read_layout(tensor_map: tuple[Any, ...], partial: tuple[str | None, ...]) -> Layout:
-    entries = [entry if isinstance(entry, tuple) else (entry,) for entry in tensor_map]
-    return Layout(tuple(tuple(len(partial) - 1 - n for n in entry if n != -1) for entry in entries), partial)
