@@ -3,7 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .platform.cann import keep_torch_importable as _keep_torch_importable
+
 __version__ = "0.1.0"
+
+_keep_torch_importable()
 
 if TYPE_CHECKING:
     from hyper_parallel.core.dtensor.device_mesh import DeviceMesh, init_device_mesh

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ...errors import UsageError
+from ...hosts.devices import cann_is_missing
 from . import npu
 from .npu import expect_npu
 
@@ -47,7 +48,8 @@ def install(start: Callable[[], None]) -> None:
     """``start`` is called once Triton is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
     npu.install()
-    sys.meta_path.append(_StandIns())  # last, so that a real package wins
+    # Last, so that a real package wins, unless there is no CANN for Ascend's packages to load.
+    sys.meta_path.insert(0 if cann_is_missing() else len(sys.meta_path), _StandIns())
     if sys.modules.get("triton") is not None:
         start()
     else:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from ...errors import UsageError
+from ...hosts.devices import cann_is_missing
 
 NAME = "Emulated NPU"
 DEVICE = torch.device("cpu")
@@ -110,7 +111,7 @@ runtime = _Runtime("torch.npu")
 
 @cache
 def _is_absent() -> bool:
-    return importlib.util.find_spec("torch_npu") is None
+    return importlib.util.find_spec("torch_npu") is None or cann_is_missing()
 
 
 def install() -> None:
