@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .api.scaffolding import scaffold_document
     from .api.verifying import check_layouts, check_precision, run
     from .errors import RankFailure, UsageError
+    from .live import CheckFailure, checking
     from .ranks import run_on_ranks
     from .results import Finding, Report
     from .saved import compare_files
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .testing import assert_rule
 
 __all__ = [
+    "CheckFailure",
     "Finding",
     "OpSpec",
     "RankFailure",
@@ -31,6 +33,7 @@ __all__ = [
     "bench",
     "check_layouts",
     "check_precision",
+    "checking",
     "compare_files",
     "compare_precision",
     "doctor",
@@ -48,6 +51,7 @@ _HOMES = {
     "api.scaffolding": ("scaffold_document",),
     "api.verifying": ("check_layouts", "check_precision", "run"),
     "errors": ("RankFailure", "UsageError"),
+    "live": ("CheckFailure", "checking"),
     "ranks": ("run_on_ranks",),
     "results": ("Finding", "Report"),
     "saved": ("compare_files",),

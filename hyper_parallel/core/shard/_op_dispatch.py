@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from typing import Any
 
@@ -37,6 +37,7 @@ class Overrides:
     rules: Mapping[str, DistributedOp] = field(default_factory=dict)
     advise: bool = True  # searching for a valid redistribute costs far more than the refusal
     on_plan: Callable[[str, Layouts], None] | None = None  # called before the kernel; may raise to stop there
+    around: Callable[[Operator, Args, Kwargs], Any] | None = None  # makes each call in the dispatcher's place
 
 
 _OVERRIDES: ContextVar[Overrides] = ContextVar("dispatch_overrides", default=Overrides())  # noqa: B039
@@ -59,6 +60,9 @@ class OpDispatcher:
             return op_call(*args, **kwargs)
         name = op_call.__name__
         overrides = _OVERRIDES.get()
+        if overrides.around is not None:
+            with overriding(replace(overrides, around=None)):
+                return overrides.around(op_call, args, kwargs)
         rule = overrides.rules.get(name) or _DISTRIBUTED_OPS.get(name)
         if (
             not (kwargs or overrides.on_plan)

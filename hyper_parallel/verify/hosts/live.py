@@ -1,0 +1,73 @@
+"""This project's layer inside a user's program: its operator calls, and the ranks of their mesh."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import hyper_parallel
+from hyper_parallel.core.dtensor.base import find_dtensors, writes_in_place
+from hyper_parallel.core.dtensor.dtensor import DTensor
+from hyper_parallel.core.dtensor.gradients import GradientRefusal
+from hyper_parallel.core.dtensor.layout import Layout as TheirLayout
+from hyper_parallel.core.dtensor.sharding import Sharding
+from hyper_parallel.core.shard._op_dispatch import _OP_DISPATCHER, _OVERRIDES, overriding
+
+from ..geometry import Layout, Mesh, Shape
+from .host import Held
+
+__all__ = ["PACKAGE", "GradientRefusal", "LiveCall", "intercepting", "is_distributed", "observe"]
+
+PACKAGE = Path(hyper_parallel.__file__).parent
+
+
+def intercepting(handle: Callable[["LiveCall"], Any]) -> AbstractContextManager[None]:
+    """In this thread, ``handle`` makes each call on DTensors. Calls that it makes itself are not intercepted."""
+
+    def around(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operands = find_dtensors(args, kwargs)
+        if not operands or not isinstance(operands[0], DTensor):
+            return _OP_DISPATCHER.dispatch(operator, args, kwargs)
+        return handle(LiveCall(operator, args, kwargs, operands[0].device_mesh))
+
+    return overriding(replace(_OVERRIDES.get(), around=around))
+
+
+def is_distributed(value: Any) -> bool:
+    return isinstance(value, DTensor)
+
+
+def observe(tensor: Tensor) -> Held:
+    if not isinstance(tensor, DTensor):
+        return Held(tensor.detach(), None, tuple(tensor.shape))
+    weight = None if tensor._weight is None else float(tensor._weight)
+    layout = Layout(tensor.layout.sharding.dims, tuple(tensor.layout.partial))
+    return Held(tensor._local.detach(), layout, tuple(tensor._shape), weight)
+
+
+class LiveCall:
+    def __init__(self, operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], mesh: Any) -> None:
+        self.operator, self.args, self.kwargs, self._mesh = operator, args, kwargs, mesh
+        self.name: str = operator.__name__
+        self.in_place = writes_in_place(self.name, kwargs)
+        self.mesh = Mesh(tuple(mesh.mesh_shape))
+        self.axis_names: tuple[str, ...] = tuple(mesh.axis_names)
+        #: This rank's place in the mesh, in row-major order.
+        self.place = int(np.ravel_multi_index(mesh.coordinate, self.mesh.shape))
+
+    def groups(self) -> list[Any]:
+        return [self._mesh.get_group(axis) for axis, size in enumerate(self.mesh.shape) if size > 1]
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _OP_DISPATCHER.dispatch(self.operator, args, kwargs)
+
+    def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Tensor:
+        return DTensor._wrap(local, TheirLayout.from_sharding(self._mesh, Sharding(*layout)), shape)
+
+    def gradients(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor], leaves: Sequence[Tensor]) -> Sequence[Any]:
+        return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
