@@ -3,11 +3,13 @@
 The dispatcher and the rules see only this class. Each framework subclasses it together with its own tensor.
 """
 
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from typing import Any, ClassVar
 
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
@@ -19,6 +21,12 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 SKIP_DISPATCH: ContextVar[bool] = ContextVar("skip_dispatch", default=False)
+#: While a rule runs, DTensors are twins whose local tensors carry the graph, and so are those that it makes.
+INSIDE_RULE: ContextVar[bool] = ContextVar("inside_rule", default=False)
+
+
+class GradientRefusal(NotImplementedError):
+    """A gradient that cannot be had without communication that the program did not ask for."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +136,14 @@ def framework_of(local: Any) -> type[DTensorBase] | None:
     """The class that wraps a plain tensor of this kind, or None for anything else."""
     wrappers = DTensorBase._wrappers
     return next((wrappers[plain] for plain in wrappers if isinstance(local, plain)), None)
+
+
+def mindspore_layer(*values: Any) -> Any:
+    """``core.mindspore`` if one of the values is a MindSpore tensor, or else None. It never loads MindSpore."""
+    tensor_class = getattr(sys.modules.get("mindspore"), "Tensor", ())
+    if any(isinstance(value, tensor_class) for value in values):
+        return import_module("hyper_parallel.core.mindspore")
+    return None
 
 
 def wrap_local(local: Any, layout: Layout) -> Any:

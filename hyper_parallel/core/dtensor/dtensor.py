@@ -15,44 +15,20 @@ from hyper_parallel.core.dtensor.base import (
     SkipDTensorDispatch,
     assumed_shape,
     find_dtensors,
+    mindspore_layer,
 )
+from hyper_parallel.core.dtensor.building import _LAYOUT_CACHE as _LAYOUT_CACHE  # upstream's tests clear it here
+from hyper_parallel.core.dtensor.building import Placements, _build_layout, target_layout, whole_shape
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
-from hyper_parallel.core.dtensor.placement_types import Placement, Shard
+from hyper_parallel.core.dtensor.placement_types import Shard
 from hyper_parallel.core.dtensor.sharding import Shape, Sharding
-from hyper_parallel.platform.rank_local import RankLocalDict
 
 __all__ = ["DTensor", "SkipDTensorDispatch", "distribute_tensor"]
-
-#: One placement for each mesh axis; or for each tensor dimension an axis name, a tuple of them, or "None".
-Placements = Sequence[Placement] | Sequence[str | tuple[str, ...]]
-
-_LAYOUT_CACHE = RankLocalDict("layouts")
 
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 _any_requires_grad = torch._C._any_requires_grad
 _STRIDED, _WRITES = torch.strided, gradients.Writes
-
-
-def _build_layout(device_mesh: DeviceMesh, placements: Placements, tensor_dim: int) -> Layout:
-    """The layout of a tensor with ``tensor_dim`` dimensions. The caller may change it: nobody else holds it."""
-    if not isinstance(device_mesh, DeviceMesh):
-        raise TypeError(f"expected a DeviceMesh from init_device_mesh, not {type(device_mesh).__name__}")
-    if not isinstance(placements, list | tuple):
-        raise TypeError(f"placements must be a list with one entry for each mesh axis, not {placements!r}")
-    key = (device_mesh, tuple(placements), tensor_dim)
-    sharding = _LAYOUT_CACHE.get(key)
-    if sharding is None:
-        layout = Layout.from_device_mesh(device_mesh)
-        if all(isinstance(entry, str | tuple) for entry in placements):
-            if len(placements) != tensor_dim:
-                raise ValueError(f"{list(placements)} must have an entry for each of {tensor_dim} tensor dimensions")
-            layout = layout(*placements)
-        else:
-            layout.set_placements(placements)
-            layout.placement_to_tensor_map(tensor_dim)
-        sharding = _LAYOUT_CACHE[key] = layout.sharding
-    return Layout.from_sharding(device_mesh, sharding)
 
 
 class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as upstream's is
@@ -86,6 +62,8 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         ``run_check`` communicates to confirm that the ranks agree on the global shape. ``stride`` is
         accepted as upstream accepts it, and has no effect.
         """
+        if layer := mindspore_layer(local_tensor):
+            return layer.DTensor.from_local(local_tensor, device_mesh, placements, run_check=run_check, shape=shape)
         _require_plain(local_tensor, "from_local")
         layout = _build_layout(device_mesh, placements, local_tensor.ndim)
         if run_check:
@@ -94,16 +72,9 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
     @staticmethod
     def from_local_with_layout(local: Tensor, layout: Layout, *, shape: Sequence[int] | None = None) -> "DTensor":
-        mesh, sharding = layout.mesh, layout.sharding
-        if "weighted" in sharding.partial:
-            raise ValueError('Partial("weighted") needs a weight for each piece, and only a loss supplies them')
-        whole = layout.get_global_shape(local.shape) if shape is None else tuple(shape)
-        expected = sharding.local_shape(whole, mesh.mesh_shape, mesh.coordinate)
-        if len(whole) != local.ndim or expected != local.shape:
-            raise ValueError(
-                f"a tensor of shape {whole} with placements {list(layout.placements or ())} on mesh {mesh} "
-                f"gives rank {mesh.rank} a part of shape {expected}, not {tuple(local.shape)}"
-            )
+        if layer := mindspore_layer(local):
+            return layer.DTensor.from_local_with_layout(local, layout, shape=shape)
+        whole = whole_shape(local.shape, layout, shape)
         return gradients.from_local(DTensor, local, layout.bare_copy(), whole)
 
     def to_local(self, *, grad_placements: Placements | None = None) -> Tensor:
@@ -119,11 +90,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
     def redistribute(self, device_mesh: DeviceMesh | None = None, placements: Placements | None = None) -> "DTensor":
         """The same tensor under other placements, on this mesh or another arrangement of its ranks."""
-        if placements is None:
-            raise TypeError("redistribute(device_mesh, placements) needs the placements")
-        layout = _build_layout(self.device_mesh if device_mesh is None else device_mesh, placements, self.ndim)
-        if layout.mesh != self.device_mesh and sorted(layout.rank_list) != sorted(self.device_mesh.rank_list):
-            raise ValueError(f"cannot redistribute from ranks {self.device_mesh.rank_list} to {layout.rank_list}")
+        layout = target_layout(self, device_mesh, placements)
         return self._redistribute(layout.mesh, layout.sharding)
 
     def reduce_partial(self) -> "DTensor":
@@ -221,6 +188,8 @@ def distribute_tensor(tensor: Tensor, device_mesh: DeviceMesh, placements: Place
     The result always stands for ``tensor``: under ``Partial()``, the first rank holds it and the others
     zeros. A leaf gives a new leaf, with the same ``requires_grad``.
     """
+    if layer := mindspore_layer(tensor):
+        return layer.distribute_tensor(tensor, device_mesh, placements)
     _require_plain(tensor, "distribute_tensor")
     target = _build_layout(device_mesh, placements, tensor.ndim).sharding
     source = tensor.detach() if tensor.is_leaf else tensor

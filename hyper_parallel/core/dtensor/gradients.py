@@ -8,7 +8,6 @@ A gradient is the gradient of the *whole* tensor, as a DTensor. On each mesh axi
     Replicate    Partial(sum) if ranks used the tensor differently, else Replicate
 """
 
-from contextvars import ContextVar
 from dataclasses import dataclass
 from math import inf, prod
 from typing import Any, TypeVar
@@ -18,7 +17,9 @@ from torch import Tensor
 from torch.autograd import Function
 
 from hyper_parallel.core.dtensor.base import (
+    INSIDE_RULE,
     DTensorBase,
+    GradientRefusal,
     wrap_local,
 )
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
@@ -30,12 +31,6 @@ from hyper_parallel.core.dtensor.sharding import LINEAR, Shape, Sharding
 D = TypeVar("D", bound=DTensorBase)
 
 requires_grad = torch._C._any_requires_grad  # reads the flag without a trip through __torch_function__
-#: While a rule runs, DTensors are twins whose local tensors carry the graph, and so are those that it makes.
-INSIDE_RULE: ContextVar[bool] = ContextVar("inside_rule", default=False)
-
-
-class GradientRefusal(NotImplementedError):
-    """A gradient that cannot be had without communication that the program did not ask for."""
 
 
 class Writes:

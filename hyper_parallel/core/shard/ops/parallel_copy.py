@@ -21,8 +21,8 @@ _CASTS |= {"long": "int64", "int": "int32", "short": "int16", "byte": "uint8", "
 
 def cast_flows(input: Operand, dtype: Any) -> list[Flow]:
     """Rounding to a floating type keeps the order of values, and near enough their sum."""
-    name = str(dtype).rpartition(".")[2]
-    if dtype is None or name == str(input.dtype).rpartition(".")[2]:
+    name = str(dtype).lower().rpartition(".")[2]
+    if dtype is None or name == str(input.dtype).lower().rpartition(".")[2]:
         return [moves(input)]
     if name.startswith(("float", "bfloat", "complex")):
         return [linear(input), rising(input, affine=True)]

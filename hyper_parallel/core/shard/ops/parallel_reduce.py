@@ -82,7 +82,7 @@ def _nonlinear(
         defined = identity is None or not all(input.shape[label] for label in gone)
         piece = site.call(x if defined else site.kernels.padded(x, gone, identity))
         return site.kernels.sharing_gradient(
-            piece, x.abs if absolute else x.detach, gone, kind, lambda: site.groups(gone), nan_wins
+            piece, x.abs if absolute else lambda: x, gone, kind, lambda: site.groups(gone), nan_wins
         )
 
     return _reduction(input, gone, keepdim, kind, on_shards=on_shards)

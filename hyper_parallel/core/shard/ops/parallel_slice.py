@@ -50,7 +50,7 @@ def _index_shape(entry: Any) -> tuple[int, ...]:
         nested = {() if type(item) is int else _index_shape(item) for item in entry}
         if len(nested) <= 1:
             return (len(entry), *next(iter(nested), ()))
-    if isinstance(entry, Operand) and str(entry.dtype).endswith(("int64", "int32")):
+    if isinstance(entry, Operand) and str(entry.dtype).lower().endswith(("int64", "int32")):
         return entry.shape
     raise ValueError(
         "an index must be an integer, a slice, None, or integer indices; for a mask use where or masked_fill"

@@ -42,12 +42,12 @@ class Operand:
 
     @property
     def is_bool(self) -> bool:
-        return str(self.dtype).endswith("bool")
+        return str(self.dtype).lower().endswith("bool")
 
     @property
     def wraps(self) -> bool:
         """Whether an everyday sum overflows its dtype."""
-        return str(self.dtype).endswith(("bool", "int8", "int16"))
+        return str(self.dtype).lower().endswith(("bool", "int8", "int16"))
 
     @property
     def labels(self) -> tuple[int, ...]:
