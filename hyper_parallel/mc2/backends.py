@@ -1,48 +1,126 @@
-"""The back ends of the fused operators, by name. Each is loaded when it is first asked for."""
+"""Which back end runs a kernel: the one named, or the device's, or else the portable one. Each loads on first use."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from importlib import import_module
 from importlib.util import find_spec
-from typing import Protocol
+from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.distributed import ProcessGroup
+from hyper_parallel.mc2.kernels import Declined, Group
+from hyper_parallel.platform.rank_local import RankLocalDict
 
-from hyper_parallel.mc2 import portable
-
-
-class Backend(Protocol):
-    """The operators on one rank's plain tensors, differentiable. The arguments have been checked.
-
-    ``group`` is None for a mesh axis of one rank. ``gradients.WithGradients`` makes one out of forward kernels.
-    """
-
-    def all_gather_matmul(self, x1: Tensor, x2: Tensor, group: ProcessGroup | None) -> tuple[Tensor, Tensor]: ...
-
-    def matmul_reduce_scatter(self, x1: Tensor, x2: Tensor, group: ProcessGroup | None) -> Tensor: ...
-
-    def matmul_all_reduce(self, x1: Tensor, x2: Tensor, group: ProcessGroup) -> Tensor: ...
-
-    def all_to_all(self, tensors: tuple[Tensor, ...], group: ProcessGroup, split_dim: int) -> tuple[Tensor, ...]:
-        """Split 3-D tensors among the ranks along dimension 0 or 1, and join what arrives along the other."""
+PORTABLE = "portable"
 
 
-def _triton() -> Backend:
+def _triton() -> Any:
     # Not imported yet: whether Triton interprets or compiles is fixed by its first import.
     if find_spec("triton") is None:
         raise ImportError("backend='triton' needs Triton: pip install 'hyper-parallel-verify[triton]'", name="triton")
-    from hyper_parallel.mc2.gradients import WithGradients
-    from hyper_parallel.mc2.triton_backend import launch
-
-    return WithGradients(launch)
+    return import_module("hyper_parallel.mc2.triton_backend.launch")
 
 
-LOADERS: dict[str, Callable[[], Backend]] = {portable.BACKEND: lambda: portable, "triton": _triton}
+#: Each gives an object with some of the functions of ``kernels.Kernels``, or raises ImportError.
+LOADERS: dict[str, Callable[[], Any]] = {
+    PORTABLE: lambda: import_module("hyper_parallel.mc2.portable"),
+    "ring": lambda: import_module("hyper_parallel.mc2.ring"),
+    "triton": _triton,
+}
+#: The back end of a call that names none, by device type.
+DEVICE_DEFAULTS: dict[str, str] = {}
 
 
-def load(name: str | None) -> Backend:
-    """With no name, the portable one: it alone runs on every device."""
-    if name is None:
-        return portable
+class BackendFallbackWarning(UserWarning):
+    """A call was outside a back end's limits, and the portable one ran it."""
+
+
+class KernelRun(NamedTuple):
+    kernel: str
+    backend: str
+    #: Why the back end that was tried first did not run it.
+    fallback: str | None = None
+
+
+_LOGS: ContextVar[tuple[list[KernelRun], ...]] = ContextVar("kernel_logs", default=())
+_WARNED = RankLocalDict("fallbacks")
+
+
+@contextmanager
+def record_backends() -> Iterator[list[KernelRun]]:
+    """List each kernel that runs for the fused calls made inside the block, forward and backward, and its back end."""
+    log: list[KernelRun] = []
+    token = _LOGS.set((*_LOGS.get(), log))
+    try:
+        yield log
+    finally:
+        _LOGS.reset(token)
+
+
+def load(name: str) -> Any:
     if not isinstance(name, str) or name not in LOADERS:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, LOADERS))}, not {name!r}")
     return LOADERS[name]()
+
+
+@dataclass(frozen=True)
+class Route:
+    """One call's way to its kernels. Backward keeps it, since it may run in another thread."""
+
+    backend: str
+    #: Whether a kernel that declines is an error.
+    insists: bool
+    logs: tuple[list[KernelRun], ...] = ()
+    #: Why the back end cannot be tried at all.
+    obstacle: str | None = None
+
+    @staticmethod
+    def choose(name: str | None, device_type: str, group: Group, uneven: bool = False) -> "Route":
+        if name is not None:
+            return Route(name, True, _LOGS.get())
+        alone = group is None or group.size() == 1
+        obstacle = "the shards are uneven, so the ranks might not all be within its limits" if uneven else None
+        return Route(PORTABLE if alone else DEVICE_DEFAULTS.get(device_type, PORTABLE), False, _LOGS.get(), obstacle)
+
+    def lenient(self) -> "Route":
+        """For backward, whose shapes the caller did not choose."""
+        return replace(self, insists=False)
+
+    def portable(self) -> "Route":
+        """For a step that is no fused kernel."""
+        return replace(self, backend=PORTABLE)
+
+    def run(self, kernel: str, *args: Any) -> Any:
+        return self.run_and_tell(kernel, *args)[0]
+
+    def run_and_tell(self, kernel: str, *args: Any) -> tuple[Any, str]:
+        """The result, and the back end that gave it."""
+        ran = KernelRun(kernel, self.backend)
+        try:
+            result = self._kernel(kernel)(*args)
+        except Declined as why:
+            complaint = f"backend={self.backend!r} cannot run {kernel}: {why}"
+            if self.insists:
+                raise ValueError(complaint) from None
+            if (self.backend, kernel) not in _WARNED:
+                _WARNED[self.backend, kernel] = True
+                warnings.warn(f"{complaint}. The portable back end runs instead.", BackendFallbackWarning, stacklevel=2)
+            ran = KernelRun(kernel, PORTABLE, complaint)
+            result = getattr(load(PORTABLE), kernel)(*args)
+        for log in self.logs:
+            log.append(ran)
+        return result, ran.backend
+
+    def _kernel(self, name: str) -> Callable[..., Any]:
+        if self.obstacle and self.backend != PORTABLE:
+            raise Declined(self.obstacle)
+        try:
+            found = getattr(load(self.backend), name, None)
+        except ImportError as error:
+            if self.insists:
+                raise
+            raise Declined(error) from error
+        if found is None:
+            raise Declined("it has no such kernel")
+        return found

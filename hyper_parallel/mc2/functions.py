@@ -1,49 +1,51 @@
-"""The fused operators as users call them. Arguments after the group are MindSpore's."""
+"""The fused matmuls as users call them, on DTensors or on each rank's plain tensors.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+x1 is (m, k), or (..., k) with the rows that the collective moves along ``sequence_dim``. x2 is (k, n), or (n, k) with
+``trans_x2``. ``bias`` is (n,), and counts once. ``group`` is a mesh axis name or a process group; left out, it is
+inferred from the layouts, or for plain tensors is the default group. ``backend`` left out is the device's.
+"""
+
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.dtensor.base import Kwargs, find_dtensors
-from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
-from hyper_parallel.core.dtensor.sharding import Shape
-from hyper_parallel.core.shard._op_dispatch import _OP_DISPATCHER
-from hyper_parallel.core.shard.ops.fused_matmul import (
-    Operands,
-    check_options,
-    distributed_shape,
-    group_axis_name,
-    product_shape,
+from hyper_parallel.core.dtensor.base import DTensorBase, Kwargs
+from hyper_parallel.core.shard.ops.fused_matmul import check_options, group_axis_name
+from hyper_parallel.core.shard.ops.fused_shapes import sequence_index
+from hyper_parallel.mc2 import linear
+from hyper_parallel.mc2.calling import (
+    Group,
+    Operator,
+    Place,
+    autocast,
+    check_alike,
+    check_optional_tensors,
+    check_tensors,
 )
-from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
-from hyper_parallel.mc2 import backends
-
-Group = str | ProcessGroup | None
+from hyper_parallel.mc2.compiling import traceable
 
 
+@traceable
 def all_gather_matmul(
     input: Tensor,
     x2: Tensor,
     group: Group = None,
     world_size: int | None = None,
     *,
-    bias: None = None,
+    bias: Tensor | None = None,
     gather_index: int = 0,
     gather_output: bool = True,
     comm_turn: int = 0,
     trans_input: bool = False,
     trans_x2: bool = False,
+    sequence_dim: int = -2,
     backend: str | None = None,
 ) -> tuple[Any, Any]:
-    """Gather the rows of ``input`` (m, k) over the group and multiply by ``x2`` (k, n).
+    """Gather the rows of ``input`` over the group and multiply by ``x2``. The arguments are MindSpore's.
 
     Returns the product and the gathered input, which is a 1-D empty tensor if ``gather_output`` is False.
-    ``group`` is a mesh axis name or a process group. Left out, it is the innermost axis that shards m, or
-    for plain tensors the default group. With ``trans_x2``, x2 is (n, k). ``backend`` is "portable" or "triton".
+    The group is the innermost axis that shards the rows.
     """
     options = {
         "bias": bias,
@@ -53,9 +55,11 @@ def all_gather_matmul(
         "trans_input": trans_input,
         "trans_x2": trans_x2,
     }
-    return _call(_Kernel("AllGatherMatmul", _gather_locally, backend), 0, input, x2, group, world_size, options)
+    names = "AllGatherMatmul", "AllGatherLinear"
+    return _base_call(names, _gather, 0, input, x2, group, world_size, sequence_dim, backend, options)
 
 
+@traceable
 def matmul_reduce_scatter(
     input: Tensor,
     x2: Tensor,
@@ -63,16 +67,16 @@ def matmul_reduce_scatter(
     world_size: int | None = None,
     *,
     reduce_op: str = "sum",
-    bias: None = None,
+    bias: Tensor | None = None,
     comm_turn: int = 0,
     trans_input: bool = False,
     trans_x2: bool = False,
+    sequence_dim: int = -2,
     backend: str | None = None,
 ) -> Any:
-    """Multiply ``input`` (m, k) by ``x2`` (k, n), sum over the group, and keep this rank's block of rows.
+    """Multiply ``input`` by ``x2``, sum over the group, and keep this rank's rows. The arguments are MindSpore's.
 
-    ``group`` is a mesh axis name or a process group. Left out, it is the innermost axis that shards k, or
-    for plain tensors the default group. With ``trans_x2``, x2 is (n, k). ``backend`` is "portable" or "triton".
+    The group is an axis that shards k: left out, the innermost.
     """
     options = {
         "reduce_op": reduce_op,
@@ -81,170 +85,162 @@ def matmul_reduce_scatter(
         "trans_input": trans_input,
         "trans_x2": trans_x2,
     }
-    return _call(_Kernel("MatmulReduceScatter", _scatter_locally, backend), 1, input, x2, group, world_size, options)
+    names = "MatmulReduceScatter", "LinearReduceScatter"
+    return _base_call(names, _scatter, 1, input, x2, group, world_size, sequence_dim, backend, options)
 
 
+@traceable
 def matmul_all_reduce(
-    x1: Tensor, x2: Tensor, group: ProcessGroup | None = None, *, backend: str | None = None
-) -> Tensor:
-    """Multiply ``x1`` (m, k) by ``x2`` (k, n) and sum over the group. Every rank gets the same (m, n) result.
+    x1: Tensor,
+    x2: Tensor,
+    group: Group = None,
+    *,
+    bias: Tensor | None = None,
+    trans_x2: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Multiply and sum over the group, an axis that shards k. Every rank gets the same result.
 
-    As in a row-parallel layer, every rank gives backward the same gradient of it, which counts once.
+    On plain tensors, as in a row-parallel layer, every rank gives backward the same gradient of it, which counts once.
     """
-    ranks = _plain_call("matmul_all_reduce", group, x1=x1, x2=x2)
-    product_shape(x1.shape, x2.shape, trans_x2=False)
-    return backends.load(backend).matmul_all_reduce(x1, x2, ranks)
+    check_optional_tensors(bias=bias)
+    operator = Operator("MatmulAllReduce", linear.all_reduce, 2, backend)
+    return operator.call(*autocast(x1, x2), group, bias=bias, trans_x2=trans_x2)
 
 
-def reverse_all_to_all(x: Tensor, group: ProcessGroup | None = None, *, backend: str | None = None) -> Tensor:
+@traceable
+def matmul_all_reduce_add_rms_norm(
+    x1: Tensor,
+    x2: Tensor,
+    residual: Tensor,
+    gamma: Tensor,
+    group: Group = None,
+    *,
+    bias: Tensor | None = None,
+    epsilon: float = 1e-6,
+    trans_x2: bool = False,
+    backend: str | None = None,
+) -> tuple[Any, Any]:
+    """``y = matmul_all_reduce(x1, x2) + bias + residual``. Returns y, and its RMS norm over n times ``gamma`` (n,)."""
+    check_tensors(residual=residual, gamma=gamma)
+    check_optional_tensors(bias=bias)
+    operator = Operator("MatmulAllReduceAddRmsNorm", linear.all_reduce_add_rms_norm, 4, backend)
+    return operator.call(*autocast(x1, x2), residual, gamma, group, bias=bias, epsilon=epsilon, trans_x2=trans_x2)
+
+
+@traceable
+def all_to_all_matmul(
+    x1: Tensor,
+    x2: Tensor,
+    group: Group = None,
+    *,
+    bias: Tensor | None = None,
+    trans_x2: bool = False,
+    sequence_dim: int = -2,
+    backend: str | None = None,
+) -> tuple[Any, Any]:
+    """Move the group from x1's k to its rows, then multiply. Returns the product and the exchanged x1.
+
+    On plain tensors: (W*m, k) and (W*k, n) give (m, n) and (m, W*k).
+    """
+    check_optional_tensors(bias=bias)
+    operator = Operator("AllToAllMatmul", linear.all_to_all_first, 2, backend)
+    return operator.call(*autocast(x1, x2), group, bias=bias, trans_x2=trans_x2, sequence_dim=sequence_dim)
+
+
+@traceable
+def matmul_all_to_all(
+    x1: Tensor,
+    x2: Tensor,
+    group: Group = None,
+    *,
+    bias: Tensor | None = None,
+    trans_x2: bool = False,
+    sequence_dim: int = -2,
+    backend: str | None = None,
+) -> Any:
+    """Multiply, then move the group from the product's rows to its n.
+
+    On plain tensors: (m, k) and (k, W*n), with a bias of W*n, give (W*m, n).
+    """
+    check_optional_tensors(bias=bias)
+    operator = Operator("MatmulAllToAll", linear.all_to_all_last, 2, backend)
+    return operator.call(*autocast(x1, x2), group, bias=bias, trans_x2=trans_x2, sequence_dim=sequence_dim)
+
+
+@traceable
+def reverse_all_to_all(x: Tensor, group: Group = None, *, backend: str | None = None) -> Any:
     """From all tokens of this rank's heads to all heads of this rank's tokens: (W*S, H, D) to (S, W*H, D).
 
     On rank r of W, ``out[s, p*H + h]`` is rank p's ``x[r*S + s, h]``.
     """
-    return _exchange("reverse_all_to_all", group, backend, split_dim=0, x=x)[0]
+    _check_heads(x=x)
+    return Operator("ReverseAllToAll", linear.heads_to_tokens, 1, backend).call(x, group)
 
 
+@traceable
 def qkv_all_to_all(
-    q: Tensor, k: Tensor, v: Tensor, group: ProcessGroup | None = None, *, backend: str | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, group: Group = None, *, backend: str | None = None
+) -> tuple[Any, Any, Any]:
     """From all heads of this rank's tokens to all tokens of this rank's heads: each (S, W*H, D) to (W*S, H, D).
 
     On rank r of W, ``out[p*S + s, h]`` is rank p's ``q[s, r*H + h]``. The three may differ in S, H and D.
     """
-    q, k, v = _exchange("qkv_all_to_all", group, backend, split_dim=1, q=q, k=k, v=v)
-    return q, k, v
+    _check_heads(q=q, k=k, v=v)
+    return Operator("QkvAllToAll", linear.tokens_to_heads, 3, backend).call(q, k, v, group)
 
 
-def _exchange(
-    operator: str, group: ProcessGroup | None, backend: str | None, split_dim: int, **tensors: Tensor
-) -> tuple[Tensor, ...]:
-    ranks = _plain_call(operator, group, **tensors)
+def _check_heads(**tensors: Tensor) -> None:
+    check_alike(**tensors)
     for name, tensor in tensors.items():
         if tensor.ndim != 3:
             raise ValueError(f"{name} must be 3-D (tokens, heads, head size), not {tuple(tensor.shape)}")
-        _check_divides(tensor.shape[split_dim], f"{('tokens', 'heads')[split_dim]} of {name}", ranks)
-    return backends.load(backend).all_to_all(tuple(tensors.values()), ranks, split_dim)
 
 
-def _plain_call(operator: str, group: Group, **tensors: Tensor) -> ProcessGroup:
-    """Check the operands of an operator that has no layout rule, and give its group."""
-    if find_dtensors(tuple(tensors.values())):
-        raise TypeError(f"{operator} takes plain tensors, not DTensors: pass x.to_local() and mesh.get_group(axis)")
-    _check_tensors(**tensors)
-    return _plain_group(group)
-
-
-def _call(kernel: "_Kernel", group_dim: int, x1: Any, x2: Any, group: Group, size: int | None, opts: Kwargs) -> Any:
-    backends.load(kernel.backend)
-    operands = find_dtensors((x1, x2))
-    if not operands:
-        return kernel(x1, x2, group, size, **opts)
-    # Rules written for upstream expect to be told both.
-    mesh, dims = operands[0].device_mesh, operands[0].layout.sharding.dims
-    if group is None and len(dims) == 2:
-        group = group_axis_name(mesh, None, dims[group_dim])
-    if size is None and isinstance(group, ProcessGroup):
-        size = group.size()
-    elif size is None and group in mesh.axis_names:
-        size = mesh.size(group)
-    return _OP_DISPATCHER.dispatch(
-        _Kernel(kernel.name, kernel.local, kernel.backend, mesh), (x1, x2, group, size), opts
-    )
-
-
-@dataclass(frozen=True)
-class _Kernel:
-    """The operator on local tensors. It knows the mesh, so that a rule may pass an axis name through."""
-
-    name: str
-    local: Callable[..., Any]
-    backend: str | None
-    mesh: DeviceMesh | None = None
-
-    @property
-    def __name__(self) -> str:
-        return self.name
-
-    def __call__(
-        self,
-        x1: Tensor,
-        x2: Tensor,
-        group: Group,
-        world_size: int | None = None,
-        *,
-        trans_x2: bool = False,
-        **options: Any,
-    ) -> Any:
-        flags = {"gather_output": options.pop("gather_output")} if "gather_output" in options else {}
-        check_options(**{"bias": None, **options})
-        _check_tensors(x1=x1, x2=x2)
-        product_shape(x1.shape, x2.shape, trans_x2)
-        ranks = self._process_group(group)
-        size = 1 if ranks is None else ranks.size()
-        if world_size not in (None, size):
-            raise ValueError(f"world_size is {world_size}, but the group has {size} ranks")
-        return self.local(backends.load(self.backend), x1, x2.t() if trans_x2 else x2, ranks, **flags)
-
-    def _process_group(self, group: Group) -> ProcessGroup | None:
-        if self.mesh is None or isinstance(group, ProcessGroup):
-            return _plain_group(group)
-        return self.mesh.get_group(group) if self.mesh.size(self.mesh.axis_index(group)) > 1 else None
-
-
-def _plain_group(group: Group) -> ProcessGroup:
-    if isinstance(group, ProcessGroup):
-        return group
-    if group is not None:
-        raise ValueError(f"plain tensors have no mesh, so the group must be a process group, not {group!r}")
-    if dist.group.WORLD is None:
-        raise ValueError("plain tensors need a process group: call torch.distributed.init_process_group first")
-    return dist.group.WORLD
-
-
-def _check_tensors(**tensors: Tensor) -> None:
-    names, operands = " and ".join(tensors), tensors.values()
-    if not all(isinstance(each, Tensor) for each in operands):
-        raise TypeError(f"{names} must be tensors, not {' and '.join(type(each).__name__ for each in operands)}")
-    if len({each.dtype for each in operands}) > 1:
-        raise ValueError(f"{names} must have the same dtype, not {' and '.join(str(each.dtype) for each in operands)}")
-
-
-def _check_divides(length: int, what: str, group: ProcessGroup | None) -> None:
-    if group is not None and length % group.size():
-        raise ValueError(f"the number of {what}, {length}, does not divide among {group.size()} ranks")
-
-
-def _gather_locally(
-    backend: backends.Backend, x1: Tensor, x2: Tensor, group: ProcessGroup | None, gather_output: bool = True
+def _base_call(
+    names: tuple[str, str],
+    local: Any,
+    group_dim: int,
+    x1: Any,
+    x2: Any,
+    group: Group,
+    size: int | None,
+    sequence_dim: int,
+    backend: str | None,
+    options: Kwargs,
 ) -> Any:
-    product, gathered = backend.all_gather_matmul(x1, x2, group)
-    return product, gathered if gather_output else x1.new_empty(0)
+    """Upstream's rules know two matrices and no bias. Any other call has a rule of its own, under the second name."""
+    x1, x2 = autocast(x1, x2)
+    check_optional_tensors(bias=options["bias"])
+    if x1.ndim > 2 or options["bias"] is not None:
+        operator = Operator(names[1], local, 2, backend)
+        return operator.call(x1, x2, group, world_size=size, sequence_dim=sequence_dim, **options)
+    if x1.ndim == 2:
+        sequence_index(2, sequence_dim)
+    if isinstance(x1, DTensorBase):  # rules written for upstream expect to be told both
+        mesh, dims = x1.device_mesh, x1._layout.sharding.dims
+        if group is None and len(dims) == 2:
+            group = group_axis_name(mesh, None, dims[group_dim])
+        if size is None and isinstance(group, ProcessGroup):
+            size = group.size()
+        elif size is None and group in mesh.axis_names:
+            size = mesh.size(group)
+    return Operator(names[0], local, 2, backend).call(x1, x2, group, size, **options)
 
 
-def _scatter_locally(backend: backends.Backend, x1: Tensor, x2: Tensor, group: ProcessGroup | None) -> Tensor:
-    _check_divides(x1.shape[0], "rows of x1", group)
-    return backend.matmul_reduce_scatter(x1, x2, group)
+def _gather(place: Place, x1: Tensor, x2: Tensor, world_size: int | None = None, **options: Any) -> Any:
+    gather_output = options.pop("gather_output", True)
+    return linear.all_gather(place, x1, x2, gather_output=gather_output, **_implemented(place, world_size, options))
 
 
-def _checked_sizes(x1: Any, x2: Any, group: Group, world_size: int | None, trans_x2: bool, scatters: bool) -> Shape:
-    """m, k and n. A rule written for upstream sees no sizes, and blocks of unequal size would hang the ranks."""
-    sizes = distributed_shape(x1, x2, trans_x2)
-    _check_tensors(x1=x1, x2=x2)
-    operands = Operands.read(x1.layout, x2.layout, trans_x2)
-    name = group_axis_name(operands.mesh, group, operands.k1 if scatters else operands.m)
-    axis = operands.group_axis(name, world_size)
-    operands.check_rows(sizes[0], (*operands.m, axis) if scatters and axis not in operands.m else operands.m)
-    return sizes
+def _scatter(place: Place, x1: Tensor, x2: Tensor, world_size: int | None = None, **options: Any) -> Any:
+    return linear.reduce_scatter(place, x1, x2, **_implemented(place, world_size, options))
 
 
-def _gather_shapes(x1: Any, x2: Any, group: Group, world_size: int | None, **options: Any) -> list[Shape | None]:
-    m, k, n = _checked_sizes(x1, x2, group, world_size, options.get("trans_x2", False), scatters=False)
-    return [(m, n), (m, k) if options.get("gather_output", True) else (0,)]
-
-
-def _scatter_shapes(x1: Any, x2: Any, group: Group, world_size: int | None, **options: Any) -> list[Shape | None]:
-    m, _, n = _checked_sizes(x1, x2, group, world_size, options.get("trans_x2", False), scatters=True)
-    return [(m, n)]
-
-
-SHAPE_FUNCTIONS.update(AllGatherMatmul=_gather_shapes, MatmulReduceScatter=_scatter_shapes)
+def _implemented(place: Place, world_size: int | None, options: Kwargs) -> Kwargs:
+    """The options that may vary. The others must be at their defaults."""
+    defaults = {"bias": None, "trans_x2": False, "sequence_dim": -2}
+    check_options(bias=None, **{name: value for name, value in options.items() if name not in defaults})
+    if world_size not in (None, place.size):
+        raise ValueError(f"world_size is {world_size}, but the group has {place.size} ranks")
+    return {name: options.get(name, default) for name, default in defaults.items()}

@@ -36,6 +36,7 @@ class GradientHints:
     differentiable: False if no output depends on the inputs' values, as for ``detach``.
     redundant_axes: axes on which every rank repeats the same computation once any gather is done, so that
         a replicated input's gradient stays Replicate there if the outputs are.
+    reduced_axes: axes over which the kernel sums, and whose backward takes the sum's whole gradient on every rank.
     whole_gradient: the local backward is right when each piece of a Partial max, min or prod output is
         given the whole gradient. Otherwise that backward is refused.
     same_graph: every rank's kernel uses the same inputs, so one that gets no gradient here gets none anywhere.
@@ -45,6 +46,7 @@ class GradientHints:
     redundant_axes: tuple[int, ...] = ()
     whole_gradient: bool = False
     same_graph: bool = False
+    reduced_axes: tuple[int, ...] = ()
 
 
 @dataclass(eq=False, slots=True)

@@ -128,7 +128,8 @@ class _Enter(Function):
             if slot.averaged_over() > 1:
                 piece = piece * slot.averaged_over()
             # Where all replicas were let in, a gather's adjoint has added them up.
-            repeats = prod([mesh.mesh_shape[axis] for axis in varying_axes([slot]) - call.summed])
+            gathered = varying_axes([slot]).difference(call.summed, call.hints.reduced_axes)
+            repeats = prod([mesh.mesh_shape[axis] for axis in gathered])
             gradients.append(slot.gradient(piece / repeats if repeats > 1 else piece, slot.dual(call.summed)))
         return None, *gradients
 
@@ -157,6 +158,7 @@ class _Leave(Function):
         call.summed = varying_axes(call.outputs) | (call.input_axes - set(call.hints.redundant_axes))
         for slot, gradient in zip(call.outputs, gradients):
             call.summed |= partial_axes(gradient, slot.mesh)
+        call.summed.difference_update(call.hints.reduced_axes)
         pieces = []
         for slot, gradient in zip(call.outputs, gradients):
             piece = None if gradient is None else local_under(gradient, slot.mesh, slot.dual(call.summed))

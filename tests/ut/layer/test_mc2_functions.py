@@ -42,8 +42,7 @@ def test_bad_calls_are_named():
         x, w = torch.ones(4, 2, 3), torch.ones(4, 4)
         sharded = distribute_tensor(w, init_device_mesh("cpu", (2,)), [Shard(0)])
         for call, error, cause in [
-            (lambda: mc2.matmul_all_reduce(w, sharded), TypeError, "plain tensors, not DTensors"),
-            (lambda: mc2.reverse_all_to_all(sharded), TypeError, "plain tensors, not DTensors"),
+            (lambda: mc2.matmul_all_reduce(w, sharded), ValueError, "x2's k must be sharded as x1's"),
             (lambda: mc2.qkv_all_to_all(x, x, None), TypeError, "must be tensors"),
             (lambda: mc2.qkv_all_to_all(x, x, x.half()), ValueError, "same dtype"),
             (lambda: mc2.qkv_all_to_all(x, x[:, :1], x), ValueError, "heads of k, 1, does not divide among 2"),
@@ -51,7 +50,7 @@ def test_bad_calls_are_named():
             (lambda: mc2.reverse_all_to_all(w), ValueError, "must be 3-D"),
             (lambda: mc2.matmul_all_reduce(w, w[:2]), ValueError, "differ in k"),
             (lambda: mc2.matmul_all_reduce(w, w, "tp"), ValueError, "must be a process group"),
-            (lambda: mc2.matmul_all_reduce(w, w, backend="fast"), ValueError, "'portable', 'triton', not 'fast'"),
+            (lambda: mc2.matmul_all_reduce(w, w, backend="fast"), ValueError, "'portable', .*'triton'.*, not 'fast'"),
             (lambda: mc2.all_gather_matmul(sharded, sharded, backend="fast"), ValueError, "not 'fast'"),
             (lambda: mc2.matmul_all_reduce(w, w.to("meta"), backend="triton"), ValueError, "on one device"),
             (lambda: mc2.reverse_all_to_all(x.to("meta"), backend="triton"), RuntimeError, "not on meta"),

@@ -143,7 +143,7 @@ class TestArguments:
                 ([dist.group.WORLD], {}, "process group is no axis"),
                 ([7], {}, "not a process group"),
                 (["tp", 4], {}, "world_size is 4, but axis 'tp' has 2 ranks"),
-                (["tp"], {"bias": torch.ones(6)}, "bias must be None"),
+                (["tp"], {"bias": torch.ones(5)}, r"bias must have shape \(6,\)"),
                 (["tp"], {"trans_input": True}, "trans_input must be False"),
                 (["tp"], {"trans_x2": True}, "differ in k"),
             ]:

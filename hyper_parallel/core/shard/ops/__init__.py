@@ -7,6 +7,8 @@ from hyper_parallel.core.shard.ops import (  # noqa: F401
     parallel_dims,
     parallel_elementwise,
     parallel_embedding,
+    parallel_experts,
+    parallel_fused_linear,
     parallel_loss,
     parallel_matmul,
     parallel_matmul_reduce_scatter,

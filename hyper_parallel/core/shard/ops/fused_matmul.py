@@ -7,6 +7,7 @@ from hyper_parallel.core.dtensor.base import DTensorBase
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Axes, Shape, Sharding, split_count
+from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
 
 
 class Operands(NamedTuple):
@@ -98,3 +99,28 @@ def check_options(**options: Any) -> None:
     for name, value in options.items():
         if value != supported[name]:
             raise ValueError(f"{name} must be {supported[name]!r}, not {value!r}")
+
+
+def _checked_sizes(x1: Any, x2: Any, group: Any, world_size: int | None, trans_x2: bool, scatters: bool) -> Shape:
+    """m, k and n. A rule written for upstream sees no sizes, and blocks of unequal size would hang the ranks."""
+    sizes = distributed_shape(x1, x2, trans_x2)
+    if x1.dtype != x2.dtype:
+        raise ValueError(f"x1 and x2 must have the same dtype, not {x1.dtype} and {x2.dtype}")
+    operands = Operands.read(x1.layout, x2.layout, trans_x2)
+    name = group_axis_name(operands.mesh, group, operands.k1 if scatters else operands.m)
+    axis = operands.group_axis(name, world_size)
+    operands.check_rows(sizes[0], (*operands.m, axis) if scatters and axis not in operands.m else operands.m)
+    return sizes
+
+
+def _gather_shapes(x1: Any, x2: Any, group: Any, world_size: int | None, **options: Any) -> list[Shape | None]:
+    m, k, n = _checked_sizes(x1, x2, group, world_size, options.get("trans_x2", False), scatters=False)
+    return [(m, n), (m, k) if options.get("gather_output", True) else (0,)]
+
+
+def _scatter_shapes(x1: Any, x2: Any, group: Any, world_size: int | None, **options: Any) -> list[Shape | None]:
+    m, _, n = _checked_sizes(x1, x2, group, world_size, options.get("trans_x2", False), scatters=True)
+    return [(m, n)]
+
+
+SHAPE_FUNCTIONS.update(AllGatherMatmul=_gather_shapes, MatmulReduceScatter=_scatter_shapes)
