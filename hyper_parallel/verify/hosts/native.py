@@ -1,7 +1,7 @@
 """This project's own operator layer, as a host."""
 
 import dis
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel import mc2
 from hyper_parallel.core.dtensor import gradients
 from hyper_parallel.core.dtensor import layout as layouts
 from hyper_parallel.core.dtensor.device_mesh import init_device_mesh
@@ -19,12 +18,8 @@ from hyper_parallel.core.shard.errors import RefusalError, RuleError
 
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec
+from .fused_calls import fused_call
 from .host import Claims, Held, Rank
-
-_FUSED: dict[str, Callable[..., Any]] = {
-    "AllGatherMatmul": mc2.all_gather_matmul,
-    "MatmulReduceScatter": mc2.matmul_reduce_scatter,
-}
 
 
 class NativeHost:
@@ -45,7 +40,7 @@ class _NativeRank:
         # Most rules never communicate, and then a thousand ranks need not each make sixty groups.
         self._mesh = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names, init_backend=False)
         self._name = spec.name
-        self._operator = spec.call or _FUSED.get(spec.name) or distributed_operator(spec.name)(spec.golden)
+        self._operator = spec.call or fused_call(spec) or distributed_operator(spec.name)(spec.golden)
         self._layouts: dict[Layout, layouts.Layout] = {}
         self._probing = False
         self.planned = False

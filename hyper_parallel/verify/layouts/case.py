@@ -12,6 +12,8 @@ from ..specs import OpSpec, Sample, TensorArg
 #: and under joint sharding, a size that the major axis divides, and if possible each axis, but not all together.
 SIZINGS = ("even", "unit", "uneven", "empty", "nested")
 
+INTEGER_KINDS = ("integer", "index", "choices")
+
 #: Elements of one case, over all ranks. Only large meshes come near it.
 MAX_ELEMENTS = 1 << 23
 
@@ -37,16 +39,24 @@ class Case(NamedTuple):
         index, group, layouts = self.combination
         sample = spec.samples[index]
         splits: dict[str, Shape] = dict.fromkeys(sample.symbols, ())  # the sizes of the axes that split each
-        rows = spec.fusion and spec.fusion.rows
+        fusion = spec.fusion
+        rows, even = (fusion.rows, fusion.even) if fusion else (None, ())
         for arg, layout in zip(sample.tensors, layouts):
             for dim, axes in zip(arg.dims, layout.dims if layout else ()):
-                if dim == rows and group is not None and group not in axes:
+                if (dim == rows or dim in even) and group is not None and group not in axes:
                     axes = (*axes, group)
                 if axes and isinstance(dim, str):
                     known, own = splits[dim], tuple([self.mesh.shape[axis] for axis in axes])
                     splits[dim] = own if prod(own) % prod(known) == 0 else (lcm(prod(own), prod(known)),)
-        sizings = tuple(["even" if dim == rows and self.sizing != "unit" else self.sizing for dim in splits])
-        return _sizes(tuple(splits.values()), sizings)
+        sizings = ["even" if (dim == rows or dim in even) and self.sizing != "unit" else self.sizing for dim in splits]
+        if even and self.sizing == "nested":  # one sizing asks for a refusal, of each such dimension by turns
+            turn = (index + (group or 0) + self.mesh.size) % len(even)
+            sizings[sample.symbols.index(even[turn])] = "uneven"
+        sizes = _sizes(tuple(splits.values()), tuple(sizings))
+        if not (fusion and fusion.blocks) or group is None:
+            return sizes
+        axes = {*(layouts[0].dims[sample.tensors[0].dims.index(fusion.blocks)] if layouts[0] else ()), group}
+        return (*sizes, self.mesh.ranks_along(tuple(axes)), self.mesh.shape[group])
 
     def shapes(self, spec: OpSpec) -> list[Shape]:
         return spec.samples[self.combination.sample].shapes(self.sizes(spec))
@@ -131,7 +141,7 @@ def reductions(arg: TensorArg) -> tuple[str, ...]:
     """The Partial kinds whose pieces can hold this argument's values exactly."""
     if arg.values == "bool":
         return ("all",)
-    return ("sum", "max", "min") if arg.values in ("integer", "index") else ("sum", "avg", "max", "min", "prod")
+    return ("sum", "max", "min") if arg.values in INTEGER_KINDS else ("sum", "avg", "max", "min", "prod")
 
 
 def distinct_sizings(spec: OpSpec, mesh: Mesh, combination: Combination) -> list[str]:

@@ -72,7 +72,7 @@ def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> 
         _require_working_golden(spec)
     if options.cases:
         return [Lane(subject, command, cases=[Case.decoded(text, spec) for text in options.cases])]
-    effort = options.effort or (1 if spec.fusion else 0.012 * (1 + len(spec.samples)))
+    effort = options.effort or (1 if spec.fusion and spec.fusion.inputs else 0.012 * (1 + len(spec.samples)))
     count = min(_LANES, len(options.meshes))
     return [
         Lane(subject, command, options.meshes[first::count], effort / count, (), options.missed, probes_cache=not first)

@@ -131,7 +131,7 @@ def _fix_without_layout(spec: OpSpec, case: Case, problem: Problem, failure: Fai
         return f"the shards are uneven: use the global shape, as in weighting each shard by its size, or {refuse}"
     if case.has_partial_input():
         return f"the operator does not commute with the inputs' pending reduction: {refuse}"
-    if group is not None and spec.fusion:
+    if group is not None and spec.fusion and spec.fusion.inputs:
         dim, name = spec.fusion.inputs[0], spec.samples[0].tensors[0].dims[spec.fusion.inputs[0]]
         axes = layouts[0].dims[dim] if layouts[0] else ()
         if group not in axes or (not spec.fusion.reduces and axes[-1] != group):

@@ -13,11 +13,11 @@ from ..geometry import Layout, Mesh, Shape, local_shapes
 from ..hosts.host import Claims, Rank
 from ..ranks.simulated_group import Deadlock
 from ..specs import OpSpec, TensorArg
-from .case import Case
+from .case import INTEGER_KINDS, Case
 from .judge import Seen
 from .values import Problem, Whole, as_array, flatten
 
-_DTYPES = {"bool": torch.bool, "integer": torch.int64, "index": torch.int64}
+_DTYPES = {"bool": torch.bool, **dict.fromkeys(INTEGER_KINDS, torch.int64)}
 
 
 #: The rule's claims; or "refused", "impossible" or "crashed"; or None if the call never reached it.

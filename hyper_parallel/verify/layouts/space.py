@@ -13,6 +13,7 @@ from math import comb, prod
 from ..geometry import Layout, Mesh, Role, all_layouts
 from ..specs import OpSpec, Sample
 from .case import Combination, allows_plain, reductions
+from .natural import natural_combination
 
 Column = tuple[Role, ...]
 
@@ -29,6 +30,7 @@ def column(combination: Combination, axis: int) -> Column:
 class Space:
     def __init__(self, spec: OpSpec) -> None:
         self._samples: Sequence[Sample] = spec.samples
+        self._splits = spec.fusion.splits if spec.fusion else ()
         #: By sample, and by whether the axis is the group. A dictionary keeps the order repeatable.
         self._accepted: dict[tuple[int, bool], dict[Column, None]] = defaultdict(dict)
 
@@ -49,6 +51,8 @@ class Space:
         indices = range(len(self._samples))
         if self.count(mesh) <= quota:
             return [combination for index in indices for combination in self._enumerate(index, mesh, full=True)]
+        if self._splits:
+            return self._near_natural(mesh, quota, rng)
         if mesh.ndim == 1 and self.count(mesh) <= _MAX_RANKED:
             every = [combination for index in indices for combination in self._enumerate(index, mesh, full=True)]
             rng.shuffle(every)
@@ -68,6 +72,18 @@ class Space:
                 break
             # Once the known columns yield nothing new, look further afield.
             drawn[self._random(attempt % len(indices), mesh, pools if attempt < 1.5 * quota else {}, rng)] = None
+        return list(drawn)
+
+    def _near_natural(self, mesh: Mesh, quota: int, rng: random.Random) -> list[Combination]:
+        """Natural combinations and near misses by turns, and once those repeat, random ones."""
+        pools = {key: list(columns) for key, columns in self._accepted.items()}
+        drawn: dict[Combination, None] = {}
+        for attempt in range(2 * quota):
+            turn, index = divmod(attempt, len(self._samples))
+            found = natural_combination(index, self._samples[index], self._splits, mesh, rng, misses=turn % 2 == 1)
+            drawn[self._random(index, mesh, pools, rng) if found in drawn and attempt > quota else found] = None
+            if len(drawn) >= quota:
+                break
         return list(drawn)
 
     def _enumerate(self, index: int, mesh: Mesh, full: bool) -> Iterator[Combination]:

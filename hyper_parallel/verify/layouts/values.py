@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..geometry import Layout, Mesh, Shape, blocks, coordinates
 from ..specs import OpSpec, TensorArg
+from ..specs.spec import Blocks
 
 _MAX_CACHED_BYTES = 64 << 20
 _NUMPY_DTYPES = {torch.float64, torch.float32, torch.float16, torch.int64, torch.int32, torch.bool}
@@ -113,6 +114,7 @@ class Problem:
         self.shapes = self.sample.shapes(sizes)
         self._rng = np.random.default_rng([seed, variation, zlib.crc32(repr((index, sizes)).encode())])
         named = dict(zip(self.sample.symbols, sizes))
+        self._blocks = Blocks(*sizes[len(named) :]) if len(sizes) > len(named) else None
         self.inputs = [self._whole(arg, shape, named) for arg, shape in zip(self.sample.tensors, self.shapes)]
         #: Why the operator is not defined for these arguments, if it is not.
         self.undefined: Exception | None = None
@@ -174,7 +176,7 @@ class Problem:
         return [None if leaf.grad is None else as_array(leaf.grad) for leaf in leaves]
 
     def _golden(self, tensors: list[Tensor]) -> list[Tensor]:
-        args, kwargs = self.sample.bind(tensors)
+        args, kwargs = self.sample.bind(tensors, self._blocks)
         if self.spec.random:
             kwargs["result"] = self.__dict__.get("_result")
         with warnings.catch_warnings():
@@ -189,6 +191,11 @@ class Problem:
         elif arg.values == "index":
             limit = sizes[arg.below] if isinstance(arg.below, str) else int(arg.below or 1)
             flat = rng.permutation(limit)[rng.permutation(count) % max(min(limit, count - 1), 1)]
+        elif arg.values == "choices":  # each row picks different experts, and some are far more popular
+            assert self._blocks is not None
+            odds = rng.random(int(arg.below or 1) * self._blocks.ranks) ** 2 + 0.01
+            picks = [rng.choice(len(odds), shape[1], replace=False, p=odds / odds.sum()) for _ in range(shape[0])]
+            flat = np.array(picks, dtype=np.int64)
         elif arg.values == "ties":
             flat = rng.integers(-1, 2, count).astype(np.float64)
         else:

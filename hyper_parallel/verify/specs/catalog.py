@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from . import elementwise, layers, mc2, products, reductions, views
+from . import elementwise, layers, mc2, mc2_experts, mc2_linear, products, reductions, views
 from .kernels import KernelSpec
 from .spec import OpSpec
 
@@ -11,7 +11,8 @@ Spec = TypeVar("Spec", OpSpec, KernelSpec)
 
 
 def built_in_specs() -> list[OpSpec]:
-    return [spec for family in (mc2, products, elementwise, reductions, views, layers) for spec in family.SPECS]
+    families = (mc2, mc2_linear, mc2_experts, products, elementwise, reductions, views, layers)
+    return [spec for family in families for spec in family.SPECS]
 
 
 def find_spec(name: str, specs: Sequence[Spec]) -> Spec | None:

@@ -30,7 +30,7 @@ SPECS = [
         exact=True,
         operands=("x1", "x2"),
         family="mc2",
-        fusion=Fusion("all_gather", inputs=(0, 1)),
+        fusion=Fusion("all_gather", inputs=(0, 1), rows="m"),
     ),
     OpSpec(
         "MatmulReduceScatter",
@@ -39,6 +39,6 @@ SPECS = [
         exact=True,
         operands=("x1", "x2"),
         family="mc2",
-        fusion=Fusion("reduce_scatter", inputs=(1, 0)),
+        fusion=Fusion("reduce_scatter", inputs=(1, 0), rows="m"),
     ),
 ]

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,10 +26,20 @@ class TensorArg:
     dims: tuple[str | int, ...]
     values: str = "real"
     below: str | int | None = None
+    #: For each dimension, the factors by which it is longer than its name says.
+    times: tuple[tuple[str | int, ...], ...] = ()
+
+
+class Blocks(NamedTuple):
+    """What a golden gets for its group, if its meaning depends on the mesh."""
+
+    count: int  # the ranks that split the rows
+    ranks: int  # in the group: so many neighbouring blocks exchange rows
 
 
 def tensor(dims: str | Sequence[str | int], values: str = "real", below: str | int | None = None) -> TensorArg:
     """A tensor argument, as ``tensor("m k")``. The verifier chooses a size for each name; a number is fixed.
+    ``"m 2*k"`` is twice as wide as ``"m k"``.
 
     ``values`` is "real" (signed, all distinct), "positive", "ties" (few, repeated), "integer", "bool", or
     "index": integers from 0 up to ``below``, which is a number or a dimension's name.
@@ -38,7 +49,11 @@ def tensor(dims: str | Sequence[str | int], values: str = "real", below: str | i
     if (values == "index") != (below is not None):
         raise UsageError('values="index" and below= go together')
     words = dims.split() if isinstance(dims, str) else dims
-    return TensorArg(tuple(int(word) if str(word).isdigit() else word for word in words), values, below)
+    terms = [[int(term) if term.isdigit() else term for term in str(word).split("*")] for word in words]
+    if any(isinstance(factor, str) and factor != "ranks" for own in terms for factor in own[:-1]):
+        raise UsageError(f'a dimension is a name or a number, after any whole factors, as "2*k"; not so in {dims!r}')
+    times = tuple(tuple(own[:-1]) for own in terms)
+    return TensorArg(tuple(own[-1] for own in terms), values, below, times if any(times) else ())
 
 
 class Sample:
@@ -62,8 +77,14 @@ class Sample:
         return args, {name: _filled(value, supply, group) for name, value in self.kwargs.items()}
 
     def shapes(self, sizes: Sequence[int]) -> list[tuple[int, ...]]:
-        named = dict(zip(self.symbols, sizes))
-        return [tuple([named[dim] if isinstance(dim, str) else dim for dim in arg.dims]) for arg in self.tensors]
+        """``sizes`` has one for each name, and then any ``Blocks``."""
+        named: dict[Any, int] = dict(zip((*self.symbols, *Blocks._fields), sizes))
+        shapes = [tuple([named.get(dim, dim) for dim in arg.dims]) for arg in self.tensors]
+        for place, arg in enumerate(self.tensors):
+            if arg.times:
+                factors = [prod([named.get(factor, factor) for factor in own]) for own in arg.times]
+                shapes[place] = tuple(map(prod, zip(shapes[place], factors)))
+        return shapes  # type: ignore[return-value]
 
 
 def _filled(value: Any, supply: Iterator[Any], group: Any) -> Any:
@@ -85,12 +106,19 @@ def _tensors_in(values: Sequence[Any]) -> Iterator[TensorArg]:
 
 @dataclass(frozen=True)
 class Fusion:
-    """How a fused matmul lies on its group: for each input, the dimension that the ranks split."""
+    """How a fused operator lies on its group."""
 
     collective: str
-    inputs: tuple[int, int]
-    #: The dimension that the collective moves in equal blocks.
-    rows: str = "m"
+    #: For two matrices: the dimension of each that the ranks split, and the one that moves, always in equal blocks.
+    inputs: tuple[int, int] | None = None
+    rows: str | None = None
+    #: For the others: each usual way for the group to shard the inputs. An input shards the first of the named
+    #: dimensions that it has, or nothing if that is written as "-n".
+    splits: Sequence[str] = ()
+    #: The dimensions that must divide evenly among their own axes and the group.
+    even: Sequence[str] = ()
+    #: The dimension of whose ``Blocks`` the golden is told.
+    blocks: str | None = None
 
     @property
     def reduces(self) -> bool:

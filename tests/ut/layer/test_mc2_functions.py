@@ -42,7 +42,7 @@ def test_bad_calls_are_named():
         x, w = torch.ones(4, 2, 3), torch.ones(4, 4)
         sharded = distribute_tensor(w, init_device_mesh("cpu", (2,)), [Shard(0)])
         for call, error, cause in [
-            (lambda: mc2.matmul_all_reduce(w, sharded), ValueError, "x2's k must be sharded as x1's"),
+            (lambda: mc2.matmul_all_reduce(w, sharded), ValueError, "the layouts imply none"),
             (lambda: mc2.qkv_all_to_all(x, x, None), TypeError, "must be tensors"),
             (lambda: mc2.qkv_all_to_all(x, x, x.half()), ValueError, "same dtype"),
             (lambda: mc2.qkv_all_to_all(x, x[:, :1], x), ValueError, "heads of k, 1, does not divide among 2"),
