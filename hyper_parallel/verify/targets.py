@@ -12,8 +12,10 @@ from .hosts.host import Rule
 from .hosts.user_files import RuleClass, UserFile, registered_rule
 from .sources import imported_modules, parsed, top_level_names
 from .specs import OpSpec, built_in_specs, find_spec
+from .specs.family import FAMILY_SPECS, FamilySpec
 from .specs.kernels import KERNEL_SPECS, KernelSpec
 
+_KERNELS: list[KernelSpec | FamilySpec] = [*KERNEL_SPECS, *FAMILY_SPECS]
 _KERNEL_FILE = 'a kernel file needs IMPLEMENTS = "<operator>" and custom_op(x1, x2, *, group)'
 
 
@@ -23,7 +25,7 @@ class Target:
     words: tuple[str, ...]
     spec: OpSpec | None = None
     rule: Rule | None = None
-    kernel: KernelSpec | None = None
+    kernel: KernelSpec | FamilySpec | None = None
     kernel_file: Path | None = None
     operator_file: Path | None = None
     document: Path | None = None
@@ -43,9 +45,9 @@ def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | No
         if isinstance(own, OpSpec):
             resolved.targets.append(Target((own.name,), own, registered_rule(own.name)))
     texts = dict.fromkeys(os.fspath(target) for target in given if not isinstance(target, OpSpec))
-    every: list[OpSpec | KernelSpec] = [*specs, *KERNEL_SPECS]
+    every: list[OpSpec | KernelSpec] = [*specs, *_KERNELS]
     for text in texts if given else dict.fromkeys(spec.name for spec in every):
-        spec, kernel = find_spec(text, specs), find_spec(text, KERNEL_SPECS)
+        spec, kernel = find_spec(text, specs), find_spec(text, _KERNELS)
         if spec is not None:
             resolved.targets.append(Target((spec.name,), spec, registered_rule(spec.name), kernel))
         elif kernel is not None:
@@ -63,7 +65,7 @@ def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | No
 
 def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], notes: list[str]) -> list[Target]:
     """Kernel and operator files are told by their text, and run only in ranks: they may need a card to load."""
-    is_a_name = find_spec(str(path), built_in) or find_spec(str(path), KERNEL_SPECS)
+    is_a_name = find_spec(str(path), built_in) or find_spec(str(path), _KERNELS)
     word = f".{os.sep}{path}" if str(path).startswith("-") or is_a_name else str(path)
     tree = parsed(path)
     names, has_rules = top_level_names(tree), "DistributedOp" in ast.dump(tree)
@@ -94,9 +96,9 @@ def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], notes: 
 def _kernel_target(word: str, path: Path, implements: object) -> Target:
     if not isinstance(implements, str):
         raise UsageError(f"{path}: {_KERNEL_FILE}; an operator file needs make_cases(runtime)")
-    kernel = find_spec(implements, KERNEL_SPECS)
+    kernel = find_spec(implements, _KERNELS)
     if kernel is None:
-        raise UsageError(f"{path}: IMPLEMENTS = {implements!r} is no fused operator.{_guess(implements, KERNEL_SPECS)}")
+        raise UsageError(f"{path}: IMPLEMENTS = {implements!r} is no fused operator.{_guess(implements, _KERNELS)}")
     return Target((word,), kernel=kernel, kernel_file=path)
 
 
@@ -115,7 +117,7 @@ def _rule_targets(
             continue
         spec, named_by_flag = _operator_of(found, file.path, operator, specs)
         words = (word, "--as", spec.name) if named_by_flag else (word,)
-        kernel = find_spec(spec.name, KERNEL_SPECS) if spec.fusion else None
+        kernel = find_spec(spec.name, _KERNELS) if spec.fusion else None
         targets.append(Target(words, spec, file.rule(found, spec.name), kernel))
     return targets
 
@@ -153,7 +155,7 @@ def _operator_of(found: RuleClass, path: Path, operator: str | None, specs: list
     return spec, True
 
 
-def _guess(name: str, specs: Sequence[OpSpec | KernelSpec]) -> str:
+def _guess(name: str, specs: Sequence[OpSpec | KernelSpec | FamilySpec]) -> str:
     names = {spec.name.lower(): spec.name for spec in specs}
     near = difflib.get_close_matches(name.lower(), names, n=1)
     return f" Did you mean {names[near[0]]}?" if near else " `hp-verify list` shows the operators."

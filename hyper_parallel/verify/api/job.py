@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from .. import documents
 from ..errors import UsageError
 from ..fusion import Kernel, KernelCheck, PrecisionOptions
+from ..fusion.family import FamilyCheck, FamilyKernel, Pool
 from ..geometry import Mesh
 from ..hosts.kernels import BACKENDS, has_kernel
 from ..hosts.native import NativeHost
@@ -21,6 +23,7 @@ from ..report import documents as document_reports
 from ..report.files import require_writable, write_atomically
 from ..results import Report, environment
 from ..specs import OpSpec
+from ..specs.family import FamilySpec
 from ..targets import Resolved, Target, resolve
 from .checks import Progress, check_seed_and_timeout, common_words, group_sizes
 from .request import PrecisionRequest
@@ -107,16 +110,17 @@ class Job:
         request, backend = self._request, self._request.backend or BACKENDS[0]
         if backend not in BACKENDS:
             raise UsageError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
-        kernels: dict[tuple[str, Path | None], Kernel] = {}
+        kernels: dict[tuple[str, Path | None], Kernel | FamilyKernel] = {}
         for target in self._targets:
             if target.kernel is None:
                 continue
             name, source = target.kernel.name, target.kernel_file
+            kind: Any = FamilyKernel if isinstance(target.kernel, FamilySpec) else Kernel
             if source is not None:
-                kernels[name, source] = Kernel(target.kernel, source, backend, self._command(target.words))
+                kernels[name, source] = kind(target.kernel, source, backend, self._command(target.words))
             elif has_kernel(name, backend):
                 words = [name, "--backend", backend] if request.backend else [name]
-                kernels[name, source] = Kernel(target.kernel, None, backend, self._command(words))
+                kernels[name, source] = kind(target.kernel, None, backend, self._command(words))
             elif self._named:
                 raise UsageError(f"{name} has no {backend} kernel")
         save = None if request.save is None else partial(self._save, Path(request.save))
@@ -135,7 +139,19 @@ class Job:
             survey,
             save,
         )
-        return [partial(self._check_kernel, kernel, options) for kernel in kernels.values()]
+        family = [kernel for kernel in kernels.values() if isinstance(kernel, FamilyKernel)]
+        sharing = [[each for each in family if each.source is None], *([each] for each in family if each.source)]
+        return [
+            *[partial(self._check_kernel, each, options) for each in kernels.values() if isinstance(each, Kernel)],
+            *[partial(self._check_family, own, options) for own in sharing if own],
+        ]
+
+    def _check_family(self, kernels: Sequence[FamilyKernel], options: PrecisionOptions, server: ForkServer) -> None:
+        """The kernels share their ranks."""
+        with closing(Pool(server, options)) as pool:
+            for kernel in kernels:
+                advance = partial(self._advance, f"precision: {kernel.spec.name}", of=len(kernels))
+                self.report.precision.append(FamilyCheck(kernel, options, pool).run(advance))
 
     def _check_kernel(self, kernel: Kernel, options: PrecisionOptions, server: ForkServer) -> None:
         advance = partial(self._advance, f"precision: {kernel.spec.name}")
@@ -178,7 +194,7 @@ class Job:
         common = common_words(self._seed, self._timeout, self._request.device)
         return ["hp-verify", "precision", *words, *common, *self._request.tolerance.words()]
 
-    def _advance(self, what: str, share: float) -> None:
-        self._done += share
+    def _advance(self, what: str, share: float, of: int = 1) -> None:
+        self._done += share / of
         if self._progress is not None:
             self._progress(what, self._done / self._total)

@@ -30,7 +30,7 @@ class KernelCheck:
 
     def run(self, advance: Callable[[float], None] = lambda share: None) -> PrecisionCheck:
         try:
-            with _one_thread():
+            with one_thread():
                 self._run(advance)
         except RankFailure as failure:  # every call's failure is caught where it is made
             title = f"ranks {'hang' if failure.kind == 'hang' else 'crash'} while they load the kernel"
@@ -53,7 +53,7 @@ class KernelCheck:
                     layers.run(row, case)
                     advance(1 / len(work) / len(self._options.sizes))
         assert progress is not None
-        self._close_rows()
+        close_rows(self._result.layers)
         self._result.emulated = progress.trials.launches > 0 and self._options.device == "cpu"
         self._result.warnings = sorted(progress.trials.advice)
         for lead in progress.ledger.leads.values():
@@ -79,7 +79,7 @@ class KernelCheck:
         plans = [self._plan(declared, size) for size in self._options.sizes]
         known = dict.fromkeys(f"{layer}/{case.name}" for plan in plans for case in plan.cases for layer in case.layers)
         for name in self._options.cases:
-            if not any(_selects([name], *each.split("/")) for each in known):
+            if not any(selects([name], *each.split("/")) for each in known):
                 names = ", ".join(dict.fromkeys(each.split("/")[1] for each in known))
                 raise UsageError(f"no case is called {name!r}. Give a layer, a case or layer/case; the cases: {names}")
         return self._progress(declared)
@@ -101,21 +101,12 @@ class KernelCheck:
                     rows[layer].cases["all"] = f"no shape in SHAPES divides among {plan.size} ranks"
                 else:
                     cases = [
-                        case
-                        for case in plan.cases
-                        if layer in case.layers and _selects(options.cases, layer, case.name)
+                        case for case in plan.cases if layer in case.layers and selects(options.cases, layer, case.name)
                     ]
                     for turn, case in enumerate(cases):
                         by_turns = case.once or (options.survey and turn > 0 and case.name != "standards")
                         if not by_turns or dtypes[(turn + plan.size) % len(dtypes)] == dtype:
                             yield rows[layer], case
-
-    def _close_rows(self) -> None:
-        for row in self._result.layers:
-            verdicts = list(row.cases.values())
-            row.status = next((status for status in ("failed", "passed") if status in verdicts), "skipped")
-            if row.status == "skipped":
-                row.note = verdicts[0] if verdicts else "no case was selected"
 
     def _confirm_replay(self, lead: Lead, declared: Declared) -> None:
         """A kernel with state may fail only after other cases, and the reproduce command must then have them."""
@@ -137,12 +128,20 @@ class KernelCheck:
         return trial is not None and trial.failed
 
 
-def _selects(names: Sequence[str], layer: str, case: str) -> bool:
+def close_rows(rows: Sequence[LayerResult]) -> None:
+    for row in rows:
+        verdicts = list(row.cases.values())
+        row.status = next((status for status in ("failed", "passed") if status in verdicts), "skipped")
+        if row.status == "skipped":
+            row.note = verdicts[0] if verdicts else "no case was selected"
+
+
+def selects(names: Sequence[str], layer: str, case: str) -> bool:
     return not names or bool({layer, case, f"{layer}/{case}"} & set(names))
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """The goldens are small, and idle threads that spin would take the cores from the ranks."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)

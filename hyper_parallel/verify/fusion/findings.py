@@ -18,13 +18,13 @@ from .trials import Trial
 #: A wrong computation fails every layer, and the fusion is to blame only if both parts are right.
 _PRECEDENCE = ("computation", "communication", None, "fusion")
 
-_TITLES = {
+TITLES = {
     "computation": "the computation is wrong, even with no other rank",
     "communication": "the communication is wrong",
     "fusion": "computation and communication are each right alone, but not together",
     None: "the result is wrong, and it cannot be told which part is at fault",
 }
-_OTHER_TITLES = {
+OTHER_TITLES = {
     "crash": "a rank crashes",
     "hang": "ranks hang",
     "input-modified": "the kernel changes its input",
@@ -33,7 +33,7 @@ _OTHER_TITLES = {
     "gradient": "a gradient is wrong",
     "replicas": "replicas of the result differ",
 }
-_FIXES = {
+FIXES = {
     "accumulation": "accumulate the whole local product in fp32, and round once",
     "strides": "honour the strides, or call .contiguous(); or declare CONTIGUOUS = True",
     "sub-groups": "pass the group to every call, and take rank and size from it; or declare SUBGROUPS = False",
@@ -95,8 +95,8 @@ class Ledger:
         trial, fault = lead.trial, lead.fault
         details = dict(self._details(lead, failed))
         hazard = lead.hazard
-        title = _OTHER_TITLES.get(fault.aspect if fault else "") or _OTHER_TITLES.get(lead.kind)
-        title = hazard.title if hazard else title or _TITLES[lead.blame.part]
+        title = OTHER_TITLES.get(fault.aspect if fault else "") or OTHER_TITLES.get(lead.kind)
+        title = hazard.title if hazard else title or TITLES[lead.blame.part]
         if trial.case.name == PLAIN_COLLECTIVES:
             title = "torch.distributed's own collectives fail here, so no kernel can be judged"
         words = [*self._kernel.command, "--num-cards", str(lead.size)]
@@ -134,10 +134,10 @@ class Ledger:
             yield "also in", ", ".join(others)
         if lead.needs != []:
             yield "replay", "the case passed when it ran alone, so the fault depends on earlier calls, or on timing"
-        fix = lead.fix or _FIXES.get(fault.aspect if fault else "") or _FIXES.get(lead.kind)
-        if lead.kind == "crash" and lead.blame.part == "computation" and trial.case.name not in _FIXES:
+        fix = lead.fix or FIXES.get(fault.aspect if fault else "") or FIXES.get(lead.kind)
+        if lead.kind == "crash" and lead.blame.part == "computation" and trial.case.name not in FIXES:
             fix = fix or "if the kernel is not meant for this shape or dtype, declare MULTIPLE_OF, SHAPES or DTYPES"
-        if fix := fix or (None if lead.hazard else _FIXES.get(trial.case.name)):
+        if fix := fix or (None if lead.hazard else FIXES.get(trial.case.name)):
             yield "fix", fix
         if fault is not None and self._options.save is not None:
             yield "saved", self._saved(lead, fault)

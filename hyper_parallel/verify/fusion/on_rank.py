@@ -68,13 +68,18 @@ class _Loaded:
     device: str
 
 
-def prepare(spec: KernelSpec, source: Path | None, backend: str, device: str, seed: int) -> Declared:
+def set_up(source: Path | None, device: str, seed: int) -> str:
+    """Returns this rank's device."""
     if device == "cpu":
         sanitizer.install(seed, source)
     # The bound allows fp32 accumulation and nothing coarser.
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    _Loaded.device = devices.claim(device, dist.get_rank())
+    return devices.claim(device, dist.get_rank())
+
+
+def prepare(spec: KernelSpec, source: Path | None, backend: str, device: str, seed: int) -> Declared:
+    _Loaded.device = set_up(source, device, seed)
     if source is None:
         try:
             _Loaded.kernel = built_in_kernel(spec.name, backend)
@@ -103,7 +108,7 @@ def _require_signature(kernel: Callable[..., Any], spec: KernelSpec, source: Pat
 
 def make_calls(groups: tuple[tuple[int, ...], ...], orders: Sequence[Order], unfused: bool) -> Outcome:
     """With ``unfused``, the baseline stands in for the kernel."""
-    group = _own_group(groups)
+    group = own_group(groups)
     calls: list[_Call] = []
     with watched(_Loaded.device) as hazards:
         for number, order in enumerate(orders):
@@ -128,8 +133,12 @@ def has_backward(groups: tuple[tuple[int, ...], ...], order: Order) -> bool:
     """
     with watched(_Loaded.device):
         call = _Call(order, None)
-        call.forward(_Loaded.kernel, _own_group(groups))
-    pending = [getattr(output, "grad_fn", None) for output in call.outputs]
+        call.forward(_Loaded.kernel, own_group(groups))
+    return has_own_backward(call.outputs)
+
+
+def has_own_backward(outputs: Sequence[Any]) -> bool:
+    pending = [getattr(output, "grad_fn", None) for output in outputs]
     seen = set()
     while pending:
         node = pending.pop()
@@ -210,7 +219,7 @@ def _value(value: Any) -> Value:
 
 
 @cache
-def _own_group(groups: tuple[tuple[int, ...], ...]) -> Any:
+def own_group(groups: tuple[tuple[int, ...], ...]) -> Any:
     """Every rank makes every group, its own or not."""
     if groups == (tuple(range(dist.get_world_size())),):
         return dist.group.WORLD

@@ -7,14 +7,15 @@ from typing import Any
 from hyper_parallel import collectives, mc2
 from hyper_parallel.mc2 import backends
 
+from .fused_calls import function_of
+
 BACKENDS = tuple(backends.LOADERS)
 
-_FUSED = {
-    "AllGatherMatmul": "all_gather_matmul",
-    "MatmulReduceScatter": "matmul_reduce_scatter",
-    "MatmulAllReduce": "matmul_all_reduce",
-    "ReverseAllToAll": "reverse_all_to_all",
-    "QkvAllToAll": "qkv_all_to_all",
+#: The kernel of a back end that an operator needs, where that is not named as its function is.
+_NEEDS = {
+    "MatmulAllReduceAddRmsNorm": "matmul_all_reduce",
+    "ReverseAllToAll": "all_to_all",
+    "QkvAllToAll": "all_to_all",
 }
 _PLAIN: dict[str, Callable[..., Any]] = {
     "AllGather": collectives.all_gather,
@@ -25,9 +26,23 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 
 
 def has_kernel(name: str, backend: str) -> bool:
-    return name in _FUSED or (name in _PLAIN and backend == BACKENDS[0])
+    if name in _PLAIN:
+        return backend == BACKENDS[0]
+    try:
+        return hasattr(backends.load(backend), _NEEDS.get(name) or function_of(name).__name__)
+    except ImportError:  # the ranks say what is missing
+        return True
 
 
 def built_in_kernel(name: str, backend: str) -> Callable[..., Any]:
     backends.load(backend)  # a missing extra is no crash of the kernel
-    return _PLAIN[name] if name in _PLAIN else partial(getattr(mc2, _FUSED[name]), backend=backend)
+    if name in _PLAIN:
+        return _PLAIN[name]
+    return partial(_round_trip if name == "MoeCombine" else function_of(name), backend=backend)
+
+
+def _round_trip(
+    x: Any, expert_ids: Any, weights: Any, num_experts: int, experts: Callable[..., Any], *, group: Any, backend: str
+) -> Any:
+    rows, counts, _, routing = mc2.moe_dispatch(x, expert_ids, num_experts, group, backend=backend)
+    return mc2.moe_combine(experts(rows, counts), expert_ids, weights, routing, group)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from . import elementwise, layers, mc2, mc2_experts, mc2_linear, products, reductions, views
+from .family import FamilySpec
 from .kernels import KernelSpec
 from .spec import OpSpec
 
-Spec = TypeVar("Spec", OpSpec, KernelSpec)
+Spec = TypeVar("Spec", bound=OpSpec | KernelSpec | FamilySpec)
 
 
 def built_in_specs() -> list[OpSpec]:
