@@ -72,7 +72,7 @@ def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> 
         _require_working_golden(spec)
     if options.cases:
         return [Lane(subject, command, cases=[Case.decoded(text, spec) for text in options.cases])]
-    effort = options.effort or (1 if spec.fusion else 0.012 * (1 + len(spec.samples)))
+    effort = options.effort or (1 if spec.fusion and spec.fusion.inputs else 0.012 * (1 + len(spec.samples)))
     if subject.budget is not None:
         effort = (options.effort or 1) * subject.budget
     if subject.by_result:  # one lane, since the costly part is to shrink what both would find

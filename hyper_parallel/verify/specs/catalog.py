@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from . import elementwise, layers, mc2, products, reductions, views
+from . import elementwise, layers, mc2, mc2_experts, mc2_linear, products, reductions, views
+from .family import FamilySpec
 from .kernels import KernelSpec
 from .spec import OpSpec
 
-Spec = TypeVar("Spec", OpSpec, KernelSpec)
+Spec = TypeVar("Spec", bound=OpSpec | KernelSpec | FamilySpec)
 
 
 def built_in_specs() -> list[OpSpec]:
-    return [spec for family in (mc2, products, elementwise, reductions, views, layers) for spec in family.SPECS]
+    families = (mc2, mc2_linear, mc2_experts, products, elementwise, reductions, views, layers)
+    return [spec for family in families for spec in family.SPECS]
 
 
 def find_spec(name: str, specs: Sequence[Spec]) -> Spec | None:
