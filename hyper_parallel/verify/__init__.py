@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api.bench import bench
+    from .api.gating import gate, load_report, write_report
     from .api.known import accept_known, write_known
     from .api.machine import doctor, list_operators
     from .api.scaffolding import scaffold_document
@@ -39,17 +40,21 @@ __all__ = [
     "compare_files",
     "compare_precision",
     "doctor",
+    "gate",
     "list_operators",
+    "load_report",
     "run",
     "run_on_ranks",
     "scaffold",
     "scaffold_document",
     "tensor",
     "write_known",
+    "write_report",
 ]
 
 _HOMES = {
     "api.bench": ("bench",),
+    "api.gating": ("gate", "load_report", "write_report"),
     "api.known": ("accept_known", "write_known"),
     "api.machine": ("doctor", "list_operators"),
     "api.scaffolding": ("scaffold_document",),

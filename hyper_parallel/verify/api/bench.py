@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UsageError
+from ..fingerprints import fingerprints, name_of, with_neighbours
 from ..operators import OperatorOptions, check_operator_file
 from ..operators.baseline import Baseline
 from ..ranks import ForkServer
@@ -15,6 +16,7 @@ from ..report.timing_csv import timing_csv
 from ..results import Report, environment
 from ..sources import parsed
 from .checks import DEFAULT_TIMEOUT, Progress, check_seed_and_timeout, common_words, group_sizes, tolerance_of
+from .shards import parse_shard
 
 WARMUP, REPEATS = 5, 50
 _MAX_RUNS = 1_000_000
@@ -29,6 +31,7 @@ def bench(
     output: PathLike | None = None,
     correctness_only: bool = False,
     cases: Sequence[str] = (),
+    shard: str | None = None,
     warmup: int = WARMUP,
     repeats: int = REPEATS,
     baseline: PathLike | None = None,
@@ -89,7 +92,8 @@ def bench(
         *common_words(seed, timeout, device),
         *options.tolerance.words(),
     ]
-    done = 0.0
+    options.shard = parse_shard(shard, [str(source)], options.size, device, list(options.cases))
+    sources, done = fingerprints([source]), 0.0
 
     def advance(share: float) -> None:
         nonlocal done
@@ -102,8 +106,9 @@ def bench(
     if output is not None:
         write_atomically(Path(output), timing_csv(check))
     if chart is not None:
-        write_atomically(Path(chart), timing_chart(check))
-    return Report(seed, environment(), operators=[check])
+        write_atomically(Path(chart), timing_chart(check.to_dict()))
+    code = {check.op: {"kernel": list(map(name_of, with_neighbours(source)))}} if isinstance(source, Path) else {}
+    return Report(seed, environment(), operators=[check], sources=sources, code=code, shard=options.shard)
 
 
 def _source(target: PathLike) -> Path | str:

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ..errors import RankFailure, UsageError
+from ..fingerprints import fingerprints
 from ..geometry import Mesh
 from ..hosts.upstream import limits
 from ..hosts.upstream.layer import CheckoutHost
@@ -65,6 +66,7 @@ def _check(
     given = Renaming(targets, PACKAGE, ALIAS).load()
     resolved, not_replayed = resolve_in_checkout(host.checkout, given, operator)
     report = Report(seed, environment(), host=tree.described(), notes=resolved.notes, not_replayed=not_replayed)
+    report.sources = fingerprints(each for each in given if isinstance(each, str | os.PathLike))
     is_own = tree.generation == "own"
     report.notes += [] if is_own else host.limits.notes()
     if not given:

@@ -10,11 +10,15 @@ from typing import Any
 
 from .. import documents
 from ..errors import UsageError
+from ..fingerprints import fingerprints, name_of, with_neighbours
 from ..fusion import Kernel, KernelCheck, PrecisionOptions
 from ..fusion.family import FamilyCheck, FamilyKernel, Pool
+from ..hosts.code import kernel_files, rule_files
 from ..hosts.kernels import BACKENDS, has_kernel
 from ..hosts.native import NativeHost
+from ..hosts.patching import install
 from ..layouts import LayoutOptions, check_rules
+from ..layouts.mutation import score_mutants
 from ..layouts.replay import Subject
 from ..operators import OperatorOptions, check_operator_file
 from ..ranks import ForkServer
@@ -26,8 +30,12 @@ from ..specs.family import FamilySpec
 from ..targets import Resolved, Target, resolve
 from .checks import Progress, check_seed_and_timeout, common_words, group_sizes
 from .request import PrecisionRequest
+from .shards import parse_shard
 
 Step = Callable[[ForkServer], None]
+
+#: For the progress bar: how many replays the mutants of a rule take as long as.
+_MUTANTS_WEIGHT = 30
 
 
 class Job:
@@ -39,6 +47,7 @@ class Job:
         timeout: float,
         progress: Progress | None,
         request: PrecisionRequest,
+        shard: str | None = None,
     ) -> None:
         check_seed_and_timeout(seed, timeout)
         given = [given] if isinstance(given, str | os.PathLike | OpSpec) else given
@@ -49,20 +58,29 @@ class Job:
         self._targets, self._operator, self._request = resolved.targets, operator, request
         self._seed, self._timeout, self._progress = seed, timeout, progress
         self._done, self._total = 0.0, 1
-        self.report = Report(seed, environment(), notes=resolved.notes)
-        self.rules = [target for target in self._targets if target.rule is not None]
+        names = [target.words[0] for target in self._targets if self._named]
+        about = (request.device, request.backend, list(request.dtypes), request.num_cards)
+        self.report = Report(seed, environment(), notes=resolved.notes, shard=parse_shard(shard, names, *about))
 
-    def require(self, suits: Callable[[Target], bool], complaint: str) -> None:
-        """A target that this command cannot check must not pass unnoticed beside others."""
+    def choose(self, suits: Callable[[Target], bool] = lambda target: True, complaint: str = "") -> None:
+        """Keep what this command checks. A named target that it cannot check must not pass unnoticed beside others."""
         suitable = {target.words[0] for target in self._targets if suits(target)}
         for target in self._targets if self._named else ():
             if target.words[0] not in suitable:
                 raise UsageError(f"{target.words[0]} {complaint}")
+        self._targets = list(filter(suits, self._targets))
+        if self.report.shard is not None:
+            self._targets = self.report.shard.take(self._targets, "targets")
+        self.rules = [target for target in self._targets if target.rule is not None]
+        files = [*(target.words[0] for target in self._targets if self._named), *filter(None, [self._request.adapter])]
+        self.report.sources = fingerprints(
+            [*files, *filter(None, (each.rule and each.rule.source for each in self.rules))]
+        )
 
     def expect(self, units: int) -> None:
         self._total = max(units, 1)
 
-    def check_layouts(self, options: LayoutOptions) -> None:
+    def check_layouts(self, options: LayoutOptions, mutants: bool = False) -> None:
         rules = [
             (
                 Subject(target.spec, target.rule, NativeHost(), self._seed, self._timeout),
@@ -73,7 +91,18 @@ class Job:
         ]
         if options.effort is None and self._named:
             options = replace(options, effort=1)
+        self._total += len(rules) * _MUTANTS_WEIGHT * mutants
         self.report.layouts = check_rules(rules, options, lambda name, share: self._advance(f"layouts: {name}", share))
+        for (subject, _), check in zip(rules, self.report.layouts):
+            files = rule_files(check.op, subject.rule)
+            self._note_code(check.op, "rule", files)
+            if mutants and not check.findings:
+                advance = partial(self._advance, f"mutants: {check.op}", of=1 / _MUTANTS_WEIGHT)
+                check.mutants = score_mutants(subject, files, install, options, advance)
+
+    def _note_code(self, op: str, part: str, files: Sequence[Path]) -> None:
+        known = self.report.code.setdefault(op, {}).setdefault(part, [])
+        known += [name for name in map(name_of, files) if name not in known]
 
     def precision_steps(self, survey: bool = False) -> list[Step]:
         """Every option is checked here, before anything long has run."""
@@ -111,6 +140,8 @@ class Job:
                 kernels[name, source] = kind(target.kernel, None, backend, self._command(words))
             elif self._named:
                 raise UsageError(f"{name} has no {backend} kernel")
+        for name, source in kernels:
+            self._note_code(name, "kernel", with_neighbours(source) if source else kernel_files(name, backend))
         save = None if request.save is None else partial(self._save, Path(request.save))
         if request.save is not None:
             require_writable(Path(request.save, "case"))
@@ -150,6 +181,7 @@ class Job:
         options = OperatorOptions(size, request.device, self._seed, self._timeout, request.tolerance, request.cases)
         advance = partial(self._advance, f"precision: {path.name}")
         self.report.operators.append(check_operator_file(path, options, self._command(words), server, advance))
+        self._note_code(self.report.operators[-1].op, "kernel", with_neighbours(path))
 
     def _document_options(self) -> documents.DocumentOptions:
         request = self._request
@@ -182,7 +214,7 @@ class Job:
         common = common_words(self._seed, self._timeout, self._request.device)
         return ["hp-verify", "precision", *words, *common, *self._request.tolerance.words()]
 
-    def _advance(self, what: str, share: float, of: int = 1) -> None:
+    def _advance(self, what: str, share: float, of: float = 1) -> None:
         self._done += share / of
         if self._progress is not None:
             self._progress(what, self._done / self._total)

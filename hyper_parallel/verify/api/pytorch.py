@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
+from ..fingerprints import fingerprints
 from ..geometry import Mesh
 from ..layouts import check_rules
 from ..layouts.replay import Subject
@@ -50,6 +51,7 @@ def check_pytorch(
     report = Report(
         seed, environment(), host="; ".join(titles), notes=resolved.notes, not_replayed=resolved.not_replayed
     )
+    report.sources = fingerprints(each for each in given if not isinstance(each, OpSpec))
     done = 0.0
 
     def advance(name: str, share: float) -> None:

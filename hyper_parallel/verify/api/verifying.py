@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+from ..errors import UsageError
 from ..ranks import ForkServer
 from ..results import Report
 from .checks import DEFAULT_TIMEOUT, Progress
@@ -23,6 +24,8 @@ def run(
     operator: str | None = None,
     meshes: Meshes = (),
     effort: float | None = None,
+    mutants: bool = False,
+    shard: str | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int = 0,
@@ -34,13 +37,14 @@ def run(
     from .layout_options import layout_options
 
     request = PrecisionRequest(**options)
-    job = Job(targets, operator, seed, timeout, progress, request)
+    job = Job(targets, operator, seed, timeout, progress, request, shard)
+    job.choose()
     replay = layout_options(meshes, effort, jobs)
     steps = job.precision_steps(survey=not targets)
     # Made first, so that it imports torch while the layouts are replayed.
     with ForkServer.borrowed() if steps else nullcontext() as server:
         job.expect(len(job.rules) + len(steps))
-        job.check_layouts(replay)
+        job.check_layouts(replay, mutants)
         for step in steps:
             assert server is not None
             step(server)
@@ -53,9 +57,11 @@ def check_layouts(
     operator: str | None = None,
     meshes: Meshes = (),
     effort: float | None = None,
+    mutants: bool = False,
     cases: Sequence[str] = (),
     missed: bool = False,
     host: str | os.PathLike[str] | None = None,
+    shard: str | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int = 0,
@@ -65,7 +71,11 @@ def check_layouts(
 
     ``host`` is "torch" for PyTorch's DTensor, or the path of an upstream checkout. The default is this project's layer.
     """
+    if mutants and (cases or host is not None):
+        raise UsageError("--mutants is for a whole rule on this project's layer, without --case and --host")
     if host is not None:
+        if shard is not None:
+            raise UsageError("--shard does not split another host's operators; name some in each job")
         common: dict[str, Any] = {"operator": operator, "meshes": meshes, "effort": effort, "cases": cases}
         common |= {"missed": missed, "seed": seed, "timeout": timeout, "jobs": jobs, "progress": progress}
         if host == "torch":
@@ -78,10 +88,10 @@ def check_layouts(
     from .job import Job
     from .layout_options import layout_options
 
-    job = Job(targets, operator, seed, timeout, progress, PrecisionRequest())
-    job.require(lambda target: target.rule is not None, "has no layout rule; check it with `hp-verify precision`")
+    job = Job(targets, operator, seed, timeout, progress, PrecisionRequest(), shard)
+    job.choose(lambda target: target.rule is not None, "has no layout rule; check it with `hp-verify precision`")
     job.expect(len(job.rules))
-    job.check_layouts(layout_options(meshes, effort, jobs, cases=cases, missed=missed))
+    job.check_layouts(layout_options(meshes, effort, jobs, cases=cases, missed=missed), mutants)
     return job.report
 
 
@@ -89,6 +99,7 @@ def check_precision(
     targets: Targets = (),
     *,
     operator: str | None = None,
+    shard: str | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
@@ -104,8 +115,8 @@ def check_precision(
     with ForkServer.borrowed() as server:
         from .job import Job
 
-        job = Job(targets, operator, seed, timeout, progress, request)
-        job.require(
+        job = Job(targets, operator, seed, timeout, progress, request, shard)
+        job.choose(
             lambda target: target.rule is None or (target.kernel is not None and target.rule.source is None),
             "is not a fused kernel; check a rule with `hp-verify layouts`",
         )

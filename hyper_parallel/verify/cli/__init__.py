@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ..errors import UsageError
-from . import bench, compare, tools, verifying
+from . import bench, compare, gating, tools, verifying
 
 app = typer.Typer(
     help="Verify layout rules and fused kernels. Exit status: 0 all passed, 1 a finding, 2 bad usage or input.",
@@ -21,6 +21,8 @@ app.command()(verifying.layouts)
 app.command()(verifying.precision)
 app.command()(bench.bench)
 app.command()(compare.compare)
+app.command()(gating.gate)
+app.command()(gating.report)
 app.command()(tools.scaffold)
 app.command("list")(tools.list_operators)
 app.command()(tools.doctor)

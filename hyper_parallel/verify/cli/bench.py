@@ -7,11 +7,11 @@ import typer
 
 from . import options as shared
 from .options import option
-from .running import guard_outputs, load, verify
+from .outputs import Outputs, with_outputs
+from .running import load, verify
 
-_NOT_FOR_THE_FUNCTION = ("json_file", "known", "write_known")
 
-
+@with_outputs
 def bench(
     target: Annotated[
         str, typer.Argument(metavar="OPERATOR.py", help="An operator file; or a kernel file or a built-in operator.")
@@ -43,11 +43,11 @@ def bench(
     device: shared.Device = "cpu",
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
-    json_file: shared.Json = None,
-    known: shared.Known = None,
-    write_known: shared.WriteKnown = None,
+    shard: shared.Shard = None,
+    *,
+    outputs: Outputs,
 ) -> None:
     """Check an operator file's cases on every rank, then time them beside the golden."""
-    given = {name: value for name, value in locals().items() if value is not None and name not in _NOT_FOR_THE_FUNCTION}
-    guard_outputs({"--output": output, "--chart": chart, "--json": json_file}, [target, baseline])
-    verify(lambda progress: load("bench")(progress=progress, **given), json_file, known, write_known)
+    given = {name: value for name, value in locals().items() if value is not None and name != "outputs"}
+    own = {"--output": output, "--chart": chart}
+    verify(lambda progress: load("bench")(progress=progress, **given), outputs, [target, baseline], own)

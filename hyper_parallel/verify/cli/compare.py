@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from ..errors import UsageError
-from .options import Atol, Json, Known, Reason, Rtol, Standard, Threshold, WriteKnown, option
-from .running import guard_outputs, load, verify
+from .options import Atol, Reason, Rtol, Standard, Threshold, option
+from .outputs import Outputs, with_outputs
+from .running import load, verify
 
 
+@with_outputs
 def compare(
     actual: Annotated[
         str, typer.Argument(metavar="ACTUAL", help="A .npy, .npz, .pt, .safetensors or raw .bin file, or a folder.")
@@ -35,17 +37,15 @@ def compare(
     reason: Reason = None,
     equal_nan: Annotated[bool, typer.Option(help="Whether NaN matches NaN in the same place.")] = True,
     seed: Annotated[int, option("--seed", "N", "Only recorded in the report: nothing here is random.")] = 0,
-    json_file: Json = None,
-    known: Known = None,
-    write_known: WriteKnown = None,
+    *,
+    outputs: Outputs,
 ) -> None:
     """Compare two saved tensors, or two sets of them. The default standard is allclose, and snr for FP8 and FP4."""
     inputs = [path for path in (actual, golden, reference) if path]
-    guard_outputs({"--json": json_file}, inputs)
-    if json_file is not None and json_file.is_file() and json_file.suffix != ".json":
-        for folder in inputs:
-            if json_file.resolve().is_relative_to(Path(folder).resolve()):
-                raise UsageError(f"--json {json_file} would overwrite a file of {folder}")
+    for flag, path in outputs.by_flag().items():
+        if path is not None and path.is_file() and path.suffix not in (".json", ".html", ".xml", ".md"):
+            for folder in (own for own in inputs if Path(own).resolve() in path.resolve().parents):
+                raise UsageError(f"{flag} {path} would overwrite a file of {folder}")
     verify(
         lambda progress: load("compare_files")(
             actual,
@@ -66,7 +66,6 @@ def compare(
             seed=seed,
             progress=progress,
         ),
-        json_file,
-        known,
-        write_known,
+        outputs,
+        inputs,
     )

@@ -25,10 +25,7 @@ Backend = Annotated[str | None, option("--backend", "portable|triton", "Which bu
 Seed = Annotated[int, option("--seed", "N", "Chooses the values and the sampled cases.")]
 Timeout = Annotated[float, option("--timeout", "SECONDS", "For one case.")]
 Json = Annotated[Path | None, option("--json", "FILE", "Also write the result as JSON.")]
-Known = Annotated[Path | None, option("--known", "FILE", "Accepted findings: they are shown, and do not fail the run.")]
-WriteKnown = Annotated[
-    Path | None, option("--write-known", "FILE", "Accept this run's findings, by adding them to FILE.")
-]
+Shard = Annotated[str | None, option("--shard", "I/N", "Only this job's part of a run that N jobs share.")]
 
 Standard = Annotated[
     str | None, option("--standard", "S", "The standard that decides: allclose, mere-mare, cann, l0-l2, snr, exact...")

@@ -1,7 +1,8 @@
 """What every verifying command does around its check: guard the output files, show the report, set the status."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,11 +10,14 @@ from typing import Any, NoReturn
 import typer
 
 from ..api import known as known_findings
+from ..api.measuring import measured
 from ..errors import UsageError
 from ..report import terminal
-from ..report.files import require_writable, write_atomically
+from ..report.files import require_writable
+from ..report.formats import write_formats
 from ..report.scripts import write_scripts
 from ..results import Report
+from .outputs import Outputs
 
 
 def load(name: str) -> Any:
@@ -39,15 +43,18 @@ def guard_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[str | Pat
 
 def verify(
     check: Callable[[Callable[[str, float], None]], Report],
-    json_file: Path | None,
-    known: Path | None = None,
-    write_known: Path | None = None,
+    outputs: Outputs,
+    inputs: Sequence[str | Path | None],
+    others: Mapping[str, Path | None] | None = None,
     scripts: Path | None = None,
 ) -> NoReturn:
-    """``check`` is given a progress callback."""
+    """``check`` is given a progress callback. ``others`` are the files that it writes itself, by option name."""
+    known, write_known = outputs.known, outputs.write_known
     if known and write_known and known.resolve() != write_known.resolve():
         raise UsageError("--known and --write-known name different files; --write-known alone reads its file too")
-    guard_outputs({"--json": json_file}, [known, write_known])
+    guard_outputs(
+        {**(others or {}), **outputs.by_flag(), "--coverage": outputs.coverage}, [*inputs, known, write_known]
+    )
     if scripts is not None:
         require_writable(scripts / "script.py")
     # Read now, so that a fault in the file does not cost a long run.
@@ -55,7 +62,8 @@ def verify(
         require_writable(write_known)
         known_findings.read_if_present(write_known)
     entries = known_findings.read(known) if known and not write_known else None
-    with terminal.progress_bar() as update:
+    targets = [Path(given) for given in inputs if given is not None]
+    with terminal.progress_bar() as update, measured(outputs.coverage, targets) if outputs.coverage else nullcontext():
         report = check(update)
     try:
         if write_known is not None:
@@ -64,8 +72,8 @@ def verify(
             known_findings.apply(report, entries)
         if scripts is not None:
             write_scripts(report, scripts)
-        if json_file is not None:
-            write_atomically(json_file, report.to_json())
+        if any(outputs.paths().values()):
+            write_formats(report.to_dict(), outputs.paths())
     finally:
         terminal.show_report(report)
     if report.unfinished and not report.new_findings:

@@ -10,7 +10,8 @@ import typer
 from ..errors import UsageError
 from . import options as shared
 from .options import option
-from .running import guard_outputs, load, verify
+from .outputs import Outputs, with_outputs
+from .running import load, verify
 
 Meshes = Annotated[list[str] | None, option("--mesh", "2x4", "A mesh to replay on, not the defaults. Repeatable.")]
 Effort = Annotated[float | None, option("--effort", "N", "Scale the number of cases. 1 is about two seconds a rule.")]
@@ -23,11 +24,13 @@ Scripts = Annotated[
 Save = Annotated[Path | None, option("--save", "FOLDER", "Write each failing case's tensors there.")]
 
 
+@with_outputs
 def run(
     targets: shared.Targets = None,
     operator: shared.As = None,
     mesh: Meshes = None,
     effort: Effort = None,
+    mutants: Mutants = False,
     jobs: Jobs = None,
     num_cards: Cards = None,
     dtype: shared.Dtypes = None,
@@ -46,9 +49,9 @@ def run(
     device: shared.Device = "cpu",
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
-    json_file: shared.Json = None,
-    known: shared.Known = None,
-    write_known: shared.WriteKnown = None,
+    shard: shared.Shard = None,
+    *,
+    outputs: Outputs,
 ) -> None:
     """Replay layout rules, then check fused kernels on real ranks."""
     # Asking for a card's presence loads its runtime, and after that nothing may fork.
@@ -56,11 +59,13 @@ def run(
     _verify("run", locals())
 
 
+@with_outputs
 def layouts(
     targets: shared.Targets = None,
     operator: shared.As = None,
     mesh: Meshes = None,
     effort: Effort = None,
+    mutants: Mutants = False,
     jobs: Jobs = None,
     host: Host = None,
     scripts: Scripts = None,
@@ -70,9 +75,9 @@ def layouts(
     ] = False,
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
-    json_file: shared.Json = None,
-    known: shared.Known = None,
-    write_known: shared.WriteKnown = None,
+    shard: shared.Shard = None,
+    *,
+    outputs: Outputs,
 ) -> None:
     """Replay layout rules on simulated ranks."""
     if scripts is not None and host is None:
@@ -81,6 +86,7 @@ def layouts(
     _verify("check_layouts", locals())
 
 
+@with_outputs
 def precision(
     targets: shared.Targets = None,
     operator: shared.As = None,
@@ -102,9 +108,9 @@ def precision(
     device: shared.Device = "cpu",
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
-    json_file: shared.Json = None,
-    known: shared.Known = None,
-    write_known: shared.WriteKnown = None,
+    shard: shared.Shard = None,
+    *,
+    outputs: Outputs,
 ) -> None:
     """Check kernels on real ranks, in three layers; or an operator file; or a case document."""
     _verify("check_precision", locals())
@@ -114,9 +120,9 @@ def _verify(function: str, arguments: dict[str, Any]) -> None:
     """``arguments`` are the command's own. The function names the repeatable ones in the plural."""
     plurals = {"mesh": "meshes", "dtype": "dtypes", "case": "cases"}
     given = {plurals.get(name, name): value for name, value in arguments.items() if value is not None}
-    files = {name: given.pop(name, None) for name in ("json_file", "known", "write_known", "scripts")}
-    guard_outputs({"--json": files["json_file"]}, [*given.get("targets", ()), given.get("adapter")])
-    verify(lambda progress: load(function)(progress=progress, **given), **files)
+    outputs, scripts = given.pop("outputs"), given.pop("scripts", None)
+    inputs = [*given.get("targets", ()), given.get("adapter")]
+    verify(lambda progress: load(function)(progress=progress, **given), outputs, inputs, scripts=scripts)
 
 
 def _jobs(requested: int | None) -> int:

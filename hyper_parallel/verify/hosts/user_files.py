@@ -1,5 +1,6 @@
 """Runs a user's rule or kernel file. It is their own code, with their rights; it leaves the registry as it was."""
 
+import ast
 import copy
 import io
 import sys
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from hyper_parallel.core.shard import ops
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
@@ -31,6 +32,9 @@ class RuleClass:
 
 
 class UserFile:
+    #: Syntax trees that stand in for files, in a process that replays a mutant.
+    changed: ClassVar[dict[Path, ast.Module]] = {}
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._code = compiled(path)
@@ -77,7 +81,8 @@ class UserFile:
         sys.modules[module.__name__] = module
         try:
             with self._running() as registered:
-                exec(self._code, module.__dict__)
+                tree = self.changed.get(self.path.resolve()) if self.changed else None
+                exec(self._code if tree is None else compile(tree, str(self.path), "exec"), module.__dict__)
         finally:
             del sys.modules[module.__name__]
         return module.__dict__, registered

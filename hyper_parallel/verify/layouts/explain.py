@@ -1,5 +1,8 @@
 """Tells the story of one failing case: what was claimed, what is true, who holds what, and the likely fix."""
 
+from math import prod
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -11,7 +14,7 @@ from .judge import Evidence
 from .values import Problem, as_array, flatten
 from .verdict import Failure
 
-_PICTURE_RANKS = 8
+_PICTURE_RANKS, _FIGURE_RANKS = 8, 64
 
 #: For each cause: the finding's kind, its title, and the likely fix.
 _STORIES = {
@@ -101,10 +104,23 @@ def story(
     return "hang" if failure.symptom == "hang" else kind, title, details
 
 
-def picture_of(failure: Failure, truth: Layout | None) -> str:
+def figure_of(failure: Failure, truth: Layout | None) -> dict[str, Any] | None:
     """Who holds what."""
     claim, evidence = failure.claim, failure.evidence
-    return _picture(evidence, claim.layout, truth) if evidence and claim and failure.symptom == "values" else ""
+    if not (evidence and claim and failure.symptom == "values"):
+        return None
+    mesh = evidence.mesh
+    claimed = claim.layout or Layout.whole(evidence.expected.ndim, mesh)
+    ranks = [
+        {
+            "rank": rank,
+            "coordinates": list(map(int, coordinate)),
+            "claimed": _part(evidence, claimed, rank),
+            "holds": _part(evidence, truth, rank) if truth else _located(evidence, rank),
+        }
+        for rank, coordinate in enumerate(coordinates(mesh)[:_FIGURE_RANKS])
+    ]
+    return {"type": "mesh", "axes": list(mesh.names), "shape": list(mesh.shape), "ranks": ranks}
 
 
 def _as_code(layout: Layout, case: Case) -> str:
@@ -168,16 +184,17 @@ def _repeats_a_term(case: Case, problem: Problem, evidence: Evidence, claim: Lay
     )
 
 
-def _picture(evidence: Evidence, claim: Layout | None, truth: Layout | None) -> str:
-    mesh = evidence.mesh
-    rows = [("rank", f"({', '.join(mesh.names)})", "is claimed to hold", "holds")]
-    for rank, coordinate in enumerate(coordinates(mesh)[:_PICTURE_RANKS]):
-        holds = _part(evidence, truth, rank) if truth else _located(evidence, rank)
-        claimed = _part(evidence, claim or Layout.whole(evidence.expected.ndim, mesh), rank)
-        rows.append((str(rank), f"({', '.join(map(str, coordinate))})", claimed, holds))
+def picture_of(figure: dict[str, Any] | None) -> str:
+    """The figure as lines of text."""
+    if figure is None:
+        return ""
+    rows = [("rank", f"({', '.join(figure['axes'])})", "is claimed to hold", "holds")]
+    for own in figure["ranks"][:_PICTURE_RANKS]:
+        rows.append((str(own["rank"]), f"({', '.join(map(str, own['coordinates']))})", own["claimed"], own["holds"]))
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
-    return "\n".join(lines + ([f"... and {mesh.size - _PICTURE_RANKS} more"] if mesh.size > _PICTURE_RANKS else []))
+    others = prod(figure["shape"]) - _PICTURE_RANKS
+    return "\n".join(lines + [f"... and {others} more"] * (others > 0))
 
 
 def _part(evidence: Evidence, layout: Layout, rank: int) -> str:

@@ -12,7 +12,7 @@ from ..results.identity import slug
 from . import outcomes
 from .case import Case
 from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, nearest, true_layout
-from .explain import picture_of, story
+from .explain import figure_of, picture_of, story
 from .replay import Replayer, Stuck, Subject
 from .script import attach_script
 from .shrink import shortest_history, shrink
@@ -194,7 +194,9 @@ class Investigation:
             kind, title, details = outcomes.story(self._spec, case, failure, truth, outcome.added)
         else:
             kind, title, details = story(self._spec, case, outcome.problems[0], failure, group.cause, truth)
-        rest = {"picture": picture_of(failure, truth), "cases": group.count, "fault": self._name(case, group.cause)}
+        figure = figure_of(failure, truth)
+        rest = {"figure": figure, "picture": picture_of(figure), "cases": group.count}
+        rest["fault"] = self._name(case, group.cause)
         finding = Finding.tell(self._spec.name, kind, "layout", title, details, self._reproduce([case]), **rest)
         attach_script(finding, self._subject, [], outcome)
         return finding

@@ -35,6 +35,8 @@ class Lane:
     cases: Sequence[Case] = ()  # in place of meshes: just these, in order
     missed: bool = False
     probes_cache: bool = True
+    #: For mutants: keep the rule's answers, end at the first failure, and do not look into it.
+    stops_at_failure: bool = False
 
 
 @dataclass
@@ -43,6 +45,8 @@ class LaneResult:
     found: list[Found] = field(default_factory=list)
     missed: list[str] = field(default_factory=list)
     last_refusal: str = ""
+    failed: bool = False
+    answers: dict[Case, Answer] = field(default_factory=dict)
 
 
 def run_lane(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
@@ -52,6 +56,10 @@ def run_lane(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
         run.replay_given(lane.cases)
         for position, mesh in enumerate(lane.meshes):
             run.cover(mesh, len(lane.meshes) - position)
+            run.result.failed = run.investigation.has_failures
+            if lane.stops_at_failure and run.result.failed:
+                advance(1 - position / len(lane.meshes))
+                return run.result
             advance(1 / len(lane.meshes))
         run.result.found = run.investigation.findings()
     except Stuck as error:
@@ -127,6 +135,8 @@ class _Run:
                 raise UsageError(
                     f"the spec's call returned without dispatching {self._spec.name}, so its rule never ran"
                 )
+            if self._lane.stops_at_failure:
+                self.result.answers[case] = answer
             if answer != reverse_answer:
                 self.investigation.add_order_dependent(case)
             if answer == reverse_answer == "refused":

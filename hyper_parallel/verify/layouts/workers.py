@@ -22,8 +22,13 @@ from ..results import Finding
 from .findings import Found
 from .lane import Lane, LaneResult, run_lane
 
+Run = Callable[[Lane, Callable[[float], None]], LaneResult]
 
-def run_in_workers(lanes: Sequence[Lane], jobs: int, advance: Callable[[int, float], None]) -> list[LaneResult]:
+
+def run_in_workers(
+    lanes: Sequence[Lane], jobs: int, advance: Callable[[int, float], None], runs: Sequence[Run] = ()
+) -> list[LaneResult]:
+    """``runs`` has, for each lane, what stands in for ``run_lane``. Each gets a process to itself."""
     results: dict[int, LaneResult] = {}
     waiting = list(range(len(lanes)))[::-1]
     working: dict[Connection, tuple[int, int]] = {}  # to the worker's pid and its lane
@@ -36,7 +41,7 @@ def run_in_workers(lanes: Sequence[Lane], jobs: int, advance: Callable[[int, flo
                 pid = os.fork()
                 if pid == 0:
                     os.close(keeper)
-                    _work(lanes, theirs, lifeline)
+                    _work(lanes, runs, theirs, lifeline)
                 theirs.close()
                 working[ours] = pid, waiting.pop()
                 ours.send(working[ours][1])
@@ -56,7 +61,7 @@ def run_in_workers(lanes: Sequence[Lane], jobs: int, advance: Callable[[int, flo
                     raise message
                 results[index] = message
                 # A user's rule gets a process to itself, and so does whatever follows a failure.
-                if waiting and not message.found and lanes[index].subject.rule.source is None:
+                if waiting and not (message.found or runs) and lanes[index].subject.rule.source is None:
                     working[channel] = pid, waiting.pop()
                     channel.send(working[channel][1])
                 else:
@@ -72,7 +77,7 @@ def run_in_workers(lanes: Sequence[Lane], jobs: int, advance: Callable[[int, flo
     return [results[index] for index in range(len(lanes))]
 
 
-def _work(lanes: Sequence[Lane], channel: Connection, lifeline: int) -> NoReturn:
+def _work(lanes: Sequence[Lane], runs: Sequence[Run], channel: Connection, lifeline: int) -> NoReturn:
     def die_with_parent() -> None:
         os.read(lifeline, 1)
         os._exit(1)
@@ -85,7 +90,7 @@ def _work(lanes: Sequence[Lane], channel: Connection, lifeline: int) -> NoReturn
         gc.freeze()  # the collector would copy every inherited page that it visits
         while (index := channel.recv()) is not None:
             try:
-                channel.send(run_lane(lanes[index], channel.send))
+                channel.send((runs[index] if runs else run_lane)(lanes[index], channel.send))
             except UsageError as error:
                 channel.send(error)
             except Exception:

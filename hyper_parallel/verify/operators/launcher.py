@@ -12,6 +12,7 @@ from ..errors import RankFailure, UsageError
 from ..hosts import devices
 from ..ranks import ForkServer
 from ..results.operators import CaseResult, OperatorCheck, Timing
+from ..results.report import Shard
 from ..tolerance import Tolerance
 from ..watch import distinct, hazards_of
 from .baseline import Baseline, judge_change
@@ -38,6 +39,7 @@ class OperatorOptions:
     repeats: int = 0
     baseline: Baseline | None = None
     fail_on_regression: bool = False
+    shard: Shard | None = None
     #: For a built-in operator or a kernel file.
     built_in: dict[str, Any] = field(default_factory=lambda: {"backend": None, "shapes": (), "dtype": None})
 
@@ -117,6 +119,7 @@ class _Launch:
             for number, case in enumerate(info.cases, 1)
         ]
         chosen = select(check.cases, options.cases)
+        chosen = options.shard.take(chosen, "cases") if options.shard else chosen
         numbers = [case.number for case in chosen]
         earlier = options.baseline.match(check, numbers) if options.baseline else None
         self._workers.begin(numbers)

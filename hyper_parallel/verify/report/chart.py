@@ -1,36 +1,30 @@
 """A chart of time and speed-up by case, as SVG with no script and no style sheet."""
 
-import re
-from importlib.resources import files
-from statistics import median
+from .outline import Json
+from .templates import render
 
-from ..results.operators import OperatorCheck
-
-_MAX_CASES, _MAX_NAME = 500, 38
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_MAX_NAME = 38
 
 
-def timing_chart(check: OperatorCheck) -> str:
-    from jinja2 import Environment  # only a chart needs it, and a run should start quickly
-
-    timed = [(case, case.timing) for case in check.cases if case.timing is not None]
-    rows = [
-        {
-            "name": case.name if len(case.name) <= _MAX_NAME else f"{case.name[: _MAX_NAME - 3]}...",
-            "full_name": case.name,
-            "golden": median(timing.golden),
-            "custom": median(timing.custom),
-            "speedup": timing.columns()["speedup_median"] or 0,
-        }
-        for case, timing in timed[:_MAX_CASES]
-    ]
-    source = (files(__package__.rpartition(".")[0]) / "templates" / "timing_chart.svg.tmpl").read_text(encoding="utf-8")
-    template = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
-    text = template.render(
+def timing_chart(check: Json, most: int = 500) -> str:
+    """``check`` is one of a JSON report's operators."""
+    timed = [case for case in check["cases"] if case["statistics"]]
+    rows = []
+    for case in timed[:most]:
+        name = ", ".join(f"{label}={value}" for label, value in case["labels"].items()) or f"case {case['number']}"
+        rows.append(
+            {
+                "name": name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 3]}...",
+                "full_name": name[:500],
+                **{path: case["statistics"][f"{path}_median_us"] for path in ("golden", "custom")},
+                "speedup": case["statistics"]["speedup_median"] or 0,
+            }
+        )
+    return render(
+        "timing_chart.svg.tmpl",
         check=check,
         rows=rows,
         left_out=len(timed) - len(rows),
         longest=max((row[path] for row in rows for path in ("golden", "custom")), default=0) or 1,
         fastest=max([1, *(row["speedup"] for row in rows)]),
     )
-    return _NOT_XML.sub("\ufffd", text) + "\n"

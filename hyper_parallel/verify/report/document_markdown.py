@@ -1,14 +1,13 @@
 """A case document's report as Markdown. Every cell and sentence is escaped here, since most hold users' text."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ..results import environment
 from ..results.documents import FAILED, DocumentCase, DocumentCheck, Phrasebook, Tally
 from . import document_words as words
 from .document_words import figure
+from .markdown_text import bullets, escaped, table
 
-_MARKUP = re.compile(r"[\\`*\[\]|&~$]|<(?=[^\s=])|(?<![^\W_])_|_(?![^\W_])|^[#>+=-](?=.)|(?<=^\d)[.)](?= )")
 _FIGURES = ("MERE", "MARE", "MaxAbsErr", "MeanAbsErr", "CosineSim")
 
 
@@ -19,33 +18,33 @@ def render(check: DocumentCheck) -> str:
 def _parts(check: DocumentCheck, say: Phrasebook) -> Iterator[str]:
     versions = ", ".join(f"{name} {version}" for name, version in environment().items())
     facts = {**words.provenance(check), say("seed"): str(check.seed), say("environment"): versions}
-    yield f"# {_text(say('title', op=check.op))}"
-    yield _list(f"{name}: {value}" for name, value in facts.items())
+    yield f"# {escaped(say('title', op=check.op))}"
+    yield bullets(f"{name}: {value}" for name, value in facts.items())
     yield f"## {say('overview')}"
-    yield _table(say("counts").split("|"), [_counts(check.tally)])
+    yield table(say("counts").split("|"), [_counts(check.tally)])
     if check.warnings:
-        yield from (f"## {say('warnings')}", _list(check.warnings))
+        yield from (f"## {say('warnings')}", bullets(check.warnings))
     yield f"## {say('thresholds')}"
-    yield from map(_text, words.standard_in_words(check))
+    yield from map(escaped, words.standard_in_words(check))
     yield _thresholds(check, say)
     yield f"## {say('shapes')}"
     groups = check.grouped(lambda case: None if case.table == "BOUNDARY_VALUES" else case.category or case.table)
     for category, cases in groups.items():
-        yield from (f"### {_text(category)}", _cases(cases, "elements", say))
+        yield from (f"### {escaped(category)}", _cases(cases, "elements", say))
     yield from () if groups else (say("nothing"),)
     boundaries = [case for case in check.cases if case.table == "BOUNDARY_VALUES"]
     yield from (f"## {say('boundaries')}", _cases(boundaries, "value", say) if boundaries else say("nothing"))
     yield from (f"## {say('by-dtype')}", _by_dtype(check, say))
     if check.findings:
         yield f"## {say('failures')}"
-        yield _list(f"{case.id}: {case.reason}" for case in check.cases if case.status == FAILED)
+        yield bullets(f"{case.id}: {case.reason}" for case in check.cases if case.status == FAILED)
         for finding in check.findings:
-            yield _text(f"{finding.message} {say('reproduce')}:")
+            yield escaped(f"{finding.message} {say('reproduce')}:")
             yield "\n".join(f"    {line}" for line in finding.reproduce.splitlines())
     if check.tally.not_run:
-        yield from (f"## {say('unrun')}", _list(words.not_run(check)))
+        yield from (f"## {say('unrun')}", bullets(words.not_run(check)))
     yield f"## {say('key-findings')}"
-    yield "\n".join(f"{number}. {_text(each)}" for number, each in enumerate(check.key_findings, 1))
+    yield "\n".join(f"{number}. {escaped(each)}" for number, each in enumerate(check.key_findings, 1))
 
 
 def _thresholds(check: DocumentCheck, say: Phrasebook) -> str:
@@ -54,7 +53,7 @@ def _thresholds(check: DocumentCheck, say: Phrasebook) -> str:
         [dtype, words.threshold(limits, say), figure(limits.get("mere")), figure(limits.get("mare"))]
         for dtype, limits in (check.limits | used).items()
     ]
-    return _table(["dtype", say("threshold"), say("limit", name="MERE"), say("limit", name="MARE")], rows)
+    return table(["dtype", say("threshold"), say("limit", name="MERE"), say("limit", name="MARE")], rows)
 
 
 def _cases(cases: Sequence[DocumentCase], column: str, say: Phrasebook) -> str:
@@ -67,7 +66,7 @@ def _cases(cases: Sequence[DocumentCase], column: str, say: Phrasebook) -> str:
         ]
         for case in cases
     ]
-    return _table([*say("case-columns").split("|"), "dtype", say(column), *_FIGURES, say("result")], rows)
+    return table([*say("case-columns").split("|"), "dtype", say(column), *_FIGURES, say("result")], rows)
 
 
 def _by_dtype(check: DocumentCheck, say: Phrasebook) -> str:
@@ -80,7 +79,7 @@ def _by_dtype(check: DocumentCheck, say: Phrasebook) -> str:
         for dtype, cases in check.grouped(lambda case: case.dtype).items()
     ]
     ranges = [say("range", name=name) for name in ("MERE", "MARE", "CosineSim")]
-    return _table(["dtype", *say("counts").split("|"), say("threshold"), *ranges], rows)
+    return table(["dtype", *say("counts").split("|"), say("threshold"), *ranges], rows)
 
 
 def _counts(tally: Tally) -> list[str]:
@@ -90,18 +89,3 @@ def _counts(tally: Tally) -> list[str]:
 def _range(values: Sequence[float | None], digits: str = ".2e") -> str:
     known = [value for value in values if value is not None]
     return f"{figure(min(known), digits)} .. {figure(max(known), digits)}" if known else "-"
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(_text(cell, in_cell=True) for cell in row)} |" for row in (headers, *rows)]
-    return "\n".join([lines[0], "|---" * len(headers) + "|", *lines[1:]])
-
-
-def _list(items: Iterable[str]) -> str:
-    return "\n".join(f"- {_text(item)}" for item in items)
-
-
-def _text(text: str, in_cell: bool = False) -> str:
-    """On one line. In a cell nothing begins a block, so a minus sign stays plain."""
-    line = " ".join("".join(each if each.isprintable() else " " for each in text).split())
-    return _MARKUP.sub(lambda mark: "&lt;" if mark[0] == "<" else f"\\{mark[0]}", " " * in_cell + line).strip()

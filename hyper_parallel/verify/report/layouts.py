@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ..results import LayoutCheck, MeshCounts
-from .widgets import line, new_table, verdict
+from ..results.layouts import Mutants
+from .widgets import line, new_table, percent, verdict
 
 _COUNTS = ("accepted", "refused", "wrong", "crashed")
 _FEW = 4
@@ -19,13 +20,24 @@ def show(console: Console, checks: Sequence[LayoutCheck], host: str | None = Non
     for name, label, meshes, passed in _rows(checks):
         share = sum(mesh.checked for mesh in meshes) / max(sum(mesh.combinations for mesh in meshes), 1)
         totals = [str(sum(getattr(mesh, count) for mesh in meshes)) for count in _COUNTS]
-        table.add_row(Text(name), label, *totals, _percent(share), verdict(passed) if name else "")
+        table.add_row(Text(name), label, *totals, percent(share), verdict(passed) if name else "")
     line(console, Text.assemble(("Layouts", "bold"), f"{f' of {host},' if host else ''} on simulated ranks (cpu)"))
     for check in checks:
         if check.rule != "built-in":
             line(console, Text(f"{check.op}: {check.rule}"))
     console.print(table)
     _communication(console, checks)
+    for check in checks:
+        if check.mutants is not None:
+            _mutants(console, check.op, check.mutants)
+
+
+def _mutants(console: Console, op: str, mutants: Mutants) -> None:
+    count = mutants.caught + len(mutants.survivors)
+    score = f"{mutants.caught} of {count} caught ({percent(mutants.caught / count) if count else 'none to catch'})"
+    line(console, Text.assemble(("Mutants ", "bold"), f"of {op}: {score}; {mutants.stricter} more only refuse more"))
+    for each in mutants.survivors:
+        line(console, Text.assemble(("  Survived ", "yellow"), f"at line {each.line}, {each.id} ({each.effect})"))
 
 
 def _communication(console: Console, checks: Sequence[LayoutCheck]) -> None:
@@ -72,8 +84,3 @@ def _rows(checks: Sequence[LayoutCheck]) -> Iterator[tuple[str, str, list[MeshCo
     for family, members in families.items():
         meshes = [mesh for check in members for mesh in check.meshes]
         yield f"{len(members)} {family} operators", str(len(members[0].meshes)), meshes, True
-
-
-def _percent(share: float) -> str:
-    """Never rounded up to 100%, nor down to 0%."""
-    return f"{int(share * 100)}%" if share >= 0.01 or not share else "<1%"

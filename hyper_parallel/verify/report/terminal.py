@@ -1,6 +1,7 @@
 """The report in a terminal: each section's table, then the findings, the notes and the verdict."""
 
 import io
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -10,10 +11,13 @@ from rich.text import Text
 
 from ..results import Capability, Finding, OperatorInfo, Report
 from ..results.comparisons import printable
-from . import comparisons, documents, layouts, operators, precision
+from ..results.stored import StoredReport
+from . import comparisons, documents, layouts, operators, outline, precision
+from .coverage_table import coverage_table
 from .widgets import line, new_console, new_table
 
 _QUIET_SECONDS = 15
+_MAX_COVERAGE_ROWS = 30
 
 
 @contextmanager
@@ -64,6 +68,24 @@ def show_report(report: Report) -> None:
     line(console, result + (f" ({known} known)" if known else ""))
 
 
+def show_stored(report: StoredReport) -> None:
+    """Earlier reports, with what the gate made of them."""
+    console, content = new_console(), report.content
+    counts = Counter(unit.status for unit in outline.units(content))
+    line(console, Text(f"Checks: {', '.join(f'{count:,} {status}' for status, count in counts.items()) or 'none'}"))
+    if content.get("coverage"):
+        headers, *rows = coverage_table(content["coverage"])
+        table = new_table(*headers)
+        for row in rows[:_MAX_COVERAGE_ROWS]:
+            table.add_row(*map(Text, row))
+        console.print(table if rows else "")
+        if len(rows) > _MAX_COVERAGE_ROWS:
+            line(console, Text(f"{len(rows) - _MAX_COVERAGE_ROWS} more operators are in --json and --html"))
+    for number, finding in enumerate([each for each in report.findings if not each.known], 1):
+        _finding(console, number, finding)
+    line(console, Text(outline.verdict(content), "bold green" if report.passed else "bold red"))
+
+
 def as_text(findings: Sequence[Finding]) -> str:
     text = io.StringIO()
     for number, finding in enumerate(findings, 1):
@@ -112,8 +134,10 @@ def _finding(console: Console, number: int, finding: Finding, identity: str = ""
     heading = (f"{number}. {finding.op}: {finding.title}", "bold red")
     line(console, Text.assemble(heading, f" ({finding.kind}{blame}{cases})"))
     script = finding.script_file or (finding.script and "--scripts FOLDER writes one that shows it on real ranks")
-    optional = [(name, text) for name, text in (("script", script), ("id", identity)) if text]
-    for name, text in (*finding.details.items(), *optional, ("reproduce", finding.reproduce)):
+    optional = [
+        (name, text) for name, text in (("script", script), ("id", identity), ("reproduce", finding.reproduce)) if text
+    ]
+    for name, text in (*finding.details.items(), *optional):
         line(console, Text.assemble((f"   {name:<10} ", "cyan"), text))
     if finding.picture:
         line(console, Text("".join(f"\n     {each}" for each in finding.picture.splitlines())))

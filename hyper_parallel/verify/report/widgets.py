@@ -26,3 +26,8 @@ def new_table(*headers: str, right: Collection[str] = ()) -> Table:
 
 def verdict(passed: bool) -> Text:
     return Text("pass", "green") if passed else Text("FAIL", "red")
+
+
+def percent(share: float) -> str:
+    """Never rounded up to 100%, nor down to 0%."""
+    return f"{int(share * 100)}%" if share >= 0.01 or not share else "<1%"

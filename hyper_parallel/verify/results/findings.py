@@ -26,6 +26,8 @@ class Finding:
     #: On another host: a program that needs only that host, and shows the fault on real ranks. And where it was saved.
     script: str = ""
     script_file: str | None = None
+    #: For a page to draw: the mesh with who holds what, or each rank's map of errors. The schema has both forms.
+    figure: dict[str, Any] | None = None
 
     @staticmethod
     def tell(

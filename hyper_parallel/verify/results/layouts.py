@@ -38,6 +38,23 @@ class MeshCounts:
 
 
 @dataclass
+class Survivor:
+    id: str
+    file: str
+    line: int
+    change: str
+    effect: str
+
+
+@dataclass
+class Mutants:
+    caught: int = 0
+    #: They refuse more than the rule does and differ in nothing else, so they give no wrong answer to catch.
+    stricter: int = 0
+    survivors: list[Survivor] = field(default_factory=list)
+
+
+@dataclass
 class LayoutCheck:
     op: str
     rule: str  # "built-in", or the file and class
@@ -47,6 +64,7 @@ class LayoutCheck:
     #: Advice, on request: refused inputs for which some output layout would have been right.
     missed: list[str] = field(default_factory=list)
     host: str = ""  # empty for this project's own layer
+    mutants: Mutants | None = None
 
     def total(self, count: str) -> int:
         return sum(getattr(mesh, count) for mesh in self.meshes)
@@ -64,4 +82,5 @@ class LayoutCheck:
             "ran_on": "simulated ranks, cpu",
             "meshes": [{**asdict(mesh), "accepted": mesh.accepted} for mesh in self.meshes],
             "missed": self.missed,
+            "mutants": self.mutants and asdict(self.mutants),
         }

@@ -61,6 +61,7 @@ class PrecisionCheck:
             "kernel": self.kernel,
             "passed": bool(self.checked) and not self.findings,
             "ran_on": f"real processes, {self.device}, {self.backend}",
+            "device": self.device,
             "emulated": self.emulated,
             "warnings": self.warnings,
             "standard": self.standard,

@@ -1,9 +1,11 @@
 """Everything that one command checked."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from ..errors import UsageError
 from .comparisons import TensorComparison
 from .documents import DocumentCheck
 from .findings import Finding
@@ -15,7 +17,24 @@ from .precision import PrecisionCheck
 
 SCHEMA = 1
 
-_SECTIONS = ("layouts", "precision", "operators", "documents", "comparisons")
+SECTIONS = ("layouts", "precision", "operators", "documents", "comparisons")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One job's part of a run that was split."""
+
+    index: int  # from 1
+    count: int
+    #: Alike for all parts of one run.
+    of: str
+
+    def take(self, items: Sequence[T], what: str) -> list[T]:
+        if len(items) < self.count:
+            raise UsageError(f"{self.count} shards need at least as many {what}, and there are {len(items)}")
+        return list(items[self.index - 1 :: self.count])
 
 
 @dataclass
@@ -34,6 +53,11 @@ class Report:
     not_replayed: dict[str, str] = field(default_factory=dict)
     #: Known findings that did not fail, though their subject was checked.
     stale: list[KnownFinding] = field(default_factory=list)
+    #: The digest of each file that the verdict rests on.
+    sources: dict[str, str] = field(default_factory=dict)
+    #: By operator, the files of its "rule" and of its "kernel".
+    code: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    shard: Shard | None = None
 
     @property
     def findings(self) -> list[Finding]:
@@ -47,13 +71,13 @@ class Report:
         """For each check, its findings with their identities."""
         return [
             [(identity_of(scope_of(section, check), finding), finding) for finding in check.findings]
-            for section in _SECTIONS
+            for section in SECTIONS
             for check in getattr(self, section)
         ]
 
     def scopes(self) -> set[str]:
         """What was checked, as identities name it."""
-        return {scope_of(section, check) for section in _SECTIONS for check in getattr(self, section) if check.checked}
+        return {scope_of(section, check) for section in SECTIONS for check in getattr(self, section) if check.checked}
 
     @property
     def unfinished(self) -> list[str]:
@@ -75,12 +99,18 @@ class Report:
             "not_replayed": self.not_replayed,
             "findings": [{"id": identity, **asdict(each)} for own in self.identified() for identity, each in own],
             "stale": [asdict(entry) for entry in self.stale],
-            **{section: [check.to_dict() for check in getattr(self, section)] for section in _SECTIONS},
+            **{
+                section: [{**check.to_dict(), "scope": scope_of(section, check)} for check in getattr(self, section)]
+                for section in SECTIONS
+            },
             "notes": self.notes,
+            "shard": self.shard and asdict(self.shard),
+            "sources": self.sources,
+            "code": self.code,
         }
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
 
     def _checks(self) -> list[Any]:
-        return [check for section in _SECTIONS for check in getattr(self, section)]
+        return [check for section in SECTIONS for check in getattr(self, section)]

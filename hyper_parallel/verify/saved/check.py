@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
+from ..fingerprints import fingerprints
 from ..results import Finding, Report, environment
 from ..results.comparisons import TensorComparison, printable
 from ..standards import Comparison, canonical_standard, compare
@@ -69,7 +70,7 @@ def compare_files(
     wide_golden = wide_golden or format is not None or golden_dtype is not None
     pairs = _Pairs(sets, command, standard, format, wide_golden, {**limits, "equal_nan": equal_nan})
 
-    report = Report(seed, environment(), notes=_notes(sets))
+    report = Report(seed, environment(), notes=_notes(sets), sources=fingerprints())
     names = _chosen(sets, [tensors] if isinstance(tensors, str) else tensors)
     for done, name in enumerate(names):
         if progress is not None:

@@ -1,0 +1,58 @@
+"""``--coverage``: coverage.py over a command, its forked workers and all its ranks."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..fingerprints import PACKAGE, with_neighbours
+from ..report.files import write_atomically
+
+_SETTINGS = """\
+[run]
+branch = true
+parallel = true
+data_file = {folder}/data
+patch = subprocess, _exit
+disable_warnings = no-data-collected
+omit = {package}/verify/*
+include =
+    {package}/*
+    {files}
+"""
+
+
+@contextmanager
+def measured(output: Path, targets: Iterable[Path]) -> Iterator[None]:
+    """The operator layer and the targets are measured, and the verifier is not."""
+    import coverage
+
+    files = [_pattern(file) for path in targets if path.is_file() for file in with_neighbours(path)]
+    environment = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="hp-verify-") as folder:
+        settings = Path(folder, "settings")
+        text = _SETTINGS.format(folder=folder, package=_pattern(PACKAGE), files="\n    ".join(files))
+        settings.write_text(text, encoding="utf-8")
+        measurement = coverage.Coverage(data_file=f"{folder}/data", config_file=str(settings))
+        measurement.start()
+        try:
+            yield
+        finally:
+            measurement.stop()
+            os.environ.clear()
+            os.environ.update(environment)
+        measurement.save()
+        whole = coverage.CoverageData(f"{folder}/whole")
+        whole.add_arcs({})
+        for path in Path(folder).glob("data.*"):
+            part = coverage.CoverageData(str(path))
+            part.read()
+            whole.update(part)
+        write_atomically(output, Path(folder, "whole").read_bytes())
+
+
+def _pattern(path: Path) -> str:
+    """A character that the settings or a pattern would read matches any."""
+    return re.sub(r"[][*$,\n]", "?", str(path))

@@ -1,0 +1,36 @@
+"""Where the layer keeps each operator's code, and which operators it has."""
+
+import inspect
+from functools import cache
+from pathlib import Path
+
+from hyper_parallel import collectives, mc2
+from hyper_parallel.core.shard import ops
+from hyper_parallel.core.shard.ops import parallel_ops, parallel_ops_register
+
+from ..fingerprints import with_neighbours
+from .host import Rule
+
+_PROTOCOL = {Path(inspect.getfile(module)).resolve() for module in (parallel_ops, parallel_ops_register)}
+
+
+def registered_operators() -> dict[str, Path]:
+    """Each with the file of its rule."""
+    return {name: Path(inspect.getfile(type(rule))) for name, rule in parallel_ops_register._DISTRIBUTED_OPS.items()}
+
+
+def rule_files(operator: str, rule: Rule) -> list[Path]:
+    """The rule's own file first, then the helpers beside it."""
+    return _with_helpers(rule.source or Path(inspect.getfile(type(parallel_ops_register.get_distributed_op(operator)))))
+
+
+def kernel_files(operator: str, backend: str) -> list[Path]:
+    """Of a built-in kernel: its back end."""
+    is_plain = not any(name.replace("_", "") == operator.lower() for name in mc2.__all__)
+    folder, name = Path(inspect.getfile(collectives if is_plain else mc2)).parent, backend.removeprefix("torch_")
+    return sorted(folder.glob("*.py") if is_plain else [*folder.glob(f"{name}.py"), *folder.glob(f"{name}*/*.py")])
+
+
+@cache
+def _with_helpers(path: Path) -> list[Path]:
+    return [file for file in with_neighbours(path, ops.__name__) if file not in _PROTOCOL]

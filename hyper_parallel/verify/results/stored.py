@@ -1,0 +1,92 @@
+"""Reports that were written earlier. They are data: checked against the published schema, and never executed."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..errors import UsageError
+from .findings import Finding
+from .report import SCHEMA, SECTIONS
+
+MAX_BYTES = 512 << 20
+SCHEMA_FILE = Path(__file__).parent.parent / "report.schema.json"
+
+
+@dataclass
+class StoredReport:
+    """What ``load_report`` and ``gate`` return. It answers as a ``Report`` does."""
+
+    content: dict[str, Any]
+
+    @property
+    def findings(self) -> list[Finding]:
+        names = {field.name for field in fields(Finding)}
+        return [Finding(**{name: own[name] for name in names & set(own)}) for own in self.content["findings"]]
+
+    @property
+    def passed(self) -> bool:
+        return self.content["passed"] and all(own.get("known") for own in self.content["findings"])
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.content
+
+    def to_json(self) -> str:
+        return json.dumps(self.content, indent=2, allow_nan=False) + "\n"
+
+
+def read_report(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a report")
+        report = json.loads(path.read_bytes(), parse_constant=_refuse)
+        if isinstance(report, dict) and isinstance(report.get("schema"), int) and report["schema"] > SCHEMA:
+            raise UsageError(f"{path} has schema {report['schema']}, from a later release; this one reads {SCHEMA}")
+        _validator()(report)
+    except OSError as error:
+        raise UsageError(f"the report {path} cannot be read: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is no report of `hp-verify --json`: {error}") from error
+    return report
+
+
+def merged(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One report of several jobs. It passes only if each does."""
+    if len(reports) == 1:
+        return dict(reports[0])
+
+    def values(name: str, given: list[Any]) -> str:
+        return ", ".join(dict.fromkeys(str(each[name]) for each in given if each.get(name)))
+
+    environments = [report["environment"] for report in reports]
+    whole: dict[str, Any] = {
+        "schema": SCHEMA,
+        "passed": bool(reports) and all(report["passed"] for report in reports),
+        "seed": reports[0]["seed"] if reports else 0,
+        "environment": {name: values(name, environments) for own in environments for name in own},
+        "host": values("host", list(reports)) or None,
+        "code": {},
+    }
+    for name in ("findings", *SECTIONS, "notes", "stale"):
+        whole[name] = [each for report in reports for each in report.get(name, ())]
+    for name in ("not_replayed", "sources"):
+        whole[name] = {key: value for report in reports for key, value in report.get(name, {}).items()}
+    for op, parts in (item for report in reports for item in report.get("code", {}).items()):
+        own = whole["code"].setdefault(op, {})
+        own |= {part: list(dict.fromkeys([*own.get(part, ()), *files])) for part, files in parts.items()}
+    if len(seeds := dict.fromkeys(str(report["seed"]) for report in reports)) > 1:
+        whole["notes"].append(f"The jobs had the seeds {', '.join(seeds)}")
+    return whole
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+@cache
+def _validator() -> Callable[[Any], Any]:
+    import fastjsonschema
+
+    return fastjsonschema.compile(json.loads(SCHEMA_FILE.read_bytes()))
