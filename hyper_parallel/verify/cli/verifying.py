@@ -21,6 +21,7 @@ Host = Annotated[str | None, option("--host", "PATH|torch", "Check an upstream c
 Scripts = Annotated[
     Path | None, option("--scripts", "FOLDER", "With --host: write a standalone script for each finding.")
 ]
+Mutants = Annotated[bool, typer.Option("--mutants", help="Score each rule by the small changes to it that are caught.")]
 Save = Annotated[Path | None, option("--save", "FOLDER", "Write each failing case's tensors there.")]
 
 
