@@ -1,7 +1,7 @@
 """The pytest plugin. It loads in every pytest run of the environment, so it imports nothing heavy until used.
 
 A test module that defines ``HP_SPECS``, a list of specs, operator names or rule files, gets a test for each of
-them on each mesh. The ``hp_ranks`` fixture runs a function on N ranks.
+them on each mesh. The ``hp_ranks`` fixture runs a function on N ranks, and ``hp_device`` runs a test on each device.
 """
 
 import os
@@ -13,12 +13,45 @@ import pytest
 
 from .errors import UsageError
 
+#: The marks by which upstream's Jenkins selects system tests.
+_PLATFORMS = {"cpu": ["cpu_linux"], "cuda": ["platform_gpu"], "npu": ["platform_ascend", "platform_ascend910b"]}
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("hp-verify")
     group.addoption("--hp-mesh", action="append", metavar="2x4", help="a mesh for HP_SPECS, in place of the defaults")
     group.addoption("--hp-effort", type=float, default=1.0, metavar="N", help="scale the number of cases")
     group.addoption("--hp-seed", type=int, default=0, metavar="N", help="choose the values and the sampled cases")
+    group.addoption("--hp-device", action="append", choices=list(_PLATFORMS), help="only this device for hp_device")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    marks = {
+        **{mark: f"runs on {device}" for device, own in _PLATFORMS.items() for mark in own},
+        **{f"level{level}": "how often it runs; level0 is for every merge" for level in range(5)},
+        **dict.fromkeys(("onecard", "allcards"), "how many cards it needs"),
+        **dict.fromkeys(("essential", "unessential"), "whether a merge waits for it"),
+    }
+    for mark, meaning in marks.items():
+        config.addinivalue_line("markers", f"{mark}: {meaning}")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "hp_device" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("--hp-device") or _PLATFORMS
+        each = [pytest.param(name, marks=[getattr(pytest.mark, mark) for mark in _PLATFORMS[name]]) for name in chosen]
+        metafunc.parametrize("hp_device", each, indirect=True)
+
+
+@pytest.fixture
+def hp_device(request: pytest.FixtureRequest) -> str:
+    """Each of "cpu", "cuda" and "npu" in turn. One that is absent is skipped, unless --hp-device asked for it."""
+    from .hosts import devices
+
+    found = devices.probe(request.param)
+    if not found.count:
+        (pytest.fail if request.config.getoption("--hp-device") else pytest.skip)(f"no {request.param}: {found.detail}")
+    return request.param
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ PathLike = str | os.PathLike[str]
 def bench(
     target: PathLike,
     *,
-    num_cards: int = 2,
+    num_cards: int | None = None,
     output: PathLike | None = None,
     correctness_only: bool = False,
     cases: Sequence[str] = (),
@@ -69,7 +69,7 @@ def bench(
             raise UsageError(f"{path} would overwrite the operator file")
         require_writable(path)
     options = OperatorOptions(
-        group_sizes(num_cards, device)[0],
+        group_sizes(() if num_cards is None else num_cards, device)[0],
         device,
         seed,
         timeout,

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from ..errors import UsageError
 from ..hosts import devices
-from ..ranks import MAX_PROCESSES
+from ..ranks import joined_ranks, most_ranks
+from ..ranks.cards import VISIBLE_DEVICES
 from ..standards import canonical_standard
 from ..tolerance import Tolerance
 
@@ -15,7 +16,6 @@ Progress = Callable[[str, float], None]
 
 DEFAULT_TIMEOUT = 60
 _DEFAULT_CARDS = (2, 4)
-_VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
 
 
 def check_seed_and_timeout(seed: int, timeout: float) -> None:
@@ -48,13 +48,16 @@ def group_sizes(num_cards: Sequence[int] | int, device: str) -> list[int]:
     """The numbers of ranks to run on, each of which the machine has cards for."""
     sizes = [num_cards] if isinstance(num_cards, int) else list(dict.fromkeys(num_cards))
     for size in sizes:
-        if not 1 <= size <= MAX_PROCESSES:
-            raise UsageError(f"the number of cards must be from 1 to {MAX_PROCESSES}, not {size}")
+        if not 1 <= size <= most_ranks():
+            given = " under this torchrun" if joined_ranks() else ""
+            raise UsageError(f"the number of cards must be from 1 to {most_ranks()}{given}, not {size}")
     if device not in devices.BACKENDS:
         raise UsageError(f"the device must be one of {', '.join(devices.BACKENDS)}, not {device!r}")
+    if joined_ranks():  # the cards are torchrun's choice
+        return sizes or [most_ranks()]
     # Emulated ranks stand for NPUs, so a job script that lists too few fails on a laptop as it would on the cards.
-    variable = _VISIBLE_DEVICES.get(device, _VISIBLE_DEVICES["npu"])
-    count, detail = MAX_PROCESSES, ""
+    variable = VISIBLE_DEVICES.get(device, VISIBLE_DEVICES["npu"])
+    count, detail = most_ranks(), ""
     if os.environ.get(variable, "").strip():
         count = len({card.strip() for card in os.environ[variable].split(",")} - {""})
         detail = f"{variable}={os.environ[variable]} makes only {count} visible"

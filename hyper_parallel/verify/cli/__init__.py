@@ -2,10 +2,12 @@
 
 import signal
 import sys
+from contextlib import nullcontext
 
 import typer
 
 from ..errors import UsageError
+from ..ranks import torchrun
 from . import bench, compare, gating, tools, verifying
 
 app = typer.Typer(
@@ -33,7 +35,11 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="hp-verify")
+        launch = torchrun.Launch.found()
+        if launch and launch.rank:
+            sys.exit(torchrun.serve(launch))
+        with torchrun.steering(launch) if launch else nullcontext():
+            app(prog_name="hp-verify")
     except UsageError as error:
         print(f"hp-verify: error: {error}", file=sys.stderr)
         sys.exit(2)

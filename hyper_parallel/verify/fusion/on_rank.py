@@ -76,7 +76,7 @@ def set_up(source: Path | None, device: str, seed: int) -> str:
     # The bound allows fp32 accumulation and nothing coarser.
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    return devices.claim(device, dist.get_rank())
+    return devices.claim(device, devices.local_rank())
 
 
 def prepare(spec: KernelSpec, source: Path | None, backend: str, device: str, seed: int) -> Declared:

@@ -50,8 +50,8 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
     path, rank = target if isinstance(target, Path) else None, dist.get_rank()
     if device == "cpu":
         sanitizer.install(seed, path)
-    place = torch.device(devices.claim(device, rank))
-    _Rank.runtime, _Rank.seed = RuntimeContext(rank, dist.get_world_size(), rank, place, torch, dist), seed
+    place = torch.device(devices.claim(device, devices.local_rank()))
+    _Rank.runtime, _Rank.seed = RuntimeContext(rank, dist.get_world_size(), devices.local_rank(), place, torch, dist), seed
     sys.modules["operator_api"] = declarations  # ahead of any copy that lies beside the file
     seed_everything(seed)
     exports = {} if path is None else vars(run_as_module(path))
@@ -71,7 +71,7 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
         )
         for case in _Rank.cases
     ]
-    hardware = getattr(torch, device).get_device_name(rank) if device != "cpu" else platform.machine()
+    hardware = getattr(torch, device).get_device_name(place) if device != "cpu" else platform.machine()
     return FileInfo(
         file.name, described, str(file.mistake("make_cases", "")), file.collective, list(file.parts), hardware
     )

@@ -67,7 +67,7 @@ def cancelling_integers(ranks: int, m: int, k: int, n: int, generator: Generator
     up1 = torch.randint(1, 8, (ranks, m, inner // 2), generator=generator).double()
     up2 = torch.randint(1, largest + 1, (ranks, inner // 2, n), generator=generator).double()
     x1, x2 = _and_back(up1, up2, inner, generator)
-    for _ in range(4):  # at most 4 * 7 on each of 8 ranks
+    for _ in range(min(4, 32 // ranks)):  # each adds at most 7 on each rank
         places = torch.randint(inner, (ranks, 1, n), generator=generator)
         x2.scatter_add_(1, places, signed_integers((ranks, 1, n), 1, generator))
     if inner == k:

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from ..errors import UsageError
 from .fork_server import ForkServer
-from .processes import MAX_PROCESSES, ProcessRanks
+from .processes import ProcessRanks, joined_ranks, most_ranks
 
-__all__ = ["MAX_PROCESSES", "ForkServer", "ProcessRanks", "run_on_ranks"]
+__all__ = ["ForkServer", "ProcessRanks", "joined_ranks", "most_ranks", "run_on_ranks"]
 
 T = TypeVar("T")
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ..errors import UsageError
+from .cards import Reservation
 
 
 class ForkServer:
@@ -40,6 +41,7 @@ class ForkServer:
                 start_new_session=True,  # Ctrl-C is for the client, which then cleans up in order
             )
         self._used = False
+        self.cards, self.preloaded = Reservation(), list[str]()
 
     @classmethod
     def shared(cls) -> "ForkServer":
@@ -63,6 +65,7 @@ class ForkServer:
 
     def preload(self, *modules: str) -> None:
         """Import once what every rank would; ``module:function`` is called too. None may touch a card."""
+        self.preloaded = list(dict.fromkeys([*self.preloaded, *modules]))
         self.ask("import", modules)
 
     def ask(self, request: str, argument: Any, descriptor: int | None = None) -> Any:
@@ -87,6 +90,7 @@ class ForkServer:
             self._process.kill()
             self._process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
+        self.cards.release()
 
     def __enter__(self) -> "ForkServer":
         return self

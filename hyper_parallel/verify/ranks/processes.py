@@ -1,12 +1,9 @@
-"""Real ranks: local processes, forked from a server that has torch imported already."""
+"""Real ranks: processes forked from a server that has torch imported already."""
 
-import os
 import re
-import shutil
+import secrets
 import signal
 import socket
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -18,41 +15,55 @@ import cloudpickle
 
 from ..errors import RankFailure, UsageError
 from ..hosts import devices
-from . import collective_log
-from .fork_server import ForkServer, tail
+from .fork_server import ForkServer
+from .local import LocalRank
+from .torchrun import Steering
 
-MAX_PROCESSES = 8
+_MOST_HERE, _MOST_JOINED = 8, 32
 
 _START_TIMEOUT = 180  # an NPU's first communicator is slow
 _GRACE = 1  # after an error: for peers to clean up, and for a dead rank's exit status to arrive
 _STACK_HEADING = "(most recent call first):"
-_STACK_DEPTH = 8
+_STACK_DEPTH, _STACK_BYTES = 8, 1 << 15
 
 T = TypeVar("T")
+
+
+def joined_ranks() -> int | None:
+    """How many ranks torchrun has given this command, if it started it."""
+    return Steering.current.launch.size if Steering.current else None
+
+
+def most_ranks() -> int:
+    """Beyond 32, too few integers have sums that bf16 holds."""
+    return min(joined_ranks() or _MOST_HERE, _MOST_JOINED)
 
 
 class ProcessRanks:
     """``size`` processes in one default process group. After a ``RankFailure`` they are all gone."""
 
     def __init__(self, server: ForkServer, size: int, device: str = "cpu") -> None:
-        if not 1 <= size <= MAX_PROCESSES:
-            raise UsageError(f"real ranks number from 1 to {MAX_PROCESSES}, not {size}")
+        if not 1 <= size <= most_ranks():
+            raise UsageError(f"real ranks number from 1 to {most_ranks()}, not {size}")
         if device not in devices.BACKENDS:
             raise UsageError(f"the device must be one of {', '.join(devices.BACKENDS)}, not {device!r}")
-        self.size, self._server = size, server
-        self._folder = Path(tempfile.mkdtemp(dir=server.folder))
-        self._pids: list[int] = []
+        self.size, steering = size, Steering.current
+        self._ranks: list[LocalRank] = []
         self._channels: list[Connection] = []
         try:
+            variables = {} if steering else {"LOCAL_WORLD_SIZE": str(size), **server.cards.variables(device, size)}
             for rank in range(size):
-                ours, theirs = socket.socketpair()
-                self._channels.append(Connection(ours.detach()))
-                with theirs:
-                    self._pids.append(server.ask("fork", str(self._log(rank)), theirs.fileno()))
-                with suppress(OSError):
-                    self._channels[rank].send((dict(os.environ), sys.path, os.getcwd(), self._calls(rank)))
-            store = str(self._folder / "store")
-            self.run_each(_join_job, [(rank, size, device, store) for rank in range(size)], _START_TIMEOUT)
+                if steering and rank:
+                    channel, process = steering.start(rank, server.preloaded)
+                else:
+                    ours, theirs = socket.socketpair()
+                    with theirs:
+                        own = variables if steering else {**variables, "LOCAL_RANK": str(rank)}
+                        channel, process = Connection(ours.detach()), LocalRank(server, theirs.fileno(), own)
+                self._channels.append(channel)
+                self._ranks.append(process)
+            meeting = steering.meeting() if steering else str(server.folder / f"store-{secrets.token_hex(6)}")
+            self.run_each(_join_job, [(rank, size, device, meeting) for rank in range(size)], _START_TIMEOUT)
         except BaseException as error:
             self.close(politely=False)
             if isinstance(error, RankFailure) and error.raised:  # no code under test has run yet
@@ -64,29 +75,28 @@ class ProcessRanks:
 
     def run_each(self, function: Callable[..., T], arguments: list[tuple[Any, ...]], timeout: float) -> list[T]:
         """Call ``function(*arguments[rank])`` on each rank."""
-        if not self._pids:
+        if not self._ranks:
             raise UsageError("these ranks have ended")
         requests = [cloudpickle.dumps((function, args)) for args in arguments]
         try:
-            for rank, (channel, request) in enumerate(zip(self._channels, requests)):
-                self._log(rank).write_bytes(b"")
-                self._calls(rank).write_bytes(b"")
+            for process, channel, request in zip(self._ranks, self._channels, requests):
+                process.forget()
                 with suppress(OSError):  # a rank that is already dead is found below
                     channel.send_bytes(request)
             return self._collect(timeout)
         except BaseException as error:
             if isinstance(error, RankFailure):
-                error.collectives = [collective_log.read(self._calls(rank)) for rank in range(self.size)]
+                error.collectives = [process.collectives() for process in self._ranks]
             self.close(politely=False)
             raise
 
     @property
     def alive(self) -> bool:
-        return bool(self._pids)
+        return bool(self._ranks)
 
     def output(self) -> list[str]:
         """The end of what each rank printed during the last call."""
-        return [tail(self._log(rank)) for rank in range(self.size)]
+        return [process.output() for process in self._ranks]
 
     def _collect(self, timeout: float) -> list[Any]:
         results: dict[int, Any] = {}
@@ -114,7 +124,7 @@ class ProcessRanks:
             # The first to raise is the cause, unless all it says is that it was left waiting.
             order = sorted(errors, key=lambda rank: getattr(errors[rank][2], "follows_from_others", False))
             summary, trace, _ = errors[order[0]]
-            detail = f"{tail(self._log(order[0]))}\n{trace}".strip()
+            detail = f"{self._ranks[order[0]].output()}\n{trace}".strip()
             failure = RankFailure("crash", f"rank {order[0]} raised {summary}", detail)
             failure.raised, failure.own_errors = True, [errors[rank][2] for rank in order]
             raise failure
@@ -123,40 +133,34 @@ class ProcessRanks:
 
     def _stacks(self, late: list[int]) -> str:
         """Each rank's stack, with equal ones told once."""
-        self._server.ask("signal", [self._pids[rank] for rank in late])
+        for rank in late:
+            self._ranks[rank].print_stack()
         deadline = time.monotonic() + 2
         while time.monotonic() < deadline and not all(
-            _STACK_HEADING in tail(self._log(rank), 1 << 15) for rank in late
+            _STACK_HEADING in self._ranks[rank].output(_STACK_BYTES) for rank in late
         ):
             time.sleep(0.02)
         time.sleep(0.05)  # for the lines after the heading
         alike: dict[str, list[int]] = {}
         for rank in range(self.size):
-            alike.setdefault(_stack_top(self._log(rank)) if rank in late else "  returned", []).append(rank)
+            alike.setdefault(_stack_top(self._ranks[rank].output(_STACK_BYTES)) if rank in late else "  returned", []).append(rank)
         return "\n".join(f"{', '.join(f'rank {rank}' for rank in ranks)}:\n{stack}" for stack, ranks in alike.items())
 
     def _raise_if_dead(self, excused: Collection[int]) -> None:
-        for rank, code in enumerate(self._server.ask("poll", self._pids)):
-            if code is not None and rank not in excused:
+        for rank, process in enumerate(self._ranks):
+            if rank not in excused and (code := process.exit_code()) is not None:
                 how = f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-                raise RankFailure("crash", f"rank {rank} {how}", tail(self._log(rank)))
-
-    def _log(self, rank: int) -> Path:
-        return self._folder / f"rank{rank}.log"
-
-    def _calls(self, rank: int) -> Path:
-        return self._folder / f"rank{rank}.calls"
+                raise RankFailure("crash", f"rank {rank} {how}", process.output())
 
     def close(self, politely: bool = True) -> None:
         for channel in self._channels:
             channel.close()
-        pids, self._pids = self._pids, []
-        with suppress(UsageError):  # with the server gone, the ranks have ended themselves
-            deadline = time.monotonic() + 5
-            while politely and None in self._server.ask("poll", pids) and time.monotonic() < deadline:
-                time.sleep(0.005)
-            self._server.ask("kill", pids)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        ranks, self._ranks, deadline = self._ranks, [], time.monotonic() + 5
+        for process in ranks:
+            with suppress(UsageError):  # with their server gone, ranks have ended themselves
+                while politely and process.exit_code() is None and time.monotonic() < deadline:
+                    time.sleep(0.005)
+                process.end()
 
     def __enter__(self) -> "ProcessRanks":
         return self
@@ -169,8 +173,8 @@ def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
-def _stack_top(path: Path) -> str:
-    _, heading, stack = tail(path, 1 << 15).rpartition(_STACK_HEADING)
+def _stack_top(output: str) -> str:
+    _, heading, stack = output.rpartition(_STACK_HEADING)
     frames = re.findall(r"^  File .*", stack, re.MULTILINE) if heading else []
     own = str(Path(__file__).parent.parent)
     return "\n".join(([frame for frame in frames if own not in frame] or frames)[:_STACK_DEPTH]) or "  gave no stack"

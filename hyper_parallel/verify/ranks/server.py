@@ -55,12 +55,11 @@ def serve(descriptor: int, folder: str) -> NoReturn:
                         getattr(import_module(name), function, lambda: None)()
                 control.send(None)
             elif request == "signal":
-                for pid in argument:
-                    if _reap(statuses, pid, wait=False) is None:
-                        os.kill(pid, signal.SIGUSR1)
+                if _reap(statuses, argument, wait=False) is None:
+                    os.kill(argument, signal.SIGUSR1)
                 control.send(None)
             else:
-                control.send([_reap(statuses, pid, wait=request == "kill") for pid in argument])
+                control.send(_reap(statuses, argument, wait=request == "kill"))
     except (EOFError, OSError):
         pass
     finally:
@@ -83,9 +82,10 @@ def _reap(statuses: dict[int, int | None], pid: int, wait: bool) -> int | None:
     return statuses[pid]
 
 
-def _be_rank(channel: Connection, log_path: str, lifeline: int) -> NoReturn:
+def _be_rank(channel: Connection, setting: tuple[Any, ...], lifeline: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
+        log_path, environment, sys.path[:], directory, RECORDER.path = setting
         log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         os.dup2(log, 1)
         os.dup2(log, 2)
@@ -93,7 +93,6 @@ def _be_rank(channel: Connection, log_path: str, lifeline: int) -> NoReturn:
         faulthandler.register(signal.SIGUSR1, all_threads=False)
         threading.Thread(target=_die_with_server, args=(lifeline,), daemon=True).start()
         os.environ.clear()
-        environment, sys.path[:], directory, RECORDER.path = channel.recv()
         os.environ.update(environment)
         os.chdir(directory)
         random.seed()
@@ -121,16 +120,17 @@ def _answer(request: bytes) -> bytes:
         return cloudpickle.dumps((False, (one_line(error), traceback.format_exc(), error if is_own else None)))
 
 
-def join_job(rank: int, size: int, device: str, store: str) -> Any:
-    """A file store has no server, so nothing listens beyond loopback."""
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    devices.listen_on_loopback()
-    devices.claim(device, rank)
+def join_job(rank: int, size: int, device: str, meeting: str | tuple[Any, str]) -> Any:
+    """``meeting`` is a file, which needs no server; or torchrun's launch, and a prefix in its store."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    if isinstance(meeting, str) or meeting[0].is_local:
+        devices.listen_on_loopback()
+    devices.claim(device, devices.local_rank())
     torch.set_num_threads(1)
     # The launcher has the clock; the back end must not give up first.
     dist.init_process_group(
         devices.BACKENDS[device],
-        store=dist.FileStore(store, size),
+        store=dist.FileStore(meeting, size) if isinstance(meeting, str) else meeting[0].store(meeting[1]),
         rank=rank,
         world_size=size,
         timeout=timedelta(days=1),
