@@ -1,12 +1,15 @@
 """Shared by the tests. The slicing here uses torch.chunk itself, and no code of the project's."""
 
 import itertools
+import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from hyper_parallel import DTensor, Partial, Replicate, Shard, StridedShard, init_device_mesh
@@ -92,3 +95,11 @@ def no_communication():
 def hp_verify(*words, **options):
     command = [sys.executable, "-m", "hyper_parallel.verify", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, **{"cwd": ROOT, **options})
+
+
+def needs_program(name):
+    """.ci/run installs it, so there its absence is a failure."""
+    path = shutil.which(name)
+    if path is None:
+        (pytest.fail if os.environ.get("HP_VERIFY_FULL") else pytest.skip)(f"{name} is not installed")
+    return path

@@ -2,6 +2,7 @@ import os
 import time
 import uuid
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -55,3 +56,18 @@ def triton_server():
     with ForkServer() as server:
         server.preload("hyper_parallel.verify.sanitizer:preload", "triton.experimental.gluon", "tests.fused")
         yield server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Upstream's Jenkins selects by these marks. A test that has none of a kind gets the first."""
+    kinds = [
+        ["cpu_linux", "platform_gpu", "platform_ascend"],
+        [f"level{level}" for level in range(5)],
+        ["allcards", "onecard"],
+        ["essential", "unessential"],
+    ]
+    for item in (item for item in items if Path(__file__).parent in item.path.parents):
+        for marks in kinds:
+            if not any(map(item.get_closest_marker, marks)):
+                item.add_marker(marks[0])

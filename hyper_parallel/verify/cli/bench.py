@@ -16,7 +16,9 @@ def bench(
     target: Annotated[
         str, typer.Argument(metavar="OPERATOR.py", help="An operator file; or a kernel file or a built-in operator.")
     ],
-    num_cards: Annotated[int | None, option("--num-cards", "N", "Ranks, from 1 to 8. Default: 2, or torchrun's.")] = None,
+    num_cards: Annotated[
+        int | None, option("--num-cards", "N", "Ranks, from 1 to 8. Default: 2, or torchrun's.")
+    ] = None,
     output: Annotated[Path | None, option("--output", "FILE.csv", "The times, a row for each case.")] = None,
     correctness_only: Annotated[bool, typer.Option("--correctness-only", help="Check, and do not time.")] = False,
     cases: Annotated[

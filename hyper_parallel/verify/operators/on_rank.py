@@ -51,7 +51,10 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
     if device == "cpu":
         sanitizer.install(seed, path)
     place = torch.device(devices.claim(device, devices.local_rank()))
-    _Rank.runtime, _Rank.seed = RuntimeContext(rank, dist.get_world_size(), devices.local_rank(), place, torch, dist), seed
+    _Rank.runtime, _Rank.seed = (
+        RuntimeContext(rank, dist.get_world_size(), devices.local_rank(), place, torch, dist),
+        seed,
+    )
     sys.modules["operator_api"] = declarations  # ahead of any copy that lies beside the file
     seed_everything(seed)
     exports = {} if path is None else vars(run_as_module(path))

@@ -143,7 +143,9 @@ class ProcessRanks:
         time.sleep(0.05)  # for the lines after the heading
         alike: dict[str, list[int]] = {}
         for rank in range(self.size):
-            alike.setdefault(_stack_top(self._ranks[rank].output(_STACK_BYTES)) if rank in late else "  returned", []).append(rank)
+            alike.setdefault(
+                _stack_top(self._ranks[rank].output(_STACK_BYTES)) if rank in late else "  returned", []
+            ).append(rank)
         return "\n".join(f"{', '.join(f'rank {rank}' for rank in ranks)}:\n{stack}" for stack, ranks in alike.items())
 
     def _raise_if_dead(self, excused: Collection[int]) -> None:

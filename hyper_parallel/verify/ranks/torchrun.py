@@ -38,7 +38,9 @@ class Launch(NamedTuple):
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return None
         try:
-            rank, size, here, port = (int(os.environ[each]) for each in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"))
+            rank, size, here, port = (
+                int(os.environ[each]) for each in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT")
+            )
             host = os.environ["MASTER_ADDR"]
             is_local = size == here or ipaddress.ip_address(socket.getaddrinfo(host, port)[0][4][0]).is_loopback
         except (KeyError, ValueError, OSError) as error:
