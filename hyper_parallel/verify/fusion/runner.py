@@ -25,12 +25,12 @@ class Runner:
         self.size, self._kernel, self._options, self._server = size, kernel, options, server
         self._ranks: ProcessRanks | None = None
         self._slowest = 0.0
+        self._triton = mentions_triton(kernel.source) if kernel.source else kernel.backend == "triton"
 
     def start(self) -> Declared:
         self.close()
         kernel, options = self._kernel, self._options
-        triton = mentions_triton(kernel.source) if kernel.source else kernel.backend == "triton"
-        self._ranks = start_ranks(self._server, self.size, options.device, on_rank.__name__, triton)
+        self._ranks = start_ranks(self._server, self.size, options.device, on_rank.__name__, self._triton)
         arguments = (kernel.spec, kernel.source, kernel.backend, options.device, options.seed)
         return self._ask(on_rank.prepare, [arguments] * self.size, max(options.timeout, _LOAD_TIMEOUT))[0]
 
@@ -58,6 +58,7 @@ class Runner:
             self.start()
         timeout, began = self._options.timeout, time.monotonic()
         patience = max(_LEAST_PATIENCE, _PATIENCE_FACTOR * self._slowest)
+        briefly &= not self._triton  # the interpreter is slow, and the sanitizer sees a deadlock at once
         results = self._ask(function, arguments, min(timeout, round(patience)) if briefly else timeout)
         self._slowest = max(self._slowest, time.monotonic() - began)
         return results
