@@ -14,9 +14,11 @@ class Hazard(NamedTuple):
     title: str
     details: dict[str, str]
     key: Hashable
+    local: bool = False
 
     def blame(self, alone: bool) -> str:
-        return "computation" if alone and self.kind not in ("race", "hang") else "communication"
+        computing = alone and (self.local or self.kind not in ("race", "hang"))
+        return "computation" if computing else "communication"
 
 
 class Stuck(Exception):

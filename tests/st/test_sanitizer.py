@@ -82,6 +82,14 @@ def test_the_next_call_overwrites_what_a_peer_still_reads(ranks, between):
     assert "tl.load(slot + peer * 16 + offsets)" in outcome.text
 
 
+def test_a_kernel_races_with_a_collective_that_was_not_waited_for(ranks):
+    for how in ("wait", "future", "a later one", "elsewhere"):
+        clean(play(ranks, "plain.overlaps_a_collective", how))
+    outcome = play(ranks, "plain.overlaps_a_collective", "nothing")
+    assert outcome.kinds == {"race"}
+    assert "unawaited allreduce" in outcome.text and "call wait()" in outcome.text
+
+
 def test_a_race_across_calls_says_so(ranks):
     details = play(ranks, "plain.calls", 1, "nothing").hazards[0].details
     assert "launch n" in details["one access"] and "launch n" in details["the other"]
@@ -136,7 +144,7 @@ def test_programs_may_share_a_tensor_through_atomics_or_a_lock(ranks, how):
 
 @pytest.mark.parametrize("how", ["unguarded", "relaxed unlock", "atomic and a look"])
 def test_programs_race_on_a_private_tensor(ranks, how):
-    assert play(ranks, "plain.total", how).kinds == {"race"}
+    assert {(each.kind, each.local) for each in play(ranks, "plain.total", how).hazards} == {("race", True)}
 
 
 def test_the_last_program_to_count_may_read_the_others_parts(ranks):
@@ -173,7 +181,7 @@ def test_a_completed_transfer_may_be_signalled(ranks, how):
 def test_a_transfer_that_may_be_unfinished_races(ranks, how):
     (race,) = play(ranks, "ascend.send", how).hazards
     assert race.kind == "race"
-    assert "quiet()" in race.details["likely fix"]
+    assert not race.local and "quiet()" in race.details["likely fix"]
 
 
 def test_a_signal_with_no_fence_earns_advice(ranks):
@@ -256,6 +264,10 @@ def test_only_what_was_written_may_be_read(ranks, kind):
     assert play(ranks, "memory.read_after", kind, "nothing", "add").kinds == {"uninitialised-read"}
 
 
+def test_a_peer_may_write_a_buffer_that_its_owner_is_still_allocating(ranks):
+    clean(play(ranks, "memory.written_while_allocating"))
+
+
 def test_a_fill_outside_any_watch_counts(ranks):
     assert play(ranks, "memory.filled_unwatched", "zero_", watched=False).results == [[]] * 3
     found = play(ranks, "memory.filled_unwatched", "all but one", watched=False).results[1]
@@ -292,6 +304,14 @@ def test_ranks_do_not_wait_for_one_that_has_raised(ranks):
     first, *others = play(ranks, "plain.raises_on_rank_0", watched=False).results
     assert first == "'mine'"
     assert all("rank 0: has left the call, or raised" in each for each in others)
+
+
+@pytest.mark.parametrize("other", ["allocates", "waits for the harness"])
+def test_a_deadlock_is_seen_wherever_the_other_ranks_wait(triton_server, other):
+    with ProcessRanks(triton_server, 2) as ranks:
+        (hang,) = play(ranks, "plain.one_is_stuck", other).hazards
+    assert hang.details["rank 0"].startswith("program 0 waits for element 0 ")
+    assert hang.details["rank 1"].startswith("host waits for rank 0, at ")
 
 
 def test_a_skipped_collective_is_a_deadlock(triton_server):

@@ -6,7 +6,7 @@ import weakref
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -110,6 +110,10 @@ class Buffers:
         self._sort()
         return copies[self._rank]
 
+    def is_to_come(self, key: Any) -> bool:
+        family, number = key
+        return family in self._heaps.values() and number > self._counts[family]
+
     def free(self, heap: SymmetricHeap, allocation: Allocation) -> None:
         for buffer in self.symmetric.values():
             if buffer.heap is heap and buffer.start == heap.bases[heap.rank] + allocation.offset:
@@ -189,6 +193,10 @@ def bytes_of(tensor: torch.Tensor, buffer: Buffer) -> range | np.ndarray:
     for length, stride in zip(tensor.shape, tensor.stride()):
         offsets = np.add.outer(offsets, np.arange(length if stride else 1) * (stride * width)).ravel()
     return offsets
+
+
+def span_of(where: range | np.ndarray, width: int) -> range:
+    return where if isinstance(where, range) else range(int(where.min()), int(where.max()) + width)
 
 
 def is_plain(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Host collectives as ordering. A rank comes after those whose data it needs, from the moment it has waited."""
 
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -7,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from .clocks import READ, WRITE, Site, join
-from .scheduler import ranks_in_words
+from .buffers import bytes_of, is_plain, span_of
+from .clocks import READ, WRITE, Site, Thread, join
+from .scheduler import Launch, ranks_in_words
 from .stories import Stall
 from .watcher import Watcher
 
@@ -25,14 +27,21 @@ class _Pending(NamedTuple):
     #: torch's handle; a functional collective has only its results.
     work: Any
     results: list[torch.Tensor]
+    #: The accesses that may be under way, for as long as the host has no way to know that they are over.
+    unfinished: list[tuple[torch.Tensor, int]]
+    group: str
+    number: int
+    #: The harness's or the heap's own. It orders nothing, but a rank can be stuck in it.
+    silent: bool
 
 
 class Collectives:
     def __init__(self, watcher: Watcher, access: Callable[..., None], caller: Callable[[], Site]) -> None:
         self._watcher, self._link, self._access, self._caller = watcher, watcher.link, access, caller
         self._pending: list[_Pending] = []
+        self._numbers = itertools.count()
 
-    def issue(self, name: str, arguments: dict[str, Any], run: Callable[[], Any]) -> Any:
+    def issue(self, name: str, arguments: dict[str, Any], run: Callable[[], Any], silent: bool) -> Any:
         if name == "wait_tensor":
             address = arguments["tensor"].data_ptr()
             self.finish(lambda pending: any(each.data_ptr() == address for each in pending.results))
@@ -41,8 +50,8 @@ class Collectives:
             return run()
         ranks, me, site = dist.get_process_group_ranks(group), self._link.rank, self._caller()
         other = next((ranks[arguments[key]] for key in ("root_rank", "src", "dst") if key in arguments), me)
-        series: tuple[Hashable, ...] = (group.group_name, tuple(ranks))
-        inputs, outputs = _tensors(name, arguments)
+        series: tuple[Hashable, ...] = (group.group_name, tuple(ranks), silent)
+        inputs, outputs = ([], []) if silent else _tensors(name, arguments)
         sources, targets = ranks, ranks
         if name in ("send", "isend"):
             series, sources, targets, outputs = (*series, me, other, arguments["tag"]), [], [other], []
@@ -57,12 +66,26 @@ class Collectives:
         for tensor in inputs:
             self._access(tensor, READ, name.strip("_"), site)
         meeting = self._link.meeting(*series)
-        self._link.post(meeting, targets, self._watcher.release(self._watcher.host))
+        self._link.post(meeting, targets, {} if silent else self._watcher.release(self._watcher.host))
         result = run()
         leaves = tree_leaves(result)
         works = [dist.Work.unbox(each) for each in leaves if isinstance(each, torch.ScriptObject)]
         results = [] if works else [each for each in leaves if isinstance(each, torch.Tensor)]
-        pending = _Pending(name.strip("_"), meeting, sources, outputs, site, works[0] if works else None, results)
+        uses = [*((each, READ) for each in inputs), *((each, WRITE) for each in outputs)] if works else []
+        work = works[0] if works else None
+        pending = _Pending(
+            name.strip("_"),
+            meeting,
+            sources,
+            outputs,
+            site,
+            work,
+            results,
+            uses,
+            group.group_name,
+            next(self._numbers),
+            silent,
+        )
         if works or results:
             self._pending.append(pending)
         else:
@@ -71,15 +94,38 @@ class Collectives:
 
     def finish(self, chosen: Callable[[_Pending], bool]) -> None:
         """The host is about to wait for some of its collectives."""
-        for pending in [each for each in self._pending if chosen(each)]:
+        for pending in [each for each in self._pending if (each.silent or self._watcher.observing) and chosen(each)]:
             self._pending = [each for each in self._pending if each is not pending]
             self._complete(pending)
+
+    def excuse(self, chosen: Callable[[_Pending], bool]) -> None:
+        """The host may learn that these are over in a way that is not followed here."""
+        for pending in filter(chosen, self._pending):
+            pending.unfinished.clear()
+
+    def overlap(self, launch: Launch) -> None:
+        """A collective that nobody has waited for runs beside the launch, however soon it really ends."""
+        watcher, number = self._watcher, launch.new_thread()
+        watcher.now += 1
+        thread = Thread(number, "host", launch.start | {number: watcher.now})
+        for pending in self._pending:
+            for tensor, kind in pending.unfinished:
+                buffer = watcher.buffers.of(tensor) if is_plain(tensor) and tensor.numel() else None
+                if buffer is not None and buffer.live:
+                    where, width = bytes_of(tensor, buffer), tensor.element_size()
+                    verb = f"{'read' if kind == READ else 'write'} by unawaited {pending.name}"
+                    access = watcher.describe(thread, kind, verb, pending.site, "", width, span_of(where, width))
+                    watcher.touch(buffer)
+                    watcher.record(buffer, access, thread.clock, where)
 
     def forget(self) -> None:
         self._pending.clear()
 
     def _complete(self, pending: _Pending) -> None:
         link, host = self._link, self._watcher.host
+        # A card runs a group's collectives in order.
+        if not pending.silent:
+            self.excuse(lambda other: other.group == pending.group and other.number < pending.number)
 
         def absent() -> list[int]:
             return link.absent(pending.meeting, pending.sources)
@@ -94,7 +140,8 @@ class Collectives:
             return over or not absent()
 
         def stalls() -> list[Stall]:
-            return [Stall(link.rank, "host", f"waits in {pending.name} for {ranks_in_words(absent())}", pending.site)]
+            what = f"waits {'' if pending.silent else f'in {pending.name} '}for {ranks_in_words(absent())}"
+            return [Stall(link.rank, "host", what, pending.site)]
 
         link.wait(ready, stalls, certain)
         for clock in link.take(pending.meeting).values():

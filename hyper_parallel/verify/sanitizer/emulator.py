@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -72,7 +73,9 @@ class Emulator:
         self.watcher.launches += 1
         order = random.Random(f"{self.seed} {board.rank} {self.watcher.launches - self._launches_before_watch}")
         launch = Launch(self.watcher, grid, lanes, mixed, heap or next(reversed(live_heaps()), None))
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
+            if launch.watched:
+                self._host.collectives.overlap(launch)
             launch.run(body, order, on_switch)
 
     def _patch_torch(self) -> None:
@@ -80,9 +83,16 @@ class Emulator:
         wait, data_ptr = dist.Work.wait, torch.Tensor.data_ptr
 
         def wait_and_learn(work: Any, *args: Any, **kwargs: Any) -> Any:
-            if watcher.observing:
+            if watcher.link.inside:
                 collectives.finish(lambda pending: pending.work is work)
             return wait(work, *args, **kwargs)
+
+        def excusing(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            def ask(work: Any) -> Any:
+                collectives.excuse(lambda pending: pending.work is work)
+                return usual(work)
+
+            return ask
 
         def remembered_data_ptr(tensor: torch.Tensor) -> int:
             """A kernel may get the address as a number, in a table of pointers."""
@@ -92,5 +102,7 @@ class Emulator:
             return data_ptr(tensor)
 
         dist.Work.wait = wait_and_learn  # type: ignore[method-assign, assignment]
+        for name in ("is_completed", "get_future"):
+            setattr(dist.Work, name, excusing(getattr(dist.Work, name)))
         torch.Tensor.data_ptr = remembered_data_ptr  # type: ignore[method-assign, assignment]
-        npu.on_synchronize.append(lambda: collectives.finish(lambda pending: watcher.observing))
+        npu.on_synchronize.append(lambda: collectives.finish(lambda pending: watcher.link.inside))

@@ -12,6 +12,8 @@ class Hazard:
     details: dict[str, str] = field(compare=False)
     #: The same for repeats of one fault, whichever rank, program or call shows it.
     key: Hashable
+    #: A race between one rank's programs on its own tensor, in which no transfer takes part.
+    local: bool = False
 
     def __str__(self) -> str:
         return "\n".join([self.title, *(f"  {name}: {text}" for name, text in self.details.items())])

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 from ..hosts.shmem import in_bookkeeping
-from .buffers import bytes_of, is_plain
+from .buffers import bytes_of, is_plain, span_of
 from .clocks import READ, WRITE, Site
 from .collectives import Collectives
 from .watcher import Watcher
@@ -30,7 +30,8 @@ _SELECTIVE = {
     "_index_put_impl_", "embedding", "gather", "index", "index_add_", "index_copy_", "index_fill_", "index_put_",
     "index_select", "masked_fill_", "masked_select", "scatter_", "take",
 }  # fmt: skip
-_NOT_OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_COLLECTIVES = ("c10d", "_c10d_functional")
+_NOT_OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "shmem"))
 
 
 class Host(TorchDispatchMode):
@@ -54,13 +55,15 @@ class Host(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._watcher.observing or in_bookkeeping():
+        silent, collective = not self._watcher.observing or in_bookkeeping(), func.namespace in _COLLECTIVES
+        if silent and not collective:
             return func(*args, **kwargs)
         if any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # the subclass comes back with plain tensors
         name, parameters, uses = _plan(func)
-        if func.namespace in ("c10d", "_c10d_functional"):
-            return self.collectives.issue(name, dict(zip(parameters, args)) | kwargs, lambda: func(*args, **kwargs))
+        if collective:
+            arguments = dict(zip(parameters, args)) | kwargs
+            return self.collectives.issue(name, arguments, lambda: func(*args, **kwargs), silent)
         for position, kinds in uses:
             value = args[position] if position < len(args) else kwargs.get(parameters[position])
             for tensor in tensors_in(value) if position or name not in _SELECTIVE else ():
@@ -91,7 +94,7 @@ class Host(TorchDispatchMode):
             return
         if buffer.key is None:
             buffer.notice_unseen_writes()
-        span = where if isinstance(where, range) else range(int(where.min()), int(where.max()) + width)
+        span = span_of(where, width)
         verb = f"{'read' if kind == READ else 'write'} by {name}"
         access = watcher.describe(watcher.host, kind, verb, caller() if line is None else line, "", width, span)
         watcher.link.receive()
@@ -127,7 +130,11 @@ def caller() -> Site:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_NOT_OURS):
         frame = frame.f_back
-    return () if frame is None else ((frame.f_code.co_filename, frame.f_lineno),)
+    return (
+        ()
+        if frame is None or frame.f_code.co_filename.startswith("<")
+        else ((frame.f_code.co_filename, frame.f_lineno),)
+    )
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:

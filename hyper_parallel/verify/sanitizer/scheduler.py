@@ -4,6 +4,7 @@ import itertools
 import random
 import sys
 from collections.abc import Callable
+from contextvars import copy_context
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -82,7 +83,7 @@ class Launch:
         self.size = grid[0] * grid[1] * grid[2] * lanes
         self.scheduler = getcurrent()
         self._slots = itertools.count(self.size)
-        self._start = watcher.release(watcher.host)
+        self.start = watcher.release(watcher.host)
         self._first_tick = watcher.now = watcher.now + 1
         self._barrier = _Barrier()
 
@@ -95,7 +96,7 @@ class Launch:
         turn: Any = (
             Program(self, n * self.lanes + lane, index, lane) for n, index in indices for lane in range(self.lanes)
         )
-        learnt: Clock = self._start
+        learnt: Clock = self.start
         waiting: list[Program] = []
         try:
             while True:
@@ -159,8 +160,9 @@ class Launch:
 
     def _step(self, program: Program, body: Callable[[], None], on_switch: Callable[[Index], None]) -> None:
         if program.greenlet is None:
-            program.clock = self._start | {program.number: self._first_tick}
+            program.clock = self.start | {program.number: self._first_tick}
             program.greenlet = greenlet(body, self.scheduler)
+            program.greenlet.gr_context = copy_context()  # numpy 2 keeps its error state there
         Launch.running = program
         on_switch(program.index)
         program.greenlet.switch()

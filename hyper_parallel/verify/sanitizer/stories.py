@@ -40,6 +40,8 @@ def race(first: Access, second: Access, place: Place, start: int, stop: int) -> 
     reads = second.kind in (READ, POLL)
     if first.remark or second.remark:
         fix = first.remark or second.remark
+    elif "unawaited" in first.verb + second.verb:
+        fix = "call wait() on the collective's handle before the launch"
     elif "non-blocking" in first.verb + second.verb:
         fix = "complete the transfer with quiet() or fence() before the signal, or before its memory is used again"
     elif first.kind == WRITE and second.verb == "wait" and first.launch == second.launch:
@@ -66,7 +68,8 @@ def race(first: Access, second: Access, place: Place, start: int, stop: int) -> 
         "likely fix": fix,
     }
     title = f"nothing orders a write and {'a read' if reads else 'another write'} of the same memory"
-    return Hazard("race", title, details, ("race", *sorted([first.site, second.site])))
+    local = not place.symmetric and " by " not in first.verb + second.verb
+    return Hazard("race", title, details, ("race", *sorted([first.site, second.site])), local)
 
 
 def lost_signal(first: Access, second: Access, place: Place) -> Hazard:

@@ -1,6 +1,7 @@
 """One rank's sanitizer. Each access is judged by the rank that owns the memory, so every shadow has one writer."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,11 @@ class Watcher:
         self._racing_reads: set[Hashable] = set()
         self._touched: set[Buffer] = set()  # private ones, in this launch
         self._held = 0
-        link.handlers.update(access=self._receive_access, change=self._receive_change)
+        #: What a peer has done to an allocation that this rank is still making.
+        self._early: list[Callable[[], None]] = []
+        link.handlers.update(
+            access=partial(self._receive, self._judge), change=partial(self._receive, self._receive_change)
+        )
         for heap in live_heaps():
             self.buffers.open(heap)
             for allocation in heap.allocations:
@@ -159,13 +164,14 @@ class Watcher:
         flag = buffer.flag(offset, change.access.width, old)
         self.report_lost(buffer, flag.append(change, self.host.clock))
 
-    def _receive_access(self, key: Hashable, access: Access, clock: Clock, where: Where) -> None:
+    def _receive(self, handle: Callable[..., None], key: Hashable, *contents: Any) -> None:
         if key in self.buffers.symmetric:
-            self._judge(self.buffers.symmetric[key], access, clock, where)
+            handle(self.buffers.symmetric[key], *contents)
+        elif self.buffers.is_to_come(key):
+            self._early.append(partial(self._receive, handle, key, *contents))
 
-    def _receive_change(self, key: Hashable, owner: int, offset: int, old: int, told: tuple[Any, ...]) -> None:
-        if key in self.buffers.symmetric:
-            self._append(self.buffers.symmetric[key].copies[owner], offset, old, Change(*told))
+    def _receive_change(self, buffer: Buffer, owner: int, offset: int, old: int, told: tuple[Any, ...]) -> None:
+        self._append(buffer.copies[owner], offset, old, Change(*told))
 
     def _heap_changed(self, event: str, heap: SymmetricHeap, allocation: Allocation | None) -> None:
         if allocation is None:
@@ -176,6 +182,9 @@ class Watcher:
             buffer = self.buffers.allocate(heap, allocation)
             if self.observing and buffer.size:
                 buffer.shadowed().declare(range(buffer.size), 1, unwritten=True)
+            early, self._early = self._early, []
+            for message in early:
+                message()
             if self.link.inside:
                 self.link.receive()
             self.buffers.drop_freed()

@@ -1,5 +1,7 @@
 """Bounds, and reads of what was never written."""
 
+import time
+
 import torch
 import torch.distributed as dist
 import triton
@@ -95,6 +97,26 @@ def filled_unwatched(heap, fill):
     with sanitizer.watching() as hazards:
         touch_kernel[(1,)](buffer, None, 0, None, 0, "load")
     return [hazard.details["memory"] for hazard in hazards]
+
+
+def written_while_allocating(heap):
+    """Rank 0 hears of its peer's store before its own allocation has returned."""
+    compare = heap._compare_with_peers
+
+    def dawdle(*args):
+        compare(*args)
+        link = session._rank.emulator.link
+        while heap.rank == 0 and not link.board.mail[0]:
+            time.sleep(0.01)
+        link.receive()
+
+    heap._compare_with_peers = dawdle
+    buffer = heap.empty(8, torch.int32)
+    if heap.rank == 1:
+        touch_kernel[(1,)](buffer, torch.tensor(heap.bases), 1, 0, 0, "store")
+    dist.barrier()
+    if heap.rank == 0:
+        touch_kernel[(1,)](buffer, None, 0, None, 0, "load")
 
 
 def flag_never_zeroed(heap):

@@ -276,6 +276,24 @@ def raises_on_rank_0(heap):
         return str(error)
 
 
+def overlaps_a_collective(heap, how):
+    """The collective is over in any case, but the host may not know."""
+    halves, bases = torch.zeros(2, 4), torch.tensor(heap.bases)
+    work = dist.all_reduce(halves[0], async_op=True)
+    _unobserved_barrier()
+    ways = {"wait": work.wait, "future": lambda: work.get_future().wait(), "a later one": dist.barrier}
+    ways.get(how, lambda: None)()
+    poke_kernel[(1,)](halves[1 if how == "elsewhere" else 0], bases, 0, 0, 1.0, False)
+    work.wait()
+
+
+def one_is_stuck(heap, other):
+    flag = zeros(heap, 1, torch.int32)
+    if heap.rank == 0:
+        wait_kernel[(1,)](flag, 1)
+    heap.empty(1) if other == "allocates" else _unobserved_barrier()
+
+
 def skips_a_collective(heap):
     if heap.rank:
         dist.all_reduce(torch.zeros(1))
