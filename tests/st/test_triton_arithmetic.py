@@ -1,5 +1,7 @@
 """Triton's interpreter, patched, against torch. The kernels run in ranks, so that this process stays unpatched."""
 
+import os
+
 import pytest
 
 from hyper_parallel.verify.ranks import ProcessRanks
@@ -9,6 +11,7 @@ HALF = ["bfloat16", "float16"]
 
 
 def check(name, *args):
+    os.environ["TRITON_INTERPRET"] = "1"
     from hyper_parallel.verify.sanitizer import arithmetic
     from tests.st import triton_arithmetic
 
@@ -49,6 +52,7 @@ def test_additions_from_two_processes_are_never_lost(triton_server):
 
 def test_the_stock_interpreter_fails_these_checks(triton_server):
     def stock():
+        os.environ["TRITON_INTERPRET"] = "1"
         from tests.st import triton_arithmetic
 
         for name in ["casts", "casts_toward_zero", "operators", "fma", "dot", "reductions", "scalar_arguments"]:
