@@ -2,7 +2,7 @@
 
 import pytest
 
-from hyper_parallel.verify.ranks import ProcessRanks
+from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
 
 from .scenarios import clean, play
 
@@ -88,6 +88,12 @@ def test_a_kernel_races_with_a_collective_that_was_not_waited_for(ranks):
     outcome = play(ranks, "plain.overlaps_a_collective", "nothing")
     assert outcome.kinds == {"race"}
     assert "unawaited allreduce" in outcome.text and "call wait()" in outcome.text
+
+
+def test_atomic_stores_polls_and_descriptors_are_watched(ranks):
+    assert clean(play(ranks, "plain.described", "release", 4)) == [64] * 3
+    assert play(ranks, "plain.described", "relaxed", 4).kinds == {"race"}
+    assert play(ranks, "plain.described", "release", 3).kinds == {"out-of-bounds"}
 
 
 def test_a_race_across_calls_says_so(ranks):
@@ -314,8 +320,8 @@ def test_a_deadlock_is_seen_wherever_the_other_ranks_wait(triton_server, other):
     assert hang.details["rank 1"].startswith("host waits for rank 0, at ")
 
 
-def test_a_skipped_collective_is_a_deadlock(triton_server):
-    with ProcessRanks(triton_server, 2) as ranks:  # of its own: the collective stays unfinished
+def test_a_skipped_collective_is_a_deadlock():
+    with ProcessRanks(ForkServer.shared(), 2) as ranks:  # of its own: the collective stays unfinished
         (hang,) = play(ranks, "plain.skips_a_collective").hazards
     assert hang.details["rank 0"] == "has finished"
     assert hang.details["rank 1"].startswith("host waits in allreduce for rank 0, at ")

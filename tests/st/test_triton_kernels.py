@@ -10,7 +10,7 @@ import torch.distributed as dist
 from hyper_parallel import Replicate, Shard, distribute_tensor, init_device_mesh, mc2
 from hyper_parallel.mc2.triton_backend import workspace
 from hyper_parallel.shmem.watch import live_heaps
-from hyper_parallel.verify import sanitizer
+from hyper_parallel.verify import check_precision, sanitizer
 from hyper_parallel.verify.ranks import ProcessRanks
 from tests import fused
 
@@ -206,3 +206,10 @@ def test_one_program_at_a_time_is_enough_in_whatever_order_they_start(triton_ser
 
     with ProcessRanks(triton_server, 2) as ranks:
         ranks.run(body, timeout=250)
+
+
+def test_the_three_layers_pass_under_the_sanitizer(warm_server):
+    report = check_precision(list(fused.OPERATORS), backend="triton", num_cards=[2], dtypes=["bf16"], cases=["small"])
+    assert report.passed and len(report.precision) == 5
+    for check in report.precision:
+        assert [layer.status for layer in check.layers] == ["passed"] * 3

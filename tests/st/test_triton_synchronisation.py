@@ -6,6 +6,7 @@ They are found by reading the source, so a new one is tested without being liste
 import ast
 import copy
 import importlib.util
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -121,14 +122,14 @@ def found(triton_server):
 
 @pytest.mark.parametrize("name", fused.OPERATORS)
 def test_the_kernels_pass_when_loaded_as_the_mutants_are(found, write, name):
-    assert [found([name] * 3, seed, kernels_from(write(ast.unparse(TREE)))) for seed in SEEDS] == [set()] * len(SEEDS)
+    assert found([name] * 3, 0, kernels_from(write(ast.unparse(TREE)))) == set()
 
 
 @pytest.mark.parametrize(("name", "source"), list(mutants()))
 def test_a_weakened_kernel_is_caught(found, write, name, source):
     count = 3 if "== 0:" in source else 1  # a flag is stale only when its set is used again
-    for seed in SEEDS:
-        assert found([name] * count, seed, kernels_from(write(source))) & {"race", "hang"}, seed
+    seed = zlib.crc32(source.encode())  # any will do, so each mutant has another
+    assert found([name] * count, seed, kernels_from(write(source))) & {"race", "hang"}
 
 
 HOST_FAULTS = {

@@ -55,7 +55,8 @@ class Buffer:
         if self.poison is None or self.shadow is None or not self.live:
             return
         width = self.poison.shape[1]
-        contents = np.frombuffer((ctypes.c_char * (self.size // width * width)).from_address(self.start), np.uint8)
+        memory = memoryview((ctypes.c_char * (self.size // width * width)).from_address(self.start))
+        contents = np.frombuffer(memory, np.uint8)
         changed = (contents.reshape(-1, width) != self.poison).any(1).nonzero()[0]
         if len(changed):
             self.shadow.declare(changed * width, width, unwritten=False)

@@ -91,7 +91,7 @@ class Launch:
         return thread_number(self.rank, next(self._slots))
 
     def run(self, body: Callable[[], None], order: random.Random, on_switch: Callable[[Index], None]) -> None:
-        indices = list(enumerate(itertools.product(*map(range, self.grid))))
+        indices: list[Any] = list(enumerate(itertools.product(*map(range, self.grid))))
         order.shuffle(indices)
         turn: Any = (
             Program(self, n * self.lanes + lane, index, lane) for n, index in indices for lane in range(self.lanes)

@@ -144,7 +144,7 @@ class Watcher:
             place = place_of(buffer)
             if other is None:
                 if access.site and (access.thread != access.rank or buffer.key or buffer.marked):
-                    order = (start, access.rank, access.thread)
+                    order: tuple[int, ...] = (start, access.rank, access.thread)
                     self._report(("unwritten", access.site), order, stories.uninitialised, access, place, start, stop)
                 continue
             first, second = sorted(

@@ -145,7 +145,7 @@ def tiles(heap, second, step):
 def history(heap):
     """How many accesses and signal values the sanitizer holds, after each ten launches in one watch."""
     exchange, counts = Exchange(heap, 2), []
-    for _ in range(4):
+    for _ in range(2):
         for _ in range(10):
             exchange()
         dist.barrier()

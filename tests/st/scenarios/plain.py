@@ -287,6 +287,22 @@ def overlaps_a_collective(heap, how):
     work.wait()
 
 
+@triton.jit
+def described_kernel(staged, flag, out, SEM: tl.constexpr):
+    tile = tl.make_tensor_descriptor(staged, [4, 16], [16, 1], [4, 16])
+    if tl.program_id(0) == 0:
+        tile.store([0, 0], tl.full([4, 16], 1, tl.float32))
+        tl.atomic_store(flag, 1, sem=SEM)
+    elif tl.atomic_poll(flag, 1, sem="acquire"):
+        tl.store(out, tl.sum(tile.load([0, 0])))
+
+
+def described(heap, sem, rows):
+    out = torch.empty(1)
+    described_kernel[(2,)](torch.zeros(rows, 16), torch.zeros(1, dtype=torch.int32), out, sem)
+    return out.item()
+
+
 def one_is_stuck(heap, other):
     flag = zeros(heap, 1, torch.int32)
     if heap.rank == 0:

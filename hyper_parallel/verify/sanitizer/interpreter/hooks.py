@@ -85,8 +85,8 @@ def poll(handle: Any, mask: Any, reach: int, verb: str, other: Any = None) -> Te
     return _note(program, pointers, data, handle)
 
 
-def _load(builder: Any, handle: Any, mask: Any, other: Any, policy: Any, volatile: bool) -> TensorHandle:
-    if volatile:
+def _load(builder: Any, handle: Any, mask: Any, other: Any, cache_policy: Any, is_volatile: bool) -> TensorHandle:
+    if is_volatile:
         return poll(handle, mask, NOBODY, "volatile load", other)
     program, pointers = running(), pointers_of(handle, mask)
     if program.launch.watched:
@@ -94,7 +94,7 @@ def _load(builder: Any, handle: Any, mask: Any, other: Any, policy: Any, volatil
     return _note(program, pointers, _read(pointers, pointers.mask, _element(handle), other), handle)
 
 
-def _store(builder: Any, handle: Any, value: Any, mask: Any, policy: Any) -> None:
+def _store(builder: Any, handle: Any, value: Any, mask: Any, cache_policy: Any) -> None:
     program, pointers = running(), pointers_of(handle, mask)
     program.moves += 1
     allowed = memory.plain(program, pointers, WRITE, "store") if program.launch.watched else pointers.mask

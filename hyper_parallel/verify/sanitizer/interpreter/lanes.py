@@ -28,7 +28,7 @@ def _callees(function: Callable[..., Any], seen: set[Any]) -> list[Any]:
         return []
     seen.add(function)
     names = function.__globals__ | closure_of(function)
-    found = []
+    found: list[Any] = []
     for node in ast.walk(definition(function)):
         callee = _resolve(node.func, names) if isinstance(node, ast.Call) else None
         found += _callees(callee.fn, seen) if isinstance(callee, InterpretedFunction) else [callee]

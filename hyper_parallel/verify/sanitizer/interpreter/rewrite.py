@@ -56,7 +56,9 @@ def rewritten(function: Any) -> Callable[..., Any]:
     tree = _Rewriter().visit(tree)
     tree.name = f"{tree.name}_"  # its own name still means the global
 
-    given = {name: value for name, value in helpers.BUILTINS.items() if name not in function.__globals__}
+    given: dict[str, Any] = {
+        name: value for name, value in helpers.BUILTINS.items() if name not in function.__globals__
+    }
     given |= closure_of(function) | {_HELPERS: helpers, "_InterpreterComparison": interpreter._InterpreterComparison}
     module: Any = ast.parse(f"def make({', '.join(given)}): return {tree.name}")
     ast.increment_lineno(module, tree.lineno - 1).body[0].body.insert(0, tree)

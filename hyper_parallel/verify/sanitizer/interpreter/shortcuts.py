@@ -147,7 +147,7 @@ def _spread(value: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _is_plain(pointer: Any) -> bool:
-    kind = getattr(pointer, "dtype", None)
+    kind: Any = getattr(pointer, "dtype", None)
     return type(kind) is tl.pointer_type and not kind.const and kind.element_ty.name != "int1"
 
 

@@ -117,7 +117,7 @@ def install() -> None:
     """The parts that cost nothing until they are used."""
     if _is_absent():
         torch.npu = runtime  # type: ignore[attr-defined]
-        torch.Tensor.npu = torch.nn.Module.npu = _to_npu  # type: ignore[attr-defined, assignment]
+        torch.Tensor.npu = torch.nn.Module.npu = _to_npu  # type: ignore[attr-defined]
         torch.Tensor.is_npu = property(lambda tensor: tensor.is_cpu)  # type: ignore[attr-defined]
 
 
@@ -150,7 +150,7 @@ def expect_npu() -> None:
 
     dist.new_group, dist.is_hccl_available = new_group_on_gloo, lambda: True  # type: ignore[attr-defined]
     if dist.is_initialized():  # the job's group is the harness's to make and to end
-        dist.init_process_group, dist.destroy_process_group = join_again, destroy_but_the_job  # type: ignore[assignment]
+        dist.init_process_group, dist.destroy_process_group = join_again, destroy_but_the_job
 
 
 def _gloo(backend: Any) -> Any:
@@ -176,6 +176,6 @@ class _NpuIsCpu(TorchFunctionMode):
             kwargs = kwargs | {"device": _on_cpu(kwargs["device"])}
         elif func is torch.Tensor.to and len(args) > 1:
             args = (args[0], _on_cpu(args[1]), *args[2:])
-        elif func is torch._C._nn._parse_to and args:  # type: ignore[attr-defined]
+        elif func is torch._C._nn._parse_to and args:
             args = (_on_cpu(args[0]), *args[1:])
         return func(*args, **kwargs)
