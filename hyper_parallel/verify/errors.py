@@ -33,6 +33,8 @@ def one_line(error: BaseException) -> str:
 def failed_to_load(path: Path, error: BaseException) -> UsageError:
     """Name the line of a user's file at which running it failed."""
     if isinstance(error, SyntaxError):
-        return UsageError(f"{error.filename or path}, line {error.lineno}: syntax error: {error.msg}")
+        where = f"{error.filename or path}{f', line {error.lineno}' if error.lineno else ''}"
+        return UsageError(f"{where}: syntax error: {error.msg}")
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    return UsageError(f"{path}{f', line {lines[-1]}' if lines else ''}: cannot be loaded: {one_line(error)}")
+    why = error if isinstance(error, UsageError) else f"cannot be loaded: {one_line(error)}"
+    return UsageError(f"{path}{f', line {lines[-1]}' if lines else ''}: {why}")

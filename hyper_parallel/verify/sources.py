@@ -72,8 +72,6 @@ def run_as_module(path: Path) -> ModuleType:
     sys.path.insert(0, folder)
     try:
         exec(code, module.__dict__)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
     except (Exception, SystemExit) as error:
         raise failed_to_load(path, error) from error
     return module

@@ -56,7 +56,7 @@ class Fused(torch.autograd.Function):
     def forward(ctx, x1, x2, group):
         parts = [x1.new_empty(x1.shape) for _ in range(dist.get_world_size(group))]
         dist.all_gather(parts, x1.contiguous(), group=group)
-        ctx.rows, ctx.x2, ctx.group = state["rows"], _, _ = torch.cat(parts), x2.detach(), group
+        ctx.rows, ctx.x2, ctx.group = state[x1.shape[1]], _, _ = torch.cat(parts), x2.detach(), group
         return product(ctx.rows, x2)
     @staticmethod
     def backward(ctx, gradient):
@@ -115,7 +115,9 @@ FAULTS = {
     "a block never written": _mismatch(
         GATHER, _ONE, "rank 1's block is missing", between="if size > 1: parts[1] = torch.empty_like(parts[1])"
     ),
-    "rows interleaved": _mismatch(GATHER, _ONE, "row 1 holds the golden's row 37", between="parts = [torch.stack(parts, 1).flatten(0, 1)]"),
+    "rows interleaved": _mismatch(
+        GATHER, _ONE, "row 1 holds the golden's row 37", between="parts = [torch.stack(parts, 1).flatten(0, 1)]"
+    ),
     "peers' values damaged": _mismatch(
         GATHER, _ONE, "other values than those that were sent", between="parts[1:] = [p.abs() for p in parts[1:]]"
     ),
@@ -145,6 +147,9 @@ FAULTS = {
         + "work.wait() if size == 1 or state['calls'] == 1 else time.sleep(0.01); "
         + "parts = [p.clone() for p in parts]; work.wait()",
     ),
+    "a path for large messages": _mismatch(
+        GATHER, _ONE, "rank 1's block", "large", between="if x1.nbytes > 1 << 16: parts.reverse()"
+    ),
     "the job's rank for the group's": _mismatch(
         SCATTER, _ONE, "in groups [0, 2] and [1, 3]", "sub-groups", 4, between="rank = dist.get_rank() % size"
     ),
@@ -173,6 +178,16 @@ FAULTS = {
         _ALONE,
         "truncation",
         after="out = ((rows.float() @ x2.float()).view(torch.int32) & -65536).view(torch.float32).bfloat16()",
+    ),
+    "a whole last tile": _mismatch(
+        GATHER, _ALONE, "last 64 columns", "large", after="if out.shape[1] % 64 == 0: out[:, -64:] = 0"
+    ),
+    "tiles off the diagonal": _mismatch(GATHER, _ALONE, "", "large-tails", after="out[128:256, 256:] = 0"),
+    "an overflow clamped": _mismatch(
+        GATHER, _ALONE, "overflows", "extremes", dtype="fp16", after="out = out.clamp(-65504, 65504)"
+    ),
+    "an offset ignored": _mismatch(
+        GATHER, _ALONE, "offset", "strides", before="x2 = x2.contiguous().as_strided(x2.shape, (x2.shape[1], 1), 0)"
     ),
     "NaN swallowed": _mismatch(GATHER, _ALONE, "NaN", "nan-and-infinity", after="out = out.nan_to_num()"),
     "NaN spread": _mismatch(GATHER, _ALONE, "NaN", "nan-and-infinity", after="out += 0 * rows.roll(1, 0)[:, :1]"),
@@ -223,7 +238,49 @@ FAULTS = {
     # Backward.
     "a gradient not reduced": _mismatch(BACKWARD, _ONE, "gradient of x1", "backward", between="total = local"),
     "a gradient doubled": _mismatch(BACKWARD, _ALONE, "twice the golden", "backward", between="rows = rows * 2"),
-    "saved rows overwritten": _mismatch(BACKWARD, _ALONE, "gradient of x2", "backward", before="rows = state['rows']"),
+    "saved rows overwritten": _mismatch(
+        BACKWARD, _ALONE, "gradient of x2", "backward", before="rows = state[rows.shape[1]]"
+    ),
+    "a gradient's tail": _mismatch(BACKWARD, _ALONE, "last 75 columns", "backward", between="total[:, 64:] = 0"),
+    "a gradient's strides ignored": _mismatch(
+        BACKWARD,
+        _ALONE,
+        "transposed gradient",
+        "backward",
+        before="gradient = gradient.as_strided(gradient.shape, (gradient.shape[1], 1))",
+    ),
+    "a gradient accumulated in fp16": _mismatch(
+        BACKWARD,
+        _ALONE,
+        "gradient of x2",
+        "backward-accumulation",
+        dtype="fp16",
+        between="return total.chunk(size)[rank], sum(map(product, rows.t().split(256, 1), gradient.split(256))), None",
+    ),
+    "backward over the whole job": _mismatch(
+        BACKWARD, _ONE, "outside its group", "backward-sub-groups", 4, before="ctx.group = None"
+    ),
+    "a local gradient, on several ranks": _mismatch(
+        BACKWARD, None, "gradient of x2", "backward", between="if size > 1: gradient = gradient.roll(1, 1)"
+    ),
+    "a backward that torch lacks": Seeded(
+        BACKWARD,
+        {"before": "torch.nn.functional.avg_pool3d(rows.half()[None, None], 1)"},
+        "crash",
+        _ALONE,
+        "",
+        "backward",
+    ),
+    "a forward that crashes for autograd": Seeded(
+        BACKWARD.replace(
+            "        return product(ctx", "        ctx.save_for_backward(group)\n        return product(ctx"
+        ),
+        {},
+        "crash",
+        _ALONE,
+        "save_for_backward",
+        "backward",
+    ),
     # Other kinds.
     "an input changed": Seeded(GATHER, {"after": "x2.zero_()"}, "input-modified", None, "changed x2"),
     "a shuffled sum": Seeded(GATHER, {"after": _SHUFFLED}, "nondeterministic", _ALONE, "", "determinism"),

@@ -35,9 +35,9 @@ def test_a_failure_names_the_case_the_rank_and_the_path_and_nothing_is_timed(ope
     assert done.returncode == 1 and (finding["kind"], finding["blame"]) == ("mismatch", "communication")
     for words in ("ROWS=6", "output['kv'][1][0] on rank 2", "rank 2 holds rank 0's block"):
         assert words in done.stdout
-    assert file.log() == [4, 6, 9] and len(list(csv.reader(file.csv.open()))) == 1
+    assert file.log() == [4, 6, 9, 6] and len(list(csv.reader(file.csv.open()))) == 1
     again = hp_verify(*shlex.split(finding["reproduce"])[1:], env=job.env)
-    assert again.returncode == 1 and file.log()[3:] == [6]
+    assert again.returncode == 1 and file.log()[4:] == [6]
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,9 @@ def test_the_default_is_a_fixed_tolerance_with_the_same_dtype_and_shape(operator
     assert [words in finding.message for finding in findings] == [True] * bool(words)
 
 
-def test_large_integers_must_be_equal(operator):
-    golden, custom = (body(name, f"return x + {10**6 + more}") for more, name in enumerate(("golden", "custom_op")))
+@pytest.mark.parametrize("start", ["x + ", "x, "], ids=["a tensor", "a number"])
+def test_large_integers_must_be_equal(operator, start):
+    golden, custom = (body(name, f"return {start}{10**6 + more}") for more, name in enumerate(("golden", "custom_op")))
     assert operator("DTYPE = torch.int32", ONE_CASE, golden, custom).check().findings
 
 
@@ -93,6 +94,19 @@ UNWRITTEN = {
     "symmetric": (ZEROS, HEAP, plan("out = context.shmem_tensor(out.shape)", launch="None")),
     "integers": ("DTYPE = torch.int32", ZEROS, plan(launch="None")),
     "through a workspace": (ZEROS, plan("work = context.empty(out.shape)", launch="out.copy_(work)")),
+    "a flag that is never reset": (
+        GOLDEN,
+        plan(
+            ONCE,
+            "work = context.empty(out.shape)",
+            launch="(calls or calls.append(work.copy_(gathered(x))), out.copy_(work))",
+        ),
+    ),
+    "the golden's own buffer": (
+        "KEPT = torch.zeros(8, 8)",
+        body("golden", "return KEPT.copy_(gathered(x))"),
+        body("custom_op", "return KEPT"),
+    ),
     "torch.empty": (GOLDEN, body("custom_op", "return torch.empty_like(gathered(x))")),
     "only the first launch writes": (GOLDEN, plan(ONCE, launch="calls or calls.append(out.copy_(gathered(x)))")),
 }
@@ -114,6 +128,30 @@ def test_no_golden_is_the_poison_of_both_launches(operator, dtype, value):
 DOUBLED = body("golden", "return x * 2")
 RIGHT = {
     "accumulates": (GOLDEN, plan(launch="out.add_(gathered(x))", extra="before_custom=out.zero_")),
+    "accumulates, with no hook": (GOLDEN, plan("out.zero_()", launch="out.add_(gathered(x))")),
+    "staged, then in place": (DOUBLED, plan("out = context.empty(x.shape).copy_(x)", launch="out.mul_(2)")),
+    "transposes in place": (body("golden", "return x.t().clone()"), body("custom_op", "return x.t_()")),
+    "an expanded output": (
+        body("golden", "return x.expand(3, 4, 8)"),
+        plan("one = context.empty(x.shape)", "out = one.expand(3, 4, 8)", launch="one.copy_(x)"),
+    ),
+    "in inference mode": (
+        GOLDEN,
+        "\n@torch.inference_mode()"
+        + plan("out = out.clone()", launch="torch.inference_mode()(out.copy_)(gathered(x))"),
+    ),
+    "padded with the poison": (
+        "DTYPE = torch.int8",
+        body("golden", "return torch.cat([x, x * 0 - 1])"),
+        plan("out[4:] = -1", launch="out[:4].copy_(x)"),
+    ),
+    "a result on one rank only": tuple(
+        body(name, "return () if dist.get_rank() else (x + 1,)") for name in ("golden", "custom_op")
+    ),
+    "a stacked gather": (
+        GOLDEN,
+        plan(launch="dist.all_gather_single(out.view(2, 4, 8), x)"),
+    ),
     "a plan in place": (DOUBLED, plan("out = x", launch="x.mul_(2)")),
     "custom_op in place": (DOUBLED, body("custom_op", "return x.mul_(2)")),
     "a golden in place": (body("golden", "return x.mul_(2)"), body("custom_op", "return x * 2")),
@@ -142,9 +180,31 @@ def test_a_wrong_operator_in_place_cannot_change_the_golden(operator):
     assert operator(ONE_CASE, body("golden", "return x"), body("custom_op", "return x.mul_(2)")).check().findings
 
 
+def test_inputs_inside_a_namespace_are_restored_too(operator):
+    factory = body("input_factory", "return (types.SimpleNamespace(t=torch.randn(4, 8)),)", parameters="case, runtime")
+    golden = body("golden", "dist.all_reduce(x.t)", "return x.t")
+    parts = "import types", ONE_CASE, factory, golden
+    assert operator(*parts, body("custom_op", "return x.t")).check().findings
+    assert not operator(*parts, golden.replace("golden", "custom_op")).check().findings
+
+
+def test_a_fault_that_needs_an_earlier_case_is_reproduced_with_it(operator):
+    custom = body("custom_op", "return gathered(x) + (ROWS.setdefault(0, len(x)) != len(x))")
+    (finding,) = operator("ROWS = {}", CASES, GOLDEN, custom).check().findings
+    assert "--case" not in finding.reproduce and "earlier cases" in finding.message
+
+
+def test_a_golden_that_raises_is_not_taken_for_the_operator(operator):
+    file = operator(ONE_CASE, CUSTOM, body("golden", "return x @ x"))
+    (finding,) = file.check().findings
+    assert "golden raises" in finding.title and f"line {file.line_of('x @ x')}, in golden" in finding.message
+    assert "case_run.py" not in finding.picture
+
+
 @pytest.mark.parametrize(
     ("made", "words"),
     [
+        ("torch.rand(4, 8) / 2000", "zeros are within the tolerance"),
         ("torch.ones(4, 8)", "every input is one value throughout"),
         ("torch.arange(32.0).view(4, 8)", "repeats itself from block to block"),
     ],

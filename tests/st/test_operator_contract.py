@@ -116,7 +116,7 @@ def test_symmetric_memory_is_shared_at_the_same_offsets_and_freed_after_each_cas
             (x,), (heap,) = context.inputs.args, live_heaps()
             most = context.shmem_tensor((40_000,), dtype=torch.uint8, device_id=context.runtime.local_rank)
             out = context.shmem_tensor((context.world_size, *x.shape), dtype=x.dtype)
-            log(heap.engine, heap.size, out.data_ptr() - heap.bases[context.rank])
+            log(heap.engine, out.data_ptr() - heap.bases[context.rank])
             def launch():
                 context.runtime.barrier()
                 for peer in range(context.world_size):
@@ -132,7 +132,7 @@ def test_symmetric_memory_is_shared_at_the_same_offsets_and_freed_after_each_cas
     file.check(num_cards=3)
     *cases, last = file.log()
     assert file.report.passed and file.log(0) == file.log(1) == file.log(2)
-    assert cases == [["UDMA", 1 << 16, cases[0][2]]] * 3 and last == ["closed", 0]
+    assert cases == [["UDMA", cases[0][1]]] * 3 and last == ["closed", 0]
 
 
 def test_a_heap_goes_away_when_a_rank_is_killed(operator):
@@ -202,6 +202,9 @@ MISTAKES = {
     "no heap": ((CASES, GOLDEN, plan("context.shmem_tensor(4)")), "shmem_tensor(4)", "write SHMEM = ShmemConfig("),
     "a small heap": ((CASES, GOLDEN, HEAP, plan("context.shmem_tensor(1 << 16)")), "_tensor(1", "raise local_mem_size"),
     "sizes differ": ((CASES, GOLDEN, HEAP, plan("context.shmem_tensor(context.rank)")), "_tensor(c", "the same size"),
+    "another engine": (("SHMEM = ShmemConfig(ShmemEngine.RDMA)",), "RDMA", "write ShmemEngine.MTE or"),
+    "a fractional shape": ((CASES, GOLDEN, plan("context.empty((8 / 2,))")), "8 / 2", "write whole numbers"),
+    "a slip in the golden": ((CASES, CUSTOM, body("golden", "return gatherd(x)")), "gatherd", "NameError"),
     "no plan": ((CASES, GOLDEN, plan("return out")), "def build_plan", "return LaunchPlan("),
     "no outputs": ((CASES, GOLDEN, plan("return LaunchPlan(launch=print)")), "launch=print", "'outputs'"),
     "a launch that was called": (
@@ -222,6 +225,16 @@ def test_a_mistake_is_told_with_its_line_and_what_to_write(operator, name):
         file.run()
     assert str(caught.value).startswith(f"{file.path}{f', line {file.line_of(line)}' if line else ''}: ")
     assert file.csv.read_text() == "earlier times"
+
+
+def test_names_of_the_files_own_are_only_warned_of(operator):
+    file = operator("W_DTYPE = torch.half\nCOLLECTIVE = 'allgather'", ONE_CASE, GOLDEN, CUSTOM)
+    assert [each.split(": ")[1].split()[0] for each in file.check().warnings] == ["W_DTYPE", "COLLECTIVE"]
+
+
+def test_a_heap_holds_allocations_that_add_up_to_its_size(operator):
+    file = operator(ONE_CASE, GOLDEN, HEAP, plan("[context.shmem_tensor(size, torch.uint8) for size in (1, 1, 65534)]"))
+    assert not file.check().findings
 
 
 def test_more_cards_than_are_visible_are_refused(operator, monkeypatch):

@@ -145,5 +145,7 @@ def test_a_regression_is_reported_and_fails_the_run_on_request(operator, tmp_pat
     )
     (finding,) = slower.run(baseline=old, fail_on_regression=True, **QUICK).findings
     assert finding.kind == "regression" and len(rows(slower)) == 4
-    with pytest.raises(UsageError, match="timed operator_file on 2 ranks of cpu, and this run is operator_file on 3"):
+    with pytest.raises(
+        UsageError, match="timed operator_file on 2 ranks of cpu in bfloat16, and this run is operator_file on 3"
+    ):
         slower.run(baseline=old, num_cards=3)

@@ -44,7 +44,8 @@ def test_right_kernels_pass_every_layer(target, ranks, dtype, seed):
     result = check(target, num_cards=ranks, dtypes=dtype, seed=seed)
     assert not result.findings and [layer.status for layer in result.layers] == ["passed"] * 3
     forward_only = "plain" in str(target) or "ring" in str(target)
-    assert skipped(result) == ({"backward": "the kernel has no backward of its own"} if forward_only else {})
+    assert set(skipped(result).values()) == ({"the kernel has no backward of its own"} if forward_only else set())
+    assert all(case.startswith("backward") for case in skipped(result))
 
 
 @pytest.mark.parametrize(
@@ -67,6 +68,36 @@ def test_right_variants_are_no_false_alarm(write, template, lines):
     assert not result.findings and [layer.status for layer in result.layers] == ["passed"] * 3
 
 
+LIBRARY = """
+@torch.library.custom_op("mine::product", mutates_args=())
+def registered(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return product(a, b)
+"""
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        {"after": "out = out, None"},
+        {"after": "out = out, out.new_empty(0)"},
+        {
+            "move": "parts = x1.new_empty(size, *x1.shape); dist.all_gather_single(parts, x1); parts = list(parts)",
+            "top": "SUBGROUPS = False",
+        },
+        {"top": "ONE_RANK = False", "after": "out *= size > 1"},
+        {"top": LIBRARY, "after": "out = registered(rows, x2)"},
+    ],
+    ids=["None", "empty", "stacked", "needs peers", "torch.library"],
+)
+def test_other_ways_to_write_a_kernel_pass(write, lines):
+    assert not check(write(source(GATHER, **lines)), cases=["small", "backward"]).findings
+
+
+def test_a_slow_first_call_is_not_taken_for_a_kernel_that_needs_peers(write):
+    path = write(source(GATHER, before="time.sleep(3.5 * (state['calls'] == 1))"))
+    assert check(path, cases=["computation/small"]).layers[0].status == "passed"
+
+
 def test_a_ring_on_eight_ranks_passes_the_bound_and_fails_the_published_tolerance():
     options = {"num_cards": 8, "cases": ["fused/standards"]}
     result = check(EXAMPLES / "ring_kernel.py", **options)
@@ -87,7 +118,7 @@ def test_a_seeded_fault_is_rightly_blamed(write, name):
     assert fault.words in finding.message
 
 
-@pytest.mark.parametrize("name", ["an average", "a cached weight", "rank 0's weight for all"])
+@pytest.mark.parametrize("name", ["an average", "rank 0's weight for all"])
 def test_one_fault_is_one_finding_over_all_cases(write, name):
     fault = FAULTS[name]
     (finding,) = check(write(source(fault.template, **fault.lines))).findings

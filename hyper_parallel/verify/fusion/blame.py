@@ -73,7 +73,11 @@ def blame_fault(trial: Trial, fault: Fault, inquiry: Inquiry) -> Blame:
     if fault.kind == "nondeterministic":
         return Blame("communication" if spec.reduces else None, "on one rank, repeats give the same bits")
     if fault.aspect == "gradient":
-        return Blame("communication", "forward is right, and so is backward on one rank")
+        # After a gather the weight's gradient is local. Otherwise a lost or repeated block spoils whole rows.
+        is_local = spec.matmul == "after" and fault.output == 1
+        rows = None if fault.wrong is None else fault.wrong.flatten(1)
+        in_blocks = rows is None or rows[rows.any(1)].double().mean() > 0.3
+        return Blame("communication" if in_blocks and not is_local else None, "on one rank, backward is right")
     if not spec.matmul or fault.aspect == "form":
         return Blame("communication", reading.text if reading else "on one rank the result is right")
     bare = trial if trial.layer == "communication" else inquiry.bare(trial.case, trial.dtype)

@@ -25,7 +25,7 @@ class Call:
     values: str | None = None
     #: Whether the unfused baseline runs on the same inputs.
     with_baseline: bool = False
-    #: How each operand lies in memory: "contiguous", "transposed", "padded" or "spaced".
+    #: How each operand lies in memory: "contiguous", "transposed", "padded", "spaced" or "offset".
     layouts: Sequence[str] = ()
     #: The operands that are the previous call's tensors, with their new values written in place.
     in_place: Sequence[int] = ()
@@ -37,10 +37,14 @@ class Call:
     gradients: list[Tensors] | None = None
     #: The operands that need no gradient.
     frozen: Sequence[int] = ()
+    gradient_layout: str = "contiguous"
+    #: Whether some results are beyond the dtype's range, and so must be infinite.
+    overflows: bool = False
 
     @cached_property
     def goldens(self) -> list[Tensors]:
-        return self.spec.golden(self.inputs)
+        goldens = self.spec.golden(self.inputs)
+        return [tuple(each.to(self.dtype).double() for each in own) for own in goldens] if self.overflows else goldens
 
     @cached_property
     def bounds(self) -> list[Tensor] | None:

@@ -35,6 +35,12 @@ _SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
         "tail-d": (3, 2, 523),
     },
 }
+#: Several tiles in every dimension at once, whole and ragged; then the same for Triton's interpreter, which is slow.
+_LARGE: dict[str, dict[str, tuple[tuple[int, ...], ...]]] = {
+    "mkn": {"large": ((256, 512, 256), (64, 64, 128)), "large-tails": ((261, 267, 269), (67, 35, 131))},
+    "mn": {"large": ((256, 512), (64, 128)), "large-tails": ((261, 267), (67, 131))},
+    "shd": {"large": ((128, 4, 128), (32, 4, 64)), "large-tails": ((67, 5, 131), (35, 2, 67))},
+}
 #: For the cases that are about something other than the shape: two that differ in every dimension.
 _EVERYDAY = {"mkn": ((7, 35, 19), (10, 48, 24)), "mn": ((7, 19), (10, 24)), "shd": ((5, 2, 19), (6, 3, 24))}
 
@@ -64,7 +70,7 @@ class Plan:
         self.cases = list(self._cases(by_standard))
 
     def together(self, case: Case, dtype: torch.dtype, bare: bool) -> list[Part]:
-        groups = self._subgroups if case.name == "sub-groups" else [tuple(range(self.size))]
+        groups = self._subgroups if case.name.endswith("sub-groups") else [tuple(range(self.size))]
         return [Part(group, self._calls(case, dtype, bare, len(group), len(group), group[0])) for group in groups]
 
     def alone(self, case: Case, dtype: torch.dtype, bare: bool, ranks: int) -> list[Part]:
@@ -86,7 +92,10 @@ class Plan:
         if self.declared.shapes:
             usable = self._usable(among)
             return usable[shape % len(usable) if isinstance(shape, int) else 0]
-        lengths = _EVERYDAY[self._family][shape] if isinstance(shape, int) else _SHAPES[self._family][shape]
+        if isinstance(shape, int):
+            lengths: Sequence[int] = _EVERYDAY[self._family][shape]
+        else:
+            lengths = _SHAPES[self._family].get(shape) or _LARGE[self._family][shape][self.declared.interpreted]
         sizes = {}
         for dim, length in zip(self.spec.dims, lengths):
             multiple = self.declared.multiple_of.get(dim, 1)
@@ -112,11 +121,9 @@ class Plan:
         yield from self._shape_cases()
         yield Case(PLAIN_COLLECTIVES, scenarios.placement, ["communication"])
         yield Case("standards", scenarios.standards, computing, ("aligned", 0))
+        by_bound = _if(by_standard, "a standard decides the rounding, so accumulation in fp32 is not demanded")
         if self.spec.matmul:
-            by_bound = "a standard decides the rounding, so accumulation in fp32 is not demanded"
-            yield Case(
-                "accumulation", scenarios.accumulation, computing, ("tails", "long-k"), _if(by_standard, by_bound)
-            )
+            yield Case("accumulation", scenarios.accumulation, computing, ("tails", "long-k"), by_bound)
         yield Case("extremes", scenarios.extremes, computing)
         yield Case("nan-and-infinity", scenarios.nan_and_infinity, computing)
         yield Case("strides", scenarios.strides, computing, skipped=_if(declared.contiguous, "CONTIGUOUS = True"))
@@ -124,16 +131,21 @@ class Plan:
         if self.size > 1:
             yield Case("late-ranks", scenarios.late_ranks, moving)
             yield Case("very-late-rank", scenarios.a_very_late_rank, ["communication"], once=True)
+        whole_job = _if(not declared.subgroups, "SUBGROUPS = False") or _if(
+            not self._subgroups, "no shape fits a sub-group"
+        )
         if self.size > 2:
-            why = _if(not declared.subgroups, "SUBGROUPS = False") or _if(
-                not self._subgroups, "no shape fits a sub-group"
-            )
-            yield Case("sub-groups", scenarios.placement, moving, skipped=why)
+            yield Case("sub-groups", scenarios.placement, moving, skipped=whole_job)
         wavering = _if(not declared.deterministic, "DETERMINISTIC = False")
         yield Case("determinism", scenarios.determinism, computing, ("tails", 0), wavering)
-        yield Case(
-            "backward", scenarios.backward, computing, skipped=_if(declared.backward is False, "BACKWARD = False")
-        )
+        forward_only = _if(declared.backward is False, "BACKWARD = False")
+        yield Case("backward", scenarios.backward, computing, (0, "tails"), forward_only)
+        if self.spec.matmul:
+            shapes, why = ("tail-m", "tail-n"), forward_only or by_bound
+            yield Case("backward-accumulation", scenarios.backward_accumulation, computing, shapes, why)
+        if self.size > 2:
+            why = forward_only or whole_job
+            yield Case("backward-sub-groups", scenarios.one_backward, ["fused"], skipped=why, once=True)
 
     def _shape_cases(self) -> Iterator[Case]:
         for place, shape in enumerate(self._pinned):
@@ -143,6 +155,8 @@ class Plan:
             idle = {"after": ("tail-n", "long-k"), "before": ("tail-k", "long-k")}.get(self.spec.matmul or "", ())
             layers = [layer for layer in LAYERS if layer != "communication" or name not in idle]
             yield Case(name, scenarios.placement_and_rounding, layers, (name, name))
+        for name in () if self.declared.shapes else _LARGE[self._family]:
+            yield Case(name, scenarios.one_pass, ["fused"], (name, name), once=True)
 
 
 def _if(condition: bool, reason: str) -> str | None:

@@ -114,7 +114,7 @@ class KernelCheck:
         sizes, in_turn = self._options.sizes, dtypes[(turn + size) % len(dtypes)] == dtype
         if not self._options.survey or turn == 0:
             return in_turn or not case.once
-        if case.name in ("standards", "sub-groups", "very-late-rank", "late-ranks"):
+        if case.name.endswith(("standards", "sub-groups", "very-late-rank", "late-ranks")):
             return size == max(sizes) and (in_turn or case.name == "standards")
         return in_turn and size == sizes[turn % len(sizes)]
 

@@ -13,7 +13,7 @@ from .options import DTYPES, dtype_name
 
 MAX_ELEMENTS = 1 << 22
 
-_FLAGS = ("DETERMINISTIC", "CONTIGUOUS", "SUBGROUPS", "BACKWARD")
+_FLAGS = ("DETERMINISTIC", "CONTIGUOUS", "SUBGROUPS", "ONE_RANK", "BACKWARD")
 
 
 @dataclass
@@ -26,6 +26,9 @@ class Declared:
     #: Whether it takes contiguous inputs only.
     contiguous: bool = False
     subgroups: bool = True
+    one_rank: bool = True
+    #: Not the file's to say: whether it runs in Triton's interpreter.
+    interpreted: bool = False
     #: None leaves it to the kernel's autograd graph to tell.
     backward: bool | None = None
 

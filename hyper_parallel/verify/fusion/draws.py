@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ..precision import inputs
-from ..specs.kernels import KernelSpec
+from ..specs.kernels import KernelSpec, Tensors
 from .calls import SIGNED, WELL_CONDITIONED, Call
 from .declared import Declared
 
 _WIDEST_IDENTITY = 600
 _MAX_SELECTIONS = 16
+_LARGE_GRADIENT = 4096
 
 
 @dataclass
@@ -104,6 +105,19 @@ class Draw:
             ):
                 return call
             values = values * (torch.rand(shape, generator=self.generator) < 0.6)
+
+    def with_cancelling_gradients(self) -> Call:
+        """The weight's gradient sums over rows. A block's first adds a large term, which only its last takes back."""
+        call = self.exact(label="a gradient whose running sum only fp32 holds")
+        last = self.sizes["m"] // (self.ranks if self.spec.scattered else 1) - 1
+        for x1, _ in call.inputs:
+            x1[last] = x1[0]
+        gradients: list[Tensors] = [(own[0].clone(),) for own in self.with_gradients(call).gradients or ()]
+        for rank, (gradient,) in enumerate(gradients if last else ()):
+            gradient[0] = gradient[last] = 0
+            if rank == 0 or self.spec.replicated:
+                gradient[0, 0], gradient[last, 0] = _LARGE_GRADIENT, -_LARGE_GRADIENT
+        return replace(call, gradients=gradients)
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:

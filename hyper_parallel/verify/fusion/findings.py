@@ -1,6 +1,7 @@
 """Turns failed trials into findings: one of each kind, told by the case that says most about its cause."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -46,6 +47,12 @@ _FIXES = {
 }
 
 
+_COUNTS_ONCE = (
+    "every rank holds the same result and the same gradient of it, which counts once, as on one device: "
+    "do not all-reduce it in backward; or declare BACKWARD = False"
+)
+
+
 @dataclass
 class Lead:
     """The trial that tells a finding."""
@@ -72,6 +79,7 @@ class Ledger:
         self._kernel, self._options = kernel, options
         self.leads: dict[Hashable, Lead] = {}
         self._failed: dict[Hashable, list[str]] = {}
+        self._layers: dict[Hashable, set[str]] = defaultdict(set)
 
     def is_settled(self, kind: str, layer: str) -> bool:
         """Whether no inquiry into one more failure could change the blame that matters."""
@@ -81,6 +89,7 @@ class Ledger:
 
     def count(self, key: Hashable, trial: Trial) -> None:
         self._failed.setdefault(key, []).append(trial.case.name)
+        self._layers[key].add(trial.layer)
 
     def offer(self, key: Hashable, lead: Lead) -> None:
         self.count(key, lead.trial)
@@ -116,7 +125,7 @@ class Ledger:
         call = fault.call if fault else trial.parts[0].calls[0]
         shapes = " and ".join(f"{name} {tuple(own.shape)}" for name, own in zip(call.spec.operands, call.inputs[0]))
         ranks = f"{lead.size} ranks" + ", each alone" * (trial.layer == "computation" and lead.size > 1)
-        if trial.case.name == "sub-groups":
+        if trial.case.name.endswith("sub-groups"):
             ranks += f", in groups {' and '.join(str(list(part.members)) for part in trial.parts)}"
         which = f"; call {fault.number + 1} of {len(fault.part.calls)}: {call.label}" if fault else ""
         yield "case", f"{lead.case_id}; {ranks}; {dtype_name(trial.dtype)}; local {shapes}{which}"
@@ -137,6 +146,10 @@ class Ledger:
         fix = lead.fix or _FIXES.get(fault.aspect if fault else "") or _FIXES.get(lead.kind)
         if lead.kind == "crash" and lead.blame.part == "computation" and trial.case.name not in _FIXES:
             fix = fix or "if the kernel is not meant for this shape or dtype, declare MULTIPLE_OF, SHAPES or DTYPES"
+        if fault is not None and fault.aspect == "gradient" and call.spec.replicated and call.spec.matmul:
+            fix = fix or _COUNTS_ONCE
+        if lead.size > 1 and self._layers[lead.kind] == {"computation"} and not self._options.cases:
+            fix = "it fails on one rank only; if it is not meant for one, declare ONE_RANK = False"
         if fix := fix or (None if lead.hazard else _FIXES.get(trial.case.name)):
             yield "fix", fix
         if fault is not None and self._options.save is not None:

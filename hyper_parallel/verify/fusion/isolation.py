@@ -41,14 +41,19 @@ class Isolation:
         if self._ranks.size == 1:
             self._runner = self._ranks
             return
-        # A kernel that needs peers may wait for them for ever.
-        first = self._on(self._ranks, case, dtype, False, briefly=True) if declared.subgroups else None
+        if not declared.one_rank:
+            self.refusal = "the file declares ONE_RANK = False"
+            return
+        # A kernel that needs peers may wait for them for ever. But it may also be compiling, so the wait is
+        # short only once a call has shown how long one takes.
+        briefly, self._lone_job.slowest = self._ranks.slowest > 0, self._ranks.slowest
+        first = self._on(self._ranks, case, dtype, False, briefly) if declared.subgroups else None
         if first is not None and not first.strayed and not first.failure and not first.is_garbled:
             self._runner = self._ranks
             self._known[case.name, dtype, False] = first
             return
         hung = first is not None and first.failure is not None and first.failure.kind == "hang" and not first.strayed
-        lone = first if hung else self._on(self._lone_job, case, dtype, False, briefly=first is not None)
+        lone = first if hung else self._on(self._lone_job, case, dtype, False, briefly and first is not None)
         assert lone is not None
         if first is not None and first.failed and first.strayed:
             on_wrong_group(first, f"given a group of one rank, {first.strayed}")

@@ -21,6 +21,7 @@ from .runner import Runner
 from .trials import Trial, Trials
 
 _REPEATED = "a crash or hang that repeats is not waited for again"
+_NOT_IMPLEMENTED = "the kernel's backward is not implemented"
 _IN_A_ROW = 3
 _WRONG_GROUP_FIX = "pass the group to every call, and take rank and size from it; or declare SUBGROUPS = False"
 
@@ -56,7 +57,7 @@ class Layers:
             return
         row.calls += len(trial.parts[0].calls)
         if trial.failure is not None and self._declines_backward(trial):
-            row.cases[case.name] = self._progress.no_backward or ""
+            row.cases[case.name] = _NOT_IMPLEMENTED
             return
         row.cases[case.name] = "failed" if trial.failed else "passed"
         if trial.failure is None:
@@ -85,25 +86,32 @@ class Layers:
     def _why_not(self, layer: str, case: Case, dtype: torch.dtype) -> str | None:
         if (layer, case.name) in self._progress.fatal or self._in_a_row[layer == "computation"] >= _IN_A_ROW:
             return _REPEATED
-        if case.name != "backward" or self._plan.declared.backward:
+        if not case.name.startswith("backward") or self._plan.declared.backward:
             return None
         if self._progress.no_backward is None:
             if self._in_a_row[False] >= _IN_A_ROW:
                 return _REPEATED
             try:
-                found = self._ranks.has_backward(self._plan.together(case, dtype, False)[0])
+                plain = next(each for each in self._plan.cases if each.name == "backward")
+                found = self._ranks.has_backward(self._plan.together(plain, dtype, False)[0])
                 self._progress.no_backward = "" if found else "the kernel has no backward of its own"
             except RankFailure as failure:
-                self._progress.no_backward = f"the kernel takes no inputs that require grad: {failure.summary}"
+                # Whoever wrote an autograd.Function meant it for inputs that require grad.
+                is_meant = "autograd/function.py" in failure.detail
+                why = f"the kernel takes no inputs that require grad: {failure.summary}"
+                self._progress.no_backward = "" if is_meant else why
         return self._progress.no_backward
 
     def _declines_backward(self, trial: Trial) -> bool:
+        """torch raises NotImplementedError for a dtype or a device that it lacks too, and that is a crash."""
         assert trial.failure is not None
-        declines = trial.case.name == "backward" and "NotImplementedError" in trial.failure.summary
-        if declines and not self._plan.declared.backward:
-            self._progress.no_backward = "the kernel's backward is not implemented"
+        if not trial.case.name.startswith("backward") or self._plan.declared.backward:
+            return False
+        summary = trial.failure.summary
+        if "You must implement either" in summary or "no autograd formula was registered" in summary:
+            self._progress.no_backward = _NOT_IMPLEMENTED
             return True
-        return False
+        return "NotImplementedError" in summary and "raise NotImplementedError" in trial.failure.detail
 
     def _record(self, trial: Trial) -> Iterator[str]:
         """Yields what went wrong."""
@@ -133,6 +141,8 @@ class Layers:
 
     def _lead(self, kind: str, trial: Trial, blame: Blame, **evidence: object) -> Lead:
         after = [name for dtype, name in self._history if dtype == trial.dtype]
+        if kind == "hang" and self._plan.declared.interpreted and not evidence:
+            evidence = {"fix": "the sanitizer saw no deadlock, so the ranks may still be computing: raise --timeout"}
         return Lead(kind, trial, self._plan.size, blame, after=after, **evidence)  # type: ignore[arg-type]
 
     def _alone(self, case: Case, dtype: torch.dtype, bare: bool) -> Trial | None:

@@ -20,6 +20,7 @@ from ..errors import UsageError
 from ..hosts import devices
 from ..hosts.kernels import built_in_kernel
 from ..hosts.user_files import UserFile
+from ..ranks.card_shapes import accept_card_shapes
 from ..ranks.collective_log import RECORDER, Entry
 from ..specs.kernels import KernelSpec
 from ..watch import Hazard, watched
@@ -42,6 +43,7 @@ class Order(NamedTuple):
     with_baseline: bool = False
     gradients: list[np.ndarray] | None = None
     frozen: Sequence[int] = ()
+    gradient_layout: str = "contiguous"
 
 
 @dataclass
@@ -87,6 +89,8 @@ def prepare(spec: KernelSpec, source: Path | None, backend: str, device: str, se
         raise UsageError(
             f"{source}: a kernel file needs custom_op({', '.join(spec.operands)}, *, group) beside IMPLEMENTS"
         )
+    if device == "cpu":
+        accept_card_shapes()
     _require_signature(namespace["custom_op"], spec, source)
     _Loaded.kernel = namespace["custom_op"]
     return read_declarations(namespace, spec, source)
@@ -159,6 +163,10 @@ class _Call:
     def forward(self, kernel: Callable[..., Any], group: Any) -> None:
         result = kernel(*(operand.tensor for operand in self.operands), group=group)
         self.outputs = list(result) if isinstance(result, tuple | list) else [result]
+        if len(self.outputs) == 2 and self._order.spec.matmul == "after":  # as the vendor's, without gather_output
+            gathered = self.outputs[1]
+            if gathered is None or (isinstance(gathered, Tensor) and not gathered.numel()):
+                self.outputs.pop()
         self._copies = [sanitizer.read_result(each) if isinstance(each, Tensor) else each for each in self.outputs]
         self._modified = self._changed_operands()
         # An output that is a view of an input changes with it, and rightly.
@@ -172,7 +180,7 @@ class _Call:
         if self._order.gradients is None:
             return
         pairs = [
-            (output, _tensor(array, self._order.dtype))
+            (output, Operand(_tensor(array, self._order.dtype), self._order.gradient_layout).tensor)
             for output, array in zip(self.outputs, self._order.gradients)
             if isinstance(output, Tensor) and output.requires_grad
         ]

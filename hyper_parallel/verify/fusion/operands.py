@@ -20,6 +20,9 @@ class Operand:
         elif layout == "spaced":
             self._memory = values.new_full((*leading, 2 * last), torch.nan)
             view = self._memory[..., ::2].copy_(values)
+        elif layout == "offset":  # contiguous, as one layer's weight among all
+            self._memory = values.new_full((2, *values.shape), torch.nan)
+            view = self._memory[1].copy_(values)
         else:
             self._memory = view = values
         self.tensor = view.detach()

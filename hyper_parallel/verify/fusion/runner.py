@@ -24,7 +24,7 @@ class Runner:
     def __init__(self, kernel: Kernel, options: PrecisionOptions, server: ForkServer, size: int) -> None:
         self.size, self._kernel, self._options, self._server = size, kernel, options, server
         self._ranks: ProcessRanks | None = None
-        self._slowest = 0.0
+        self.slowest = 0.0
         self._triton = mentions_triton(kernel.source) if kernel.source else kernel.backend == "triton"
 
     def start(self) -> Declared:
@@ -32,7 +32,9 @@ class Runner:
         kernel, options = self._kernel, self._options
         self._ranks = start_ranks(self._server, self.size, options.device, on_rank.__name__, self._triton)
         arguments = (kernel.spec, kernel.source, kernel.backend, options.device, options.seed)
-        return self._ask(on_rank.prepare, [arguments] * self.size, max(options.timeout, _LOAD_TIMEOUT))[0]
+        declared = self._ask(on_rank.prepare, [arguments] * self.size, max(options.timeout, _LOAD_TIMEOUT))[0]
+        declared.interpreted = self._triton and options.device == "cpu"
+        return declared
 
     def run(self, parts: Sequence[Part], *, briefly: bool = False, unfused: bool = False) -> list[Outcome]:
         """By rank. ``briefly`` waits only many times as long as any trial has taken."""
@@ -57,10 +59,10 @@ class Runner:
         if self._ranks is None or not self._ranks.alive:
             self.start()
         timeout, began = self._options.timeout, time.monotonic()
-        patience = max(_LEAST_PATIENCE, _PATIENCE_FACTOR * self._slowest)
+        patience = max(_LEAST_PATIENCE, _PATIENCE_FACTOR * self.slowest)
         briefly &= not self._triton  # the interpreter is slow, and the sanitizer sees a deadlock at once
         results = self._ask(function, arguments, min(timeout, round(patience)) if briefly else timeout)
-        self._slowest = max(self._slowest, time.monotonic() - began)
+        self.slowest = max(self.slowest, time.monotonic() - began)
         return results
 
     def _ask(self, function: Any, arguments: list[Any], timeout: float) -> list[Any]:
@@ -83,6 +85,7 @@ def _order(call: Call, place: int) -> Order:
         call.with_baseline,
         None if call.gradients is None else _arrays(call.gradients[place]),
         call.frozen,
+        call.gradient_layout,
     )
 
 

@@ -20,6 +20,10 @@ def placement(draw: Draw, other: Draw) -> Iterable[Call]:
     return draw.covering()
 
 
+def one_pass(draw: Draw, other: Draw) -> Iterator[Call]:
+    yield draw.exact()
+
+
 def placement_and_rounding(draw: Draw, other: Draw) -> Iterator[Call]:
     yield from draw.covering()
     yield draw.signed()
@@ -45,6 +49,12 @@ def extremes(draw: Draw, other: Draw) -> Iterator[Call]:
     call = draw.exact()
     inputs = [*call.inputs[:-1], (torch.zeros_like(call.inputs[-1][0]), *call.inputs[-1][1:])]
     yield replace(call, label="one rank's input all zero", inputs=inputs)
+    if draw.dtype == torch.float16 and draw.spec.matmul and not draw.bare:
+        # The first row's every term overflows, with one sign, so the order of the sum cannot matter.
+        inputs = [
+            (torch.zeros_like(x1).index_fill(0, torch.tensor([0]), 1024), x2.abs() + 64) for x1, x2 in call.inputs
+        ]
+        yield replace(call, label="a row that overflows", inputs=inputs, overflows=True)
 
 
 def nan_and_infinity(draw: Draw, other: Draw) -> Iterator[Call]:
@@ -65,7 +75,7 @@ def nan_and_infinity(draw: Draw, other: Draw) -> Iterator[Call]:
 def strides(draw: Draw, other: Draw) -> Iterator[Call]:
     count = len(draw.spec.operands)
     pairs = (("contiguous", "transposed"), ("transposed", "contiguous"), ("padded", "spaced"), ("spaced", "padded"))
-    for layouts in dict.fromkeys((pair * count)[:count] for pair in pairs):
+    for layouts in dict.fromkeys((pair * count)[:count] for pair in (*pairs, ("transposed",), ("offset",))):
         call = draw.exact(layouts=layouts)
         described = ", ".join(f"{name} {layout}" for name, layout in zip(draw.spec.operands, layouts))
         yield replace(call, label=f"{call.label}; {described}")
@@ -114,3 +124,14 @@ def backward(draw: Draw, other: Draw) -> Iterator[Call]:
     for without in frozen:
         yield draw.with_gradients(draw.exact(frozen=without))
     yield draw.with_gradients(replace(draw.signed(), values=None))
+    layout = "contiguous" if draw.declared.contiguous else "transposed"
+    yield other.with_gradients(other.exact(label=f"tails, and a {layout} gradient", gradient_layout=layout))
+
+
+def one_backward(draw: Draw, other: Draw) -> Iterator[Call]:
+    yield draw.with_gradients(draw.exact())
+
+
+def backward_accumulation(draw: Draw, other: Draw) -> Iterator[Call]:
+    yield draw.with_cancelling_gradients()
+    yield other.with_gradients(other.exact())

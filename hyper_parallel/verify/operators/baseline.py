@@ -14,8 +14,10 @@ from ..results.operators import OperatorCheck, Timing
 MAX_BYTES = 256 << 20
 _DEVIATIONS = 3
 _LEAST_CHANGE = 0.05
-_LEAST_SAMPLES = 5
+LEAST_SAMPLES = 5
 _MAD_TO_DEVIATION = 1.4826
+_MOST_DRIFT = 2
+INCONCLUSIVE = ("too few runs to tell", "the golden's time has changed too much")
 
 
 class Baseline:
@@ -26,7 +28,8 @@ class Baseline:
                 raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a baseline")
             report = json.loads(path.read_bytes())
             self._runs = [
-                ((run["op"], run["ranks"], run["device"]), dict(_timings(run["cases"]))) for run in report["operators"]
+                ((run["op"], run["ranks"], run["device"], run["dtype"]), dict(_timings(run["cases"])))
+                for run in report["operators"]
             ]
         except OSError as error:
             raise UsageError(f"the baseline {path} cannot be read: {error.strerror}") from error
@@ -37,29 +40,34 @@ class Baseline:
 
     def match(self, check: OperatorCheck, numbers: Iterable[int]) -> dict[int, Timing]:
         """The earlier times of these cases, by their labels. Times of another operator or machine are refused."""
-        now = (check.op, check.ranks, check.device)
+        now = (check.op, check.ranks, check.device, check.dtype)
         timings = next((timings for run, timings in self._runs if run == now), None)
         if timings is None:
-            then, ours = ("{} on {} ranks of {}".format(*run) for run in (self._runs[0][0], now))
+            then, ours = ("{} on {} ranks of {} in {}".format(*run) for run in (self._runs[0][0], now))
             raise UsageError(f"the baseline {self.path} timed {then}, and this run is {ours}")
-        keys = dict(zip((case.number for case in check.cases), _keys(case.labels for case in check.cases)))
+        keys = dict(
+            zip((case.number for case in check.cases), _keys((case.labels, case.input_shapes) for case in check.cases))
+        )
         found = {number: timings[keys[number]] for number in numbers if keys[number] in timings}
         if not found:
-            raise UsageError(f"the baseline {self.path} has no case with the labels of one in this run")
+            raise UsageError(f"the baseline {self.path} has no case with the labels and shapes of one in this run")
         return found
 
 
 def judge_change(old: Timing, new: Timing) -> dict[str, Any]:
     before, now = median(old.custom), median(new.custom)
     # The golden is the same code in both runs, so its change is the machine's.
-    shift = abs(median(new.golden) - median(old.golden))
-    drift = min(shift, before * shift / (median(old.golden) or 1))
+    golden_before, golden_now = median(old.golden), median(new.golden)
+    shift = max(math.copysign(1, now - before) * (golden_now - golden_before), 0)
+    drift = min(shift, before * shift / (golden_before or 1))
     noise = max(
         _DEVIATIONS * math.hypot(_deviation(old.custom), _deviation(new.custom)) + drift, _LEAST_CHANGE * before
     )
     verdict = "regression" if now - before > noise else "improvement" if before - now > noise else "within noise"
-    if min(len(old.custom), len(new.custom)) < _LEAST_SAMPLES:
-        verdict = "too few runs to tell"
+    if min(len(old.custom), len(new.custom)) < LEAST_SAMPLES:
+        verdict = INCONCLUSIVE[0]
+    elif verdict == "within noise" and max(golden_before, golden_now) > _MOST_DRIFT * min(golden_before, golden_now):
+        verdict = INCONCLUSIVE[1]
     return {"median_us": before, "ratio": now / before if before else None, "noise_us": noise, "verdict": verdict}
 
 
@@ -70,7 +78,7 @@ def _deviation(samples: list[float]) -> float:
 
 
 def _timings(cases: list[dict[str, Any]]) -> Iterator[tuple[tuple[str, int], Timing]]:
-    for key, case in zip(_keys(case["labels"] for case in cases), cases):
+    for key, case in zip(_keys((case["labels"], case["input_shapes"]) for case in cases), cases):
         if case["timing"] is not None:
             golden, custom = ([float(sample) for sample in case["timing"][path]] for path in ("golden", "custom"))
             if not (golden and custom and all(0 <= sample < math.inf for sample in golden + custom)):
@@ -78,8 +86,8 @@ def _timings(cases: list[dict[str, Any]]) -> Iterator[tuple[tuple[str, int], Tim
             yield key, Timing(golden, custom)
 
 
-def _keys(labelled: Iterable[dict[str, Any]]) -> Iterator[tuple[str, int]]:
-    """Cases with equal labels are told apart by their order."""
+def _keys(labelled: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, int]]:
+    """Cases with equal labels and shapes are told apart by their order."""
     seen: Counter[str] = Counter()
     for labels in labelled:
         text = json.dumps(labels, sort_keys=True)

@@ -21,7 +21,8 @@ from . import nested
 from .declarations import InputBundle, LaunchPlan, OperatorCase, PrepareContext, RuntimeContext
 from .file import OperatorFile
 from .judge import Wrong, judge
-from .resources import CaseResources, holds_poison, poison
+from .resources import CaseResources
+from .snapshots import Snapshot, can_be_saved
 
 
 def seed_everything(*parts: int) -> None:
@@ -36,7 +37,7 @@ class CaseRun:
         self, file: OperatorFile, case: OperatorCase, runtime: RuntimeContext, heap: SymmetricHeap | None
     ) -> None:
         self._file, self._case, self._runtime = file, case, runtime
-        self.resources = CaseResources(runtime, file.dtype, heap)
+        self.resources = CaseResources(runtime, file.dtype, heap, file.shmem)
         self.golden: Any = None
 
     def prepare(self) -> None:
@@ -50,21 +51,15 @@ class CaseRun:
         else:
             file.require_callable_with("custom_op", file.custom_op, *inputs.args, **inputs.kwargs)
             self.plan = LaunchPlan(self._on_inputs(file.custom_op), None)
-        self.input_tensors = nested.tensors((inputs.args, inputs.kwargs))
+        self.input_tensors = list(filter(can_be_saved, nested.tensors((inputs.args, inputs.kwargs))))
         with sanitizer.unobserved():
             self._remember_inputs()
-            # What the plan has initialised is its own. Only the rest is poisoned again before a launch.
-            outputs = [each for each in nested.tensors(self.plan.outputs) if each.numel()]
-            self._unwritten = [
-                (each, holds_poison(each, 0))
-                for each in outputs
-                if (self.resources.owns(each) and each.dtype != torch.bool) or each.is_floating_point()
+            # What the plan has put in its outputs is where every launch starts. The rest is poisoned anew.
+            outputs = filter(can_be_saved, nested.tensors(self.plan.outputs))
+            self._buffers = [
+                Snapshot(each, unwritten=True, only_unwritten=True) for each in self.resources.workspaces()
             ]
-            self._unwritten += [
-                (each, each.clone())
-                for each in outputs
-                if each.dtype == torch.bool and self.resources.owns(each) and each.all()
-            ]
+            self._buffers += [Snapshot(each, self.resources.may_hold_poison(each)) for each in outputs]
 
     def check(self, tolerance: Tolerance, launches: int) -> Wrong | None:
         """Every rank makes every launch, whatever it has seen, so that the ranks stay in step."""
@@ -74,15 +69,22 @@ class CaseRun:
             with sanitizer.unobserved():
                 self._remember_inputs()
         # Held to the end, so that the operator is not handed this memory, with the right values in it.
-        original = self._on_inputs(self._file.golden)()
+        with self._file.naming_mistakes(NameError, ImportError):
+            original = self._on_inputs(self._file.golden)()
         with sanitizer.unobserved():
             self.golden = nested.mapped(original, lambda tensor: tensor.detach().clone())
         precise = self._precise_golden() if tolerance.standard in DUAL else None
-        verdicts = []
+        verdicts: list[Wrong | None] = []
+        shared: list[Snapshot] = []
         for launch in range(launches):
-            result = self._launch(launch)
+            returned = self._launch(launch, shared)
+            result = nested.mapped(returned, sanitizer.read_result)
             with sanitizer.unobserved():
                 verdicts.append(judge(result, self.golden, precise, tolerance, launch))
+                shared = shared or self._shared(returned, original)
+        with sanitizer.unobserved():
+            for snapshot in shared if any(verdicts) else ():
+                snapshot.restore()
         return next(filter(None, verdicts), None)
 
     def time(self, path: str, runs: int) -> list[float]:
@@ -119,18 +121,28 @@ class CaseRun:
 
     def restore_inputs(self) -> None:
         """A golden or an operator may work in place."""
-        with sanitizer.unobserved(), torch.no_grad():
-            for tensor, saved in zip(self.input_tensors, self._saved):
-                if not torch.equal(tensor, saved):
-                    tensor.copy_(saved)
+        with sanitizer.unobserved():
+            for snapshot in self._saved:
+                snapshot.restore()
 
-    def _launch(self, launch: int) -> Any:
+    def _shared(self, returned: Any, golden: Any) -> list[Snapshot]:
+        """Buffers that custom_op returns and the golden has filled."""
+        theirs, inputs = (
+            {each.data_ptr() for each in nested.tensors(own) if can_be_saved(each)}
+            for own in (golden, self.input_tensors)
+        )
+        ours = filter(can_be_saved, nested.tensors(returned) if self._file.build_plan is None else ())
+        return [Snapshot(each) for each in ours if each.data_ptr() in theirs - inputs]
+
+    def _launch(self, launch: int, shared: list[Snapshot]) -> Any:
         plan, runtime = self.plan, self._runtime
-        with sanitizer.unobserved(), torch.no_grad():
+        with sanitizer.unobserved():
             self._meet_if_sharing()
+            for snapshot in self._buffers:
+                snapshot.restore(launch)
+            for snapshot in shared:
+                snapshot.spoil(launch)
             self.restore_inputs()
-            for tensor, marks in self._unwritten:
-                tensor.copy_(torch.where(marks, poison(tensor.dtype, launch).to(tensor.device), tensor))
             self._meet_if_sharing()
         RECORDER.begin(launch + 1)
         if plan.before_custom is not None:
@@ -141,7 +153,7 @@ class CaseRun:
             runtime.barrier()
         returned = plan.launch()
         runtime.synchronize()
-        return nested.mapped(returned if self._file.build_plan is None else plan.outputs, sanitizer.read_result)
+        return returned if self._file.build_plan is None else plan.outputs
 
     def _meet_if_sharing(self) -> None:
         if self.resources.shares_memory:
@@ -165,7 +177,7 @@ class CaseRun:
         return precise
 
     def _remember_inputs(self) -> None:
-        self._saved = [tensor.detach().clone() for tensor in self.input_tensors]
+        self._saved = list(map(Snapshot, self.input_tensors))
 
     def _on_inputs(self, function: Any) -> Callable[[], Any]:
         args, kwargs = self.inputs.args, self.inputs.kwargs
@@ -177,7 +189,8 @@ class CaseRun:
             return InputBundle(
                 tuple(_random(shape, file.dtype, self._runtime.device) for shape in self._case.input_shapes)
             )
-        made = file.input_factory(self._case, self._runtime)
+        with file.naming_mistakes(NameError, ImportError):
+            made = file.input_factory(self._case, self._runtime)
         bundle = made if isinstance(made, InputBundle) else InputBundle(made)
         if not isinstance(bundle.args, tuple | list) or not hasattr(bundle.kwargs, "items"):
             what = type(bundle.kwargs if isinstance(bundle.args, tuple | list) else bundle.args).__name__
@@ -203,8 +216,9 @@ class CaseRun:
                     f"the plan's {name} is {type(function).__name__}; pass a function, without calling it"
                 )
             self._file.require_callable_with(f"the plan's {name}", function)
-        if plan.outputs is None:
-            raise self._plan_mistake("the plan's outputs is None; pass the tensors that launch writes")
+        if plan.outputs is None or callable(plan.outputs):
+            what = type(plan.outputs).__name__
+            raise self._plan_mistake(f"the plan's outputs is {what}; pass the tensors that launch writes")
         return plan
 
     def _plan_mistake(self, text: str) -> UsageError:

@@ -50,7 +50,16 @@ class LaunchPlan:
     metadata: Any = field(default_factory=dict)
 
 
-class ShmemEngine(str, enum.Enum):
+class _Engines(enum.EnumMeta):
+    def __getattr__(cls, name: str) -> Any:
+        if name.isupper() and not name.startswith("_") and name not in ("MTE", "UDMA"):
+            raise Mistake(f"there is no ShmemEngine.{name}; write ShmemEngine.MTE or ShmemEngine.UDMA")
+        if name in vars(cls).get("_member_map_", ()):
+            return cls._member_map_[name]
+        raise AttributeError(name)
+
+
+class ShmemEngine(str, enum.Enum, metaclass=_Engines):
     MTE = "MTE"
     UDMA = "UDMA"
 

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class OperatorFile:
         self.path, self._exports = path, exports
         self._tree = ast.Module([], []) if path is None else parsed(path)
         self._lines = {name: node.lineno for name, node in top_level_names(self._tree).items()}
+        self.warnings: list[str] = []
         self._check_functions()
         self.golden: Callable[..., Any] = exports["golden"]
         self.custom_op, self.build_plan = exports.get("custom_op"), exports.get("build_plan")
@@ -59,14 +61,14 @@ class OperatorFile:
         return UsageError(f"{self.path}{f', line {self._lines[name]}' if name in self._lines else ''}: {text}")
 
     @contextmanager
-    def naming_mistakes(self, everything: bool = False) -> Iterator[None]:
-        """Misuse of the API is bad input, told with the file's line. With ``everything``, so is any error."""
+    def naming_mistakes(self, *also: type[BaseException]) -> Iterator[None]:
+        """Misuse of the API is bad input, told with the file's line, and so are errors of these types."""
         try:
             yield
         except (Exception, SystemExit) as error:
             if isinstance(error, UsageError) and not isinstance(error, Mistake):
                 raise
-            if not (everything or _misuses_api(error)):
+            if not (isinstance(error, also) or _misuses_api(error)):
                 raise
             lines = [
                 frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.path)
@@ -85,7 +87,7 @@ class OperatorFile:
             pass
 
     def cases(self, runtime: RuntimeContext) -> list[OperatorCase]:
-        with self.naming_mistakes(everything=True):
+        with self.naming_mistakes(Exception, SystemExit):
             made = self._exports["make_cases"](runtime)
             cases = list(islice(made, MAX_CASES + 1)) if isinstance(made, Iterable) else None
         if not cases:
@@ -112,7 +114,7 @@ class OperatorFile:
             return f"has input_shapes={shapes!r}; write one shape for each input, as ((4, 8),)"
         for name in ("bytes", "flops"):
             amount = getattr(case, name)
-            if amount is not None and not (isinstance(amount, int | float) and 0 <= amount < 1e30):
+            if amount is not None and not (isinstance(amount, Real) and 0 <= float(amount) < 1e30):
                 return f"has {name}={amount!r}; write a number"
         return None
 
@@ -123,18 +125,18 @@ class OperatorFile:
             raise self.mistake("build_plan", f"both custom_op{other} and build_plan are defined; keep one of them")
         for choices in (("make_cases",), ("golden",), ("custom_op", "build_plan")):
             if not given & set(choices):
-                self._refuse_near_misses(choices, 0.7)
+                self._refuse_near_misses(choices, required=True)
                 wanted = " or ".join(_FORMS[name] for name in choices)
                 raise UsageError(f"{self.path}: {' or '.join(choices)} is missing; write {wanted}")
         self._refuse_near_misses(
-            [name for name in ("input_factory", "OPERATOR_NAME", "DTYPE", "SHMEM") if name not in given], 0.8
+            [name for name in ("input_factory", "OPERATOR_NAME", "DTYPE", "SHMEM") if name not in given], required=False
         )
         for name in given & {"golden", "custom_op", *_PARAMETERS}:
             self._value(name, callable)
             if name in _PARAMETERS:
                 self.require_callable_with(name, self._exports[name], *[None] * _PARAMETERS[name])
 
-    def _refuse_near_misses(self, wanted: Iterable[str], cutoff: float) -> None:
+    def _refuse_near_misses(self, wanted: Iterable[str], required: bool) -> None:
         """A name that the file defines, and never uses, was meant for the launcher."""
         used = {
             node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
@@ -144,14 +146,20 @@ class OperatorFile:
         }
         spare = {name.lower(): name for name in self._lines if name not in {*used, *imported, *_FORMS}}
         for name in wanted:
-            for near in difflib.get_close_matches(name.lower(), spare, n=1, cutoff=cutoff):
-                raise self.mistake(spare[near], f"{spare[near]} is not a name that is looked for; write {_FORMS[name]}")
+            for near in difflib.get_close_matches(name.lower(), spare, n=1, cutoff=0.7 if required else 0.8):
+                mistake = self.mistake(
+                    spare[near], f"{spare[near]} is not a name that is looked for; write {_FORMS[name]}"
+                )
+                if required or near == name.lower() or name.lower() not in near:
+                    raise mistake
+                self.warnings.append(f"{mistake} if it was meant so")  # W_DTYPE may be a name of its own
 
     def _value(self, name: str, is_valid: Callable[[Any], bool]) -> Any:
         value = self._exports.get(name)
         if value is None or is_valid(value):
             return value
         if name in ("COLLECTIVE", "PARTS"):  # a file written for another launcher may use these for its own ends
+            self.warnings.append(str(self.mistake(name, f"{name} is left aside; for rates, write {_FORMS[name]}")))
             return None
         raise self.mistake(name, f"{name} is {value!r}; write {_FORMS[name]}")
 

@@ -1,7 +1,8 @@
 """Turns failed cases into findings. Cases that fail alike share one."""
 
+import re
 import shlex
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from ..errors import RankFailure
 from ..ranks import collective_log
@@ -11,13 +12,17 @@ from ..watch import Hazard
 from .messages import Mismatch
 
 _MAX_NAMED = 20
-_RESET = "a launch must not depend on the one before; what it accumulates into is reset in before_custom"
+_RESET = (
+    "a launch must not depend on what the one before left behind: "
+    "reset flags in before_custom, and set workspaces up in build_plan"
+)
 
 
 class Ledger:
     def __init__(self, check: OperatorCheck, command: Sequence[str]) -> None:
         self._check, self._command = check, command
         self._first: dict[Hashable, Finding] = {}
+        self._told_by: dict[Hashable, CaseResult | None] = {}
         self._cases: dict[Hashable, list[str]] = {}
 
     def mismatch(self, case: CaseResult, ranks: list[int], mismatch: Mismatch, after_timing: bool) -> None:
@@ -32,14 +37,22 @@ class Ledger:
         self._add((mismatch.path, when, mismatch.fix), case, "mismatch", mismatch.blame, title, details)
 
     def hazard(self, case: CaseResult, hazard: Hazard) -> None:
-        blame = hazard.blame(alone=self._check.ranks == 1) if hazard.kind in ("race", "hang") else None
+        blame = (
+            hazard.blame(alone=self._check.ranks == 1)
+            if self._check.ranks == 1 or hazard.kind in ("race", "hang")
+            else None
+        )
         self._add((hazard.kind, hazard.key), case, hazard.kind, blame, hazard.title, hazard.details)
 
     def failure(self, case: CaseResult | None, failure: RankFailure) -> None:
         hung, logs = failure.kind == "hang", failure.collectives
         evidence = collective_log.mismatch(logs) or (collective_log.absence(logs) if hung else None)
         title = ("ranks hang" if hung else "a rank crashes") + " outside any case" * (case is None)
-        details = {"true": failure.summary, "because": evidence or ""}
+        frames = re.findall(rf'File "{re.escape(self._check.file)}", line (\d+),? in (\S+)', failure.detail)
+        where = "" if hung or not frames else f"{self._check.file}, line {frames[-1][0]}, in {frames[-1][1]}"
+        details = {"true": failure.summary, "where": where, "because": evidence or ""}
+        if frames and not hung and frames[0][1] in ("golden", "input_factory"):
+            title = f"{frames[0][1]} raises, so the operator cannot be judged"
         key = failure.kind if hung else failure.detail.rpartition('File "')[2].partition("\n")[0]
         self._add(key, case, failure.kind, "communication" if evidence else None, title, details, failure.detail)
 
@@ -50,6 +63,16 @@ class Ledger:
     def nothing_checked(self, case: CaseResult) -> None:
         details = {"true": "every output of every case is empty on every rank"}
         self._add("empty", case, "nothing-checked", None, "no element was compared", details)
+
+    def confirm(
+        self, fails_alone: Callable[[CaseResult], bool], chosen: Sequence[CaseResult], words: list[str]
+    ) -> None:
+        """An operator with state may fail only after other cases. ``words`` then select them all again."""
+        for key, finding in self._first.items():
+            case = self._told_by[key]
+            if finding.kind in ("mismatch", "crash") and case in chosen[1:] and case and not fails_alone(case):
+                finding.reproduce = shlex.join([*self._command, "--num-cards", str(self._check.ranks), *words])
+                finding.details["replay"] = "the case passes alone, so the fault depends on earlier cases, or on timing"
 
     def findings(self) -> list[Finding]:
         found = []
@@ -81,4 +104,5 @@ class Ledger:
                 case.status, case.note = "failed", case.note or details.get("true", title)
         told = {name: text for name, text in details.items() if text}
         self._first.setdefault(key, Finding(self._check.op, kind, blame, "", shlex.join(words), title, told, picture))
+        self._told_by.setdefault(key, case)
         self._cases.setdefault(key, []).append(case.name if case else "")

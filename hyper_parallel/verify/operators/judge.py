@@ -2,7 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def judge(actual: Any, golden: Any, precise: Any, tolerance: Tolerance, launch: 
     ours, wide = dict(nested.leaves(actual)), dict(nested.leaves(precise))
     for path, expected in nested.leaves(golden):
         value = ours[path]
-        if isinstance(expected, Real):
+        if isinstance(expected, Real) and not isinstance(expected, Integral):
             value, expected = (torch.tensor(each, dtype=torch.float64) for each in (value, expected))
         if not isinstance(expected, Tensor):
             if not torch.as_tensor(value == expected).all():
@@ -92,8 +92,15 @@ def _tensor(path: str, actual: Tensor, golden: Tensor, precise: Any, tolerance: 
     return Wrong(mismatch, actual, golden, marks)
 
 
-def blind_spot(inputs: list[Tensor], golden: list[Tensor], ranks: int) -> str | None:
+def blind_spot(inputs: list[Tensor], golden: list[Tensor], ranks: int, tolerance: Tolerance) -> str | None:
     """Why these inputs could not reveal a misplaced block, if they could not."""
+    largest = [
+        tensor.detach().float().abs().max() for tensor in golden if tensor.is_floating_point() and tensor.numel()
+    ]
+    if tolerance.standard is None and any(0 < each <= (tolerance.atol or FIXED_TOLERANCE) for each in largest):
+        return "a golden is so small that zeros are within the tolerance; --standard snr would judge it"
+    if ranks == 1:
+        return None
     sized = [tensor for tensor in inputs if tensor.numel() > 1]
     if sized and all(map(_is_constant, sized)):
         return "every input is one value throughout"

@@ -14,7 +14,7 @@ from ..ranks import ForkServer
 from ..results.operators import CaseResult, OperatorCheck, Timing
 from ..tolerance import Tolerance
 from ..watch import distinct, hazards_of
-from .baseline import Baseline, judge_change
+from .baseline import INCONCLUSIVE, LEAST_SAMPLES, Baseline, judge_change
 from .findings import Ledger
 from .messages import FIXED_TOLERANCE, Checked, FileInfo
 from .rates import rates
@@ -43,6 +43,8 @@ class OperatorOptions:
 
     def __post_init__(self) -> None:
         own = self.tolerance
+        if self.fail_on_regression and self.repeats < LEAST_SAMPLES:
+            raise UsageError(f"--fail-on-regression needs at least {LEAST_SAMPLES} timed runs, to measure the noise")
         if own.standard is None and own.threshold is not None:
             raise UsageError("--threshold needs --standard mere-mare, cann or snr")
         if own.standard is None and max(own.rtol or 0, own.atol or 0) > FIXED_TOLERANCE and not own.reason:
@@ -112,6 +114,7 @@ class _Launch:
     def _phases(self, info: FileInfo) -> None:
         check, options = self._check, self._options
         check.op, check.hardware, check.label_names = info.name, info.hardware, list(info.cases[0].labels)
+        check.dtype, check.warnings = info.dtype, info.warnings
         check.cases = [
             CaseResult(number, case.labels, case.input_shapes, note="not selected")
             for number, case in enumerate(info.cases, 1)
@@ -128,6 +131,7 @@ class _Launch:
             else:
                 self._guarded(case, self._check_case)
             self._advance(share)
+        self._ledger.confirm(self._fails_alone, chosen, [f"--case={pattern}" for pattern in options.cases])
         if not self._elements and all(case.status == "passed" for case in chosen):
             self._ledger.nothing_checked(chosen[0])
         if not options.repeats or any(case.status != "passed" for case in chosen):
@@ -139,6 +143,13 @@ class _Launch:
                 return
         if earlier is not None:
             self._compare(chosen, earlier)
+
+    def _fails_alone(self, case: CaseResult) -> bool:
+        self._workers.close()
+        try:
+            return any(each.mismatch for each in self._workers.ask("check", case.number, self._options.tolerance))
+        except RankFailure:
+            return True
 
     def _guarded(self, case: CaseResult, work: Callable[[CaseResult], None]) -> None:
         try:
@@ -152,6 +163,8 @@ class _Launch:
 
     def _check_case(self, case: CaseResult) -> None:
         verdicts = self._workers.ask("check", case.number, self._options.tolerance)
+        if all(verdict.no_golden for verdict in verdicts):
+            raise UsageError(verdicts[0].no_golden)
         case.status, case.metadata = "passed", verdicts[0].metadata
         self._elements += sum(verdict.elements for verdict in verdicts)
         self._check.interpreted |= self._options.device == "cpu" and any(verdict.launches for verdict in verdicts)
@@ -208,9 +221,11 @@ class _Launch:
         for case in cases:
             assert case.timing is not None
             if case.number not in earlier:
-                self._check.warnings.append(f"{case.name} is not in the baseline")
+                self._check.warnings.append(f"{case.name} is not in the baseline, with these input shapes")
                 continue
             change = case.baseline = judge_change(earlier[case.number], case.timing)
+            if change["verdict"] in INCONCLUSIVE:
+                self._check.warnings.append(f"{case.name} was not compared with the baseline: {change['verdict']}")
             if change["verdict"] == "regression":
                 text = (
                     f"the median is {median(case.timing.custom):,.1f} us, against {change['median_us']:,.1f} us in the "

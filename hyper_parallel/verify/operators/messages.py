@@ -26,6 +26,8 @@ class FileInfo:
     collective: str | None
     parts: list[str]
     hardware: str
+    dtype: str
+    warnings: list[str]
 
 
 @dataclass
@@ -49,5 +51,7 @@ class Checked:
     metadata: Any = None
     blind_spot: str | None = None
     fingerprint: int | None = None
+    #: What to say if no rank's golden has a result.
+    no_golden: str | None = None
     launches: int = 0
     advice: list[str] = field(default_factory=list)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +12,16 @@ from torch import Tensor
 _MAX_DEPTH, _MAX_ITEMS = 16, 1000
 
 
+def _opened(value: Any) -> Any:
+    """A dataclass or a namespace is a dict of its fields."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return vars(value) if isinstance(value, SimpleNamespace) else value
+
+
 def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:
     """Each with its path, as ``output['kv'][1]``."""
+    value = _opened(value)
     if isinstance(value, Mapping | tuple | list):
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from leaves(inner, f"{path}[{key!r}]")
@@ -24,6 +34,7 @@ def tensors(value: Any) -> list[Tensor]:
 
 
 def mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    value = _opened(value)
     if isinstance(value, Mapping):
         return {key: mapped(inner, change) for key, inner in value.items()}
     if isinstance(value, tuple | list):

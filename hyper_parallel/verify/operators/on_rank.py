@@ -16,6 +16,7 @@ import torch.distributed as dist
 from .. import sanitizer
 from ..hosts import devices
 from ..hosts.shmem import SymmetricHeap
+from ..ranks.card_shapes import accept_card_shapes
 from ..ranks.collective_log import RECORDER
 from ..sources import run_as_module
 from ..tolerance import Tolerance
@@ -26,10 +27,12 @@ from .declarations import OperatorCase, RuntimeContext
 from .file import OperatorFile
 from .judge import Wrong, blind_spot, fingerprint
 from .messages import CaseInfo, Checked, FileInfo, Mismatch
+from .snapshots import can_be_saved
 
 #: The second shows state that the first left behind, and writes that race with the first's reads.
 _CHECKED_LAUNCHES = 2
 _MAX_DIAGNOSED = 1 << 22
+_PADDING = 1 << 18  # of the heap, for aligning allocations whose sizes add up to all of it
 _COPIES = 4  # of the inputs: themselves, their saved values, and two results of about their size
 
 
@@ -50,6 +53,7 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
     path, rank = target if isinstance(target, Path) else None, dist.get_rank()
     if device == "cpu":
         sanitizer.install(seed, path)
+        accept_card_shapes()
     place = torch.device(devices.claim(device, rank))
     _Rank.runtime, _Rank.seed = RuntimeContext(rank, dist.get_world_size(), rank, place, torch, dist), seed
     sys.modules["operator_api"] = declarations  # ahead of any copy that lies beside the file
@@ -67,14 +71,14 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
     names = list(_Rank.cases[0].labels)
     described = [
         CaseInfo(
-            {name: _label(case.labels[name]) for name in names}, nested.plain(case.input_shapes), case.bytes, case.flops
+            {name: _label(case.labels[name]) for name in names},
+            *map(nested.plain, (case.input_shapes, case.bytes, case.flops)),
         )
         for case in _Rank.cases
     ]
     hardware = getattr(torch, device).get_device_name(rank) if device != "cpu" else platform.machine()
-    return FileInfo(
-        file.name, described, str(file.mistake("make_cases", "")), file.collective, list(file.parts), hardware
-    )
+    where, dtype = str(file.mistake("make_cases", "")), str(file.dtype).removeprefix("torch.")
+    return FileInfo(file.name, described, where, file.collective, list(file.parts), hardware, dtype, file.warnings)
 
 
 def begin(numbers: list[int]) -> None:
@@ -92,7 +96,9 @@ def begin(numbers: list[int]) -> None:
             )
     if file.shmem is not None:
         try:
-            _Rank.heap = SymmetricHeap(file.shmem.local_mem_size, device=runtime.device, engine=file.shmem.engine.value)
+            _Rank.heap = SymmetricHeap(
+                file.shmem.local_mem_size + _PADDING, device=runtime.device, engine=file.shmem.engine.value
+            )
         except (ImportError, OSError, ValueError, MemoryError, OverflowError) as error:
             raise file.mistake("SHMEM", f"the symmetric heap cannot be made: {error}") from error
 
@@ -102,10 +108,10 @@ def check(number: int, tolerance: Tolerance) -> Checked:
         run = _open(number)
         checked = _check(run, tolerance, _CHECKED_LAUNCHES)
         with sanitizer.unobserved():
-            if _Rank.runtime.world_size > 1:
-                run.restore_inputs()
-                checked.blind_spot = blind_spot(run.input_tensors, nested.tensors(run.golden), _Rank.runtime.world_size)
-                checked.fingerprint = fingerprint(run.input_tensors)
+            run.restore_inputs()
+            goldens = list(filter(can_be_saved, nested.tensors(run.golden)))
+            checked.blind_spot = blind_spot(run.input_tensors, goldens, _Rank.runtime.world_size, tolerance)
+            checked.fingerprint = fingerprint(run.input_tensors)
         _close()
     checked.hazards, checked.advice = hazards, sanitizer.advice()
     return checked
@@ -163,15 +169,17 @@ def _open(number: int) -> CaseRun:
 
 def _check(run: CaseRun, tolerance: Tolerance, launches: int) -> Checked:
     _Rank.wrong, _Rank.golden = run.check(tolerance, launches), run.golden
-    if not any(isinstance(leaf, torch.Tensor | int | float) for _, leaf in nested.leaves(run.golden)):
-        raise _Rank.file.mistake("golden", "golden returned no tensor; return the expected result")
     elements = sum(
         leaf.numel() if isinstance(leaf, torch.Tensor) else 1
         for _, leaf in nested.leaves(run.golden)
         if leaf is not None
     )
     mismatch = _Rank.wrong.mismatch if _Rank.wrong else None
-    return Checked(mismatch, elements=elements, metadata=nested.plain(run.plan.metadata), launches=sanitizer.launches())
+    checked = Checked(mismatch, elements=elements, metadata=nested.plain(run.plan.metadata))
+    checked.launches = sanitizer.launches()
+    if not any(isinstance(leaf, torch.Tensor | int | float) for _, leaf in nested.leaves(run.golden)):
+        checked.no_golden = str(_Rank.file.mistake("golden", "golden returned no tensor; return the expected result"))
+    return checked
 
 
 def _close() -> None:

@@ -118,7 +118,15 @@ def _answer(request: bytes) -> bytes:
         return cloudpickle.dumps((True, function(*args)))
     except BaseException as error:  # a sys.exit in a kernel is a crash to report too
         is_own = type(error).__module__.startswith(__package__.rpartition(".")[0])
-        return cloudpickle.dumps((False, (one_line(error), traceback.format_exc(), error if is_own else None)))
+        return cloudpickle.dumps((False, (one_line(error), _trace(error), error if is_own else None)))
+
+
+def _trace(error: BaseException) -> str:
+    """From the first frame that is not the verifier's, if there is one."""
+    own, trace = os.path.dirname(os.path.dirname(__file__)), error.__traceback__
+    while trace is not None and trace.tb_frame.f_code.co_filename.startswith(own):
+        trace = trace.tb_next
+    return "".join(traceback.format_exception(type(error), error, trace or error.__traceback__))
 
 
 def join_job(rank: int, size: int, device: str, store: str) -> Any:

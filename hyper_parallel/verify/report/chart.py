@@ -14,9 +14,10 @@ def timing_chart(check: OperatorCheck) -> str:
     from jinja2 import Environment  # only a chart needs it, and a run should start quickly
 
     timed = [(case, case.timing) for case in check.cases if case.timing is not None]
+    varying = [name for name in check.label_names if len({str(case.labels[name]) for case, _ in timed}) > 1]
     rows = [
         {
-            "name": case.name if len(case.name) <= _MAX_NAME else f"{case.name[: _MAX_NAME - 3]}...",
+            "name": _short(case.number, {name: case.labels[name] for name in varying or check.label_names}),
             "full_name": case.name,
             "golden": median(timing.golden),
             "custom": median(timing.custom),
@@ -34,3 +35,8 @@ def timing_chart(check: OperatorCheck) -> str:
         fastest=max([1, *(row["speedup"] for row in rows)]),
     )
     return _NOT_XML.sub("\ufffd", text) + "\n"
+
+
+def _short(number: int, labels: dict[str, object]) -> str:
+    text = f"{number}. " + ", ".join(f"{name}={value}" for name, value in labels.items())
+    return text if len(text) <= _MAX_NAME else f"{text[: _MAX_NAME - 3]}..."

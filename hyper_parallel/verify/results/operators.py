@@ -76,6 +76,8 @@ class OperatorCheck:
     output: list[str] = field(default_factory=list)
     #: The card's name, or the processor's.
     hardware: str = ""
+    #: The file's DTYPE.
+    dtype: str = ""
     warmup: int = 0
     repeats: int = 0
     #: Whether Triton kernels ran in the interpreter, under the sanitizer.

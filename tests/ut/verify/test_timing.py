@@ -60,6 +60,8 @@ def noisy(rng, golden, custom, spread):
         (100, 100, 0.05, "regression"),
         (100, 25, 0.05, "improvement"),
         (150, 75, 0.02, "within noise"),  # the whole machine is slower
+        (60, 70, 0.02, "regression"),  # and here it is faster
+        (1000, 450, 0.02, "the golden's time has changed too much"),
     ],
 )
 def test_a_change_counts_only_beyond_the_noise(golden, custom, spread, verdict):
