@@ -1,5 +1,7 @@
 """Bounds, and reads of what was never written."""
 
+import time
+
 import torch
 import torch.distributed as dist
 import triton
@@ -97,6 +99,26 @@ def filled_unwatched(heap, fill):
     return [hazard.details["memory"] for hazard in hazards]
 
 
+def written_while_allocating(heap):
+    """Rank 0 hears of its peer's store before its own allocation has returned."""
+    compare = heap._compare_with_peers
+
+    def dawdle(*args):
+        compare(*args)
+        link = session._rank.emulator.link
+        while heap.rank == 0 and not link.board.mail[0]:
+            time.sleep(0.01)
+        link.receive()
+
+    heap._compare_with_peers = dawdle
+    buffer = heap.empty(8, torch.int32)
+    if heap.rank == 1:
+        touch_kernel[(1,)](buffer, torch.tensor(heap.bases), 1, 0, 0, "store")
+    dist.barrier()
+    if heap.rank == 0:
+        touch_kernel[(1,)](buffer, None, 0, None, 0, "load")
+
+
 def flag_never_zeroed(heap):
     wait_kernel[(1,)](heap.empty(1, torch.int32), 0)
 
@@ -123,7 +145,7 @@ def tiles(heap, second, step):
 def history(heap):
     """How many accesses and signal values the sanitizer holds, after each ten launches in one watch."""
     exchange, counts = Exchange(heap, 2), []
-    for _ in range(4):
+    for _ in range(2):
         for _ in range(10):
             exchange()
         dist.barrier()

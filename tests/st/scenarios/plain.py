@@ -276,6 +276,40 @@ def raises_on_rank_0(heap):
         return str(error)
 
 
+def overlaps_a_collective(heap, how):
+    """The collective is over in any case, but the host may not know."""
+    halves, bases = torch.zeros(2, 4), torch.tensor(heap.bases)
+    work = dist.all_reduce(halves[0], async_op=True)
+    _unobserved_barrier()
+    ways = {"wait": work.wait, "future": lambda: work.get_future().wait(), "a later one": dist.barrier}
+    ways.get(how, lambda: None)()
+    poke_kernel[(1,)](halves[1 if how == "elsewhere" else 0], bases, 0, 0, 1.0, False)
+    work.wait()
+
+
+@triton.jit
+def described_kernel(staged, flag, out, SEM: tl.constexpr):
+    tile = tl.make_tensor_descriptor(staged, [4, 16], [16, 1], [4, 16])
+    if tl.program_id(0) == 0:
+        tile.store([0, 0], tl.full([4, 16], 1, tl.float32))
+        tl.atomic_store(flag, 1, sem=SEM)
+    elif tl.atomic_poll(flag, 1, sem="acquire"):
+        tl.store(out, tl.sum(tile.load([0, 0])))
+
+
+def described(heap, sem, rows):
+    out = torch.empty(1)
+    described_kernel[(2,)](torch.zeros(rows, 16), torch.zeros(1, dtype=torch.int32), out, sem)
+    return out.item()
+
+
+def one_is_stuck(heap, other):
+    flag = zeros(heap, 1, torch.int32)
+    if heap.rank == 0:
+        wait_kernel[(1,)](flag, 1)
+    heap.empty(1) if other == "allocates" else _unobserved_barrier()
+
+
 def skips_a_collective(heap):
     if heap.rank:
         dist.all_reduce(torch.zeros(1))
