@@ -55,7 +55,7 @@ def resolve_for_pytorch(given: Sequence[str | os.PathLike[str] | OpSpec], operat
         given = [*_MOVES, *[*_NPU] * has_wheel, *(spec.name for spec in specs if not (spec.random or spec.fusion))]
     resolved.targets += [Target((own.name,), own, PyTorchHost()) for own in given if isinstance(own, OpSpec)]
     texts = [os.fspath(own) for own in given if not isinstance(own, OpSpec)]
-    for text in dict.fromkeys(name for text in texts for name in _GROUPS.get(text, (text,))):
+    for text in dict.fromkeys(name for word in texts for name in _GROUPS.get(word, (word,))):
         spec = find_spec(_NPU.get(text, text), specs)
         if text in _MOVES:
             resolved.targets.append(Target((text,), replace(REDISTRIBUTE, name=text), PyTorchHost(_MOVES[text])))

@@ -19,6 +19,8 @@ from .replay import Subject
 from .values import Problem, Whole
 from .verdict import Failure, Outcome
 
+_NAMES_IN_USE = {"call", "case", "compare", "flat", "golden", "mesh", "on_rank", "rank", "watching", "whole", "wrap"}
+
 
 def attach_script(finding: Finding, subject: Subject, earlier: Sequence[Outcome], failing: Outcome) -> None:
     dialect = subject.host.dialect(subject.spec, subject.rule)
@@ -41,7 +43,7 @@ class _Script:
         """``refused_first``: the fault is that the first call is refused, and accepted when it comes again last."""
         self._refused_first = refused_first
         self._subject, self._spec, self._dialect, self._failure = subject, subject.spec, dialect, failure
-        self._source = SourceWriter()
+        self._source = SourceWriter(_NAMES_IN_USE)
 
     def text(self, finding: Finding, calls: Sequence[tuple[Case, Problem]]) -> str:
         dialect, mesh = self._dialect, calls[-1][0].mesh
@@ -67,7 +69,7 @@ class _Script:
         ]
         refusal = dialect.refusal
         if raised := self._failure.raised:  # a crash, whatever it looks like
-            refusal = f"{refusal} and {raised!r} not in (type(error).__name__, type(error.__cause__).__name__)"
+            refusal = f"({refusal}) and {raised!r} not in (type(error).__name__, type(error.__cause__).__name__)"
         template = files(__package__.rpartition(".")[0]).joinpath("templates", "finding.py.tmpl").read_text("utf-8")
         return Template(template).substitute(
             story="\n#\n".join(fill(part, 118, initial_indent="# ", subsequent_indent="# ") for part in story),

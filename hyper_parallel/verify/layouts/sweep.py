@@ -19,10 +19,10 @@ T = TypeVar("T")
 
 #: At effort 1, for all meshes. A unit is one rank's first call of an operator on a mesh of one axis.
 UNITS = 2400
-_MOVE_UNITS = 6000
+_MOVE_UNITS = 9700
 #: The small meshes show most faults, and cost least.
 _SHARES = {(2,): 5, (2, 2): 3, (2, 3): 1}
-_MOVE_SHARES = {(2, 2): 3, (2, 3): 4, (2, 2, 2): 2}
+_MOVE_SHARES = {(2, 2): 5, (2, 3): 3.8, (2, 2, 2): 1.7}
 _SIZINGS = ("uneven", "even", "empty", "unit", "nested")
 _KINDS = ("sum", "max", "avg", "min", "prod")
 _MAX_LISTED = 20_000
@@ -56,7 +56,7 @@ def sweep(subject: Subject, mesh: Mesh, meshes: Sequence[Mesh], effort: float) -
 def _price(spec: OpSpec, mesh: Mesh) -> float:
     """Such a layer weighs every strategy of one axis against those of each other axis."""
     if spec.family == moves.FAMILY:
-        return mesh.size * 0.08 * 3 ** max(mesh.ndim - 2, 0)
+        return mesh.size * 6 ** max(mesh.ndim - 2, 0)
     return mesh.size * (2 + max(len(sample.tensors) for sample in spec.samples)) ** (mesh.ndim - 1)
 
 

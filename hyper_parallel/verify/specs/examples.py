@@ -88,7 +88,7 @@ def example(sample: Sample) -> Call:
 
 
 def samples_from(function: Callable[..., Any], calls: Iterable[Call]) -> list[Sample]:
-    """A sample like each call, with the verifier's own values; and with its own sizes, where the function takes them."""
+    """A sample like each call, with the verifier's values; and with its sizes, where the function takes them."""
     found: dict[str, Sample] = {}
     for call in islice(calls, _MAX_CALLS):
         tensors = [own for own in tree_leaves(call) if isinstance(own, Tensor)]

@@ -4,7 +4,7 @@ import ast
 import inspect
 import linecache
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -34,7 +34,9 @@ class Unwritable(Exception):
 class SourceWriter:
     """Gives an expression for each value, and gathers the statements that those expressions need first."""
 
-    def __init__(self) -> None:
+    def __init__(self, taken: Collection[str] = ()) -> None:
+        """``taken`` are the names that the rest of the script uses."""
+        self._taken = taken
         self.imports: dict[str, None] = {}
         self._bound: dict[str, Any] = {}
         self.definitions: list[str] = []
@@ -84,16 +86,20 @@ class SourceWriter:
         outer = {**function.__globals__, **cells}
         own = {name for code in _codes(function.__code__) for name in (*code.co_varnames, *code.co_cellvars)}
         if isinstance(node, ast.FunctionDef):
-            node.returns, node.decorator_list = None, []
+            node.name, node.returns, node.decorator_list = self._free(node.name), None, []
             if not self._claim(node.name, function):
                 return node.name
-        for name in dict.fromkeys(each.id for each in ast.walk(node) if isinstance(each, ast.Name)):
-            if name in outer and name not in own:
-                self._bind(name, outer[name])
+        for use in ast.walk(node):
+            if isinstance(use, ast.Name) and use.id in outer and use.id not in own:
+                use.id, value = self._free(use.id), outer[use.id]
+                self._bind(use.id, value)
         if isinstance(node, ast.Lambda):
             return f"({ast.unparse(node)})"
         self.definitions.append(ast.unparse(node))
         return node.name
+
+    def _free(self, name: str) -> str:
+        return f"{name}_" if name in self._taken else name
 
     def _bind(self, name: str, value: Any) -> None:
         if isinstance(value, ModuleType):

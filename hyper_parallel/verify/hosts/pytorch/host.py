@@ -113,7 +113,7 @@ class PyTorchHost(Host):
             lambda mesh: call.format(mesh.shape, mesh.names),
             lambda piece, layout, mesh, shape: f"wrap({piece}, mesh, {placements.written(layout, mesh)}, {shape})",
             whole="whole({})",
-            refusal=f"(isinstance(error, NotImplementedError) or {_WRAPPED!r} in str(error))",
+            refusal=f"isinstance(error, NotImplementedError) or {_WRAPPED!r} in str(error)",
             redistribute=lambda tensor, layout, mesh: (
                 f"{tensor}.redistribute(mesh, {placements.written(layout, mesh)})"
             ),
