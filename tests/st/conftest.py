@@ -1,11 +1,13 @@
 import os
 import time
 import uuid
+from functools import partial
 
 import psutil
 import pytest
 
 from hyper_parallel.verify.ranks import ForkServer
+from tests.st.operator_files import Operator
 
 
 @pytest.fixture
@@ -40,3 +42,16 @@ def job(tmp_path):
 def warm_server():
     """Checks then fork their ranks from one server, and do not each import torch anew."""
     return ForkServer.shared()
+
+
+@pytest.fixture
+def operator(tmp_path, warm_server):
+    return partial(Operator, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def triton_server():
+    """With Triton imported as an interpreter, which would otherwise be most of each rank's time."""
+    with ForkServer() as server:
+        server.preload("hyper_parallel.verify.sanitizer:preload", "triton.experimental.gluon", "tests.fused")
+        yield server

@@ -131,7 +131,7 @@ def _moved_blocks(error: _Error, around: Surroundings) -> Iterator[str]:
     for dim in dims:
         if size < 2 or error.actual.shape[dim] % size:
             continue
-        blocks = [_Error(*parts, error.unit) for parts in zip(*(each.chunk(size, dim) for each in error[:3]))]
+        blocks = [_Error(*parts) for parts in zip(*(each.chunk(size, dim) for each in error[:3]), [error.unit] * size)]
         place, block = next((place, block) for place, block in enumerate(blocks) if block.wrong.any())
         length = block.actual.shape[dim]
         span = f"{_axis_name(dim, error.actual.ndim, 2)} {place * length} to {(place + 1) * length - 1}"
@@ -157,7 +157,8 @@ def _reordered(error: _Error) -> Iterator[str]:
             name = _axis_name(dim, actual.ndim, 1)
             yield f"{name} {lines[0]} holds the golden's {name} {found[0]}"
     values, golden = actual[error.wrong].sort().values, expected[error.wrong].sort().values
-    if not error.matches(expected) and (values - golden).abs().mean() <= 2 * error.unit * golden.abs().mean():
+    apart = (actual - expected)[error.wrong].abs().mean()
+    if (values - golden).abs().mean() <= min(2 * error.unit * golden.abs().mean(), 0.1 * apart):
         yield "the values are the right ones, in the wrong places"
 
 
