@@ -10,7 +10,7 @@ MC2_RULES := */parallel_all_gather_matmul.py,*/parallel_matmul_reduce_scatter.py
 verify: $(VENV)/.installed
 	$(BIN)/hp-verify run
 
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-test $(VENV)/.wheel-torch_npu
 	$(COVERAGE) erase
 	$(COVERAGE) run -m pytest -n 2
 	$(COVERAGE) combine --quiet
@@ -36,3 +36,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[$*]'
 	touch $@ $(VENV)/.installed
+
+# For its schemas and shape functions. Off sys.path: without CANN, it would stop torch from importing.
+$(VENV)/.wheel-torch_npu: constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --no-compile --upgrade --target $(VENV)/vendor torch_npu
+	touch $@

@@ -1,0 +1,227 @@
+"""PyTorch's real DTensor on simulated ranks. Seeded faults are rules in a file, or patches of PyTorch itself."""
+
+import shlex
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from hyper_parallel.verify import UsageError, check_layouts, run_on_ranks
+from hyper_parallel.verify.geometry import Layout, Mesh, all_layouts, blocks
+from hyper_parallel.verify.hosts.pytorch import placements
+from hyper_parallel.verify.hosts.pytorch.host import PyTorchHost
+from hyper_parallel.verify.hosts.pytorch.meshes import plain_mesh
+from hyper_parallel.verify.hosts.pytorch.registry import _entries
+from hyper_parallel.verify.layouts.replay import Subject
+from hyper_parallel.verify.layouts.sweep import sweep
+from hyper_parallel.verify.pytorch_targets import resolve_for_pytorch
+from hyper_parallel.verify.report import terminal
+from hyper_parallel.verify.specs import built_in_specs, examples
+from hyper_parallel.verify.specs.moves import REDISTRIBUTE
+from hyper_parallel.verify.specs.source import SourceWriter, Unwritable
+from tests.helpers import ROOT
+
+HEADER = """
+import torch
+from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor.experimental import register_sharding
+from hyper_parallel.verify import OpSpec, Sample, tensor
+
+R, S0, S1 = Replicate(), Shard(0), Shard(1)
+
+@torch.library.custom_op("tests::{name}", mutates_args=())
+def op(x: torch.Tensor, flag: bool) -> torch.Tensor:
+    return {kernel}
+
+op.register_fake(lambda x, flag: {kernel})
+SPEC = OpSpec("any name", op, [Sample(tensor("a b"), False), Sample(tensor("a b"), True)], differentiable=False)
+
+@register_sharding(torch.ops.tests.{name}.default)
+def strategies(x, flag):
+    return [([after], [before, None]) for before, after in [(R, R), *{pairs}]]
+"""
+
+
+def check(*targets, **options):
+    return check_layouts(targets, host="torch", **{"meshes": ["2"], "effort": 0.06, **options})
+
+
+def faults(report):
+    return sorted(finding.fault for finding in report.findings)
+
+
+def cases_of(finding):
+    words = shlex.split(finding.reproduce)
+    return [value for flag, value in zip(words, words[1:]) if flag == "--case"]
+
+
+@pytest.fixture
+def rule(write, request):
+    name = "".join(filter(str.isalnum, request.node.name))
+    return lambda kernel, pairs: write(HEADER.format(name=name, kernel=kernel, pairs=pairs))
+
+
+def test_functional_collectives_run_on_simulated_ranks():
+    def program():
+        mesh, own = plain_mesh((2, 2), ("dp", "tp")), torch.tensor([1.0, 2.0]) * 10 ** dist.get_rank()
+        made = [
+            functional.all_reduce(own, "sum", (mesh, 0)),
+            functional.all_gather_single(own, 0, (mesh, 1)),
+            functional.reduce_scatter_single(own, "max", 0, mesh["tp"]),
+            functional.all_to_all_single(own, None, None, mesh["dp"]),
+            *functional.all_reduce_coalesced([own, -own], "min", dist.group.WORLD),
+        ]
+        return [each.wait().tolist() for each in made]
+
+    assert run_on_ranks(program, 4)[1] == [[1010, 2020], [1, 2, 10, 20], [20], [10, 1000], [1, 2], [-1000, -2000]]
+
+
+def test_a_layout_is_held_exactly_where_pytorch_slices_as_the_verifier_does():
+    mesh = Mesh((3, 2))
+
+    def program():
+        theirs, verdicts = plain_mesh(mesh.shape, mesh.names), []
+        for layout, length in product(all_layouts(1, mesh, ()), range(1, 14)):
+            whole = torch.arange(length)
+            own = distribute_tensor(whole, theirs, placements.placements_of(layout, mesh), src_data_rank=None)
+            ours = whole[blocks(mesh, layout.dims, (length,))[dist.get_rank()]]
+            verdicts.append((torch.equal(own.to_local(), ours), placements.can_hold(layout, mesh, (length,))))
+        return verdicts
+
+    pairs = [(all(same for same, _ in ranks), ranks[0][1]) for ranks in zip(*run_on_ranks(program, 6))]
+    assert set(pairs) == {(True, True), (False, False)}
+    assert placements.layout_of([_StridedShard(0, split_factor=5), Shard(0)], mesh, (30,)) is None
+    assert not placements.can_hold(Layout(((),), ("max", "sum")), mesh, (4,))
+
+
+def test_right_rules_pass_and_the_added_communication_is_reported(capsys):
+    report = check("mm", effort=0.03)
+    [mm] = report.layouts
+    assert not mm.findings and mm.total("gradients") and mm.host == "torch" and report.host.startswith("torch 2.")
+    gathers = check("softmax", cases=["2/0/uneven/_/_,tp", "2/0/uneven/_/tp,_", "2x2/0/even/_/tp+dp,_"])
+    assert gathers.passed and gathers.layouts[0].meshes[0].communication == {"all_gather": 1}
+    terminal.show_report(gathers)
+    assert "that the host added to softmax" in capsys.readouterr().out
+
+
+def test_a_real_fault_of_pytorch_is_found_in_a_gradient():
+    [finding] = check("embedding", cases=["2/5/even/_/tp,_/_,_"]).findings
+    assert finding.fault == "gradient" and "scale_grad_by_freq=True" in finding.details["case"]
+
+
+@pytest.mark.parametrize(
+    "kernel, pairs, expected",
+    [
+        ("x.sum(0)", "[(S0, Partial()), (S1, S0), (Partial(), Partial())]", []),
+        ("x.t().clone()", "[(S0, S0)]", ["result"]),
+        ("x.relu()", "[(S0, S0), (Partial(), Partial())]", ["result-partial"]),
+        ("x.mean(0)", "[(S0, Partial('avg'))]", ["result-uneven"]),
+        ("x.clone()", "[(S0, [S0][5])]", ["crash"]),
+        ("x.cumsum(int(flag))", "[(S0, S0) if flag else (S1, S1)]", ["earlier-call"]),
+    ],
+    ids=["right", "shard", "partial", "uneven", "crash", "key"],
+)
+def test_rules_from_a_file(rule, kernel, pairs, expected):
+    before, path = _entries(), rule(kernel, pairs)
+    report = check(path)
+    assert faults(report) == expected and report.passed == (not expected) and _entries() == before
+    for finding in report.findings:
+        compile(finding.script, "script", "exec")
+        assert faults(check(path, cases=cases_of(finding), seed=3)) == expected
+
+
+def test_a_custom_operator_needs_no_spec():
+    [finding] = check(ROOT / "examples" / "torch_rules.py").findings
+    assert "example.centre(input 0, -1)" in finding.details["case"]
+
+
+def test_a_rule_for_an_aten_operator_gets_op_info_samples_and_is_really_asked(write):
+    path = write("""
+        import torch
+        from torch.distributed.tensor import Replicate, Shard
+        from torch.distributed.tensor.experimental import register_sharding
+
+        @register_sharding(torch.ops.aten.cummax.default)
+        def strategies(x, dim):
+            return [([each, each], [each, None]) for each in (Replicate(), *map(Shard, range(x.ndim)))]
+    """)
+    report = check(path, effort=0.03)
+    assert "result" in faults(report) and any("OpInfo" in note for note in report.notes)
+    assert check("cummax", effort=0.02).passed
+
+
+@pytest.mark.parametrize("name", ["redistribute", "redistribute_sliced", "redistribute_flattened"])
+def test_redistribution_is_right_on_each_kind_of_mesh(name):
+    cases = ["2x2/0/uneven/_/dp+tp,_/_,tp+dp", "2x2/0/empty/_/_,_,sum@dp,sum@tp/dp+tp,_", "4/0/empty/_/tp,_/_,tp"]
+    report = check(name, cases=cases)
+    assert report.passed and report.layouts[0].total("sound") == 3
+
+
+def test_faults_seeded_in_redistribution_are_found(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Partial, "_reduce_value", lambda self, x, mesh, dim: functional.all_reduce(x, "sum", (mesh, dim)))
+        assert faults(check("redistribute", effort=0.02)) == ["result-partial"]
+    with monkeypatch.context() as patch:  # a rank's number, taken for its place in the mesh
+        patch.setattr(dist.DeviceMesh, "_sym_get_coordinate", lambda self, dim: dist.get_rank() % self.size(dim))
+        case = ["2/0/even/_/_,_/tp,_"]
+        assert check("redistribute", cases=case).passed
+        assert faults(check("redistribute_sliced", cases=case)) == ["result"]
+    with monkeypatch.context() as patch:
+        patch.setattr(DTensor, "redistribute", lambda self, *_: self.clone())
+        assert "another layout was asked for" in check("redistribute", cases=case).findings[0].message
+
+
+def test_the_default_effort_tries_every_pair_of_layouts_even_and_uneven():
+    mesh, meshes = Mesh((2, 2)), [Mesh(shape) for shape in ((2,), (3,), (2, 2), (2, 3), (2, 1), (2, 2, 2))]
+    cases = {case for case, _ in sweep(Subject(REDISTRIBUTE, None, PyTorchHost()), mesh, meshes, 1)[0]}
+    tried = {(*case.combination.layouts, case.is_uneven(REDISTRIBUTE)) for case in cases}
+    for source, target in product(all_layouts(2, mesh, ("sum",)), all_layouts(2, mesh, ())):
+        assert {(source, target, False), (source, target, any(source.dims + target.dims))} <= tried
+
+
+def test_torch_npus_rules_fail_the_cache_check(npu_wheel):
+    before = _entries()
+    report = check("torch_npu", effort=0.02)
+    assert faults(report) == ["repeat", "repeat"] and _entries() == before
+    assert "its global shape is (4, 5), but rank 0 says (2, 5)" in report.findings[0].message
+
+
+def test_no_target_means_everything_and_says_what_was_left_out(monkeypatch):
+    monkeypatch.setattr("hyper_parallel.verify.hosts.pytorch.npu_wheel.wheel_folder", lambda: None)
+    resolved = resolve_for_pytorch([], None)
+    assert len(resolved.targets) > 290 and {"dropout", "npu_all_gather_base_mm"} <= resolved.not_replayed.keys()
+    with pytest.raises(UsageError, match="torch_npu is not installed"):
+        check("all_gather_matmul")
+
+
+@pytest.mark.parametrize(
+    "target, options, cause",
+    [
+        ("matmull", {}, "Did you mean matmul"),
+        ("dropout", {}, "only on accelerators"),
+        ("mm", {"missed": True}, "--missed is for"),
+        ("mm", {"meshes": ["2x2x2x2x2"]}, "past the limit"),
+        (ROOT / "examples" / "unchecked_group_rule.py", {}, "registers no rule with PyTorch"),
+        (ROOT / "examples" / "torch_rules.py", {"operator": "other"}, "has rules for example.centre"),
+    ],
+)
+def test_bad_usage_names_its_cause(target, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        check(target, **options)
+
+
+def test_every_built_in_spec_can_be_written_as_source():
+    for spec in built_in_specs():
+        writer, (args, kwargs) = SourceWriter(taken={"call"}), examples.example(spec.samples[0])
+        expression = writer.expression(spec.golden)
+        scope = {"torch": torch}
+        exec("\n".join([*writer.imports, *writer.definitions]), scope)
+        kwargs |= {"result": None} if spec.random else {}
+        written = eval(expression, scope)(*eval(writer.expression(args), scope), **kwargs)
+        torch.testing.assert_close(written, spec.golden(*args, **kwargs), equal_nan=True, msg=spec.name)
+    with pytest.raises(Unwritable):
+        SourceWriter().expression(object())
