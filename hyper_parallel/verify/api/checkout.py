@@ -26,6 +26,7 @@ ALIAS = "hp_verifier"
 
 #: An import may take this long, or the timeout of a case if that is longer.
 _SECONDS_TO_LOAD = 300
+_SECONDS_TO_END = 10
 
 _PROGRAM = f"""
 import sys
@@ -55,7 +56,12 @@ def check_checkout(
         try:
             with suppress(EOFError, OSError):
                 ours.send_bytes(request)
-                return _outcome(ours, tree, max(options["timeout"], _SECONDS_TO_LOAD), progress)
+                outcome = _outcome(ours, tree, max(options["timeout"], _SECONDS_TO_LOAD), progress)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_SECONDS_TO_END)
+                if isinstance(outcome, Report):
+                    return outcome
+                raise outcome
             how = f"status {process.wait()}" if process.wait() >= 0 else f"signal {-process.wait()}"
             raise UsageError(
                 f"the checkout at {tree.root} ended its process with {how}. {tail(Path(log.name))}".strip()
@@ -79,15 +85,13 @@ def _start(channel: int, log: int) -> subprocess.Popen[bytes]:
     )
 
 
-def _outcome(channel: Connection, tree: Tree, seconds_to_load: float, progress: Progress | None) -> Report:
+def _outcome(channel: Connection, tree: Tree, seconds_to_load: float, progress: Progress | None) -> Report | Exception:
     if not channel.poll(seconds_to_load):
         raise UsageError(f"the checkout at {tree.root} cannot be imported: that did not end in {seconds_to_load:g} s")
     while True:
         message = Renaming(channel.recv_bytes(), ALIAS, PACKAGE).load()
-        if isinstance(message, Report):
+        if isinstance(message, Report | Exception):
             return message
-        if isinstance(message, Exception):
-            raise message
         if progress is not None:
             progress(*message)
 

@@ -38,6 +38,7 @@ def serve(descriptor: int) -> None:
         channel.send(error)
     except Exception:
         channel.send(RuntimeError(traceback.format_exc()))
+    os._exit(0)  # without waiting for a thread or an exit handler of the checkout's
 
 
 def _end_with_parent(descriptor: int) -> None:

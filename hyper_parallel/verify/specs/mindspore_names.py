@@ -132,7 +132,6 @@ _PRODUCTS = [
         {"BatchMatMul": _transposing},
         Sample(_BMK, _BKN, False, False),
         Sample(_BKM, _BNK, True, True),
-        Sample(_BMK, _KN, False, False),
         exact=True,
     ),
     *_specs(

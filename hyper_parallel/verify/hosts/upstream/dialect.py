@@ -41,7 +41,7 @@ def dialect_of(tree: Tree, spec: OpSpec, rule: Rule, has_strided_shards: bool) -
     setup = ""
     if rule.make is not None:
         helpers += [calls.install, calls.load_rule]
-        setup = f"load_rule({str(rule.source and rule.source.resolve())!r}, {rule.label.rpartition(':')[2]!r}, {spec.name!r})"
+        setup = f"load_rule{str(rule.source and rule.source.resolve()), rule.label.rpartition(':')[2], spec.name}"
     names = "Partial, Replicate, Shard" + ", StridedShard" * has_strided_shards
     imports = _IMPORTS.format(root=str(tree.root), placements=tree.module("placement_types"), names=names)
     if helpers:
@@ -75,7 +75,8 @@ def is_uneven(layout: Layout, mesh: Mesh, shape: Shape) -> bool:
 
 
 def _wrapped(piece: str, layout: Layout, mesh: Mesh, shape: Shape) -> str:
-    return f"DTensor.from_local({piece}, mesh, {_written(layout, mesh)}{f', shape={shape}' * is_uneven(layout, mesh, shape)})"
+    stated = f", shape={shape}" * is_uneven(layout, mesh, shape)
+    return f"DTensor.from_local({piece}, mesh, {_written(layout, mesh)}{stated})"
 
 
 def _written(layout: Layout, mesh: Mesh) -> str:

@@ -60,9 +60,8 @@ class Checkout:
 
     def described(self, name: str) -> str:
         """Many names share one class, and so its faults."""
-        source = self.source_of(name)
-        inside = source is not None and source.is_relative_to(self.tree.root)
-        return f"{type(self.rules[name]).__name__}, in {source.relative_to(self.tree.root) if source and inside else source}"
+        place = str(self.source_of(name)).removeprefix(f"{self.tree.root}{os.sep}")
+        return f"{type(self.rules[name]).__name__}, in {place}"
 
     @contextmanager
     def _scratch_registry(self) -> Iterator[list[tuple[str, Any]]]:

@@ -62,7 +62,7 @@ class RankStates:
     def _watch(self) -> None:
         self._watched, self._memoised = [], []
         pending: list[Any] = [module for name, module in sys.modules.items() if name.startswith(self._prefix)]
-        seen = set()
+        seen = {id(sys.modules)}
         while pending:
             value = pending.pop()
             if id(value) in seen:
