@@ -45,7 +45,7 @@ def write_known(report: Report, known: str | os.PathLike[str]) -> Report:
 
 def apply(report: Report, entries: Sequence[KnownFinding]) -> Report:
     by_identity = {entry.id: entry for entry in entries}
-    failing = set()
+    failing: set[str] = set()
     for identified in report.identified():
         used: Counter[str] = Counter()
         for identity, finding in identified:

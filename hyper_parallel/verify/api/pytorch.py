@@ -61,6 +61,10 @@ def check_pytorch(
     report.layouts = check_rules(
         rules, replace(options, effort=1) if given and options.effort is None else options, advance
     )
+    if not given:  # that PyTorch lacks one of our operators is no fault
+        for check in [own for own in report.layouts if [each.kind for each in own.findings] == ["nothing-checked"]]:
+            report.not_replayed[check.op] = check.findings[0].details["true"]
+            report.layouts.remove(check)
     return report
 
 

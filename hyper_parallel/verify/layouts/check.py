@@ -102,16 +102,16 @@ def _joined(lane: Lane, results: Sequence[LaneResult], options: LayoutOptions) -
 
     # A named case that is refused on every rank is what its finding asked for.
     if not (check.findings or check.total("sound") or (options.cases and check.total("refused"))):
-        check.findings = [_nothing_checked(check, results[0].last_refusal, lane.command)]
+        check.findings = [_nothing_checked(check, results[0].last_refusal, lane.command, not lane.subject.by_result)]
     return check
 
 
-def _nothing_checked(check: LayoutCheck, reason: str, command: Sequence[str]) -> Finding:
+def _nothing_checked(check: LayoutCheck, reason: str, command: Sequence[str], can_list: bool) -> Finding:
     refused = check.total("refused")
     details = {
         "true": f"{refused} combinations were refused, and none was accepted and replayed"
         + (f" (the last reason: {reason})" if reason else ""),
-        "fix": "accept the layouts for which the local kernel is right; --missed lists them",
+        "fix": "accept the layouts for which the local kernel is right" + "; --missed lists them" * can_list,
     }
     title = "the rule refuses everything" if refused else "no case could be replayed"
     return Finding.tell(check.op, "nothing-checked", "layout", title, details, shlex.join(command))

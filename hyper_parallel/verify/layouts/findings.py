@@ -103,6 +103,8 @@ class Investigation:
         title = "the rule or its kernel does not return" if kind == "hang" else "the replay of this case crashed"
         reproduce = self._reproduce([error.case])
         finding = Finding.tell(self._spec.name, kind, "layout", title, details, reproduce, picture=error.failure.detail)
+        if not isinstance(problem := Replayer(self._subject, error.case.mesh).problem(error.case), str):
+            attach_script(finding, self._subject, [], Outcome(error.case, "crashed", problems=[problem]))
         return Found(title, (0, *error.case.complexity()), finding)
 
     def _shrunk(self, case: Case, cause: Cause) -> Case:

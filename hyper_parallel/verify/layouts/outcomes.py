@@ -3,8 +3,6 @@
 The layer chose the strategy, so the cause is not a wrong claim, but what the inputs must have for it to go wrong.
 """
 
-from math import prod
-
 from ..geometry import Layout, local_shapes
 from ..specs import OpSpec, moves
 from .case import Case
@@ -58,7 +56,7 @@ def outcome_of(failure: Failure, truth: Layout | None = None) -> Cause:
 def needs(case: Case, spec: OpSpec) -> tuple[str, ...]:
     """Of a shrunk case, these are the features without which it passes."""
     pairs = [(layout, shape) for layout, shape in zip(case.combination.layouts, case.shapes(spec)) if layout]
-    empty = any(prod(shape) and 0 in map(prod, local_shapes(case.mesh, own.dims, shape)) for own, shape in pairs)
+    empty = any(0 in piece for own, shape in pairs if all(shape) for piece in local_shapes(case.mesh, own.dims, shape))
     has = {
         "partial": case.has_partial_input(),
         "empty": empty,

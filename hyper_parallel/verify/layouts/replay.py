@@ -95,9 +95,9 @@ class Replayer:
             yield from self._replay_batch(cases[start : start + size])
 
     def _replay_batch(self, batch: Sequence[tuple[Case, bool]]) -> Iterator[Outcome]:
-        problems = [self._problem(case) for case, _ in batch]
+        problems = [self.problem(case) for case, _ in batch]
         # The second call has other values, so that a kernel which keeps an input from the first cannot pass.
-        repeats = [self._problem(case, again=True) if deep else "" for case, deep in batch]
+        repeats = [self.problem(case, again=True) if deep else "" for case, deep in batch]
         backward = [
             isinstance(repeat, Problem) and self._spec.differentiable and repeat.gradients is not None
             for repeat in repeats
@@ -129,7 +129,7 @@ class Replayer:
 
         The kernel runs once, and every candidate layout is held to that one result.
         """
-        problems = [self._problem(case) for case in cases]
+        problems = [self.problem(case) for case in cases]
 
         def on_rank(layer: Rank, work: RankWork) -> list[list[np.ndarray]]:
             made = []
@@ -168,7 +168,7 @@ class Replayer:
             results.append([as_array(output) for output in outputs])
         return results
 
-    def _problem(self, case: Case, again: bool = False) -> Problem | str:
+    def problem(self, case: Case, again: bool = False) -> Problem | str:
         """The case's problem, or why it must be skipped."""
         if not self._subject.admits(case):
             return "the host cannot express these inputs"

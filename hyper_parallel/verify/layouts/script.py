@@ -111,7 +111,8 @@ class _Script:
         if spec.random:
             yield f"    drawn = {self._dialect.whole.format('actual[0]')}"
             yield f"    expected = flat({golden[:-1]}, result=drawn)){written[0]}"
-        yield "    compare('output', actual, expected)"
+        if not failure.seeds:  # with them, the outputs were right, and gathering them could only blur the story
+            yield "    compare('output', actual, expected)"
         if failure.stage == "input":
             first = int(spec.in_place)
             yield f"    compare('input', [{', '.join(distributed[first:])}], before[{first}:])"

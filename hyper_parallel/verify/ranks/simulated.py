@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
-from torch._C._distributed_c10d import _register_process_group, _set_thread_isolation_mode
+from torch._C._distributed_c10d import _register_process_group, _set_thread_isolation_mode  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d as c10d
 
 from ..errors import RankFailure, UsageError, one_line

@@ -197,20 +197,20 @@ class SimulatedGroup(dist.ProcessGroup):
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> _Work:  # type: ignore[override]
         return self._post("all_gather", self._each(inputs[0]), outputs[0])
 
-    def all_gather_single(self, output: Tensor, piece: Tensor, opts: Any = None) -> _Work:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, piece: Tensor, opts: Any = None) -> _Work:
         return self._post("all_gather", self._each(piece), self._parts(output))
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> _Work:  # type: ignore[override]
         return self._post("reduce_scatter", inputs[0], self._each(outputs[0]), opts)
 
-    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> _Work:  # type: ignore[override]
+    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> _Work:
         return self._post("reduce_scatter", self._parts(whole), self._each(output), opts)
 
     # torch's functional collectives, on which its DTensor rests, call the coalesced forms.
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> _Work:  # type: ignore[override]
         return self._together([self.allreduce([tensor], opts) for tensor in tensors])
 
-    def all_gather_single_coalesced(self, outputs: list[Tensor], pieces: list[Tensor], opts: Any = None) -> _Work:  # type: ignore[override]
+    def all_gather_single_coalesced(self, outputs: list[Tensor], pieces: list[Tensor], opts: Any = None) -> _Work:
         return self._together([self.all_gather_single(*pair) for pair in zip(outputs, pieces)])
 
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], wholes: list[Tensor], opts: Any) -> _Work:  # type: ignore[override]
@@ -219,10 +219,10 @@ class SimulatedGroup(dist.ProcessGroup):
     def _together(self, works: Sequence[_Work]) -> _Work:
         return _Work(self._exchange.scheduler, *[meeting for work in works for meeting in work.meetings])
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> _Work:  # type: ignore[override]
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> _Work:
         return self._post("all_to_all", inputs, outputs)
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: Tensor, whole: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any = None
     ) -> _Work:
         return self._post("all_to_all", self._parts(whole, input_sizes), self._parts(output, output_sizes))
@@ -237,14 +237,14 @@ class SimulatedGroup(dist.ProcessGroup):
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> _Work:  # type: ignore[override]
         return self._post("scatter", inputs[0] if inputs else self._each(None), self._only(opts.rootRank, outputs[0]))
 
-    def barrier(self, opts: Any = None) -> _Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> _Work:
         return self._post("barrier", self._each(None), self._each(None))
 
-    def send(self, tensors: list[Tensor], destination: int, tag: int) -> _Work:  # type: ignore[override]
+    def send(self, tensors: list[Tensor], destination: int, tag: int) -> _Work:
         sent = tensors[0].detach().clone(memory_format=torch.contiguous_format)
         return self._pair(self._index, destination, tag, 0, _Call("send/recv", [None, sent], [None, None]))
 
-    def recv(self, tensors: list[Tensor], source: int, tag: int) -> _Work:  # type: ignore[override]
+    def recv(self, tensors: list[Tensor], source: int, tag: int) -> _Work:
         return self._pair(source, self._index, tag, 1, _Call("send/recv", [None, None], [tensors[0], None]))
 
     def _pair(self, source: int, destination: int, tag: int, side: int, call: _Call) -> _Work:

@@ -17,8 +17,8 @@ from hyper_parallel import DistributedOp
 
 class Cumsum(DistributedOp):
     def infer_layout(self, layouts, extra_args):
-        if {refuse_pieces} and any(layouts[0].partial):
-            raise ValueError("no pieces")
+        if any(layouts[0].partial):
+            raise (ValueError if {refuse_pieces} else KeyError)("no pieces")
         if {refuse_shards} and set(layouts[0].tensor_map) != {{-1}}:
             raise ValueError("no shards")
         return layouts[0]
@@ -86,7 +86,7 @@ def test_identities_depend_on_neither_the_seed_nor_the_mesh_nor_the_folder(rule,
 def test_assert_rule_fails_only_for_new_findings(rule, known):
     write_known(check_layouts([rule(pieces=False, shards=True)], **QUICK), known)
     assert_rule(rule(pieces=False, shards=True), known=known, **QUICK)
-    with pytest.raises(AssertionError, match="Partial"):
+    with pytest.raises(AssertionError, match="KeyError"):
         assert_rule(rule(pieces=True, shards=True), known=known, **QUICK)
 
 

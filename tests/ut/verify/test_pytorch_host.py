@@ -1,7 +1,7 @@
 """PyTorch's real DTensor on simulated ranks. Seeded faults are rules in a file, or patches of PyTorch itself."""
 
 import shlex
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -56,7 +56,7 @@ def faults(report):
 
 def cases_of(finding):
     words = shlex.split(finding.reproduce)
-    return [value for flag, value in zip(words, words[1:]) if flag == "--case"]
+    return [value for flag, value in pairwise(words) if flag == "--case"]
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def test_a_rule_for_an_aten_operator_gets_op_info_samples_and_is_really_asked(wr
     """)
     report = check(path, effort=0.03)
     assert "result" in faults(report) and any("OpInfo" in note for note in report.notes)
-    assert check("cummax", effort=0.02).passed
+    assert check("roll", effort=0.02).passed
 
 
 @pytest.mark.parametrize("name", ["redistribute", "redistribute_sliced", "redistribute_flattened"])

@@ -133,7 +133,7 @@ class _PyTorchRank:
 
     def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Any:
         own, stride = placements.placements_of(layout, self._mesh), make_contiguous_strides_for(shape)
-        return DTensor.from_local(local, self._theirs, own, shape=torch.Size(shape), stride=stride)  # type: ignore[arg-type]
+        return DTensor.from_local(local, self._theirs, own, shape=torch.Size(shape), stride=stride)
 
     def redistribute(self, tensor: Any, layout: Layout) -> Any:
         self.planned = True

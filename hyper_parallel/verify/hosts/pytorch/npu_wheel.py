@@ -53,13 +53,13 @@ def _run(path: pathlib.Path, words: tuple[str, ...], names: dict[str, Any]) -> d
     return scope
 
 
-def _all_gather_mm(x1: Any, x2: Any, hcom: str, size: int, *, gather_output: bool = True, **rest: Any) -> Any:
+def _all_gather_mm(x1: Any, x2: Any, hcom: Any, size: int, *, gather_output: bool = True, **rest: Any) -> Any:
     whole = x1.new_empty(size * x1.shape[0], x1.shape[1])
     dist.all_gather_single(whole, x1.contiguous(), dist.distributed_c10d._resolve_process_group(hcom))
     return whole @ x2, whole if gather_output else x1.new_empty(0)
 
 
-def _mm_reduce_scatter(x1: Any, x2: Any, hcom: str, size: int, **rest: Any) -> Any:
+def _mm_reduce_scatter(x1: Any, x2: Any, hcom: Any, size: int, **rest: Any) -> Any:
     own = x1.new_empty(x1.shape[0] // size, x2.shape[1])
     dist.reduce_scatter_single(own, x1 @ x2, group=dist.distributed_c10d._resolve_process_group(hcom))
     return own

@@ -84,7 +84,7 @@ def _order(strides: tuple[tuple[int, int], ...], mesh: Mesh, length: int) -> tup
         return axes
     for order in permutations(axes):
         if all(_stride(order, axis, mesh) == stride for axis, stride in strides):
-            ordered = [list(range(length)[block[0]]) for block in blocks(mesh, (order,), (length,))]
+            ordered = [list(range(block[0].start, block[0].stop)) for block in blocks(mesh, (order,), (length,))]
             return order if ordered == [_cut(strides, mesh, at, length) for at in coordinates(mesh)] else None
     return None
 
