@@ -61,6 +61,12 @@ class Case(NamedTuple):
     def has_partial_input(self) -> bool:
         return any(layout and any(layout.partial) for layout in self.combination.layouts)
 
+    def has_rare_reduction(self) -> bool:
+        """Programs hold pieces of sums all the time, and of the other reductions seldom."""
+        return any(
+            kind not in (None, "sum") for layout in self.combination.layouts if layout for kind in layout.partial
+        )
+
     def is_too_large(self, sizes: Shape, shapes: list[Shape]) -> bool:
         """No output is larger than the product of all sizes, but that bound is only near on a large mesh."""
         largest = max(map(prod, shapes)) if self.mesh.size < 64 else max(prod(sizes), *map(prod, shapes))

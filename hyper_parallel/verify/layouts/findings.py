@@ -61,7 +61,7 @@ class Investigation:
         case, failure = outcome.case, outcome.failure
         assert failure is not None
         cause = self._cause_of(failure, true_layout(failure) if case.mesh.size <= _MAX_RANKS_TO_CLASSIFY else None)
-        key = (cause, failure.stage, self._trigger(case, cause))
+        key = (cause, failure.stage, self._trigger(case, cause), self._is_rare(case))
         known = self._buckets.setdefault(key, _Group(case, cause, 0))
         known.count += 1
         known.case = min(known.case, case, key=Case.complexity)
@@ -95,7 +95,11 @@ class Investigation:
 
     def _order(self, case: Case) -> tuple[int, ...]:
         """A silent wrong answer tells more than a kernel's error."""
-        return self._failure(case).stage == "kernel", *case.complexity()
+        return self._failure(case).stage == "kernel", self._is_rare(case), *case.complexity()
+
+    def _is_rare(self, case: Case) -> bool:
+        """Where one finding stands for several faults, it should show the one that programs meet."""
+        return self._subject.has_old_faults and case.has_rare_reduction()
 
     def stuck(self, error: Stuck) -> Found:
         details = {"case": error.case.described(self._spec), "true": error.failure.summary}
@@ -114,10 +118,10 @@ class Investigation:
             found = self._cause_alone(other)
             if found is None or found.stage != cause.stage:
                 return False
-            # On a layer with many faults, dropping a Partial input can lead to another, which would hide this one.
-            if self._subject.host.name and not self._subject.by_result:
+            # On a layer with many faults, a smaller case may be a loud one, which would hide the silent one.
+            if self._subject.has_old_faults:
                 is_silent, was_silent = (self._failure(own).stage != "kernel" for own in (other, case))
-                if was_silent and not is_silent and other.has_partial_input() != case.has_partial_input():
+                if was_silent and not is_silent and other[:2] != case[:2]:
                     return False
             # A result that is wrong on fewer axes may fit some odd layout once there are more. And the same
             # layouts failing at plainer sizes are the same fault, however it shows there.
@@ -137,6 +141,8 @@ class Investigation:
     def _fault(self, case: Case, cause: Cause) -> object:
         """For a shrunk case. One that still has a plain tensor needs it, whichever way the result is then wrong."""
         needs_plain = None in case.combination.layouts and cause.stage == "output"
+        if self._subject.has_old_faults and None in case.combination.layouts and cause.stage == "rule":
+            return Cause("rule", "plain")  # one fault, at whichever line each input's missing layout is read
         return "plain" if needs_plain else (cause, self._trigger(case, cause))
 
     def _name(self, case: Case, cause: Cause) -> str:
@@ -144,6 +150,8 @@ class Investigation:
         trigger = self._trigger(case, cause)
         if self._fault(case, cause) == "plain":
             return "output-plain-input"
+        if self._fault(case, cause) == Cause("rule", "plain"):
+            return "rule-plain-input"
         if cause == UNCOMPUTABLE:
             trigger = ["partial"] * case.has_partial_input() + ["uneven"] * case.is_uneven(self._spec)
         return slug(" ".join([cause.stage, cause.detail.partition(" ")[0], *(trigger or ())]))

@@ -13,7 +13,7 @@ from .findings import Found, Investigation
 from .missed import missed_rules
 from .rank_work import Answer
 from .replay import Replayer, Stuck, Subject
-from .selection import Planned, by_promise, cost, select
+from .selection import Planned, by_promise, cost, select, with_few_crashes_first
 from .space import Space
 from .sweep import sweep
 
@@ -78,8 +78,7 @@ class _Run:
             cases, space = sweep(self._subject, mesh, self._lane.meshes, self._lane.effort)
             self._replay(Replayer(self._subject, mesh), mesh, cases, {}, space)
             return
-        # Another host has faults already. All are wanted, and a list of known ones must hold for every seed.
-        adopted = bool(self._subject.host.name)
+        adopted = self._subject.has_old_faults  # so a list of known findings must hold for every seed
         rng = random.Random(f"{0 if adopted else self._subject.seed} {mesh}")
         if mesh.ndim > 1 and not self._space.has_learned:
             self._screen(Replayer(self._subject, Mesh((2,))), Mesh((2,)), int(self._probes / 8), rng)
@@ -90,6 +89,8 @@ class _Run:
         replayer = Replayer(self._subject, mesh)
         accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), _FEWEST_PROBES), rng)
         ordered = by_promise(mesh, accepted, self._suspects(mesh, accepted), rng)
+        if adopted:
+            ordered = with_few_crashes_first(ordered, accepted)
         cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng, self._subject.admits)
         self._calls = max(self._calls - cost(mesh, cases), 0)
         verdicts = dict.fromkeys(refused, "refused")
@@ -134,7 +135,8 @@ class _Run:
             else:
                 accepted[case.combination] = answer
                 self.investigation.history[mesh].append(case)
-            if not isinstance(answer, str):
+            # A rule that never looks at Partial accepts every kind, and the rare ones would crowd out the rest.
+            if not isinstance(answer, str) and not (self._subject.has_old_faults and case.has_rare_reduction()):
                 learned.append(case.combination)
         self._space.learn(mesh, learned)
         return accepted, refused

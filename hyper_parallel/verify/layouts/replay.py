@@ -42,6 +42,11 @@ class Subject:
         """There is no rule's answer to screen or to correct, so only the result of a call is judged."""
         return self.host.redistributes or self.spec.family == moves.FAMILY
 
+    @property
+    def has_old_faults(self) -> bool:
+        """Another host's rules. A rule there may have several faults, and all of them are wanted."""
+        return bool(self.host.name) and not self.by_result
+
     def admits(self, case: Case) -> bool:
         """Whether the host can express the case's inputs."""
         if not self.host.name:  # our own layer expresses all, and this is asked of every combination

@@ -1,6 +1,7 @@
 """Spends a mesh's replay budget: which accepted combinations, at which sizes, and which with backward."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import combinations, zip_longest
 
@@ -17,6 +18,7 @@ Planned = tuple[Case, bool]
 _DEEP_COST = 4
 #: However large the mesh or small the budget, replay this many.
 _FEWEST = 2
+_CRASHES_A_SAMPLE = 4
 
 
 def cost(mesh: Mesh, cases: Sequence[Planned]) -> int:
@@ -99,6 +101,18 @@ def by_promise(
     queues[2].sort(key=_is_strided, reverse=True)
     turns = [combination for turn in zip_longest(*queues) for combination in turn if combination is not None]
     return turns + sorted(rest, key=lambda combination: Case(mesh, combination).has_partial_input())
+
+
+def with_few_crashes_first(ordered: Sequence[Combination], answers: Mapping[Combination, Answer]) -> list[Combination]:
+    """A rule that checks nothing crashes on most inputs. A few of each sample tell that, and the rest can wait."""
+    crashes: Counter[int] = Counter()
+    early: list[Combination] = []
+    late: list[Combination] = []
+    for combination in ordered:
+        crashed = isinstance(answers[combination], str)
+        crashes[combination.sample] += crashed
+        (late if crashed and crashes[combination.sample] > _CRASHES_A_SAMPLE else early).append(combination)
+    return early + late
 
 
 def _is_strided(combination: Combination) -> bool:

@@ -17,10 +17,17 @@ sys.path.insert(0, sys.argv[1] if len(sys.argv) > 1 else {root!r})
 sys.dont_write_bytecode = True
 os.environ["HYPER_PARALLEL_PLATFORM"] = "torch"
 
+import traceback
 import hyper_parallel.core.shard._op_dispatch
 from hyper_parallel import DTensor, init_device_mesh
 from {placements} import {names}
 """
+
+# An error from wrapping the result is about what the rule claimed, and no refusal.
+_REFUSAL = (
+    f"isinstance(error, ({', '.join(kind.__name__ for kind in REFUSALS)})) "
+    "and 'in from_local' not in traceback.format_exc()"
+)
 
 
 def placements_of(layout: Layout, mesh: Mesh) -> list[tuple[str, tuple[Any, ...]]]:
@@ -53,7 +60,7 @@ def dialect_of(tree: Tree, spec: OpSpec, rule: Rule, has_strided_shards: bool) -
         _wrapped,
         setup=setup,
         call=call,
-        refusal=f"isinstance(error, ({', '.join(kind.__name__ for kind in REFUSALS)}))",
+        refusal=_REFUSAL,
         redistribute=lambda tensor, layout, mesh: f"{tensor}.redistribute(mesh, {_written(layout, mesh)})",
     )
 
