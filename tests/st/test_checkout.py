@@ -39,7 +39,8 @@ ForgetsTheLayout("cos")
 
 # One import of torch for all scripts: each runs in a fork, as the main program.
 RUN_SCRIPTS = """
-import json, os, runpy, sys, torch, torch.testing._comparison
+import json, os, runpy, sys, torch
+torch.testing.assert_close(torch.ones(1), torch.ones(1))  # its first call imports much
 codes = []
 for arguments in json.loads(sys.argv[1]):
     if not (child := os.fork()):
