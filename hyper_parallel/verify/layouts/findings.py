@@ -48,6 +48,7 @@ class Investigation:
         self._cause_of = outcomes.outcome_of if subject.by_result else cause_of
         self._buckets: dict[object, _Group] = {}
         self._alone: dict[Case, tuple[Outcome, Cause | None]] = {}
+        self._needed: dict[Case, tuple[str, ...]] = {}
         #: What ran on each mesh, for a failure that needs an earlier call.
         self.history: dict[Mesh, list[Case]] = defaultdict(list)
         self._order_dependent: list[Case] = []
@@ -140,20 +141,32 @@ class Investigation:
 
     def _fault(self, case: Case, cause: Cause) -> object:
         """For a shrunk case. One that still has a plain tensor needs it, whichever way the result is then wrong."""
+        if self._subject.by_result:
+            return cause, self._needs(case, cause)
         needs_plain = None in case.combination.layouts and cause.stage == "output"
         if self._subject.has_old_faults and None in case.combination.layouts and cause.stage == "rule":
             return Cause("rule", "plain")  # one fault, at whichever line each input's missing layout is read
         return "plain" if needs_plain else (cause, self._trigger(case, cause))
 
+    def _needs(self, case: Case, cause: Cause) -> tuple[str, ...]:
+        """Even shards may have passed by the luck of their values, and then the identity would follow the seed."""
+        if case not in self._needed:
+            even = case._replace(sizing="even")
+            lucky = even != case and cause.stage in ("result", "gradient")
+            others = (self._run([even], variation).failure for variation in (2, 4, 6, 8) if lucky)
+            fails = any(failure and self._cause_of(failure, None) == cause for failure in others)
+            self._needed[case] = self._trigger(even if fails else case, cause)
+        return self._needed[case]
+
     def _name(self, case: Case, cause: Cause) -> str:
         """``_fault`` in words, for the finding's identity. A crash's line moves with every edit, so it is left out."""
-        trigger = self._trigger(case, cause)
+        trigger = self._needs(case, cause) if self._subject.by_result else None
         if self._fault(case, cause) == "plain":
             return "output-plain-input"
         if self._fault(case, cause) == Cause("rule", "plain"):
             return "rule-plain-input"
         if cause == UNCOMPUTABLE:
-            trigger = ["partial"] * case.has_partial_input() + ["uneven"] * case.is_uneven(self._spec)
+            trigger = ("partial",) * case.has_partial_input() + ("uneven",) * case.is_uneven(self._spec)
         return slug(" ".join([cause.stage, cause.detail.partition(" ")[0], *(trigger or ())]))
 
     def _run(self, cases: Sequence[Case], variation: int = 0) -> Outcome:
@@ -201,7 +214,9 @@ class Investigation:
         case = group.case
         outcome, failure, truth = self._alone[case][0], self._failure(case), self._confirmed_truth(case)
         if self._subject.by_result:
-            kind, title, details = outcomes.story(self._spec, case, failure, truth, outcome.added)
+            kind, title, details = outcomes.story(
+                self._spec, case, failure, truth, outcome.added, self._needs(case, group.cause)
+            )
         else:
             kind, title, details = story(self._spec, case, outcome.problems[0], failure, group.cause, truth)
         rest = {"picture": picture_of(failure, truth), "cases": group.count, "fault": self._name(case, group.cause)}

@@ -69,10 +69,10 @@ def needs(case: Case, spec: OpSpec) -> tuple[str, ...]:
 
 
 def story(
-    spec: OpSpec, case: Case, failure: Failure, truth: Layout | None, added: tuple[str, ...]
+    spec: OpSpec, case: Case, failure: Failure, truth: Layout | None, added: tuple[str, ...], features: tuple[str, ...]
 ) -> tuple[str, str, dict[str, str]]:
     """The finding's kind, title and details."""
-    outcome, features = outcome_of(failure).stage, needs(case, spec)
+    outcome = outcome_of(failure).stage
     kind, title = _TITLES[outcome]
     if features and outcome != "repeat":
         title += f", with {' and '.join(_NEEDS[name] for name in features)}"

@@ -26,6 +26,7 @@ from .meshes import plain_mesh, sliced_mesh
 from .registry import Registrations
 
 _WRAPPED = "Sharding propagation failed"
+_MIXED = "got mixed torch.Tensor and DTensor"
 _DISTRIBUTED = str(Path(dist.__file__).parent)
 
 _IMPORTS = """
@@ -163,6 +164,8 @@ class _PyTorchRank:
         try:
             return self._operator(*args, **kwargs)
         except RuntimeError as error:
+            if _MIXED in str(error):  # in backward this is a crash, since the program passes no tensor there
+                raise NotImplementedError(str(error)) from error
             if _WRAPPED not in str(error) or error.__cause__ is None:
                 raise
             cause = error.__cause__
