@@ -1,6 +1,4 @@
-import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -25,11 +23,3 @@ def write(tmp_path):
         return path
 
     return write
-
-
-@pytest.fixture
-def npu_wheel(monkeypatch):
-    """``make test`` keeps torch_npu off the path, where its autoload would stop torch from importing."""
-    folder = Path(sys.prefix, "vendor")
-    monkeypatch.syspath_prepend(folder)
-    return folder

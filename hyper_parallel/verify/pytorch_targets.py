@@ -88,9 +88,10 @@ def _npu_target(ours: OpSpec) -> Target:
     rules.source = "\n\n\n".join(["\n".join(source.imports), *source.definitions, loading])
     samples = [sample for sample in ours.samples if not sample.kwargs.get("trans_x2")]
     spec = replace(ours, name=name, samples=samples, call=npu_wheel.fused_call(name), differentiable=False)
-    title = (
-        f"torch_npu {metadata.version('torch_npu')} on torch {torch.__version__}, with CPU stand-ins for its kernels"
+    version = next(
+        (own.version for own in metadata.distributions(name="torch_npu", path=[str(folder.parent)])), "source"
     )
+    title = f"torch_npu {version} on torch {torch.__version__}, with CPU stand-ins for its kernels"
     return Target((name,), spec, PyTorchHost(rules=rules, name="torch_npu", title=title))
 
 

@@ -15,17 +15,17 @@ def script_of(target, case, folder):
     return finding.script_file
 
 
-def run(script, job, *path):
+def run(script, job):
     blocked = job.scratch / "blocked"
     blocked.mkdir(exist_ok=True)
     (blocked / "hyper_parallel.py").write_text("raise ImportError('a script must not need the verifier')")
     environment = {name: value for name, value in job.env.items() if not name.startswith("COVERAGE")}
-    environment["PYTHONPATH"] = ":".join(map(str, [blocked, *path]))
+    environment["PYTHONPATH"] = str(blocked)
     return subprocess.run([sys.executable, script], env=environment, cwd=blocked, capture_output=True, text=True)
 
 
-def test_torch_npus_drifting_shape_shows_on_real_ranks(npu_wheel, job, tmp_path):
-    done = run(script_of("matmul_reduce_scatter", "2/0/even/tp/_,tp/tp,_", tmp_path), job, npu_wheel)
+def test_torch_npus_drifting_shape_shows_on_real_ranks(job, tmp_path):
+    done = run(script_of("matmul_reduce_scatter", "2/0/even/tp/_,tp/tp,_", tmp_path), job)
     assert done.returncode == 1 and "says torch.Size([8, 5]), not torch.Size([4, 5])" in done.stdout, done.stderr
 
 

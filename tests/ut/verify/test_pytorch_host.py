@@ -183,7 +183,7 @@ def test_the_default_effort_tries_every_pair_of_layouts_even_and_uneven():
         assert {(source, target, False), (source, target, any(source.dims + target.dims))} <= tried
 
 
-def test_torch_npus_rules_fail_the_cache_check(npu_wheel):
+def test_torch_npus_rules_fail_the_cache_check():
     before = _entries()
     report = check("torch_npu", effort=0.02)
     assert faults(report) == ["repeat", "repeat"] and _entries() == before

@@ -5,10 +5,10 @@ Standalone scripts carry a copy of these functions.
 """
 
 import ast
-import importlib.util as importlib_util
 import math
 import pathlib
 import re
+import sys
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base")
 
 
 def wheel_folder() -> pathlib.Path | None:
-    found = importlib_util.find_spec("torch_npu")
-    return pathlib.Path(found.origin).parent if found and found.origin else None
+    """On the path, or in the environment's vendor folder, where its autoload cannot stop torch from importing."""
+    folders = [pathlib.Path(entry, "torch_npu") for entry in (*sys.path, pathlib.Path(sys.prefix, "vendor"))]
+    return next((folder for folder in folders if (folder / "__init__.py").is_file()), None)
 
 
 def load_rules(folder: pathlib.Path) -> None:
