@@ -55,7 +55,7 @@ def resolve_for_pytorch(given: Sequence[str | os.PathLike[str] | OpSpec], operat
         given = [*_MOVES, *[*_NPU] * has_wheel, *(spec.name for spec in specs if not (spec.random or spec.fusion))]
     resolved.targets += [Target((own.name,), own, PyTorchHost()) for own in given if isinstance(own, OpSpec)]
     texts = [os.fspath(own) for own in given if not isinstance(own, OpSpec)]
-    for text in dict.fromkeys(name for text in texts for name in _GROUPS.get(text, (text,))):
+    for text in dict.fromkeys(name for word in texts for name in _GROUPS.get(word, (word,))):
         spec = find_spec(_NPU.get(text, text), specs)
         if text in _MOVES:
             resolved.targets.append(Target((text,), replace(REDISTRIBUTE, name=text), PyTorchHost(_MOVES[text])))
@@ -88,9 +88,10 @@ def _npu_target(ours: OpSpec) -> Target:
     rules.source = "\n\n\n".join(["\n".join(source.imports), *source.definitions, loading])
     samples = [sample for sample in ours.samples if not sample.kwargs.get("trans_x2")]
     spec = replace(ours, name=name, samples=samples, call=npu_wheel.fused_call(name), differentiable=False)
-    title = (
-        f"torch_npu {metadata.version('torch_npu')} on torch {torch.__version__}, with CPU stand-ins for its kernels"
+    version = next(
+        (own.version for own in metadata.distributions(name="torch_npu", path=[str(folder.parent)])), "source"
     )
+    title = f"torch_npu {version} on torch {torch.__version__}, with CPU stand-ins for its kernels"
     return Target((name,), spec, PyTorchHost(rules=rules, name="torch_npu", title=title))
 
 

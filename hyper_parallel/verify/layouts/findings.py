@@ -48,6 +48,7 @@ class Investigation:
         self._cause_of = outcomes.outcome_of if subject.by_result else cause_of
         self._buckets: dict[object, _Group] = {}
         self._alone: dict[Case, tuple[Outcome, Cause | None]] = {}
+        self._needed: dict[Case, tuple[str, ...]] = {}
         #: What ran on each mesh, for a failure that needs an earlier call.
         self.history: dict[Mesh, list[Case]] = defaultdict(list)
         self._order_dependent: list[Case] = []
@@ -61,7 +62,7 @@ class Investigation:
         case, failure = outcome.case, outcome.failure
         assert failure is not None
         cause = self._cause_of(failure, true_layout(failure) if case.mesh.size <= _MAX_RANKS_TO_CLASSIFY else None)
-        key = (cause, failure.stage, self._trigger(case, cause))
+        key = (cause, failure.stage, self._trigger(case, cause), self._is_rare(case))
         known = self._buckets.setdefault(key, _Group(case, cause, 0))
         known.count += 1
         known.case = min(known.case, case, key=Case.complexity)
@@ -95,7 +96,11 @@ class Investigation:
 
     def _order(self, case: Case) -> tuple[int, ...]:
         """A silent wrong answer tells more than a kernel's error."""
-        return self._failure(case).stage == "kernel", *case.complexity()
+        return self._failure(case).stage == "kernel", self._is_rare(case), *case.complexity()
+
+    def _is_rare(self, case: Case) -> bool:
+        """Where one finding stands for several faults, it should show the one that programs meet."""
+        return self._subject.has_old_faults and case.has_rare_reduction()
 
     def stuck(self, error: Stuck) -> Found:
         details = {"case": error.case.described(self._spec), "true": error.failure.summary}
@@ -103,6 +108,8 @@ class Investigation:
         title = "the rule or its kernel does not return" if kind == "hang" else "the replay of this case crashed"
         reproduce = self._reproduce([error.case])
         finding = Finding.tell(self._spec.name, kind, "layout", title, details, reproduce, picture=error.failure.detail)
+        if not isinstance(problem := Replayer(self._subject, error.case.mesh).problem(error.case), str):
+            attach_script(finding, self._subject, [], Outcome(error.case, "crashed", problems=[problem]))
         return Found(title, (0, *error.case.complexity()), finding)
 
     def _shrunk(self, case: Case, cause: Cause) -> Case:
@@ -112,10 +119,10 @@ class Investigation:
             found = self._cause_alone(other)
             if found is None or found.stage != cause.stage:
                 return False
-            # On a layer with many faults, dropping a Partial input can lead to another, which would hide this one.
-            if self._subject.host.name and not self._subject.by_result:
+            # On a layer with many faults, a smaller case may be a loud one, which would hide the silent one.
+            if self._subject.has_old_faults:
                 is_silent, was_silent = (self._failure(own).stage != "kernel" for own in (other, case))
-                if was_silent and not is_silent and other.has_partial_input() != case.has_partial_input():
+                if was_silent and not is_silent and other[:2] != case[:2]:
                     return False
             # A result that is wrong on fewer axes may fit some odd layout once there are more. And the same
             # layouts failing at plainer sizes are the same fault, however it shows there.
@@ -134,16 +141,32 @@ class Investigation:
 
     def _fault(self, case: Case, cause: Cause) -> object:
         """For a shrunk case. One that still has a plain tensor needs it, whichever way the result is then wrong."""
+        if self._subject.by_result:
+            return cause, self._needs(case, cause)
         needs_plain = None in case.combination.layouts and cause.stage == "output"
+        if self._subject.has_old_faults and None in case.combination.layouts and cause.stage == "rule":
+            return Cause("rule", "plain")  # one fault, at whichever line each input's missing layout is read
         return "plain" if needs_plain else (cause, self._trigger(case, cause))
+
+    def _needs(self, case: Case, cause: Cause) -> tuple[str, ...]:
+        """Even shards may have passed by the luck of their values, and then the identity would follow the seed."""
+        if case not in self._needed:
+            even = case._replace(sizing="even")
+            lucky = even != case and cause.stage in ("result", "gradient")
+            others = (self._run([even], variation).failure for variation in (2, 4, 6, 8) if lucky)
+            fails = any(failure and self._cause_of(failure, None) == cause for failure in others)
+            self._needed[case] = self._trigger(even if fails else case, cause)
+        return self._needed[case]
 
     def _name(self, case: Case, cause: Cause) -> str:
         """``_fault`` in words, for the finding's identity. A crash's line moves with every edit, so it is left out."""
-        trigger = self._trigger(case, cause)
+        trigger = self._needs(case, cause) if self._subject.by_result else None
         if self._fault(case, cause) == "plain":
             return "output-plain-input"
+        if self._fault(case, cause) == Cause("rule", "plain"):
+            return "rule-plain-input"
         if cause == UNCOMPUTABLE:
-            trigger = ["partial"] * case.has_partial_input() + ["uneven"] * case.is_uneven(self._spec)
+            trigger = ("partial",) * case.has_partial_input() + ("uneven",) * case.is_uneven(self._spec)
         return slug(" ".join([cause.stage, cause.detail.partition(" ")[0], *(trigger or ())]))
 
     def _run(self, cases: Sequence[Case], variation: int = 0) -> Outcome:
@@ -191,7 +214,9 @@ class Investigation:
         case = group.case
         outcome, failure, truth = self._alone[case][0], self._failure(case), self._confirmed_truth(case)
         if self._subject.by_result:
-            kind, title, details = outcomes.story(self._spec, case, failure, truth, outcome.added)
+            kind, title, details = outcomes.story(
+                self._spec, case, failure, truth, outcome.added, self._needs(case, group.cause)
+            )
         else:
             kind, title, details = story(self._spec, case, outcome.problems[0], failure, group.cause, truth)
         figure = figure_of(failure, truth)

@@ -26,6 +26,7 @@ from .meshes import plain_mesh, sliced_mesh
 from .registry import Registrations
 
 _WRAPPED = "Sharding propagation failed"
+_MIXED = "got mixed torch.Tensor and DTensor"
 _DISTRIBUTED = str(Path(dist.__file__).parent)
 
 _IMPORTS = """
@@ -113,7 +114,7 @@ class PyTorchHost(Host):
             lambda mesh: call.format(mesh.shape, mesh.names),
             lambda piece, layout, mesh, shape: f"wrap({piece}, mesh, {placements.written(layout, mesh)}, {shape})",
             whole="whole({})",
-            refusal=f"(isinstance(error, NotImplementedError) or {_WRAPPED!r} in str(error))",
+            refusal=f"isinstance(error, NotImplementedError) or {_WRAPPED!r} in str(error)",
             redistribute=lambda tensor, layout, mesh: (
                 f"{tensor}.redistribute(mesh, {placements.written(layout, mesh)})"
             ),
@@ -133,7 +134,7 @@ class _PyTorchRank:
 
     def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Any:
         own, stride = placements.placements_of(layout, self._mesh), make_contiguous_strides_for(shape)
-        return DTensor.from_local(local, self._theirs, own, shape=torch.Size(shape), stride=stride)  # type: ignore[arg-type]
+        return DTensor.from_local(local, self._theirs, own, shape=torch.Size(shape), stride=stride)
 
     def redistribute(self, tensor: Any, layout: Layout) -> Any:
         self.planned = True
@@ -163,6 +164,8 @@ class _PyTorchRank:
         try:
             return self._operator(*args, **kwargs)
         except RuntimeError as error:
+            if _MIXED in str(error):  # in backward this is a crash, since the program passes no tensor there
+                raise NotImplementedError(str(error)) from error
             if _WRAPPED not in str(error) or error.__cause__ is None:
                 raise
             cause = error.__cause__

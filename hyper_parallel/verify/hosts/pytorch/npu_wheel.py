@@ -5,10 +5,10 @@ Standalone scripts carry a copy of these functions.
 """
 
 import ast
-import importlib.util as importlib_util
 import math
 import pathlib
 import re
+import sys
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base")
 
 
 def wheel_folder() -> pathlib.Path | None:
-    found = importlib_util.find_spec("torch_npu")
-    return pathlib.Path(found.origin).parent if found and found.origin else None
+    """On the path, or in the environment's vendor folder, where its autoload cannot stop torch from importing."""
+    folders = [pathlib.Path(entry, "torch_npu") for entry in (*sys.path, pathlib.Path(sys.prefix, "vendor"))]
+    return next((folder for folder in folders if (folder / "__init__.py").is_file()), None)
 
 
 def load_rules(folder: pathlib.Path) -> None:
@@ -53,13 +54,13 @@ def _run(path: pathlib.Path, words: tuple[str, ...], names: dict[str, Any]) -> d
     return scope
 
 
-def _all_gather_mm(x1: Any, x2: Any, hcom: str, size: int, *, gather_output: bool = True, **rest: Any) -> Any:
+def _all_gather_mm(x1: Any, x2: Any, hcom: Any, size: int, *, gather_output: bool = True, **rest: Any) -> Any:
     whole = x1.new_empty(size * x1.shape[0], x1.shape[1])
     dist.all_gather_single(whole, x1.contiguous(), dist.distributed_c10d._resolve_process_group(hcom))
     return whole @ x2, whole if gather_output else x1.new_empty(0)
 
 
-def _mm_reduce_scatter(x1: Any, x2: Any, hcom: str, size: int, **rest: Any) -> Any:
+def _mm_reduce_scatter(x1: Any, x2: Any, hcom: Any, size: int, **rest: Any) -> Any:
     own = x1.new_empty(x1.shape[0] // size, x2.shape[1])
     dist.reduce_scatter_single(own, x1 @ x2, group=dist.distributed_c10d._resolve_process_group(hcom))
     return own

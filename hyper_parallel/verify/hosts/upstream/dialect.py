@@ -17,10 +17,17 @@ sys.path.insert(0, sys.argv[1] if len(sys.argv) > 1 else {root!r})
 sys.dont_write_bytecode = True
 os.environ["HYPER_PARALLEL_PLATFORM"] = "torch"
 
+import traceback
 import hyper_parallel.core.shard._op_dispatch
 from hyper_parallel import DTensor, init_device_mesh
 from {placements} import {names}
 """
+
+# An error from wrapping the result is about what the rule claimed, and no refusal.
+_REFUSAL = (
+    f"isinstance(error, ({', '.join(kind.__name__ for kind in REFUSALS)})) "
+    "and 'in from_local' not in traceback.format_exc()"
+)
 
 
 def placements_of(layout: Layout, mesh: Mesh) -> list[tuple[str, tuple[Any, ...]]]:
@@ -41,7 +48,7 @@ def dialect_of(tree: Tree, spec: OpSpec, rule: Rule, has_strided_shards: bool) -
     setup = ""
     if rule.make is not None:
         helpers += [calls.install, calls.load_rule]
-        setup = f"load_rule({str(rule.source and rule.source.resolve())!r}, {rule.label.rpartition(':')[2]!r}, {spec.name!r})"
+        setup = f"load_rule{str(rule.source and rule.source.resolve()), rule.label.rpartition(':')[2], spec.name}"
     names = "Partial, Replicate, Shard" + ", StridedShard" * has_strided_shards
     imports = _IMPORTS.format(root=str(tree.root), placements=tree.module("placement_types"), names=names)
     if helpers:
@@ -53,7 +60,7 @@ def dialect_of(tree: Tree, spec: OpSpec, rule: Rule, has_strided_shards: bool) -
         _wrapped,
         setup=setup,
         call=call,
-        refusal=f"isinstance(error, ({', '.join(kind.__name__ for kind in REFUSALS)}))",
+        refusal=_REFUSAL,
         redistribute=lambda tensor, layout, mesh: f"{tensor}.redistribute(mesh, {_written(layout, mesh)})",
     )
 
@@ -75,7 +82,8 @@ def is_uneven(layout: Layout, mesh: Mesh, shape: Shape) -> bool:
 
 
 def _wrapped(piece: str, layout: Layout, mesh: Mesh, shape: Shape) -> str:
-    return f"DTensor.from_local({piece}, mesh, {_written(layout, mesh)}{f', shape={shape}' * is_uneven(layout, mesh, shape)})"
+    stated = f", shape={shape}" * is_uneven(layout, mesh, shape)
+    return f"DTensor.from_local({piece}, mesh, {_written(layout, mesh)}{stated})"
 
 
 def _written(layout: Layout, mesh: Mesh) -> str:
