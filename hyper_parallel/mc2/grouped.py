@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.dtensor.base import DTensorBase
+from hyper_parallel.core.dtensor.untraced import untraced
 from hyper_parallel.core.shard.ops.fused_shapes import grouped_sizes, unpacked_shape
 from hyper_parallel.mc2 import scales
 from hyper_parallel.mc2.calling import Group, Operator, Place, autocast, check_alike
-from hyper_parallel.mc2.compiling import eager
 from hyper_parallel.mc2.gradients import AllToAllVGroupedMatmul, GroupedMatmulAllToAllV, inference_only
 from hyper_parallel.mc2.linear import Batch
 from hyper_parallel.mc2.portable.experts import counts_to_receive, padded
@@ -26,7 +26,7 @@ from hyper_parallel.mc2.portable.quantised import as_bytes
 Counts = Sequence[int] | Tensor
 
 
-@eager
+@untraced
 def all_to_all_v_grouped_matmul(
     x: Tensor,
     weight: Tensor,
@@ -47,7 +47,7 @@ def all_to_all_v_grouped_matmul(
     return operator.call(*autocast(x, weight), group, **options)
 
 
-@eager
+@untraced
 def grouped_matmul_all_to_all_v(
     x: Tensor,
     weight: Tensor,
@@ -173,7 +173,7 @@ def _quantised_form(kernel: str, summary: str) -> Any:
 
     operator.__name__ = operator.__qualname__ = kernel
     operator.__doc__ = f"{summary} For inference, with scales as in the other quantised forms."
-    return eager(operator)
+    return untraced(operator)
 
 
 all_to_all_v_quant_grouped_matmul = _quantised_form(

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyper_parallel.core.dtensor.untraced import untraced
 from hyper_parallel.core.shard.ops.fused_shapes import check_combine, check_dispatch
 from hyper_parallel.mc2.backends import PORTABLE
 from hyper_parallel.mc2.calling import Group, Operator, Place, check_tensors
-from hyper_parallel.mc2.compiling import eager
 from hyper_parallel.mc2.gradients import inference_only
 
 
@@ -32,7 +32,7 @@ class Dispatched(NamedTuple):
     routing: Routing
 
 
-@eager
+@untraced
 def moe_dispatch(
     x: Tensor,
     expert_ids: Tensor,
@@ -54,7 +54,7 @@ def moe_dispatch(
     return Dispatched(*operator.call(x, expert_ids, group, num_experts=num_experts, quantise=quantise))
 
 
-@eager
+@untraced
 def moe_combine(rows: Tensor, expert_ids: Tensor, weights: Tensor, routing: Routing, group: Group = None) -> Any:
     """Return the experts' ``rows`` to their tokens, and sum each token's by ``weights`` (T, K): (T, H).
 

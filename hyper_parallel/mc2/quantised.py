@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyper_parallel.core.dtensor.untraced import untraced
 from hyper_parallel.core.shard.ops.fused_shapes import linear_sizes, unpacked_shape
 from hyper_parallel.mc2 import scales
 from hyper_parallel.mc2.calling import Group, Operator, Place
-from hyper_parallel.mc2.compiling import eager
 from hyper_parallel.mc2.gradients import inference_only
 from hyper_parallel.mc2.linear import Batch, biased, own_columns
 from hyper_parallel.mc2.portable.quantised import as_bytes
@@ -85,7 +85,7 @@ def _form(kernel: str, summary: str) -> Any:
 
     operator.__name__ = operator.__qualname__ = kernel
     operator.__doc__ = f"{summary}\n\n{__doc__}"
-    return eager(operator)
+    return untraced(operator)
 
 
 all_gather_quant_matmul = _form("all_gather_quant_matmul", "Returns the product, and x1's gathered values.")

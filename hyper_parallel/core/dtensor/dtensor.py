@@ -23,6 +23,7 @@ from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.placement_types import Shard
 from hyper_parallel.core.dtensor.sharding import Shape, Sharding
+from hyper_parallel.core.dtensor.untraced import untraced
 
 __all__ = ["DTensor", "SkipDTensorDispatch", "distribute_tensor"]
 
@@ -48,6 +49,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         """``__new__`` has done the work."""
 
     @staticmethod
+    @untraced
     def from_local(
         local_tensor: Tensor,
         device_mesh: DeviceMesh,
@@ -71,12 +73,14 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         return DTensor.from_local_with_layout(local_tensor, layout, shape=shape)
 
     @staticmethod
+    @untraced
     def from_local_with_layout(local: Tensor, layout: Layout, *, shape: Sequence[int] | None = None) -> "DTensor":
         if layer := mindspore_layer(local):
             return layer.DTensor.from_local_with_layout(local, layout, shape=shape)
         whole = whole_shape(local.shape, layout, shape)
         return gradients.from_local(DTensor, local, layout.bare_copy(), whole)
 
+    @untraced
     def to_local(self, *, grad_placements: Placements | None = None) -> Tensor:
         """This rank's part, sharing its memory.
 
@@ -88,15 +92,18 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         declared = None if grad_placements is None else _build_layout(self.device_mesh, grad_placements, self.ndim)
         return gradients.to_local(self, None if declared is None else declared.sharding)
 
+    @untraced
     def redistribute(self, device_mesh: DeviceMesh | None = None, placements: Placements | None = None) -> "DTensor":
         """The same tensor under other placements, on this mesh or another arrangement of its ranks."""
         layout = target_layout(self, device_mesh, placements)
         return self._redistribute(layout.mesh, layout.sharding)
 
+    @untraced
     def reduce_partial(self) -> "DTensor":
         """Carry out the pending reductions, and keep the shards."""
         return self._redistribute(self.device_mesh, self._layout.sharding.reduced())
 
+    @untraced
     def full_tensor(self, *, grad_placements: Placements | None = None) -> Tensor:
         """The whole tensor, on every rank. A loss computed from it counts once, however many ranks compute it."""
         whole = self._redistribute(self.device_mesh, Sharding.replicated(self.ndim, self.device_mesh.ndim))
@@ -182,6 +189,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 DTensorBase._wrappers[Tensor] = DTensor
 
 
+@untraced
 def distribute_tensor(tensor: Tensor, device_mesh: DeviceMesh, placements: Placements) -> DTensor:
     """Copy this rank's part of a tensor that every rank holds. Nothing is communicated.
 

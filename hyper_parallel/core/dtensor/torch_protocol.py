@@ -19,11 +19,13 @@ from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, K
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Shape
 from hyper_parallel.core.dtensor.torch_kernels import is_packed
+from hyper_parallel.core.dtensor.untraced import untraced
 
 aten = torch.ops.aten
 _Handler = Callable[[Any, Args, Kwargs], Any]
 
 
+@untraced
 def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     return _HANDLERS.get(func.__name__, DTensorBase._dispatch)(func, args, kwargs or {})
 
@@ -145,6 +147,7 @@ _HANDLERS: dict[str, _Handler] = {
 }
 
 
+@untraced
 def torch_dispatch(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     first, kwargs = args[0], kwargs or {}
     if func in (aten.add.Tensor, aten.add_.Tensor) and not kwargs and isinstance(args[1], Tensor):
