@@ -9,7 +9,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from hyper_parallel.mc2.kernels import Declined, Group
+from hyper_parallel.mc2.kernels import RANKS_ALIKE, Declined, Group
+from hyper_parallel.platform import npu
 from hyper_parallel.platform.rank_local import RankLocalDict
 
 PORTABLE = "portable"
@@ -22,14 +23,20 @@ def _triton() -> Any:
     return import_module("hyper_parallel.mc2.triton_backend.launch")
 
 
+def _torch_npu() -> Any:
+    npu.require()
+    return import_module("hyper_parallel.mc2.npu_backend.kernels")
+
+
 #: Each gives an object with some of the functions of ``kernels.Kernels``, or raises ImportError.
 LOADERS: dict[str, Callable[[], Any]] = {
     PORTABLE: lambda: import_module("hyper_parallel.mc2.portable"),
     "ring": lambda: import_module("hyper_parallel.mc2.ring"),
     "triton": _triton,
+    "torch_npu": _torch_npu,
 }
 #: The back end of a call that names none, by device type.
-DEVICE_DEFAULTS: dict[str, str] = {}
+DEVICE_DEFAULTS: dict[str, str] = {"npu": "torch_npu"}
 
 
 class BackendFallbackWarning(UserWarning):
@@ -74,6 +81,8 @@ class Route:
     logs: tuple[list[KernelRun], ...] = ()
     #: Why the back end cannot be tried at all.
     obstacle: str | None = None
+    #: What kernels read as ``RANKS_ALIKE``.
+    alike: bool = False
 
     @staticmethod
     def choose(name: str | None, device_type: str, group: Group, uneven: bool = False) -> "Route":
@@ -96,7 +105,7 @@ class Route:
 
     def run_and_tell(self, kernel: str, *args: Any) -> tuple[Any, str]:
         """The result, and the back end that gave it."""
-        ran = KernelRun(kernel, self.backend)
+        ran, token = KernelRun(kernel, self.backend), RANKS_ALIKE.set(self.alike)
         try:
             result = self._kernel(kernel)(*args)
         except Declined as why:
@@ -108,6 +117,8 @@ class Route:
                 warnings.warn(f"{complaint}. The portable back end runs instead.", BackendFallbackWarning, stacklevel=2)
             ran = KernelRun(kernel, PORTABLE, complaint)
             result = getattr(load(PORTABLE), kernel)(*args)
+        finally:
+            RANKS_ALIKE.reset(token)
         for log in self.logs:
             log.append(ran)
         return result, ran.backend

@@ -1,7 +1,9 @@
 """From a user's call to one rank's work: the rule for DTensors, the process group, the back end, and autocast."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,9 @@ from hyper_parallel.mc2.portable.dense import is_autocasting, size_of
 #: A mesh axis name, a process group, or None to infer it.
 Group = str | ProcessGroup | None
 
+#: For the checking mode: it gets the operator, process group, tensors and options, and a rank's work to call.
+AROUND: ContextVar[Callable[..., Any] | None] = ContextVar("around_local_work", default=None)
+
 
 class Place(NamedTuple):
     """Where a call runs."""
@@ -32,7 +37,8 @@ class Place(NamedTuple):
         return size_of(self.group)
 
     def route(self, tensor: Tensor) -> backends.Route:
-        return backends.Route.choose(self.backend, tensor.device.type, self.group, self.uneven)
+        route = backends.Route.choose(self.backend, tensor.device.type, self.group, self.uneven)
+        return replace(route, alike=not self.uneven and (self.on_mesh or route.insists))
 
     def check_divides(self, length: int, what: str) -> None:
         if length % self.size:
@@ -62,7 +68,10 @@ class Operator:
         else:
             ranks = self.mesh.get_group(group) if self.mesh.size(self.mesh.axis_index(group)) > 1 else None
         place = Place(ranks, self.backend, self.mesh is not None, self.uneven)
-        return self.local(place, *args[: self.operands], *args[self.operands + 1 :], **options)
+        tensors, rest = args[: self.operands], args[self.operands + 1 :]
+        if torch.compiler.is_compiling() or (around := AROUND.get()) is None:
+            return self.local(place, *tensors, *rest, **options)
+        return around(self, ranks, tensors, options, partial(self.local, place, *tensors, *rest, **options))
 
     def call(self, *args: Any, **options: Any) -> Any:
         if self.backend is not None and not torch.compiler.is_compiling():

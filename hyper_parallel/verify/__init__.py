@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api.bench import bench
+    from .api.limits import check_limits
     from .api.machine import doctor, list_operators
     from .api.scaffolding import scaffold_document
     from .api.verifying import check_layouts, check_precision, run
@@ -32,6 +33,7 @@ __all__ = [
     "assert_rule",
     "bench",
     "check_layouts",
+    "check_limits",
     "check_precision",
     "checking",
     "compare_files",
@@ -47,6 +49,7 @@ __all__ = [
 
 _HOMES = {
     "api.bench": ("bench",),
+    "api.limits": ("check_limits",),
     "api.machine": ("doctor", "list_operators"),
     "api.scaffolding": ("scaffold_document",),
     "api.verifying": ("check_layouts", "check_precision", "run"),

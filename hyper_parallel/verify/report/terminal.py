@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from ..results import Capability, Finding, OperatorInfo, Report
-from . import comparisons, documents, layouts, operators, precision
+from . import comparisons, documents, layouts, limits, operators, precision
 from .widgets import line, new_console, new_table
 
 _QUIET_SECONDS = 15
@@ -46,6 +46,8 @@ def show_report(report: Report) -> None:
         documents.show(console, document)
     if report.comparisons:
         comparisons.show(console, report.comparisons)
+    if report.limits:
+        limits.show(console, report.limits)
     for number, finding in enumerate(report.findings, 1):
         _finding(console, number, finding)
     for check in report.layouts:

@@ -8,12 +8,13 @@ from .comparisons import TensorComparison
 from .documents import DocumentCheck
 from .findings import Finding
 from .layouts import LayoutCheck
+from .limits import LimitCheck
 from .operators import OperatorCheck
 from .precision import PrecisionCheck
 
 SCHEMA = 1
 
-_SECTIONS = ("layouts", "precision", "operators", "documents", "comparisons")
+_SECTIONS = ("layouts", "precision", "operators", "documents", "comparisons", "limits")
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Report:
     operators: list[OperatorCheck] = field(default_factory=list)
     documents: list[DocumentCheck] = field(default_factory=list)
     comparisons: list[TensorComparison] = field(default_factory=list)
+    limits: list[LimitCheck] = field(default_factory=list)
 
     @property
     def findings(self) -> list[Finding]:
