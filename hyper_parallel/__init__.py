@@ -57,6 +57,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
+            if module == "core.dtensor.dtensor" and __getattr__("get_platform")().platform_type.value == "mindspore":
+                module = "core.mindspore"
             value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
             return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,6 +4,7 @@ import os
 import zlib
 from collections.abc import Sequence
 from enum import Enum
+from importlib import import_module
 from typing import Any
 
 from hyper_parallel.platform import devices
@@ -98,5 +99,15 @@ def _new_group_of_members_only(ranks: tuple[int, ...]) -> Any:
 _PLATFORM = TorchPlatform()
 
 
+def chosen_platform() -> PlatformType:
+    """By HYPER_PARALLEL_PLATFORM, as upstream chooses. Unset, it is torch, whatever else is installed."""
+    name = os.environ.get("HYPER_PARALLEL_PLATFORM", "").strip().lower()
+    if name not in ("", "torch", "mindspore"):
+        raise ValueError(f"HYPER_PARALLEL_PLATFORM must be torch or mindspore, not {name!r}")
+    return PlatformType.MINDSPORE if name == "mindspore" else PlatformType.PYTORCH
+
+
 def get_platform() -> TorchPlatform:
+    if chosen_platform() is PlatformType.MINDSPORE:
+        return import_module("hyper_parallel.platform.mindspore.groups").PLATFORM
     return _PLATFORM

@@ -4,6 +4,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+INSTALL_MINDSPORE = "pip install 'hyper-parallel-verify[mindspore]'"
+
 
 class UsageError(Exception):
     """Bad usage, bad input or an unusable environment. The message names the cause; commands exit with 2."""
@@ -35,4 +37,6 @@ def failed_to_load(path: Path, error: BaseException) -> UsageError:
     if isinstance(error, SyntaxError):
         return UsageError(f"{error.filename or path}, line {error.lineno}: syntax error: {error.msg}")
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    return UsageError(f"{path}{f', line {lines[-1]}' if lines else ''}: cannot be loaded: {one_line(error)}")
+    absent = isinstance(error, ModuleNotFoundError) and error.name == "mindspore"
+    cause = f"MindSpore is not installed: {INSTALL_MINDSPORE}" if absent else one_line(error)
+    return UsageError(f"{path}{f', line {lines[-1]}' if lines else ''}: cannot be loaded: {cause}")

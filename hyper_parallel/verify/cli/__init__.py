@@ -1,5 +1,6 @@
 """``hp-verify``: thin commands over the Python API, which is imported only once a command runs."""
 
+import os
 import signal
 import sys
 
@@ -31,6 +32,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinds, and so ends the ranks
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    os.environ.pop("HYPER_PARALLEL_PLATFORM", None)  # it is for programs; rules are replayed on torch tensors
     try:
         app(prog_name="hp-verify")
     except UsageError as error:

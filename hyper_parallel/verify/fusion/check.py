@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import torch
 
 from ..errors import RankFailure, UsageError
-from ..hosts import devices
+from ..hosts import devices, mindspore_files
 from ..ranks import ForkServer
 from ..results import Finding, LayerResult, PrecisionCheck
 from .cases import LAYERS, Case, Plan
@@ -55,6 +55,8 @@ class KernelCheck:
         assert progress is not None
         close_rows(self._result.layers)
         self._result.emulated = progress.trials.launches > 0 and self._options.device == "cpu"
+        if mindspore_files.framework_of(self._kernel.source) == "mindspore":
+            self._result.framework, self._result.emulated = "mindspore", True
         self._result.warnings = sorted(progress.trials.advice)
         for lead in progress.ledger.leads.values():
             self._confirm_replay(lead, declared)

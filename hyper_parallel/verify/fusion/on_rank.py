@@ -17,7 +17,7 @@ from torch.autograd.graph import _engine_run_backward
 
 from .. import sanitizer
 from ..errors import UsageError
-from ..hosts import devices
+from ..hosts import devices, mindspore_files
 from ..hosts.kernels import built_in_kernel
 from ..hosts.user_files import UserFile
 from ..ranks.collective_log import RECORDER, Entry
@@ -87,14 +87,16 @@ def prepare(spec: KernelSpec, source: Path | None, backend: str, device: str, se
         except ImportError as error:
             raise UsageError(str(error)) from error
         return Declared(backward=True)
+    adapt = mindspore_files.adapter_for(source)
     namespace = UserFile(source).namespace
     if not callable(namespace.get("custom_op")):
         raise UsageError(
             f"{source}: a kernel file needs custom_op({', '.join(spec.operands)}, *, group) beside IMPLEMENTS"
         )
     _require_signature(namespace["custom_op"], spec, source)
-    _Loaded.kernel = namespace["custom_op"]
-    return read_declarations(namespace, spec, source)
+    declared = read_declarations(namespace, spec, source)
+    _Loaded.kernel = adapt(namespace["custom_op"], declared.backward)
+    return declared
 
 
 def _require_signature(kernel: Callable[..., Any], spec: KernelSpec, source: Path) -> None:

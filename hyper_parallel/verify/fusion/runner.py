@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import RankFailure
+from ..hosts import mindspore_files
 from ..ranks import ForkServer, ProcessRanks
 from ..watch import mentions_triton, reraise_usage, start_ranks
 from . import on_rank
@@ -28,6 +29,7 @@ class Runner:
 
     def start(self) -> Declared:
         self.close()
+        self._server.preload(*mindspore_files.modules_to_preload(self._kernel.source, self._options.device))
         kernel, options = self._kernel, self._options
         triton = mentions_triton(kernel.source) if kernel.source else kernel.backend == "triton"
         self._ranks = start_ranks(self._server, self.size, options.device, on_rank.__name__, triton)

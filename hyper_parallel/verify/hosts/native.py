@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.dtensor import gradients
+from hyper_parallel.core.dtensor import device_mesh, gradients
 from hyper_parallel.core.dtensor import layout as layouts
 from hyper_parallel.core.dtensor.device_mesh import init_device_mesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, SkipDTensorDispatch
 from hyper_parallel.core.shard._op_dispatch import Overrides, distributed_operator, overriding
 from hyper_parallel.core.shard.errors import RefusalError, RuleError
+from hyper_parallel.platform import PlatformType
 
+from ..errors import UsageError
 from ..geometry import Layout, Mesh, Shape
 from ..specs import OpSpec
 from .fused_calls import fused_call
@@ -25,6 +27,8 @@ from .host import Claims, Held, Rank
 class NativeHost:
     @contextmanager
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> Iterator[Rank]:
+        if device_mesh.platform.platform_type is PlatformType.MINDSPORE:
+            raise UsageError("rules are replayed on torch tensors: unset HYPER_PARALLEL_PLATFORM, or use hp-verify")
         rank = _NativeRank(mesh, spec)
         rules = {} if rule is None else {spec.name: rule}
         with overriding(Overrides(rules, advise=False, on_plan=rank.on_plan)):

@@ -27,6 +27,8 @@ def show(console: Console, checks: Sequence[PrecisionCheck]) -> None:
     kernels: dict[str, list[str]] = {}
     for check in checks:
         how = ", in Triton's interpreter under the sanitizer" if check.emulated else ""
+        if check.framework == "mindspore":
+            how = ", in MindSpore, with Ascend's collectives emulated"
         kernels.setdefault(check.kernel + how, []).append(check.op)
     for kernel, names in kernels.items():
         line(console, Text(f"{', '.join(names)}: {kernel}"))

@@ -47,9 +47,10 @@ class PrecisionCheck:
     standard: str | None = None
     #: Why the user loosened it.
     reason: str | None = None
-    #: Whether Triton kernels ran in the interpreter, under the sanitizer.
+    #: Whether Triton kernels ran in the interpreter, under the sanitizer; or MindSpore's collectives over gloo.
     emulated: bool = False
     warnings: list[str] = field(default_factory=list)
+    framework: str = "torch"
 
     @property
     def checked(self) -> int:
@@ -62,6 +63,7 @@ class PrecisionCheck:
             "passed": bool(self.checked) and not self.findings,
             "ran_on": f"real processes, {self.device}, {self.backend}",
             "emulated": self.emulated,
+            "framework": self.framework,
             "warnings": self.warnings,
             "standard": self.standard,
             "reason": self.reason,

@@ -1,0 +1,90 @@
+"""On the ranks: the path that a job on Ascend takes, through MindSpore's real functions, with gloo beneath them."""
+
+import os
+import warnings
+from contextlib import contextmanager
+from unittest import mock
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import Tensor, communication, ops
+
+from hyper_parallel import DTensor, Partial, init_device_mesh
+from hyper_parallel.platform.mindspore.emulation import ascend_over_gloo
+from hyper_parallel.platform.mindspore.groups import PLATFORM
+from hyper_parallel.platform.rank_local import RankLocalDict
+
+from . import operators, programs
+
+
+@contextmanager
+def on_ascend(like):
+    RankLocalDict("mindspore groups").clear()
+    with programs.mindspore_platform(), ascend_over_gloo() as emulator:
+        yield init_device_mesh("npu", like.shape, mesh_dim_names=like.mesh_dim_names), emulator
+    RankLocalDict("mindspore groups").clear()
+
+
+def fused_primitives(like, dtype, trans_x2, sizes):
+    """How often each fused primitive ran, and the warnings."""
+    with on_ascend(like) as (mesh, emulator), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        programs.mlp(mesh, dtype, trans_x2, not trans_x2, sizes, mesh.get_group("tp"))
+    served = [emulator.served[name] for name in ("AllGatherMatmul", "MatmulReduceScatter")]
+    return served, sorted({str(each.message) for each in caught if "MindSpore's" in str(each.message)})
+
+
+def collectives(like):
+    with on_ascend(like) as (mesh, emulator):
+        operators.redistribute_between_layouts(mesh, 16)
+        flags = DTensor.from_local(Tensor([True, mesh.rank != 1]), mesh, [Partial("all")] * 2)
+        assert flags.full_tensor().tolist() == [True, False]
+        with pytest.raises(ValueError, match="rising order"):
+            init_device_mesh("npu", (4,), rank_list=[3, 2, 1, 0])
+    return sorted({name for name in emulator.served if "Comm" in name})
+
+
+def launchers(like):
+    with (
+        mock.patch.dict(os.environ, MS_WORKER_NUM="2"),
+        mock.patch.object(PLATFORM, "has_process_group", return_value=False),
+        mock.patch.object(communication, "init", autospec=True) as init,
+    ):
+        PLATFORM.join_launcher("npu")
+        init.assert_called_once_with("hccl")
+        with pytest.raises(RuntimeError, match="torchrun, not msrun"):
+            PLATFORM.join_launcher("cpu")
+
+
+def _gather_shapes(x1, x2, size, keep, trans_x2):
+    product, gathered = ops.all_gather_matmul(x1, x2, "hccl_world_group", size, gather_output=keep, trans_x2=trans_x2)
+    return product.shape, gathered.shape
+
+
+def _scatter_shapes(x1, x2, size, keep, trans_x2):
+    return (ops.matmul_reduce_scatter(x1, x2, "hccl_world_group", size, trans_x2=trans_x2).shape,)
+
+
+def shape_inference(like):
+    """Each call of a primitive in forward and backward, with its results' shapes and those that the compiler infers."""
+    calls = []
+
+    def watch(name, infer):
+        real = getattr(ops, name)
+
+        def watched(x1, x2, group, size, **options):
+            result = real(x1, x2, group, size, **options)
+            if not hasattr(x1, "placements"):
+                flags = size, options.get("gather_output", True), options["trans_x2"]
+                calls.append((infer, x1.shape, x2.shape, flags, tuple(each.shape for each in operators.listed(result))))
+            return result
+
+        return mock.patch.object(ops, name, watched)
+
+    with watch("all_gather_matmul", _gather_shapes), watch("matmul_reduce_scatter", _scatter_shapes):
+        fused_primitives(like, "float16", True, (4, 256, 520))
+    return [
+        (returned, ms.jit(infer)(*(Tensor(np.zeros(shape, np.float16)) for shape in shapes), *flags))
+        for infer, *shapes, flags, returned in calls
+    ]

@@ -1,0 +1,192 @@
+"""Kernel files in MindSpore get the verdicts and the blame that torch's do."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hyper_parallel.verify import UsageError, check_layouts, check_precision
+from hyper_parallel.verify.ranks import ForkServer
+from tests.helpers import ROOT
+
+HEAD = """
+import mindspore as ms
+from mindspore import mint, ops
+from mindspore.common._grad_function import _Function
+from mindspore.communication import comm_func, get_group_size, get_rank, init
+from mindspore.mint import distributed as dist
+
+init()
+KEPT = {}
+"""
+GATHER = """
+IMPLEMENTS = "all_gather_matmul"
+
+def custom_op(x1, x2, *, group):
+    rows = mint.empty((get_group_size(group) * len(x1), x1.shape[1]), dtype=x1.dtype)
+    dist.all_gather_into_tensor(rows, x1.contiguous(), group, async_op=True).wait()
+    return mint.matmul(rows, x2)
+"""
+SCATTER = """
+IMPLEMENTS = "matmul_reduce_scatter"
+
+def custom_op(x1, x2, *, group):
+    product = x1 @ x2
+    return ops.ReduceScatter("sum", group)(product)
+"""
+BACKWARD = """
+IMPLEMENTS = "matmul_reduce_scatter"
+
+class Scatter(_Function):
+    @staticmethod
+    def forward(ctx, x1, x2, group):
+        ctx.kept = x1, x2, group
+        return ops.matmul_reduce_scatter(x1, x2, group, get_group_size(group))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x1, x2, group = ctx.kept
+        of_x1, whole = ops.all_gather_matmul(gradient, x2, group, get_group_size(group), trans_x2=True)
+        return of_x1, x1.T.mm(whole), None
+
+def custom_op(x1, x2, *, group):
+    return Scatter.apply(x1, x2, group)
+"""
+OTHERS = """
+IMPLEMENTS = "matmul_all_reduce"
+
+def custom_op(x1, x2, *, group):
+    size, product = get_group_size(group), mint.mm(x1, x2)
+    parts = [mint.empty_like(product) for _ in range(size)]
+    dist.all_to_all(parts, [product.clone() for _ in range(size)], group)
+    dist.barrier(group)
+    mine = mint.zeros_like(product)
+    dist.reduce_scatter(mine, [parts[get_rank(group)]] * size, group=group)
+    dist.all_gather(parts, mine, group)
+    first = product.new_empty(product.shape).copy_(mint.stack(parts)[0])
+    dist.broadcast(first, dist.get_global_rank(group, 0), group)
+    return comm_func.all_reduce(first, "max", group)[0]
+"""
+
+
+@pytest.fixture
+def check(server, write, monkeypatch):
+    monkeypatch.setitem(ForkServer._shared, os.getpid(), server)
+
+    def check(source, old="", new="", **options):
+        assert old in source
+        target = write(HEAD + source.replace(old, new, 1))
+        return check_precision([target], **{"num_cards": 2, "dtypes": "bf16", **options}).precision[0]
+
+    return check
+
+
+def verdicts(result):
+    return {f"{layer.layer}/{case}": verdict for layer in result.layers for case, verdict in layer.cases.items()}
+
+
+@pytest.mark.parametrize(("ranks", "dtype", "cases"), [(2, "bf16", ()), (4, "fp16", ("sub-groups", "backward"))])
+def test_the_example_passes_with_its_backward(check, ranks, dtype, cases):
+    result = check((ROOT / "examples" / "mindspore_kernel.py").read_text(), num_cards=ranks, dtypes=dtype, cases=cases)
+    assert not result.findings and set(verdicts(result).values()) == {"passed"}
+    assert "fused/backward" in verdicts(result)
+    assert (result.to_dict()["framework"], result.to_dict()["emulated"]) == ("mindspore", True)
+
+
+@pytest.mark.parametrize(
+    ("source", "case", "verdict"),
+    [
+        (GATHER, "repeated-calls", "passed"),
+        (SCATTER, "backward", "the kernel has no backward of its own"),
+        (BACKWARD, "backward", "passed"),
+        (OTHERS, "strides", "passed"),
+    ],
+    ids=["gather", "scatter", "backward", "others"],
+)
+def test_right_kernels_are_no_false_alarm(check, source, case, verdict):
+    result = check(source, cases=["small", case])
+    assert not result.findings
+    assert (verdicts(result)["fused/small"], verdicts(result)[f"fused/{case}"]) == ("passed", verdict)
+
+
+FAULTS = {
+    "rolled rows": (
+        GATHER,
+        "(rows, x2)",
+        "(mint.cat([rows[len(x1):], rows[:len(x1)]]), x2)",
+        "small",
+        "mismatch",
+        "communication",
+    ),
+    "no wait": (GATHER, ".wait()", "", "small", "mismatch", None),
+    "max for sum": (SCATTER, '"sum"', '"max"', "small", "mismatch", "communication"),
+    "last k dropped": (SCATTER, "x1 @ x2", "x1[:, :-1] @ x2[:-1]", "small", "mismatch", "computation"),
+    "input written": (SCATTER, "x1 @ x2", "x1 @ x2; x1[:1].mul_(2).add_(1)", "small", "input-modified", None),
+    "stale weight": (SCATTER, "@ x2", "@ KEPT.setdefault(id(x2), (x2, x2 * 1))[1]", "repeated-calls", "mismatch", None),
+    "wrong gradient": (
+        BACKWARD,
+        "return of_x1,",
+        "return of_x1 * get_group_size(group),",
+        "backward",
+        "mismatch",
+        None,
+    ),
+    "wrong world_size": (BACKWARD, "get_group_size(group))", "8)", "small", "crash", None),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_seeded_fault_is_caught_and_blamed(check, fault):
+    source, old, new, case, kind, blame = FAULTS[fault]
+    findings = check(source, old, new, cases=[case]).findings
+    assert kind in {finding.kind for finding in findings}
+    assert blame is None or {finding.blame for finding in findings} == {blame}
+
+
+@pytest.mark.parametrize(
+    ("new", "options", "message"),
+    [
+        ("mint.outer(x1[:, 0], x2[0])", {}, "lacks on a CPU: The kernel Outer unregistered"),
+        ("ops.cumsum(x1, 0)", {}, "lacks on a CPU"),
+        ("ops.Broadcast(0, group)((x1,))", {}, "Broadcast is not emulated"),
+        ("x1 @ x2; import torch", {}, "Say which it takes"),
+        ("x1 @ x2", {"device": "cuda"}, "cuda|--device cpu only"),
+    ],
+    ids=["no kernel", "no dtype", "no stand-in", "both frameworks", "on a card"],
+)
+def test_what_cannot_be_checked_is_no_finding(check, write, new, options, message):
+    source = SCATTER.replace("x1 @ x2", new)
+    with pytest.raises(UsageError, match=message):
+        if "torch" in new:
+            check_precision([write("from mindspore import ops" + source)], num_cards=2, cases=["small"])
+        check(source, cases=["small"], **options)
+
+
+def test_without_mindspore_a_file_that_needs_it_says_how_to_install_it(check, write, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mindspore", None)
+    install = r"pip install 'hyper-parallel-verify\[mindspore\]'"
+    with pytest.raises(UsageError, match=install):
+        check(SCATTER)
+    rule = "import mindspore\nfrom hyper_parallel import DistributedOp\nclass AddDistributedOp(DistributedOp): pass"
+    with pytest.raises(UsageError, match=install):
+        check_layouts([write(rule, "rule.py")])
+
+
+@pytest.mark.parametrize(
+    ("platform", "program"),
+    [
+        ("", "hp.init_device_mesh('cpu', (2,)); assert 'mindspore' not in sys.modules"),
+        (
+            "mindspore",
+            """assert 'mindspore' not in sys.modules
+import mindspore
+x = hp.distribute_tensor(mindspore.Tensor([1.0, 2.0]), hp.init_device_mesh('npu', (1,)), [hp.Shard(0)])
+assert isinstance(x, hp.DTensor) and (x * x).sum().full_tensor().item() == 5 and 'torch' not in sys.modules""",
+        ),
+    ],
+    ids=["unset", "mindspore"],
+)
+def test_the_variable_chooses_the_platform_and_only_that_one_loads(platform, program):
+    command = [sys.executable, "-c", f"import sys, hyper_parallel as hp; {program}"]
+    subprocess.run(command, env={**os.environ, "HYPER_PARALLEL_PLATFORM": platform}, cwd=ROOT, check=True)
