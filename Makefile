@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COVERAGE := COVERAGE_RCFILE=$(CURDIR)/coverage.ini COVERAGE_FILE=$(CURDIR)/.coverage $(BIN)/coverage
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-MC2_RULES := */parallel_all_gather_matmul.py,*/parallel_matmul_reduce_scatter.py
+MC2_RULES := */parallel_all_gather_matmul.py,*/parallel_matmul_reduce_scatter.py,*/parallel_fused_linear.py,*/parallel_experts.py,*/fused_rule.py
 
 .PHONY: verify test lint clean
 

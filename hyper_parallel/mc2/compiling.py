@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from hyper_parallel.core.dtensor.base import find_dtensors
+from hyper_parallel.core.dtensor.untraced import untraced
 from hyper_parallel.mc2 import gradients
 from hyper_parallel.mc2.backends import PORTABLE, Route
 from hyper_parallel.mc2.calling import Place
@@ -33,24 +34,16 @@ _FUNCTIONS: dict[str, Any] = {
 
 def traceable(function: Callable[P, R]) -> Callable[P, R]:
     """Eager for DTensors only."""
-    untraced = eager(function)
+
+    @untraced
+    def eagerly(*args: P.args, **kwargs: P.kwargs) -> R:
+        return function(*args, **kwargs)
 
     @wraps(function)
     def operator(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling() and find_dtensors(args, kwargs):
-            return untraced(*args, **kwargs)
+            return eagerly(*args, **kwargs)
         return function(*args, **kwargs)
-
-    return operator
-
-
-def eager(function: Callable[P, R]) -> Callable[P, R]:
-    """As ``torch.compiler.disable``, which takes over a second to import, and so waits until something compiles."""
-    untraced = torch._disable_dynamo(function)
-
-    @wraps(function)
-    def operator(*args: P.args, **kwargs: P.kwargs) -> R:
-        return (untraced if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
     return operator
 
@@ -97,7 +90,7 @@ def _decompose(kernel: str, tensors: list[Tensor], name: Any, backend: str | Non
 
 def _run(kernel: str, tensors: list[Tensor], name: Any, backend: str, insists: bool, split_dim: int) -> list[Tensor]:
     group = _resolve_process_group(name)
-    route = replace(Place(group, PORTABLE).route(tensors[0]), backend=backend, insists=insists)
+    route = replace(Place(group, PORTABLE).route(tensors[0]), backend=backend, insists=insists, alike=insists)
     if kernel == "all_to_all":
         args: tuple[Any, ...] = (tuple(tensors), group, split_dim)
     else:

@@ -21,7 +21,9 @@ As = Annotated[str | None, option("--as", "NAME", "The operator, where the file 
 Cases = Annotated[list[str] | None, option("--case", "CASE", "Only this case, from a finding. Repeatable.")]
 Dtypes = Annotated[list[str] | None, option("--dtype", "D", "Such as fp16, bf16 or fp32. Repeatable. Default: all.")]
 Device = Annotated[str, option("--device", "cpu|cuda|npu", "Where real ranks run.")]
-Backend = Annotated[str | None, option("--backend", "portable|triton", "Which built-in kernels to run.")]
+Backend = Annotated[
+    str | None, option("--backend", "NAME", "Which built-in kernels to run: portable, ring, triton or torch_npu.")
+]
 Seed = Annotated[int, option("--seed", "N", "Chooses the values and the sampled cases.")]
 Timeout = Annotated[float, option("--timeout", "SECONDS", "For one case.")]
 Json = Annotated[Path | None, option("--json", "FILE", "Also write the result as JSON.")]

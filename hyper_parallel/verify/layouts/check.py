@@ -20,6 +20,9 @@ from .workers import run_in_workers
 
 DEFAULT_MESHES = tuple(map(Mesh, [(2,), (3,), (2, 2), (2, 3), (4, 1), (2, 2, 2), (3, 1, 2)]))
 
+#: A survey's, for the fused operators with many operands, each of whose calls costs far more than another's.
+_SURVEY_MESHES = (Mesh((3,)), Mesh((2, 2)))
+
 #: Fixed, so that the cases do not depend on the number of cores.
 _LANES = 2
 
@@ -73,9 +76,12 @@ def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> 
     if options.cases:
         return [Lane(subject, command, cases=[Case.decoded(text, spec) for text in options.cases])]
     effort = options.effort or (1 if spec.fusion and spec.fusion.inputs else 0.012 * (1 + len(spec.samples)))
-    count = min(_LANES, len(options.meshes))
+    meshes = options.meshes
+    if options.effort is None and spec.fusion and spec.fusion.splits and tuple(meshes) == DEFAULT_MESHES:
+        meshes, effort = _SURVEY_MESHES, effort / 2
+    count = min(_LANES, len(meshes))
     return [
-        Lane(subject, command, options.meshes[first::count], effort / count, (), options.missed, probes_cache=not first)
+        Lane(subject, command, meshes[first::count], effort / count, (), options.missed, probes_cache=not first)
         for first in range(count)
     ]
 

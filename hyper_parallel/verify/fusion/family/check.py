@@ -3,7 +3,7 @@
 import shlex
 import zlib
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from .cases import ROUTINGS, Abilities, Case, cases_of
 from .draws import Call, Draw
 from .formats import numbers_of
 from .judge import Fault, Judge
+from .on_rank import ForwardOnly
 from .ranks import FamilyKernel, Parts, Pool
 
 _MAX_CRASHES = 4
@@ -84,7 +85,7 @@ class FamilyCheck:
             title = f"ranks {'hang' if failure.kind == 'hang' else 'crash'} while they load the kernel"
             self._tell("load", failure.kind, None, title, {"true": failure.summary}, [], failure.detail)
         order = list(DTYPES).index
-        result.layers = sorted(rows.values(), key=lambda row: (row.ranks, order(row.dtype), LAYERS.index(row.layer)))
+        result.layers = sorted(rows.values(), key=lambda row: (row.ranks, LAYERS.index(row.layer), order(row.dtype)))
         close_rows(result.layers)
         result.findings = list(self._findings.values())
         if not result.checked and not result.findings:
@@ -110,10 +111,16 @@ class FamilyCheck:
                 layers = [layer for layer in reversed(case.layers) if selects(options.cases, layer, case.name)]
                 if not options.survey:
                     yield from ((layer, Site(case, size, dtype)) for dtype in dtypes for layer in layers)
-                # A survey runs each case fused, on the first number of ranks that has it, in one dtype by turns.
-                elif not turn or not any(case in cases[other] for other in options.sizes[: options.sizes.index(size)]):
+                elif not turn or self._is_due(case, turn, size):
                     dtype = dtypes[(turn + size + len(self._spec.name)) % len(dtypes)]
                     yield from ((layer, Site(case, size, dtype)) for layer in (layers[:1] if turn else layers))
+
+    def _is_due(self, case: Case, turn: int, size: int) -> bool:
+        """After its first case, a survey runs each new kind of input fused, on the fewest ranks, and some others."""
+        if size != min(self._options.sizes):
+            return False
+        novel = case.keywords or case.name in ("backward", "empty-rank", case.scheme and case.scheme.name)
+        return bool(novel) or (turn + len(self._spec.name)) % 6 == 0
 
     def _run_case(self, row: LayerResult, site: Site) -> None:
         name, verdict = site.case.name, site.case.skipped
@@ -146,13 +153,17 @@ class FamilyCheck:
     def _runs_alone(self, site: Site) -> bool:
         """Whether a crash on one rank says anything: it has run there before, or it crashes alike among others."""
         alone, fused = self._trials["computation", site].failure, self._attempt("fused", site).failure
-        if any(layer == "computation" and not trial.failure for (layer, _), trial in self._trials.items()):
+        if any(
+            layer == "computation" and trial.parts and not trial.failure for (layer, _), trial in self._trials.items()
+        ):
             return True
         return bool(alone and fused and _error_type(alone) == _error_type(fused))
 
     def _trial(self, layer: str, site: Site) -> Trial:
         (case, size, name), options = site, self._options
         size, dtype = 1 if layer == "computation" else size, DTYPES[name]
+        if layer == "communication":  # a bias is computation
+            case = replace(case, keywords=tuple(each for each in case.keywords if each != "bias"))
         # The even and the odd ranks at once, so that no rank's place in its group is its place in the job.
         starts = [(0, 2), (1, 2)] if case.name == "sub-groups" and size > 1 else [(0, 1)]
         trial = Trial({})
@@ -165,6 +176,8 @@ class FamilyCheck:
         try:
             outcomes = self._pool.run(self._kernel, size, trial.parts, self._has_hung or size < site.size)
         except RankFailure as failure:
+            if failure.own_errors and isinstance(failure.own_errors[0], ForwardOnly):
+                return Trial({}, skipped=f"the kernel takes no inputs that require grad: {failure.own_errors[0]}")
             trial.failure, trial.hazards = failure, hazards_of(failure)
             return trial
         trial.hazards = distinct([hazard for outcome in outcomes for hazard in outcome.hazards])

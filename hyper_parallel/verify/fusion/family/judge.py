@@ -124,11 +124,20 @@ class Judge:
             yield from self._clear(f"{what}, against the unquantised product,", actuals, originals, floor)
         elif chained:
             yield from self._clear(what, actuals, goldens, self._published - _CHAINED_ALLOWANCE_DB)
+            yield from self._fits_its_sum(actuals)
         else:
             steps = len(actuals) * (self._case.sizes[1] + 1)
             bounds = [rounding_bound(terms, steps, terms, self._roundings, self._dtype) for terms in call.terms]
             yield from self._within(what, actuals, goldens, bounds)
             yield from self._clear(what, actuals, goldens, self._floor())
+
+    def _fits_its_sum(self, actuals: list[Tensor]) -> Iterator[Fault]:
+        """An SNR would let a few wrong elements among many pass. The sum has been held to its bound already."""
+        own = self._call.meant[0]
+        gamma, unit = own["gamma"], 4 * torch.finfo(self._dtype).eps + 2.0**-24 * len(own["gamma"])
+        norms = [torch.rms_norm(total, gamma.shape, gamma, own.get("epsilon", 1e-6)) for total in self._outputs(0)]
+        bounds = [unit * (norm.abs() + gamma.abs()) + torch.finfo(self._dtype).smallest_normal for norm in norms]
+        yield from self._within("output 1, as the norm of output 0,", actuals, norms, bounds)
 
     def _floor(self) -> float:
         """Half types must be accumulated in fp32: twice the noise of the roundings that a right kernel may make."""

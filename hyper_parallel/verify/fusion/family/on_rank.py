@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import sanitizer
-from ...errors import UsageError
+from ...errors import UsageError, one_line
 from ...hosts.kernels import built_in_kernel
 from ...hosts.user_files import UserFile
 from ...specs.family import FamilySpec
@@ -24,6 +24,10 @@ from .cases import Abilities
 from .formats import FORMATS, SCALES
 
 _OPTIONAL = ("bias", "epsilon", "block_size", "quantise")
+
+
+class ForwardOnly(Exception):
+    """The kernel takes no inputs that require grad, and never said that it does."""
 
 
 class Packed(NamedTuple):
@@ -86,7 +90,7 @@ def prepare(spec: FamilySpec, source: Path | None, backend: str, device: str, se
             _Loaded.kernel = built_in_kernel(spec.name, backend)
         except ImportError as error:
             raise UsageError(str(error)) from error
-        abilities = Abilities(Declared(), _OPTIONAL)
+        abilities = Abilities(Declared(backward=True), _OPTIONAL)
     else:
         abilities = _load(spec, source)
     _Loaded.demands_backward = bool(abilities.declared.backward)
@@ -156,7 +160,12 @@ def _call(order: Order, group: Any) -> tuple[Returned, list[Any]]:
         arguments["experts"] = _experts(arguments["experts"])
     positional = [arguments.pop(name) for name in _Loaded.spec.operands]
     time.sleep(order.delay)
-    result = _Loaded.kernel(*positional, group=group, **arguments)
+    try:
+        result = _Loaded.kernel(*positional, group=group, **arguments)
+    except Exception as error:
+        if order.seeds is None or _Loaded.demands_backward:
+            raise
+        raise ForwardOnly(one_line(error)) from error
 
     # What follows a dispatch's scales is opaque.
     outputs = list(result[: 3 if "quantise" in arguments else 2]) if isinstance(result, tuple | list) else [result]

@@ -1,0 +1,208 @@
+"""The fused family on real ranks: its kernels pass, and seeded faults are caught and blamed on the right part."""
+
+import shlex
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from hyper_parallel import Shard, distribute_tensor, init_device_mesh, mc2
+from hyper_parallel.verify import UsageError, check_precision, run_on_ranks
+from hyper_parallel.verify.specs.family import FAMILY_SPECS
+
+pytestmark = pytest.mark.usefixtures("warm_server")
+
+HEADER = """
+import torch
+import torch.distributed as dist
+from hyper_parallel import collectives, mc2
+"""
+SCATTER = """
+IMPLEMENTS = "LinearReduceScatter"
+
+def custom_op(x1, x2, *, group, bias=None):
+    product = (x1.float() @ x2.float()).to(x1.dtype)
+    result = collectives.reduce_scatter(product, group, 1)
+    return result if bias is None else result + bias
+"""
+NORM = """
+IMPLEMENTS = "MatmulAllReduceAddRmsNorm"
+
+def custom_op(x1, x2, residual, gamma, *, group, epsilon=1e-6):
+    total = mc2.matmul_all_reduce(x1, x2, group) + residual
+    return total, torch.rms_norm(total.float(), gamma.shape, gamma.float(), epsilon).to(x1.dtype)
+"""
+QUANTISED = """
+IMPLEMENTS = "AllGatherQuantMatmul"
+FORMATS, SCALES = ["int8", "e4m3"], ["per-token", "per-tensor"]
+
+def custom_op(x1, x2, *, group, x1_scale, x2_scale, output_dtype):
+    scales = collectives.all_gather(x1_scale.expand(len(x1), 1), group)
+    product = collectives.all_gather(x1, group).float() @ x2.float()
+    return (product * scales * x2_scale).to(output_dtype)
+"""
+GROUPED = """
+IMPLEMENTS = "AllToAllVGroupedMatmul"
+
+def custom_op(x, weight, send_counts, recv_counts, *, group):
+    experts, peers = len(weight), group.size()
+    sent, received = (torch.tensor(each).view(peers, -1).sum(1).tolist() for each in (send_counts, recv_counts))
+    parts = collectives.all_to_all(x, group, 0, 0, sent, received).split(recv_counts)
+    order = [(p, j) for j in range(experts) for p in range(peers)]
+    return torch.cat([parts[p * experts + j].float() @ weight[j].float() for p, j in order]).to(x.dtype)
+"""
+DISPATCH = """
+IMPLEMENTS = "MoeDispatch"
+
+def custom_op(x, expert_ids, num_experts, *, group):
+    rows, counts, _, _ = mc2.moe_dispatch(x, expert_ids, num_experts, group)
+    own = [part.flip(0) for part in rows[: counts.sum()].split(counts.tolist())]
+    return torch.cat([*own, rows.new_full((3, x.shape[1]), torch.nan)]), counts, torch.rand(5)
+"""
+COMBINE = """
+IMPLEMENTS = "MoeCombine"
+
+def custom_op(x, expert_ids, weights, num_experts, experts, *, group):
+    rows, counts, _, routing = mc2.moe_dispatch(x, expert_ids, num_experts, group)
+    return mc2.moe_combine(experts(rows, counts), expert_ids, weights, routing, group)
+"""
+FORWARD_ONLY = "the kernel takes no inputs that require grad: AssertionError"
+CHUNKED_SUM = "sum(a @ b for a, b in zip(x1.split(8, -1), x2.split(8)))"
+
+#: The kernel, what is replaced and by what, the case that shows it, and the finding's kind and blame.
+FAULTS = {
+    "bias on every rank": (SCATTER, "result + bias", "result + bias * group.size()", "bias", "mismatch", "fusion"),
+    "accumulates in bf16": (SCATTER, "x1.float() @ x2.float()", CHUNKED_SUM, "long-k", "mismatch", "computation"),
+    "ignores its group": (SCATTER, "product, group", "product, dist.group.WORLD", "sub-groups", "crash", "communication"),
+    "writes to its input": (SCATTER, "    result =", "    x2.mul_(2)\n    result =", "small", "input-modified", "computation"),
+    "wavers": (NORM, "epsilon)", "epsilon + torch.rand(1).item())", "determinism", "nondeterministic", "computation"),
+    "ignores epsilon": (NORM, "float(), epsilon)", "float(), 1e-6)", "epsilon", "mismatch", "computation"),
+    "one element of the norm": (
+        NORM, "epsilon).to", "epsilon).index_put((torch.tensor(0), torch.tensor(0)), torch.tensor(0.25), True).to",
+        "wide", "mismatch", "computation",
+    ),
+    "no gradient for gamma": (NORM, "gamma.float()", "gamma.detach().float()", "backward", "mismatch", "computation"),
+    "its own scale for all": (
+        QUANTISED, "product * scales", "product * x1_scale.repeat(len(scales) // len(x1_scale), 1)",
+        "int8-per-tensor", "mismatch", "communication",
+    ),
+    "scales in FP8": (QUANTISED, "* x2_scale", "* (x2_scale * 256).to(torch.float8_e5m2).float() / 256", "tails", "mismatch", "computation"),
+    "rows by source, not by expert": (GROUPED, "for p, j in order", "for p, j in sorted(order)", "tails", "mismatch", "communication"),
+    "a rank with no rows stays away": (
+        GROUPED, "    experts,", "    if not len(x) and group.size() > 1: raise ValueError\n    experts,",
+        "empty-rank", "crash", "communication",
+    ),
+    "prefix sums for counts": (DISPATCH, "]), counts,", "]), counts.cumsum(0),", "tails", "mismatch", "computation"),
+    "a token twice": (DISPATCH, "part.flip(0)", "part[:1].expand_as(part)", "one-hot-expert", "mismatch", "computation"),
+    "weights of the wrong choice": (COMBINE, "ids, weights, routing", "ids, weights.flip(1), routing", "tails", "mismatch", "computation"),
+}  # fmt: skip
+
+
+def check(*targets, **options):
+    return check_precision(targets, **{"num_cards": 2, "dtypes": "bf16", **options}).precision
+
+
+def verdicts(result):
+    return {verdict for layer in result.layers for verdict in layer.cases.values()}
+
+
+def test_every_built_in_kernel_passes_every_case():
+    results = check(*[spec.name for spec in FAMILY_SPECS], cases=["fused"], seed=1)
+    assert [each.message for result in results for each in result.findings] == []
+    assert [verdicts(result) for result in results] == [{"passed"}] * len(FAMILY_SPECS)
+    decibels = {row.inputs: row.metrics["snr_db"] for row in results[-1].accuracy}
+    assert (
+        decibels["int8-per-token"] > decibels["e4m3-blocks"] > decibels["e5m2-per-tensor"] > decibels["fp4-blocks"] > 10
+    )
+
+
+def test_the_ring_passes_on_sub_groups_and_with_late_ranks():
+    names = ["AllGatherLinear", "LinearReduceScatter", "MatmulAllReduceAddRmsNorm", "AllToAllMatmul", "MatmulAllToAll"]
+    cases = ["fused/tails", "fused/late-ranks", "fused/sub-groups", "fused/backward"]
+    for result in check(*names, backend="ring", num_cards=3, dtypes="fp16", cases=cases):
+        assert result.kernel == "built-in (ring)" and verdicts(result) == {"passed"}
+
+
+@pytest.mark.parametrize(
+    ("source", "skipped"),
+    [
+        (SCATTER, set()),
+        (NORM, {"custom_op takes no keyword bias"}),
+        (QUANTISED, {"custom_op takes no keyword bias"}),
+        (GROUPED, set()),
+        (SCATTER.replace("    product =", "    assert not x1.requires_grad\n    product ="), {FORWARD_ONLY}),
+        (DISPATCH, {"custom_op takes no keyword quantise"}),
+        (COMBINE, set()),
+    ],
+    ids=["scatter", "norm", "quantised", "grouped", "forward only", "dispatch in its own order", "combine"],
+)
+def test_right_kernel_files_pass(write, source, skipped):
+    (result,) = check(write(HEADER + source), cases=["fused", "tails"])
+    assert not result.findings and verdicts(result) == {"passed", *skipped}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_seeded_fault_is_caught_and_blamed(write, fault):
+    source, right, wrong, case, kind, blame = FAULTS[fault]
+    assert source.count(right) == 1
+    size = 4 if case == "sub-groups" else 2
+    (result,) = check(write(HEADER + source.replace(right, wrong)), cases=[f"fused/{case}"], num_cards=size)
+    assert (kind, blame) in [(each.kind, each.blame) for each in result.findings]
+    assert f"--case=fused/{case}" in shlex.split(result.findings[0].reproduce)
+
+
+def test_a_kernel_that_needs_peers_is_not_run_alone_and_a_standard_can_decide(write, tmp_path):
+    source = SCATTER.replace("    product =", "    assert group.size() > 1\n    product =")
+    (result,) = check(write(HEADER + source), cases=["tails"], standard="mere-mare")
+    assert not result.findings and [row.status for row in result.layers] == ["skipped", "passed", "passed"]
+    (result,) = check(write(HEADER + source), cases=["tails"], standard="exact", save=tmp_path / "saved")
+    assert [(each.kind, each.blame) for each in result.findings] == [("mismatch", None)]
+    assert "rank1.x2" in load_file(tmp_path / "saved" / "user_file-mismatch.inputs.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "cause"),
+    [
+        (QUANTISED.replace(", output_dtype)", ")", 1), {}, r"needs custom_op\(x1, x2, \*, group, x1_scale"),
+        (QUANTISED.replace('"e4m3"', '"fp8"'), {}, "FORMATS must list some of int8, e4m3"),
+        (SCATTER, {"cases": ["nope"]}, "no case is called 'nope'"),
+    ],
+    ids=["signature", "formats", "case"],
+)
+def test_bad_kernel_files_are_named(write, source, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        check(write(HEADER + source), **options)
+
+
+def layer(x, up, down, bias, group):
+    hidden, gathered = mc2.all_gather_matmul(x.relu(), up, group)
+    return mc2.matmul_reduce_scatter(hidden * gathered.sum(-1, keepdim=True), down, group, bias=bias) + x
+
+
+def exchanges(x, up, down, bias, group):
+    heads = mc2.matmul_all_to_all(layer(x, up, down, bias, group), up, group)
+    tokens = mc2.reverse_all_to_all(mc2.all_to_all_matmul(heads, down, group)[0], group)
+    return mc2.matmul_all_reduce(tokens[..., :2], up[:2], group)
+
+
+def compiled_as_eager():
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    generator = torch.Generator().manual_seed(0)
+    wholes = [torch.randn(shape, generator=generator).double() for shape in [(2, 4, 3), (3, 8), (8, 3), (3,)]]
+
+    def results(function, on_mesh):
+        tensors = [distribute_tensor(each, mesh, [Shard(dim)]) for each, dim in zip(wholes, (1, 1, 0))]
+        tensors.append(distribute_tensor(wholes[3], mesh, ["None"]))
+        tensors = [(each if on_mesh else each.to_local()).requires_grad_() for each in tensors]
+        result = function(*tensors, "tp" if on_mesh else dist.group.WORLD)
+        result.square().sum().backward()
+        return [each.to_local() if on_mesh else each for each in (result, *(each.grad for each in tensors))]
+
+    for function, on_mesh in ((exchanges, False), (layer, True)):
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=not on_mesh)
+        torch.testing.assert_close(results(compiled, on_mesh), results(function, on_mesh))
+
+
+def test_compiled_operators_give_the_eager_results_and_gradients():
+    run_on_ranks(compiled_as_eager, 2, real=True, timeout=240)
