@@ -10,19 +10,43 @@ from ..results import LayoutCheck, MeshCounts
 from .widgets import line, new_table, verdict
 
 _COUNTS = ("accepted", "refused", "wrong", "crashed")
+_FEW = 4
+_COMMONEST = 6
 
 
-def show(console: Console, checks: Sequence[LayoutCheck]) -> None:
+def show(console: Console, checks: Sequence[LayoutCheck], host: str | None = None) -> None:
     table = new_table("operator", "meshes", *_COUNTS, "covered", "result", right=(*_COUNTS, "covered"))
     for name, label, meshes, passed in _rows(checks):
         share = sum(mesh.checked for mesh in meshes) / max(sum(mesh.combinations for mesh in meshes), 1)
         totals = [str(sum(getattr(mesh, count) for mesh in meshes)) for count in _COUNTS]
         table.add_row(Text(name), label, *totals, _percent(share), verdict(passed) if name else "")
-    line(console, Text.assemble(("Layouts", "bold"), " on simulated ranks (cpu)"))
+    line(console, Text.assemble(("Layouts", "bold"), f"{f' of {host},' if host else ''} on simulated ranks (cpu)"))
     for check in checks:
         if check.rule != "built-in":
             line(console, Text(f"{check.op}: {check.rule}"))
     console.print(table)
+    _communication(console, checks)
+
+
+def _communication(console: Console, checks: Sequence[LayoutCheck]) -> None:
+    """What a host that redistributes by itself added: with an example of each for a few operators, else in all."""
+    for group in [[check] for check in checks] if len(checks) <= _FEW else [checks]:
+        meshes = [mesh for check in group for mesh in check.meshes]
+        added = sum((Counter(mesh.communication) for mesh in meshes), Counter[str]())
+        if not added:
+            continue
+        name = group[0].op if len(group) == 1 else f"{len(group)} operators"
+        share = f"{added.total()} of {sum(mesh.replays for mesh in meshes)} calls"
+        line(console, Text.assemble(("Communication ", "bold"), f"that the host added to {name}, in {share}"))
+        table = new_table("collectives", "calls", *["as in"] * (len(group) == 1), right=("calls",))
+        for collectives, count in added.most_common(_COMMONEST):
+            examples = [
+                mesh.communication_examples[collectives] for mesh in meshes if collectives in mesh.communication
+            ]
+            table.add_row(collectives, str(count), *[Text(examples[0])] * (len(group) == 1))
+        if len(added) > _COMMONEST:
+            table.add_row(f"{len(added) - _COMMONEST} rarer ones, in --json", "")
+        console.print(table)
 
 
 def skips(checks: Sequence[LayoutCheck]) -> Counter[str]:
