@@ -91,10 +91,9 @@ def _decompose(kernel: str, tensors: list[Tensor], name: Any, backend: str | Non
 def _run(kernel: str, tensors: list[Tensor], name: Any, backend: str, insists: bool, split_dim: int) -> list[Tensor]:
     group = _resolve_process_group(name)
     route = replace(Place(group, PORTABLE).route(tensors[0]), backend=backend, insists=insists, alike=insists)
-    if kernel == "all_to_all":
-        args: tuple[Any, ...] = (tuple(tensors), group, split_dim)
-    else:
-        args = (*tensors[:2], group, *((tensors[2:] or [None]) if kernel == "matmul_reduce_scatter" else ()))
+    args: list[Any] = [tuple(tensors), group, split_dim] if kernel == "all_to_all" else [*tensors[:2], group]
+    if kernel == "matmul_reduce_scatter":
+        args.append(tensors[2] if len(tensors) > 2 else None)
     with torch.no_grad():
         return [output.contiguous() for output in _as_tuple(route.run(kernel, *args))]
 
@@ -108,7 +107,7 @@ def _shapes(kernel: str, tensors: list[Tensor], name: Any, backend: str, insists
     if kernel == "all_to_all":
         return [tensor.new_empty(turned(tensor.shape, split_dim)) for tensor in tensors]
     (m, k), n = tensors[0].shape, tensors[1].shape[1]
-    shapes = {
+    shapes: dict[str, list[tuple[int, ...]]] = {
         "all_gather_matmul": [(m * size, n), (m * size, k)],
         "matmul_reduce_scatter": [(m // size, n)],
         "matmul_all_reduce": [(m, n)],

@@ -61,6 +61,8 @@ def resolve_for_pytorch(given: Sequence[str | os.PathLike[str] | OpSpec], operat
             resolved.targets.append(Target((text,), replace(REDISTRIBUTE, name=text), PyTorchHost(_MOVES[text])))
         elif spec is not None and spec.random:
             raise UsageError(f"{spec.name} cannot be replayed on this host: {_RANDOM}")
+        elif spec is not None and spec.fusion and spec.name not in _NPU.values():
+            raise UsageError(f"{spec.name} cannot be replayed on this host: torch_npu has no DTensor rule for it")
         elif spec is not None:
             resolved.targets.append(_npu_target(spec) if spec.fusion else Target((spec.name,), spec, PyTorchHost()))
         elif os.path.exists(text) or os.sep in text or text.endswith(".py"):

@@ -45,7 +45,7 @@ def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | No
         if isinstance(own, OpSpec):
             resolved.targets.append(Target((own.name,), own, registered_rule(own.name)))
     texts = dict.fromkeys(os.fspath(target) for target in given if not isinstance(target, OpSpec))
-    every: list[OpSpec | KernelSpec] = [*specs, *_KERNELS]
+    every: list[OpSpec | KernelSpec | FamilySpec] = [*specs, *_KERNELS]
     for text in texts if given else dict.fromkeys(spec.name for spec in every):
         spec, kernel = find_spec(text, specs), find_spec(text, _KERNELS)
         if spec is not None:

@@ -1,5 +1,7 @@
 """The fused family on real ranks: its kernels pass, and seeded faults are caught and blamed on the right part."""
 
+# ruff: noqa: E501  (the table of faults)
+
 import shlex
 
 import pytest

@@ -23,7 +23,8 @@ def fused_call(spec: OpSpec) -> Callable[..., Any] | None:
         return None
     if spec.name in [each.name for each in mc2_experts.GROUPED]:
         return partial(_grouped, function_of(spec.name))
-    return {"MoeDispatch": _dispatch, "MoeCombine": _combine}.get(spec.name) or function_of(spec.name)
+    routed: dict[str, Callable[..., Any]] = {"MoeDispatch": _dispatch, "MoeCombine": _combine}
+    return routed.get(spec.name) or function_of(spec.name)
 
 
 def _size(tensor: Any, group: Any) -> int:

@@ -55,8 +55,8 @@ class Case(NamedTuple):
         sizes = _sizes(tuple(splits.values()), tuple(sizings))
         if not (fusion and fusion.blocks) or group is None:
             return sizes
-        axes = {*(layouts[0].dims[sample.tensors[0].dims.index(fusion.blocks)] if layouts[0] else ()), group}
-        return (*sizes, self.mesh.ranks_along(tuple(axes)), self.mesh.shape[group])
+        splitting = {*(layouts[0].dims[sample.tensors[0].dims.index(fusion.blocks)] if layouts[0] else ()), group}
+        return (*sizes, self.mesh.ranks_along(tuple(splitting)), self.mesh.shape[group])
 
     def shapes(self, spec: OpSpec) -> list[Shape]:
         return spec.samples[self.combination.sample].shapes(self.sizes(spec))

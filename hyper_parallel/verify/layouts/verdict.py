@@ -67,7 +67,8 @@ def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Tra
     if len(calls) > 2 and failure is None:
         failure, ran_backward = _call_for_gradients(case, problems[1], calls[2])
     verdict = "sound" if failure is None else "crashed" if failure.stage in ("kernel", "rule", "hang") else "wrong"
-    added = first[0].collectives[: -1 if problem.spec.fusion else None]
+    fusion = problem.spec.fusion  # a fused kernel's own collectives are no addition: one, or for the others any number
+    added = first[0].collectives[: None if fusion is None else -1 if fusion.inputs else 0]
     return Outcome(case, verdict, failure, "", ran_backward, claims, problems, added)
 
 

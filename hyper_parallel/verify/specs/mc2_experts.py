@@ -27,18 +27,18 @@ def capacity_of(rows: int, ranks: int) -> int:
 
 def _journeys(rows: int, experts: int, blocks: Blocks, outbound: bool) -> Iterator[list[tuple[int, int]]]:
     """For each buffer: the row of x and the expert of each row that arrives."""
-    each, local = rows // blocks.count, experts // blocks.ranks
-    if rows % blocks.count:
+    each, local = rows // blocks.shards, experts // blocks.ranks
+    if rows % blocks.shards:
         raise ValueError("the rows must divide evenly")
     pairs = [(peer, expert) for peer in range(blocks.ranks) for expert in range(local)]
     by_peer, by_expert = pairs, sorted(pairs, key=lambda pair: pair[1])
     leaving, arriving = (by_peer, by_expert) if outbound else (by_expert, by_peer)
     sent: dict[tuple[int, int, int], range] = {}
-    for block in range(blocks.count):
+    for block in range(blocks.shards):
         start, counts = block * each, counts_of(block, each, experts)
         for peer, expert in leaving:
             sent[block, peer, expert] = range(start, start := start + counts[peer * local + expert])
-    for block in range(blocks.count):
+    for block in range(blocks.shards):
         me = block % blocks.ranks
         yield [
             (row, (me if outbound else peer) * local + expert)
@@ -66,7 +66,7 @@ def _grouped(outbound: bool) -> Callable[..., Any]:
         rows, weight = scaled(x, x_scale, block_size), scaled(weight, weight_scale, block_size)
         weight = weight.mT if trans_weight else weight
         journeys = list(_journeys(len(x), len(weight), group, outbound))
-        capacity = capacity_of(len(x) // group.count, group.ranks)
+        capacity = capacity_of(len(x) // group.shards, group.ranks)
         products = [[rows[row] @ weight[expert] for row, expert in own] for own in journeys]
         product = _buffers(products, capacity, x.new_zeros(weight.shape[2]))
         if not outbound:
@@ -78,10 +78,10 @@ def _grouped(outbound: bool) -> Callable[..., Any]:
 
 def _visits(expert_ids: Tensor, blocks: Blocks) -> tuple[list[list[list[tuple[int, int]]]], int]:
     """By buffer and its expert, the (token, choice) that come to it; and a buffer's rows."""
-    tokens, left_over = divmod(len(expert_ids), blocks.count // blocks.ranks)
+    tokens, left_over = divmod(len(expert_ids), blocks.shards // blocks.ranks)
     if left_over:
         raise ValueError("each group must have as many tokens as any other")
-    visits: list[list[list[tuple[int, int]]]] = [[[] for _ in range(EXPERTS)] for _ in range(blocks.count)]
+    visits: list[list[list[tuple[int, int]]]] = [[[] for _ in range(EXPERTS)] for _ in range(blocks.shards)]
     for token, row in enumerate(expert_ids.tolist()):
         for choice, expert in enumerate(row):
             visits[token // tokens * blocks.ranks + expert // EXPERTS][expert % EXPERTS].append((token, choice))
@@ -153,7 +153,7 @@ SPECS = [
     OpSpec(
         "MoeCombine",
         _combine,
-        [Sample(tensor("2*ranks*t h"), _IDS, tensor("t 2"), GROUP)],
+        [Sample(TensorArg(("t", "h"), times=((2, "ranks"), ())), _IDS, tensor("t 2"), GROUP)],
         exact=True,
         operands=("rows", "expert_ids", "weights"),
         family="mc2",

@@ -29,14 +29,14 @@ class TensorArg:
     dims: tuple[str | int, ...]
     values: str = "real"
     below: str | int | None = None
-    #: For each dimension, the factors by which it is longer than its name says.
+    #: For each dimension, the factors by which it is longer than its name says. "ranks" is the group's size.
     times: tuple[tuple[str | int, ...], ...] = ()
 
 
 class Blocks(NamedTuple):
     """What a golden gets for its group, if its meaning depends on the mesh."""
 
-    count: int  # the ranks that split the rows
+    shards: int  # the ranks that split the rows
     ranks: int  # in the group: so many neighbouring blocks exchange rows
 
 
@@ -53,7 +53,7 @@ def tensor(dims: str | Sequence[str | int], values: str = "real", below: str | i
         raise UsageError('values="index" and below= go together')
     words = dims.split() if isinstance(dims, str) else dims
     terms = [[int(term) if term.isdigit() else term for term in str(word).split("*")] for word in words]
-    if any(isinstance(factor, str) and factor != "ranks" for own in terms for factor in own[:-1]):
+    if any(isinstance(factor, str) for own in terms for factor in own[:-1]):
         raise UsageError(f'a dimension is a name or a number, after any whole factors, as "2*k"; not so in {dims!r}')
     times = tuple(tuple(own[:-1]) for own in terms)
     return TensorArg(tuple(own[-1] for own in terms), values, below, times if any(times) else ())

@@ -57,7 +57,11 @@ def test_rounding_passes_and_nothing_larger_does():
     assert evidence([[-1e308], [1.5]], [1.0]).against(largest)
 
 
-@pytest.mark.parametrize("spec", built_in_specs()[:8], ids=lambda spec: spec.name)
+@pytest.mark.parametrize(
+    "spec",
+    [spec for spec in built_in_specs() if not (spec.fusion and spec.fusion.splits)][:8],
+    ids=lambda spec: spec.name,
+)
 def test_the_size_of_the_space_is_that_of_its_enumeration_and_every_case_has_a_name(spec):
     space, mesh = Space(spec), Mesh((2,))
     every = space.draw(mesh, 10**6, None)

@@ -16,8 +16,12 @@ _SHAPES = {"tails": (7, 35, 19), "aligned": (16, 256, 32), "small": (1, 5, 3), "
 _SHAPES["wide"] = (131, 24, 139)
 ROUTINGS = ("empty-experts", "empty-rank", "one-hot-expert", "no-tokens")
 #: The schemes that are tried unless the file names its own.
-_USUAL = ("int8-per-token", "int8-per-tensor", "int8-weight-only", "e4m3-per-token", "e4m3-blocks")
-_USUAL += ("e5m2-per-tensor", "fp4-blocks")  # type: ignore[assignment]
+_USUAL = {
+    "int8": ("per-token", "per-tensor", "weight-only"),
+    "e4m3": ("per-token", "blocks"),
+    "e5m2": ("per-tensor",),
+    "fp4": ("blocks",),
+}
 
 
 class Abilities(NamedTuple):
@@ -88,7 +92,7 @@ def _schemes(abilities: Abilities) -> list[Scheme]:
     taken = [Scheme(format, scales) for scales, format in product(abilities.scales, abilities.formats)]
     if (abilities.formats, abilities.scales) != (tuple(FORMATS), SCALES):
         return taken
-    return [scheme for scheme in taken if scheme.name in _USUAL]
+    return [scheme for scheme in taken if scheme.scales in _USUAL[scheme.format]]
 
 
 def _allowed(case: Case, declared: Declared) -> tuple[int, ...]:

@@ -73,7 +73,8 @@ class FamilyCheck:
         self._needs_peers: str | None = None
 
     def run(self, advance: Callable[[float], None]) -> PrecisionCheck:
-        result, rows = self._result, {}
+        result = self._result
+        rows: dict[tuple[str, int, str], LayerResult] = {}
         try:
             with one_thread():
                 work = list(self._work(self._pool.load(self._kernel, self._options.sizes[0])))

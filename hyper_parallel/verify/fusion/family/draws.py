@@ -89,7 +89,8 @@ class Draw:
 
     def _drawn(self, exact: bool, routing: list[Operands], density: float) -> Call:
         label = "small integers" if exact else "positive random values" if self.positive else "signed random values"
-        call, shared = Call(self.spec, label + ", and weights that only copy" * self.bare, exact), {}
+        call = Call(self.spec, label + ", and weights that only copy" * self.bare, exact)
+        shared: Operands = {}
         for rank, own in enumerate(routing):
             given, meant, unquantised = dict(own), dict(own), dict(own)
             for place, (name, shape) in enumerate(self._shapes(own).items()):

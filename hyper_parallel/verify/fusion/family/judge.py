@@ -85,7 +85,9 @@ class Judge:
         goldens = call.results_for(call.unquantised) if scheme else call.goldens
         actual, golden = _joined(self._outputs(0)).to(self._dtype), _joined([own[0] for own in goldens])
         result = compare(actual, golden)
-        verdicts = {"snr": snr_db(actual, golden) >= FORMATS[scheme.format].floor_db} if scheme else result.verdicts
+        verdicts = result.verdicts
+        if scheme is not None:
+            verdicts = {"snr": snr_db(actual, golden) >= FORMATS[scheme.format].floor_db}
         inputs = scheme.name if scheme else "well-conditioned" if self._tolerance.standard else "signed"
         return Accuracy(len(self._ranks), dtype_name(self._dtype), inputs, result.metrics.to_dict(), verdicts, None, {})
 

@@ -185,7 +185,7 @@ def _backward(outputs: list[Any], seeds: Sequence[Packed], leaves: dict[str, Ten
     ]
     try:
         if pairs:
-            torch.autograd.backward(*zip(*pairs))
+            torch.autograd.backward([output for output, _ in pairs], [seed for _, seed in pairs])
     except NotImplementedError:
         if _Loaded.demands_backward:
             raise
