@@ -88,9 +88,17 @@ class OpDispatcher:
                     f"{name} refuses {advice.describe(rule.operand_names, args, kwargs)}: the meshes differ. "
                     "redistribute moves a tensor to another mesh of the same ranks."
                 )
-        if first._needs_history(args, kwargs):
+        if first._needs_history(_flattened((*args, *kwargs.values())), {}):
             return first._record(name, partial(_run, rule, op_call, mesh, overrides), args, kwargs)
         return _run(rule, op_call, mesh, overrides, args, kwargs)[0]
+
+
+def _flattened(values: Any) -> Args:
+    """torch's own search for a tensor that requires grad does not look into tuples, as in ``cat((a, b))``."""
+    flat: list[Any] = []
+    for value in values:
+        flat += _flattened(value) if isinstance(value, (list, tuple)) else [value]
+    return tuple(flat)
 
 
 def _run(

@@ -1,13 +1,12 @@
 """This project's layer inside a user's program: its operator calls, and the ranks of their mesh."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 import hyper_parallel
@@ -17,17 +16,19 @@ from hyper_parallel.core.dtensor.gradients import GradientRefusal
 from hyper_parallel.core.dtensor.layout import Layout as TheirLayout
 from hyper_parallel.core.dtensor.sharding import Sharding
 from hyper_parallel.core.shard._op_dispatch import _OP_DISPATCHER, _OVERRIDES, overriding
+from hyper_parallel.mc2.calling import AROUND
 
 from ..geometry import Layout, Mesh, Shape
 from .host import Held
 
-__all__ = ["PACKAGE", "GradientRefusal", "LiveCall", "intercepting", "is_distributed", "observe"]
+__all__ = ["PACKAGE", "GradientRefusal", "LiveCall", "LocalCall", "intercepting", "is_distributed", "observe"]
 
 PACKAGE = Path(hyper_parallel.__file__).parent
 
 
-def intercepting(handle: Callable[["LiveCall"], Any]) -> AbstractContextManager[None]:
-    """In this thread, ``handle`` makes each call on DTensors. Calls that it makes itself are not intercepted."""
+@contextmanager
+def intercepting(handle: Callable[["LiveCall"], Any], handle_local: Callable[["LocalCall"], Any]) -> Iterator[None]:
+    """In this thread, ``handle`` makes each call on DTensors, and ``handle_local`` a rank's part of each fused call."""
 
     def around(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands = find_dtensors(args, kwargs)
@@ -35,7 +36,17 @@ def intercepting(handle: Callable[["LiveCall"], Any]) -> AbstractContextManager[
             return _OP_DISPATCHER.dispatch(operator, args, kwargs)
         return handle(LiveCall(operator, args, kwargs, operands[0].device_mesh))
 
-    return overriding(replace(_OVERRIDES.get(), around=around))
+    def around_local(operator: Any, group: Any, tensors: Any, options: Any, work: Callable[[], Any]) -> Any:
+        if group is None or not all(isinstance(each, Tensor) and not each.is_meta for each in tensors):
+            return work()
+        return handle_local(LocalCall(operator, group, tensors, options, work))
+
+    token = AROUND.set(around_local)
+    try:
+        with overriding(replace(_OVERRIDES.get(), around=around)):
+            yield
+    finally:
+        AROUND.reset(token)
 
 
 def is_distributed(value: Any) -> bool:
@@ -69,5 +80,18 @@ class LiveCall:
     def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Tensor:
         return DTensor._wrap(local, TheirLayout.from_sharding(self._mesh, Sharding(*layout)), shape)
 
-    def gradients(self, outputs: Sequence[Tensor], seeds: Sequence[Tensor], leaves: Sequence[Tensor]) -> Sequence[Any]:
-        return torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+
+class LocalCall:
+    """One rank's part of a fused call: plain tensors, and a process group."""
+
+    def __init__(
+        self, operator: Any, group: Any, tensors: Sequence[Tensor], options: dict[str, Any], work: Callable[[], Any]
+    ) -> None:
+        self.name: str = operator.__name__
+        self.tensors, self.options, self.run, self._group = tensors, options, work, group
+        self.of_dtensors = operator.mesh is not None
+        self.is_vendors = tensors[0].device.type == "npu" and operator.backend in (None, "torch_npu")
+        self.mesh, self.place = Mesh((group.size(),)), group.rank()
+
+    def groups(self) -> list[Any]:
+        return [self._group]

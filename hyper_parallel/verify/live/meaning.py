@@ -31,6 +31,16 @@ def with_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
     return tree_map_only(Tensor, lambda _: next(supply), value)
 
 
+def decoded(stored: Any, k_dim: int = -1) -> Any:
+    """A quantised operand's or a scale's values. FP4 is packed in pairs along k, low half first."""
+    if stored is None or stored.dtype != torch.float4_e2m1fn_x2:
+        return None if stored is None else stored.double()
+    codes = stored.view(torch.uint8).long()
+    codes = torch.stack([codes % 16, codes // 16], k_dim).flatten(k_dim - 1, k_dim)
+    exponent, fraction = codes // 2 % 4, codes.double() % 2 / 2
+    return (1 - 2 * (codes // 8)) * torch.where(exponent > 0, (1 + fraction) * 2.0 ** (exponent - 1), fraction)
+
+
 class Meaning:
     """A torch function is its own golden, and so is a user's operator that has no spec."""
 
@@ -38,6 +48,7 @@ class Meaning:
         self._call, self._spec = call, spec
         self._from_spec = spec is not None and spec.family in ("mc2", "user")
         self.ignores_first = call.name in _OVERWRITING or call.name.endswith("_like") or call.name.startswith("new_")
+        self.is_quantised = spec is not None and spec.family == "mc2" and "output_dtype" in call.kwargs
         #: Set by a run that drew random numbers. Its values then cannot be compared.
         self.drew = False
 
@@ -46,19 +57,27 @@ class Meaning:
         return self._spec is not None and self._spec.family in ("mc2", "matmul")
 
     def operand_name(self, position: int) -> str:
+        """Tensors given by keyword come last, and go by that."""
+        named = [name for name, value in self._call.kwargs.items() for _ in tensors_in(value)]
+        if position >= (count := len(tensors_in(self._call.args))):
+            return named[position - count]
         return self._spec.operand_name(position) if self._spec else f"input {position}"
 
     def outputs(self, tensors: Sequence[Tensor], result: Tensor | None = None) -> list[Tensor]:
         """``result`` is the call's own, which shows a random operator's draws."""
         args, kwargs = with_tensors((self._call.args, self._call.kwargs), tensors)
-        golden = self._call.operator
+        golden, stored = self._call.operator, None
+        if self.is_quantised:
+            stored, args = args[0], (decoded(args[0]), decoded(args[1], -1 if kwargs["trans_x2"] else -2))
+            kwargs = tree_map_only(Tensor, decoded, kwargs)
         if self._spec is not None and (self._from_spec or (self._call.name == "dropout" and kwargs.get("p") != 1)):
             golden = self._spec.golden
             args, kwargs = _fitted(golden, args, kwargs | ({"result": result} if self._spec.random else {}))
         before = torch.get_rng_state()
         try:
             with _Alone(), torch.autocast("cpu", enabled=False):
-                return tensors_in(golden(*args, **kwargs))
+                outputs = tensors_in(golden(*args, **kwargs))
+            return outputs if stored is None else [outputs[0], stored][: len(outputs)]  # x1 travels as it is stored
         except NoGolden:
             raise
         except Exception as error:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..geometry import Layout, Mesh, Shape, local_shapes, peers
-from ..hosts.live import LiveCall, observe
+from ..hosts.live import LiveCall, LocalCall, observe
 from ..layouts.judge import Evidence, Seen, weighed
 
 T = TypeVar("T")
@@ -29,9 +29,10 @@ class Piece(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> "Piece":
         held = observe(tensor)
-        flat = held.local.resolve_conj().resolve_neg().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+        local = held.local.view(torch.uint8) if held.local.itemsize == 1 else held.local.resolve_conj().resolve_neg()
+        flat = local.cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
         data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
-        return Piece(data, tuple(held.local.shape), flat.dtype, held.layout, held.shape, held.weight)
+        return Piece(data, tuple(local.shape), held.local.dtype, held.layout, held.shape, held.weight)
 
     def tensor(self) -> Tensor:
         if not self.data:
@@ -39,7 +40,7 @@ class Piece(NamedTuple):
         return torch.frombuffer(bytearray(self.data), dtype=self.dtype).reshape(self.local_shape)
 
 
-def collected(call: LiveCall, own: T) -> list[T] | None:
+def collected(call: LiveCall | LocalCall, own: T) -> list[T] | None:
     """On one rank of the mesh, every rank's value in mesh order. On the others, None."""
     known = {call.place: own}
     for group in call.groups():
@@ -49,7 +50,7 @@ def collected(call: LiveCall, own: T) -> list[T] | None:
     return [known[place] for place in range(call.mesh.size)] if len(known) == call.mesh.size else None
 
 
-def announced(call: LiveCall, verdict: T) -> T:
+def announced(call: LiveCall | LocalCall, verdict: T) -> T:
     """The verdict of the rank that ``collected`` chose, on every rank."""
     box = [verdict]
     for group in reversed(call.groups()):

@@ -16,8 +16,8 @@ Golden = Callable[[Sequence[Tensor]], list[Tensor]]
 
 #: Units allowed in one element. Half types accumulate in fp32, so only stores and hops between ranks round; wider
 #: types round at every addition.
-_UNITS = {2: 6.0, 4: 256.0, 8: 256.0}
-#: Errors of rounding are not all at their largest at once: over this many elements, their RMS gets a third.
+_UNITS = {2: 3.0, 4: 256.0, 8: 256.0}
+#: Errors of rounding are not all at their largest at once: over this many elements, their RMS gets a fifth.
 _MANY = 256
 _DRAWS = 3
 
@@ -25,8 +25,14 @@ _DRAWS = 3
 class Reference:
     """One device's outputs for one call, and how far from each a right result can be."""
 
-    def __init__(self, golden: Golden, inputs: Sequence[Spread], slack: float, native: bool) -> None:
-        """``native`` says that the golden can also be run in the inputs' own dtypes."""
+    def __init__(
+        self, golden: Golden, inputs: Sequence[Spread], slack: float, native: bool, via: Sequence[Spread] = ()
+    ) -> None:
+        """``native`` says that the golden can also be run in the inputs' own dtypes.
+
+        The outputs are no more precise than the tensors ``via`` which they came.
+        """
+        self._via = [each.dtype for each in via]
         self._golden, self._inputs, self._slack, self._native = golden, inputs, slack, native
 
     @cached_property
@@ -41,11 +47,11 @@ class Reference:
         if off.any() and is_number(actual.dtype):
             error = torch.minimum(*[_distance(got, each) for each in (wanted, widened(self._exact[position]))])
             unit = self._unit(position, actual)
-            units = _UNITS[torch.finfo(actual.dtype).bits // 8] * self._slack
+            units = _UNITS[self._limits(actual).bits // 8] * self._slack
             off &= error > units * unit
             typical = float((error / unit).square().mean().sqrt())
-            if not off.any() and got.numel() >= _MANY and typical > units / 3:
-                return f"its errors are {typical:.3g} units of rounding on average, where {units / 3:.3g} are allowed"
+            if not off.any() and got.numel() >= _MANY and typical > units / 5:
+                return f"its errors are {typical:.3g} units of rounding on average, where {units / 5:.3g} are allowed"
         if not off.any():
             return None
         index = tuple(off.nonzero()[0].tolist())
@@ -70,8 +76,11 @@ class Reference:
             ]
         )
 
+    def _limits(self, actual: Spread) -> torch.finfo:
+        return max(map(torch.finfo, (actual.dtype, *self._via)), key=lambda limits: limits.eps)
+
     def _unit(self, position: int, actual: Spread) -> Tensor:
-        limits, exact = torch.finfo(actual.dtype), widened(self._exact[position])
+        limits, exact = self._limits(actual), widened(self._exact[position])
         moved = (widened(self.outputs[position]) - exact).abs()  # one device's own error
         generator = torch.Generator().manual_seed(0)
         for _ in range(_DRAWS):

@@ -9,12 +9,16 @@ from math import inf
 from typing import Any
 
 from ..errors import UsageError
-from ..hosts.live import LiveCall, intercepting
+from ..hosts.live import LiveCall, LocalCall, intercepting
 from ..results import Finding
 from ..specs import OpSpec, built_in_specs, find_spec
+from .local_goldens import GOLDENS, ROUTED
+from .local_trial import LocalTrial
 from .meaning import Meaning
 from .site import current_site
 from .trial import Fault, Trial, Verdict
+
+_WITH_BATCH_OR_BIAS = {"AllGatherMatmul": "AllGatherLinear", "MatmulReduceScatter": "LinearReduceScatter"}
 
 
 class CheckFailure(AssertionError):
@@ -42,7 +46,7 @@ class Checked:
 def checking(
     *, only: Sequence[str] = (), gradients: bool = True, specs: Sequence[OpSpec] = (), slack: float = 1
 ) -> Iterator[Checked]:
-    """Judge each operator call on DTensors against one device, and raise ``CheckFailure`` at the first wrong one.
+    """Judge each call on DTensors and each fused call, and raise ``CheckFailure`` at the first wrong one.
 
     Every rank must enter the block and make the same calls in it. ``only`` names the operators to judge; ``specs``
     gives goldens for your own; ``slack`` multiplies the allowance for rounding.
@@ -52,10 +56,8 @@ def checking(
     if not all(isinstance(spec, OpSpec) for spec in specs):
         raise UsageError("specs must be a list of OpSpec")
     known = {spec.name: spec for spec in (*built_in_specs(), *specs)}
-    chosen = {
-        getattr(find_spec(name, [*known.values()]), "name", name)
-        for name in ([only] if isinstance(only, str) else only)
-    }
+    asked = {name: _operators_named(name, known) for name in ([only] if isinstance(only, str) else only)}
+    chosen = {name for names in asked.values() for name in names}
     checked, failures = Checked(), []
 
     def note(name: str, verdict: Verdict, passed: Counter[str]) -> bool:
@@ -74,7 +76,7 @@ def checking(
         return verdict is None
 
     def handle(call: LiveCall) -> Any:
-        if chosen and call.name not in chosen:
+        if (chosen and call.name not in chosen) or call.name in ROUTED:
             return call.run(call.args, call.kwargs)
         trial = Trial(call, Meaning(call, known.get(call.name)), slack)
         result = call.run(call.args, call.kwargs)
@@ -82,13 +84,26 @@ def checking(
             note(call.name, trial.backward(), checked.gradients)
         return result
 
-    with intercepting(handle):
+    def handle_local(call: LocalCall) -> Any:
+        if (chosen and call.name not in chosen) or call.name not in (ROUTED if call.of_dtensors else GOLDENS):
+            return call.run()
+        trial, result = LocalTrial(call, slack), call.run()
+        note(call.name, trial.forward(result), checked.calls)
+        return result
+
+    with intercepting(handle, handle_local):
         yield checked
     if failures:  # the program caught it
         raise failures[0]
     skipped = "; ".join(f"{reason} ({count} times)" for reason, count in checked.skipped.items())
-    if unseen := sorted(chosen - set(checked.calls)) or not checked.calls:
-        what = "no operator" if unseen is True else f"no {' or '.join(unseen)}"
-        raise UsageError(f"nothing was checked: {what} was called on DTensors" + f", but for {skipped}" * bool(skipped))
+    unseen = [name for name, names in asked.items() if not names & set(checked.calls)]
+    if unseen or not checked.calls:
+        why = f"no distributed call of {' or '.join(unseen) or 'any operator'} could be judged"
+        raise UsageError(f"nothing was checked: {why}" + f"; skipped {skipped}" * bool(skipped))
     if skipped:
         warnings.warn(f"not checked: {skipped}", stacklevel=3)
+
+
+def _operators_named(name: str, known: dict[str, OpSpec]) -> set[str]:
+    spec = find_spec(name, list(known.values()))
+    return {name} if spec is None else {spec.name, _WITH_BATCH_OR_BIAS.get(spec.name, spec.name)}

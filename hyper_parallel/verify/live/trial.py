@@ -35,10 +35,10 @@ class Trial:
         self._operands = tensors_in((call.args, call.kwargs))
         self._before = [Piece.of(each) for each in self._operands]
         self._inputs: list[Spread] = []  # on the rank that judges
-        # Autocast chooses dtypes that the golden would not; and torch's half-precision CPU matmul is very slow.
+        # torch's half-precision CPU matmul is very slow.
         halves = any(each.dtype in (torch.float16, torch.bfloat16) for each in self._before)
         self._autocast = torch.is_autocast_enabled(self._operands[0].device.type)
-        self._native = not (self._autocast or (halves and meaning.is_product))
+        self._native = not (meaning.is_quantised or (halves and meaning.is_product))
 
     def forward(self, result: Any) -> Verdict:
         changed = [Piece.of(each).data != before.data for each, before in zip(self._operands, self._before)]
@@ -46,27 +46,31 @@ class Trial:
         return self._judged(own, self._judge_forward)
 
     def has_gradient(self, result: Any) -> bool:
-        outputs = [each for each in tensors_in(result) if is_distributed(each)]
-        return torch.is_grad_enabled() and not self._call.in_place and any(each.requires_grad for each in outputs)
+        """By its inputs: an output that has lost its history is a fault too."""
+        tracked = torch.is_grad_enabled() and any(each.requires_grad for each in self._operands)
+        return tracked and not self._call.in_place and any(map(_takes_gradient, tensors_in(result)))
 
     def backward(self) -> Verdict:
         """The call is made again, on leaves of its own: the program's graph and gradients stay as they are."""
-        if announced(self._call, self._meaning.drew) or self._call.name == "dropout":
+        if announced(self._call, self._meaning.drew) or (
+            self._call.name == "dropout" and self._call.kwargs.get("training", True)
+        ):
             return "the gradient of a random operator"
+        # Activation checkpointing must not count what these extra calls save.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            return self._differentiate()
+
+    def _differentiate(self) -> Verdict:
         wanted = [place for place, each in enumerate(self._operands) if each.requires_grad]
         leaves = [each.detach().requires_grad_(each.requires_grad) for each in self._operands]
-        # Activation checkpointing must not count what this extra call saves.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            outputs = tensors_in(self._call.run(*with_tensors((self._call.args, self._call.kwargs), leaves)))
-        seeds = {place: self._seed(each, place) for place, each in enumerate(outputs) if each.requires_grad}
+        outputs = tensors_in(self._call.run(*with_tensors((self._call.args, self._call.kwargs), leaves)))
+        seeds = {place: self._seed(each, place) for place, each in enumerate(outputs) if _takes_gradient(each)}
+        roots = [(outputs[place], seed) for place, seed in seeds.items() if outputs[place].requires_grad]
         try:
-            found = self._call.gradients(
-                [outputs[at] for at in seeds], [*seeds.values()], [leaves[at] for at in wanted]
-            )
+            found = _gradients(roots, [leaves[at] for at in wanted])
         except (GradientRefusal, RuntimeError):  # the program may never ask for it, and is told if it does
             return "a gradient that the operator refuses"
-        pieces = [Piece.of(torch.zeros_like(leaves[at]) if each is None else each) for at, each in zip(wanted, found)]
-        own = [Piece.of(each) for each in seeds.values()], pieces
+        own = [Piece.of(each) for each in seeds.values()], [Piece.of(each) for each in found]
         return self._judged(own, partial(self._judge_backward, wanted, list(seeds)))
 
     def _judged(self, own: Any, judge: Callable[..., Verdict]) -> Verdict:
@@ -94,6 +98,8 @@ class Trial:
                 return self._fault("wrong-layout", f"{name} is not what its placements say", spread, why, fix=fix)
             if any(own[position] for own in changed) and not self._call.in_place:
                 return self._fault("input-modified", f"it changes {name}", spread, "the operator is not in-place")
+        if self._autocast and len({each.dtype for each in (*self._inputs, *outputs) if is_number(each.dtype)}) > 1:
+            self._native = False  # it may have chosen dtypes that the golden would not
         own_result = outputs[0].whole() if self._call.name == "dropout" and not outputs[0].misfit() else None
         golden = partial(self._meaning.outputs, result=own_result)
         reference = Reference(golden, self._inputs, self._slack, self._native)
@@ -111,12 +117,13 @@ class Trial:
             with torch.enable_grad():
                 outputs = self._meaning.outputs(tensors[:count])
                 pairs = [(outputs[at], seed) for at, seed in zip(seeded, tensors[count:]) if outputs[at].requires_grad]
-                total = sum((output * seed.conj()).real.sum() for output, seed in pairs)
-            gradients = torch.autograd.grad(total, leaves, allow_unused=True) if pairs else [None] * len(leaves)  # type: ignore[arg-type]
-            return [torch.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, gradients)]
+            try:
+                return _gradients(pairs, leaves)
+            except RuntimeError as error:
+                raise NoGolden("a gradient that the golden refuses") from error
 
         inputs = [*self._inputs, *self._spreads(seeds)]
-        reference = Reference(golden, inputs, self._slack * _GRADIENT_SLACK, self._native)
+        reference = Reference(golden, inputs, self._slack * _GRADIENT_SLACK, self._native, via=inputs[count:])
         labels = [f"the gradient of {self._meaning.operand_name(at)}" for at in wanted]
         return self._compare(reference, self._spreads(found), labels)
 
@@ -168,6 +175,17 @@ class Trial:
 
     def _placements(self, layout: Layout) -> str:
         return layout.described(self._call.mesh).partition(" with ")[0]  # the rest uses the verifier's axis names
+
+
+def _takes_gradient(output: Tensor) -> bool:
+    return is_distributed(output) and is_number(output.dtype)
+
+
+def _gradients(roots: Sequence[tuple[Tensor, Tensor]], leaves: Sequence[Tensor]) -> list[Tensor]:
+    """From outputs and their seeds. A leaf that they do not reach gets zeros."""
+    outputs, seeds = [output for output, _ in roots], [seed for _, seed in roots]
+    found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True) if roots else [None] * len(leaves)
+    return [torch.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found)]
 
 
 def _true_layout(spread: Spread, wanted: Tensor) -> Layout | None:

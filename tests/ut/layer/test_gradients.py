@@ -145,3 +145,13 @@ def test_what_cannot_be_right_is_refused():
         scale(leaf(numbers(2), mesh_of(2), Partial("max")), 2).backward(torch.ones(2))
     with pytest.raises(RuntimeError, match="view"):
         scale(x, 2).to_local().mul_(2)
+
+
+@pytest.mark.parametrize("container", [list, tuple])
+def test_a_gradient_reaches_tensors_inside_a_list_or_a_tuple(container):
+    def program(mesh):
+        x = distribute_tensor(numbers(4, 2).requires_grad_(), mesh, [S0])
+        (torch.cat(container([x, 2 * x]), 1).sum() + torch.stack(tensors=container([x])).sum()).backward()
+        return x.grad.full_tensor().unique().tolist()
+
+    assert on_mesh((2,), program) == [[4.0]] * 2

@@ -1,0 +1,229 @@
+"""The checking mode passes right programs, leaves them as they were, and names the first wrong call."""
+
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from hyper_parallel import DistributedOp, DTensor, collectives, distribute_tensor, distributed_operator, mc2
+from hyper_parallel.mc2 import backends, portable
+from hyper_parallel.verify import CheckFailure, OpSpec, UsageError, checking
+from tests.helpers import S0, S1, P, R, on_mesh
+
+FP4 = torch.float4_e2m1fn_x2
+
+
+def spread(mesh, shape, placement, dtype=torch.float32, seed=0):
+    whole = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    return distribute_tensor(whole.requires_grad_(), mesh, [placement] * mesh.ndim)
+
+
+def verdict(program, **options):
+    """What was checked, or the failure, which must be the same on all ranks."""
+
+    def on_rank(mesh):
+        try:
+            with checking(**options) as checked:
+                program(mesh)
+        except CheckFailure as failure:
+            return failure
+        return checked
+
+    first, other = on_mesh((2,), on_rank)
+    assert str(first).partition(":")[2] == str(other).partition(":")[2]
+    return first
+
+
+def like_its_input(name, function):
+    DistributedOp(name)
+    return distributed_operator(name)(function)
+
+
+def test_a_wrong_rule_is_named_with_its_module_line_and_true_layout():
+    gram = like_its_input("Gram", lambda x: x.t() @ x)
+
+    class Block(nn.Module):
+        def forward(self, x):
+            return gram(x.sin())
+
+    model = nn.Sequential(nn.Identity(), nn.Sequential(Block()))
+    failure = verdict(lambda mesh: model(spread(mesh, (8, 4), S0)))
+    assert (failure.module, failure.file) == ("1.0 (Block)", __file__)
+    assert failure.line == Block.forward.__code__.co_firstlineno + 1 and "return gram(x.sin())" in str(failure)
+    assert (failure.finding.op, failure.finding.kind, failure.finding.blame) == ("Gram", "wrong-layout", "layout")
+    assert failure.finding.details["true"] == "[Partial('sum')]"
+
+
+@pytest.mark.parametrize(
+    ("function", "title"),
+    [
+        (lambda x: x.softmax(0), "the output differs from one device's"),
+        (lambda x: x.detach().mul_(2) * 1, "it changes input 0"),
+        (lambda x: x.float() if len(x) == 8 else x.double(), "the output differs"),
+        (lambda x: x + (x.sum(0) - x.sum(0).detach()), "the gradient of input 0 differs"),
+        (lambda x: x.detach() + 1 if len(x) == 4 else x + 1, "the gradient of input 0 differs"),
+        (lambda x: x * (torch.nan if len(x) == 4 else 1), "the output differs"),
+    ],
+)
+def test_faults_in_an_operator_that_is_its_own_golden(function, title):
+    operator = like_its_input("Mine", function)
+    assert title in verdict(lambda mesh: operator(spread(mesh, (8, 4), S0))).finding.title
+
+
+@pytest.mark.parametrize("wrap", [lambda local, mesh: DTensor.from_local(local, mesh, [R]), lambda local, mesh: local])
+def test_replicas_that_differ_are_found(wrap):
+    failure = verdict(lambda mesh: spread(mesh, (4,), R) * wrap(torch.full((4,), 1 + mesh.rank / 1000), mesh))
+    assert failure.finding.title == "input 1 is not what its placements say"
+
+
+def test_ranks_that_part_ways_are_found_even_if_the_program_catches_it():
+    def program(mesh):
+        x = spread(mesh, (4,), R)
+        with pytest.raises(AssertionError):
+            x.sin() if mesh.rank else x.cos()
+
+    assert verdict(program).finding.details["calls"] == "cos, sin"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_rounding_is_no_fault_where_sums_cancel(dtype):
+    def program(mesh):
+        half = spread(mesh, (300, 3), S1, dtype) * 100
+        pending = torch.cat([half, -half]).redistribute(mesh, [S0]).sum(0)
+        (pending * 3).float()
+        mc2.matmul_reduce_scatter(spread(mesh, (32, 256), S1, dtype), spread(mesh, (256, 32), S0, dtype, seed=1))
+
+    assert pending_ops(verdict(program)) == (1, 1)
+
+
+def pending_ops(checked):
+    assert not isinstance(checked, CheckFailure), checked
+    return checked.calls["sum"], checked.gradients["MatmulReduceScatter"]
+
+
+@pytest.mark.parametrize(("dtype", "gain"), [(torch.float32, 1.0001), (torch.bfloat16, 1.025), (torch.float16, 1.003)])
+def test_a_small_error_everywhere_is_a_fault_unless_slack_allows_it(dtype, gain):
+    kernels = SimpleNamespace(matmul_all_reduce=lambda *args: portable.matmul_all_reduce(*args) * gain)
+
+    def program(mesh):
+        mc2.matmul_all_reduce(spread(mesh, (32, 64), S1, dtype), spread(mesh, (64, 32), S0, dtype, 1), backend="off")
+
+    with mock.patch.dict(backends.LOADERS, off=lambda: kernels):
+        assert verdict(program).finding.kind == "mismatch"
+        assert verdict(program, slack=100, gradients=False).calls == {"MatmulAllReduce": 1}
+
+
+def test_a_checked_program_computes_what_it_would_unchecked():
+    def program(mesh):
+        torch.manual_seed(0)
+        x = spread(mesh, (4, 6), S0)
+        with torch.autocast("cpu"):
+            y = checkpoint(lambda x: F.dropout(x @ torch.ones(6, 6)).tanh().mul(2).add_(1), x, use_reentrant=False)
+        noise = torch.empty_like(y).uniform_()
+        return x, (y * noise).sum()
+
+    def on_rank(mesh):
+        with checking() as checked:
+            x, loss = program(mesh)
+        plain_x, plain_loss = program(mesh)
+        (loss + plain_loss).backward()
+        assert torch.equal(x.grad.to_local(), plain_x.grad.to_local()) and loss.placements == (P,)
+        return checked.skipped
+
+    with mock.patch.object(warnings, "warn") as warn:
+        assert on_mesh((2,), on_rank)[0] == {"dropout: the gradient of a random operator": 1}
+    assert "not checked: dropout" in warn.call_args.args[0]
+
+
+def test_an_operator_that_communicates_needs_a_spec():
+    def centred(x):
+        return x - collectives.all_reduce(x.sum(0), dist.group.WORLD)
+
+    operator = like_its_input("Centred", centred)
+    with pytest.raises(Exception, match=r"nothing was checked.*it communicates, and has no spec"):
+        verdict(lambda mesh: operator(spread(mesh, (4, 2), S0)))
+    spec = OpSpec("Centred", lambda x: x - x.sum(0), [[(4, 2)]])
+    assert verdict(lambda mesh: operator(spread(mesh, (4, 2), S0)), specs=[spec]).gradients == {"Centred": 1}
+
+
+def test_only_and_bad_arguments():
+    def program(mesh):
+        mc2.all_gather_matmul(spread(mesh, (2, 4, 3), S1).sin(), spread(mesh, (3, 2), S1))
+
+    assert verdict(program, only=["all_gather_matmul"]).calls == {"AllGatherLinear": 1}
+    for options, message in [({}, "any operator"), ({"only": "sine"}, "sine"), ({"slack": 0}, "positive")]:
+        with pytest.raises(UsageError, match=message), checking(**options):
+            torch.ones(1).sin()
+
+
+def fused_calls(mesh, backend):
+    """By kernel, a call on plain tensors that differ between the ranks."""
+    torch.manual_seed(mesh.rank)
+    x, w, wide, bias = torch.randn(3, 4, 8), torch.randn(8, 6), torch.randn(16, 6), torch.arange(6.0)
+    rows, experts, counts = torch.randn(7, 8), torch.randn(2, 8, 6), [[3, 0, 1, 2], [0, 0, 4, 3]][mesh.rank]
+    ids, fp4 = (
+        torch.tensor([[0, 3], [2, 0], [3, 1]])[mesh.rank :],
+        torch.randint(256, (4, 6), dtype=torch.uint8).view(FP4),
+    )
+    scales = {"x1_scale": torch.rand(3, 4, 1), "x2_scale": torch.rand(1, 6), "bias": bias}
+    fp8, int8 = x.to(torch.float8_e4m3fn), (x * 9).to(torch.int8)
+
+    def round_trip(backend):
+        arrived, _, _, routing = mc2.moe_dispatch(rows[: len(ids)], ids, 4, backend=backend)
+        mc2.moe_combine(arrived * 2, ids, torch.rand(ids.shape), routing)
+
+    def on_dtensors(backend):
+        x1, x2 = DTensor.from_local(fp8, mesh, [S1]), DTensor.from_local(fp4, mesh, [S1])
+        mc2.all_gather_quant_matmul(x1, x2, x1_scale=torch.tensor(0.5), backend=backend)
+
+    def routed_dtensors(backend):
+        x1, x2 = DTensor.from_local(rows, mesh, [S0]), DTensor.from_local(experts, mesh, [S0])
+        mc2.all_to_all_v_grouped_matmul(x1, x2, counts, capacity=12, backend=backend)
+
+    calls = [
+        ("all_gather_matmul", mc2.all_gather_matmul, (x, w), {"bias": bias}),
+        ("matmul_reduce_scatter", mc2.matmul_reduce_scatter, (x[0], w.t()), {"trans_x2": True}),
+        ("matmul_all_reduce", mc2.matmul_all_reduce_add_rms_norm, (x, w, x[..., :6], bias), {"bias": bias}),
+        ("all_to_all_matmul", mc2.all_to_all_matmul, (x.bfloat16(), wide.bfloat16()), {}),
+        ("matmul_all_to_all", mc2.matmul_all_to_all, (x, w), {"bias": bias, "sequence_dim": 0}),
+        ("all_to_all", mc2.qkv_all_to_all, (x, x + 1, x[:1]), {}),
+        ("all_gather_quant_matmul", mc2.all_gather_quant_matmul, (fp8, fp4), scales),
+        ("all_gather_quant_matmul", on_dtensors, (), {}),
+        ("quant_matmul_all_reduce", mc2.quant_matmul_all_reduce, (int8, w), scales),
+        ("all_to_all_v_grouped_matmul", routed_dtensors, (), {}),
+        ("grouped_matmul_all_to_all_v", mc2.grouped_matmul_all_to_all_v, (rows, experts, counts), {}),
+        ("moe_dispatch", mc2.moe_dispatch, (rows[: len(ids)], ids, 4), {"quantise": True}),
+        ("moe_combine", round_trip, (), {}),
+    ]
+    return [(kernel, lambda f=f, a=a, k=k: f(*a, **k, backend=backend)) for kernel, f, a, k in calls]
+
+
+@pytest.mark.parametrize("index", range(13))
+def test_each_kind_of_fused_call_passes_and_fails_when_one_rank_swaps_two_rows(index):
+    def spoiled(*args):
+        result = getattr(portable, kernel[0])(*args)
+        first = result if torch.is_tensor(result) else result[0]
+        if dist.get_rank() == 1:
+            first[:2] = first[:2].flip(0)
+        return result
+
+    def program(backend):
+        def run(mesh):
+            kernel[:], call = ([each] for each in fused_calls(mesh, backend)[index])
+            setattr(faulty, kernel[0], spoiled)
+            call[0]()
+
+        return run
+
+    kernel, faulty = [], SimpleNamespace(**vars(portable))
+    right = verdict(program("portable"))
+    assert not isinstance(right, CheckFailure), right
+    with mock.patch.dict(backends.LOADERS, faulty=lambda: faulty):
+        failure = verdict(program("faulty"))
+    assert failure.finding.kind == "mismatch" and failure.finding.op in right.calls and failure.file == __file__
