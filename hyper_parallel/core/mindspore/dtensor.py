@@ -21,7 +21,7 @@ from hyper_parallel.core.dtensor.sharding import Shape, Sharding
 from hyper_parallel.core.mindspore import calls, gradients, kernels
 from hyper_parallel.core.mindspore.gradients import Slot
 from hyper_parallel.core.shard.errors import NoRuleError
-from hyper_parallel.platform.mindspore.tensors import Parameter, Tensor, copied, dataless, is_recording
+from hyper_parallel.platform.mindspore.tensors import Parameter, Tensor, copied, dataless, is_recording, mint
 
 
 def _of_local(name: str) -> Callable[..., Any]:
@@ -30,6 +30,13 @@ def _of_local(name: str) -> Callable[..., Any]:
 
 def _of_whole(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self._whole_values(), name)(*args, **kwargs)
+
+
+def _reflected(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """MindSpore seeks the hook on a method's own tensor only. Python tries a subclass's reflected method first."""
+    return lambda self, other: (
+        function(other, self) if isinstance(other, Tensor) else getattr(Tensor, name)(self, other)
+    )
 
 
 def _refused(name: str) -> Callable[..., NoReturn]:
@@ -156,6 +163,11 @@ class DTensor(DTensorBase, Tensor):
     __float__, __int__, __index__ = map(_of_whole, ("__float__", "__int__", "__index__"))
     is_contiguous, _need_contiguous, data_ptr = map(_of_local, ("is_contiguous", "_need_contiguous", "data_ptr"))
     __setitem__, assign_value, set_, move_to = map(_refused, ("__setitem__", "assign_value", "set_", "move_to"))
+
+    __radd__, __rsub__ = _reflected("__radd__", mint.add), _reflected("__rsub__", mint.sub)
+    __rmul__, __rtruediv__ = _reflected("__rmul__", mint.mul), _reflected("__rtruediv__", mint.div)
+    __rpow__, __rmod__ = _reflected("__rpow__", mint.pow), _reflected("__rmod__", mint.remainder)
+    __rand__, __ror__ = _reflected("__and__", mint.bitwise_and), _reflected("__or__", mint.bitwise_or)
 
     def _whole_values(self) -> Tensor:
         mesh = self.device_mesh

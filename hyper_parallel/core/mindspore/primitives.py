@@ -123,7 +123,7 @@ _add(
     max="Max MaxDim ArgMaxWithValue",
     min="Min MinDim ArgMinWithValue",
     all="ReduceAll",
-    any="ReduceAny Any AnyExt",
+    any="ReduceAny DeprecatedReduceAny Any AnyExt",
     argmax="ArgMaxExt",
     argmin="ArgMinExt",
     logsumexp="LogSumExp",
@@ -138,6 +138,7 @@ _add("input * dim -dtype", softmax="Softmax", log_softmax="LogSoftmax LogSoftmax
 _add("input", clone="Clone", contiguous="Contiguous", detach="StopGradient", t="TExt", zero_="InplaceZero")
 _add("input * dtype ...", to="Cast ToDtype")
 _add("input ...", zeros_like="ZerosLike ZerosLikeExt", ones_like="OnesLike OnesLikeExt", full_like="FullLike")
+_add("input * dim", unbind="UnstackExtView")
 _add("input dim index", select="SelectExtView")
 _add("input dim0 dim1", transpose="TransposeExtView")
 _add("input dim", unsqueeze="ExpandDims ExpandDimsView")

@@ -1,6 +1,7 @@
 """Kernel files that are written in MindSpore. To the rest of the verifier they look like torch's."""
 
 import ast
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -12,9 +13,6 @@ from ..errors import INSTALL_MINDSPORE, UsageError
 from ..sources import imported_modules, parsed, top_level_names
 
 Kernel = Callable[..., Any]
-
-#: For the fork server to import once.
-MODULE = "hyper_parallel.platform.mindspore.kernel_bridge"
 
 _FOR_THE_RANKS_LIFE = ExitStack()
 
@@ -42,7 +40,17 @@ def modules_to_preload(source: Path | None, device: str) -> list[str]:
         raise UsageError(f"{source} is written in MindSpore, which is not installed: {INSTALL_MINDSPORE}")
     if device != "cpu":
         raise UsageError(f"{source} is written in MindSpore, and such a kernel is checked with --device cpu only")
-    return [MODULE]
+    return [f"{__name__}:preload"]
+
+
+def preload() -> None:
+    """MindSpore would import Triton, and as a compiler, which would spoil the server for a later Triton kernel."""
+    hidden = sys.modules.setdefault("triton", None) is None  # type: ignore[arg-type]
+    try:
+        import hyper_parallel.platform.mindspore.kernel_bridge  # noqa: F401
+    finally:
+        if hidden:
+            del sys.modules["triton"]
 
 
 def adapter_for(source: Path) -> Callable[[Kernel, bool | None], Kernel]:

@@ -11,6 +11,7 @@ def server():
         patch.setenv("GLOG_v", "3")
         server = ForkServer()
     with server:
+        server.preload("hyper_parallel.verify.hosts.mindspore_files:preload")
         server.preload(*(f"{__package__}.{name}" for name in ("operators", "programs", "ascend")))
         yield server
 

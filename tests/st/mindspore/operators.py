@@ -149,6 +149,8 @@ def entries_that_disagree_with_mindspore(mesh):
     wrong = []
     for name, entry in PRIMITIVES.items():
         kind = getattr(auto_generate, name, None) or getattr(ops, name, None)
+        if name.startswith("Deprecated"):  # an overload of a Tensor method, with no class
+            continue
         if kind is None:
             wrong.append(f"{name} is no primitive")
             continue

@@ -249,4 +249,4 @@ def example_and_manual(mesh):
     )
     with mindspore_platform():
         mindspore_mlp.main()
-        exec(snippet, {})
+        exec(snippet, {"__name__": "manual"})

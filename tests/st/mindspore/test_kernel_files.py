@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from hyper_parallel.verify import UsageError, check_layouts, check_precision
+from hyper_parallel.verify.hosts import mindspore_files
 from hyper_parallel.verify.ranks import ForkServer
 from tests.helpers import ROOT
 
@@ -120,7 +122,7 @@ FAULTS = {
         "communication",
     ),
     "no wait": (GATHER, ".wait()", "", "small", "mismatch", None),
-    "max for sum": (SCATTER, '"sum"', '"max"', "small", "mismatch", "communication"),
+    "max for sum": (SCATTER, '"sum"', '"max"', "tails", "mismatch", "communication"),
     "last k dropped": (SCATTER, "x1 @ x2", "x1[:, :-1] @ x2[:-1]", "small", "mismatch", "computation"),
     "input written": (SCATTER, "x1 @ x2", "x1 @ x2; x1[:1].mul_(2).add_(1)", "small", "input-modified", None),
     "stale weight": (SCATTER, "@ x2", "@ KEPT.setdefault(id(x2), (x2, x2 * 1))[1]", "repeated-calls", "mismatch", None),
@@ -145,22 +147,41 @@ def test_a_seeded_fault_is_caught_and_blamed(check, fault):
 
 
 @pytest.mark.parametrize(
-    ("new", "options", "message"),
+    ("new", "message"),
     [
-        ("mint.outer(x1[:, 0], x2[0])", {}, "lacks on a CPU: The kernel Outer unregistered"),
-        ("ops.cumsum(x1, 0)", {}, "lacks on a CPU"),
-        ("ops.Broadcast(0, group)((x1,))", {}, "Broadcast is not emulated"),
-        ("x1 @ x2; import torch", {}, "Say which it takes"),
-        ("x1 @ x2", {"device": "cuda"}, "cuda|--device cpu only"),
+        ("mint.outer(x1[:, 0], x2[0])", "lacks on a CPU: The kernel Outer unregistered"),
+        ("ops.cumsum(x1, 0)", "lacks on a CPU"),
+        ("ops.Broadcast(0, group)((x1,))", "Broadcast is not emulated"),
     ],
-    ids=["no kernel", "no dtype", "no stand-in", "both frameworks", "on a card"],
+    ids=["no kernel", "no dtype", "no stand-in"],
 )
-def test_what_cannot_be_checked_is_no_finding(check, write, new, options, message):
-    source = SCATTER.replace("x1 @ x2", new)
+def test_what_a_cpu_lacks_is_no_finding(check, new, message):
     with pytest.raises(UsageError, match=message):
-        if "torch" in new:
-            check_precision([write("from mindspore import ops" + source)], num_cards=2, cases=["small"])
-        check(source, cases=["small"], **options)
+        check(SCATTER, "x1 @ x2", new, cases=["small"])
+
+
+@pytest.mark.parametrize(
+    ("source", "framework"),
+    [
+        ("import torch", "torch"),
+        ("from mindspore.ops import matmul", "mindspore"),
+        ("import torch, mindspore", None),
+        ("import torch, mindspore\nFRAMEWORK: str = 'MindSpore'", "mindspore"),
+        ("import mindspore\nFRAMEWORK = 'pytorch'", "torch"),
+    ],
+)
+def test_a_files_framework_is_declared_or_imported(write, source, framework):
+    assert mindspore_files.framework_of(write(source)) == framework
+
+
+def test_a_file_whose_framework_is_in_doubt_or_cannot_run_is_bad_usage(write):
+    with pytest.raises(UsageError, match="FRAMEWORK must be"):
+        mindspore_files.framework_of(write("FRAMEWORK = 'jax'"))
+    with pytest.raises(UsageError, match="--device cpu only"):
+        mindspore_files.modules_to_preload(write("import mindspore"), "npu")
+    kernel = mindspore_files.adapter_for(write("import torch, mindspore"))(lambda x: x.asnumpy(), None)
+    with pytest.raises(UsageError, match="Say which it takes"):
+        kernel(torch.ones(1))
 
 
 def test_without_mindspore_a_file_that_needs_it_says_how_to_install_it(check, write, monkeypatch):

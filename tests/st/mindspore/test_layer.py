@@ -6,13 +6,15 @@ ELEMENTWISE = """x + y; 1 - x; mint.sub(x, y, alpha=2); ops.add(x, 3); 2 * x * y
 ops.div(x, y, rounding_mode='floor'); x % 2; t + c; x > y; (x >= 1) & ~(y == 0.5); ops.maximum(x, y); x.clamp(min=0)
 ops.where(x < 0, x, y); x.masked_fill(y > 0, 1.0); ops.lerp(x, y, 0.5); ops.addcmul(x, y, y); abs(x).sqrt().log()
 ops.gelu(x); nn.GELU()(x); F.silu(F.relu(x)); ops.tanh(x).sigmoid().exp()
-x.astype(ms.float16); ops.cast(x, ms.int32); ops.stop_gradient(x) * x; ops.zeros_like(x) + y"""
+x.astype(ms.float16); ops.cast(x, ms.int32); ops.stop_gradient(x) * x; ops.zeros_like(x) + y
+ops.leaky_relu(x); ops.ones(4) - x; ops.ones(4) / x + (ops.ones(4) < x); x.type_as(y.half())"""
 REDUCTIONS = """x.sum(); t.sum(axis=(0, 1), keepdims=True); mint.sum(x, 1); ops.ReduceSum(True)(x, 0)
 x.mean(); ops.mean(x, 0); x.mean(axis=1, keep_dims=True)
 x.max(); ops.amin(t, 1); x.max(axis=0); mint.max(x, 1); ops.min(x, 0); ops.prod(x, 0)
 (x > -3).all(); mint.any(x > 3, 0); ops.argmax(x, 1); ops.std(x, 1); ops.cumsum(x, 1)
-ops.softmax(x); nn.MSELoss()(x, y)"""
-VIEWS = """x.T; t.transpose(0, 2, 1); mint.transpose(t, 0, 2); t.reshape(10, 4); ops.flatten(t); c.squeeze(); x.unsqueeze(1)
+(x > 3).any(axis=0); ops.softmax(x); nn.MSELoss()(x, y)"""
+VIEWS = """x.T; t.transpose(0, 2, 1); mint.transpose(t, 0, 2); t.reshape(10, 4); ops.flatten(t)
+c.squeeze(); x.unsqueeze(1); c.expand_as(t); x.unbind(1); x.T.contiguous()
 ops.broadcast_to(c, (2, 3, 4)); t[:, 1:3, None]; ops.cat([x, y], 1); ops.split(x, 2, 1); x.chunk(2, 1)"""
 FAMILIES = {"products": PRODUCTS, "elementwise": ELEMENTWISE, "reductions": REDUCTIONS, "views": VIEWS}
 
