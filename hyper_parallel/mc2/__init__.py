@@ -17,7 +17,9 @@ from hyper_parallel.mc2.grouped import (
     grouped_matmul_all_to_all_v,
     quant_grouped_matmul_all_to_all_v,
 )
+from hyper_parallel.mc2.modules import ColumnParallelLinear, RowParallelLinear
 from hyper_parallel.mc2.moe import moe_combine, moe_dispatch
+from hyper_parallel.mc2.plans import parallelize
 from hyper_parallel.mc2.quantised import (
     all_gather_quant_matmul,
     all_to_all_quant_matmul,
@@ -28,6 +30,8 @@ from hyper_parallel.mc2.quantised import (
 
 __all__ = [
     "BackendFallbackWarning",
+    "ColumnParallelLinear",
+    "RowParallelLinear",
     "all_gather_matmul",
     "all_gather_quant_matmul",
     "all_to_all_matmul",
@@ -41,6 +45,7 @@ __all__ = [
     "matmul_reduce_scatter",
     "moe_combine",
     "moe_dispatch",
+    "parallelize",
     "qkv_all_to_all",
     "quant_grouped_matmul_all_to_all_v",
     "quant_matmul_all_reduce",

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from hyper_parallel.core.dtensor.base import find_dtensors
+from hyper_parallel.core.dtensor.untraced import untraced
 from hyper_parallel.mc2 import gradients
 from hyper_parallel.mc2.backends import PORTABLE, Route
 from hyper_parallel.mc2.calling import Place
@@ -33,24 +34,16 @@ _FUNCTIONS: dict[str, Any] = {
 
 def traceable(function: Callable[P, R]) -> Callable[P, R]:
     """Eager for DTensors only."""
-    untraced = eager(function)
+
+    @untraced
+    def eagerly(*args: P.args, **kwargs: P.kwargs) -> R:
+        return function(*args, **kwargs)
 
     @wraps(function)
     def operator(*args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling() and find_dtensors(args, kwargs):
-            return untraced(*args, **kwargs)
+            return eagerly(*args, **kwargs)
         return function(*args, **kwargs)
-
-    return operator
-
-
-def eager(function: Callable[P, R]) -> Callable[P, R]:
-    """As ``torch.compiler.disable``, which takes over a second to import, and so waits until something compiles."""
-    untraced = torch._disable_dynamo(function)
-
-    @wraps(function)
-    def operator(*args: P.args, **kwargs: P.kwargs) -> R:
-        return (untraced if torch.compiler.is_compiling() else function)(*args, **kwargs)
 
     return operator
 
@@ -97,11 +90,10 @@ def _decompose(kernel: str, tensors: list[Tensor], name: Any, backend: str | Non
 
 def _run(kernel: str, tensors: list[Tensor], name: Any, backend: str, insists: bool, split_dim: int) -> list[Tensor]:
     group = _resolve_process_group(name)
-    route = replace(Place(group, PORTABLE).route(tensors[0]), backend=backend, insists=insists)
-    if kernel == "all_to_all":
-        args: tuple[Any, ...] = (tuple(tensors), group, split_dim)
-    else:
-        args = (*tensors[:2], group, *((tensors[2:] or [None]) if kernel == "matmul_reduce_scatter" else ()))
+    route = replace(Place(group, PORTABLE).route(tensors[0]), backend=backend, insists=insists, alike=insists)
+    args: list[Any] = [tuple(tensors), group, split_dim] if kernel == "all_to_all" else [*tensors[:2], group]
+    if kernel == "matmul_reduce_scatter":
+        args.append(tensors[2] if len(tensors) > 2 else None)
     with torch.no_grad():
         return [output.contiguous() for output in _as_tuple(route.run(kernel, *args))]
 
@@ -115,7 +107,7 @@ def _shapes(kernel: str, tensors: list[Tensor], name: Any, backend: str, insists
     if kernel == "all_to_all":
         return [tensor.new_empty(turned(tensor.shape, split_dim)) for tensor in tensors]
     (m, k), n = tensors[0].shape, tensors[1].shape[1]
-    shapes = {
+    shapes: dict[str, list[tuple[int, ...]]] = {
         "all_gather_matmul": [(m * size, n), (m * size, k)],
         "matmul_reduce_scatter": [(m // size, n)],
         "matmul_all_reduce": [(m, n)],

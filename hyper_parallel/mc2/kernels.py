@@ -1,6 +1,7 @@
 """What a back end implements: forward kernels on one rank's plain tensors."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,6 +12,9 @@ from torch.distributed import ProcessGroup
 Group = ProcessGroup | None
 Counts = Sequence[int]
 Pair = tuple[Tensor, Tensor]
+
+#: While a kernel runs: all ranks' operands have one shape, by their layouts or on the word of who named the back end.
+RANKS_ALIKE: ContextVar[bool] = ContextVar("ranks_alike", default=False)
 
 
 class Declined(Exception):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .api.bench import bench
     from .api.gating import gate, load_report, write_report
     from .api.known import accept_known, write_known
+    from .api.limits import check_limits
     from .api.machine import doctor, list_operators
     from .api.scaffolding import scaffold_document
     from .api.verifying import check_layouts, check_precision, run
@@ -35,6 +36,7 @@ __all__ = [
     "assert_rule",
     "bench",
     "check_layouts",
+    "check_limits",
     "check_precision",
     "checking",
     "compare_files",
@@ -56,6 +58,7 @@ _HOMES = {
     "api.bench": ("bench",),
     "api.gating": ("gate", "load_report", "write_report"),
     "api.known": ("accept_known", "write_known"),
+    "api.limits": ("check_limits",),
     "api.machine": ("doctor", "list_operators"),
     "api.scaffolding": ("scaffold_document",),
     "api.verifying": ("check_layouts", "check_precision", "run"),

@@ -4,6 +4,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+INSTALL_MINDSPORE = "pip install 'hyper-parallel-verify[mindspore]'"
+
 
 class UsageError(Exception):
     """Bad usage, bad input or an unusable environment. The message names the cause; commands exit with 2."""
@@ -36,5 +38,7 @@ def failed_to_load(path: Path, error: BaseException) -> UsageError:
         where = f"{error.filename or path}{f', line {error.lineno}' if error.lineno else ''}"
         return UsageError(f"{where}: syntax error: {error.msg}")
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    why = error if isinstance(error, UsageError) else f"cannot be loaded: {one_line(error)}"
+    why = str(error) if isinstance(error, UsageError) else f"cannot be loaded: {one_line(error)}"
+    if isinstance(error, ModuleNotFoundError) and error.name == "mindspore":
+        why = f"cannot be loaded: MindSpore is not installed: {INSTALL_MINDSPORE}"
     return UsageError(f"{path}{f', line {lines[-1]}' if lines else ''}: {why}")

@@ -1,5 +1,6 @@
 """``hp-verify``: thin commands over the Python API, which is imported only once a command runs."""
 
+import os
 import signal
 import sys
 from contextlib import nullcontext
@@ -8,7 +9,7 @@ import typer
 
 from ..errors import UsageError
 from ..ranks import torchrun
-from . import bench, compare, gating, tools, verifying
+from . import bench, compare, gating, limits, tools, verifying
 
 app = typer.Typer(
     help="Verify layout rules and fused kernels. Exit status: 0 all passed, 1 a finding, 2 bad usage or input.",
@@ -25,6 +26,7 @@ app.command()(bench.bench)
 app.command()(compare.compare)
 app.command()(gating.gate)
 app.command()(gating.report)
+app.command()(limits.limits)
 app.command()(tools.scaffold)
 app.command("list")(tools.list_operators)
 app.command()(tools.doctor)
@@ -34,6 +36,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinds, and so ends the ranks
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    os.environ.pop("HYPER_PARALLEL_PLATFORM", None)  # it is for programs; rules are replayed on torch tensors
     try:
         launch = torchrun.Launch.found()
         if launch and launch.rank:

@@ -17,7 +17,7 @@ from torch.autograd.graph import _engine_run_backward
 
 from .. import sanitizer
 from ..errors import UsageError
-from ..hosts import devices
+from ..hosts import devices, mindspore_files
 from ..hosts.kernels import built_in_kernel
 from ..hosts.user_files import UserFile
 from ..ranks.card_shapes import accept_card_shapes
@@ -89,6 +89,7 @@ def prepare(spec: KernelSpec, source: Path | None, backend: str, device: str, se
         except ImportError as error:
             raise UsageError(str(error)) from error
         return Declared(backward=True)
+    adapt = mindspore_files.adapter_for(source)
     namespace = UserFile(source).namespace
     if not callable(namespace.get("custom_op")):
         raise UsageError(
@@ -97,8 +98,9 @@ def prepare(spec: KernelSpec, source: Path | None, backend: str, device: str, se
     if device == "cpu":
         accept_card_shapes()
     _require_signature(namespace["custom_op"], spec, source)
-    _Loaded.kernel = namespace["custom_op"]
-    return read_declarations(namespace, spec, source)
+    declared = read_declarations(namespace, spec, source)
+    _Loaded.kernel = adapt(namespace["custom_op"], declared.backward)
+    return declared
 
 
 def _require_signature(kernel: Callable[..., Any], spec: KernelSpec, source: Path) -> None:

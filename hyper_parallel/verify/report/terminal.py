@@ -12,7 +12,7 @@ from rich.text import Text
 from ..results import Capability, Finding, OperatorInfo, Report
 from ..results.comparisons import printable
 from ..results.stored import StoredReport
-from . import comparisons, documents, layouts, operators, outline, precision
+from . import comparisons, documents, layouts, limits, operators, outline, precision
 from .coverage_table import coverage_table
 from .widgets import line, new_console, new_table
 
@@ -51,6 +51,8 @@ def show_report(report: Report) -> None:
         documents.show(console, document)
     if report.comparisons:
         comparisons.show(console, report.comparisons)
+    if report.limits:
+        limits.show(console, report.limits)
     _findings(console, report)
     for check in report.layouts:
         for advice in check.missed:

@@ -12,12 +12,13 @@ from .findings import Finding
 from .identity import identity_of, scope_of
 from .known import KnownFinding
 from .layouts import LayoutCheck
+from .limits import LimitCheck
 from .operators import OperatorCheck
 from .precision import PrecisionCheck
 
 SCHEMA = 1
 
-SECTIONS = ("layouts", "precision", "operators", "documents", "comparisons")
+SECTIONS = ("layouts", "precision", "operators", "documents", "comparisons", "limits")
 
 T = TypeVar("T")
 
@@ -53,6 +54,7 @@ class Report:
     not_replayed: dict[str, str] = field(default_factory=dict)
     #: Known findings that did not fail, though their subject was checked.
     stale: list[KnownFinding] = field(default_factory=list)
+    limits: list[LimitCheck] = field(default_factory=list)
     #: The digest of each file that the verdict rests on.
     sources: dict[str, str] = field(default_factory=dict)
     #: By operator, the files of its "rule" and of its "kernel".

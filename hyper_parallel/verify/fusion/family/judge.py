@@ -85,7 +85,9 @@ class Judge:
         goldens = call.results_for(call.unquantised) if scheme else call.goldens
         actual, golden = _joined(self._outputs(0)).to(self._dtype), _joined([own[0] for own in goldens])
         result = compare(actual, golden)
-        verdicts = {"snr": snr_db(actual, golden) >= FORMATS[scheme.format].floor_db} if scheme else result.verdicts
+        verdicts = result.verdicts
+        if scheme is not None:
+            verdicts = {"snr": snr_db(actual, golden) >= FORMATS[scheme.format].floor_db}
         inputs = scheme.name if scheme else "well-conditioned" if self._tolerance.standard else "signed"
         return Accuracy(len(self._ranks), dtype_name(self._dtype), inputs, result.metrics.to_dict(), verdicts, None, {})
 
@@ -124,11 +126,20 @@ class Judge:
             yield from self._clear(f"{what}, against the unquantised product,", actuals, originals, floor)
         elif chained:
             yield from self._clear(what, actuals, goldens, self._published - _CHAINED_ALLOWANCE_DB)
+            yield from self._fits_its_sum(actuals)
         else:
             steps = len(actuals) * (self._case.sizes[1] + 1)
             bounds = [rounding_bound(terms, steps, terms, self._roundings, self._dtype) for terms in call.terms]
             yield from self._within(what, actuals, goldens, bounds)
             yield from self._clear(what, actuals, goldens, self._floor())
+
+    def _fits_its_sum(self, actuals: list[Tensor]) -> Iterator[Fault]:
+        """An SNR would let a few wrong elements among many pass. The sum has been held to its bound already."""
+        own = self._call.meant[0]
+        gamma, unit = own["gamma"], 4 * torch.finfo(self._dtype).eps + 2.0**-24 * len(own["gamma"])
+        norms = [torch.rms_norm(total, gamma.shape, gamma, own.get("epsilon", 1e-6)) for total in self._outputs(0)]
+        bounds = [unit * (norm.abs() + gamma.abs()) + torch.finfo(self._dtype).smallest_normal for norm in norms]
+        yield from self._within("output 1, as the norm of output 0,", actuals, norms, bounds)
 
     def _floor(self) -> float:
         """Half types must be accumulated in fp32: twice the noise of the roundings that a right kernel may make."""

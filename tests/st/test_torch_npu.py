@@ -1,0 +1,254 @@
+"""The torch_npu back end against the wheel's real schemas and shape functions. No card: CPU kernels stand behind."""
+
+import os
+import subprocess
+import sys
+import warnings
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from hyper_parallel import distribute_tensor, mc2
+from hyper_parallel.mc2 import backends
+from hyper_parallel.mc2.npu_backend import admission, chips
+from hyper_parallel.verify import run_on_ranks
+from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
+from tests.helpers import ROOT, S0, S1, R, mesh_of
+from tests.npu import wheel
+
+CARDS = {"A2": "Ascend910B3", "A3": "Ascend910_9392", "950": "Ascend950DT_9581"}
+#: Every documented form, in each of its dtypes and kinds of scale.
+FORMS = [
+    pytest.param(
+        kernel, chip, form.operator, min(size for size in form.ranks if size > 1), variants, id=f"{kernel}-{chip}"
+    )
+    for kernel, by_chip in chips.FORMS.items()
+    for chip, forms in by_chip.items()
+    for form in forms
+    for variants in [[(*pair, kind, out) for pair in form.dtypes for kind in form.scales for out in form.outputs]]
+]
+
+
+@pytest.fixture(scope="module")
+def on_cards():
+    """Runs a function on simulated ranks, in one process that has the wheel loaded."""
+
+    def in_process(chip, size, function, args):
+        wheel.install()
+        wheel.CARD.name = CARDS.get(chip, chip)
+        wheel.CALLED.clear()
+        with mock.patch.dict(backends.DEVICE_DEFAULTS, cpu=backends.DEVICE_DEFAULTS["npu"]):
+            return run_on_ranks(function, size, *args), set(wheel.CALLED)
+
+    state = {}
+
+    def run(chip, size, function, *args):
+        process = state.pop("process", None) or ProcessRanks(ForkServer.shared(), 1)
+        result = process.run(in_process, chip, size, function, args, timeout=240)[0]
+        state["process"] = process  # after a failure it is gone
+        return result
+
+    yield run
+    for process in state.values():
+        process.close()
+
+
+def drawn(dtype, *shape):
+    if dtype == chips.FP4:
+        return torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    return torch.randint(-7, 8, shape).to(getattr(torch, dtype))
+
+
+def scale(kind, *shape):
+    if kind == "mx":
+        return torch.randint(122, 126, (*shape[:-1], shape[-1] // 32), dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    return 2.0 ** -torch.randint(2, 6, (*shape[:-1], 1) if kind == "token" else ()) * (1 + dist.get_rank())
+
+
+def assert_same(ours, portable):
+    for got, wanted in zip(*[[each] if torch.is_tensor(each) else each for each in (ours, portable)], strict=True):
+        assert got.dtype == wanted.dtype
+        if got.itemsize == 1:
+            assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
+        else:
+            torch.testing.assert_close(
+                got, wanted, rtol=0, atol=2 * torch.finfo(got.dtype).eps * wanted.abs().max().item()
+            )
+
+
+def product_agrees(kernel, first, second, kind, output):
+    size, rank, k, n = dist.get_world_size(), dist.get_rank(), 256, 8
+    shapes, arguments, options = [(2, 4, k), (n, k * size if kernel.startswith("all_to_all") else k)], [], {}
+    if "grouped" in kernel:
+        counts = torch.randint(3, (size, size, 2), generator=torch.Generator().manual_seed(1)) * torch.tensor([2, 0])
+        counts[:, :, 0] = counts[:, :, 0] // 4 + 4
+        counts[0, 1, 1] = 3
+        if not kind:  # the vendor wants 2 MB to travel
+            k, n = (32768, 8) if kernel.startswith("all") else (8, 32768)
+        shapes, arguments = [(int(counts[rank].sum()), k), (2, n, k)], [counts[rank].flatten().tolist()]
+    else:
+        options["bias"] = torch.arange(n).to(getattr(torch, output))
+    x, weight = drawn(first, *shapes[0]), drawn(second, *shapes[1])
+    names = ("x_scale", "weight_scale", "trans_weight") if "grouped" in kernel else ("x1_scale", "x2_scale", "trans_x2")
+    if kind:
+        options |= {
+            names[0]: None if first in chips.HALVES else scale(kind, *shapes[0]),
+            names[1]: scale(kind, *shapes[1]),
+        }
+        options |= {"output_dtype": getattr(torch, output), "block_size": 32 if kind == "mx" else None}
+    call = partial(getattr(mc2, kernel), x, weight, *arguments, **options, **{names[2]: True})
+    assert_same(call(backend="torch_npu"), call(backend="portable"))
+
+
+def routing_agrees(dtype):
+    """Ranks have different numbers of tokens, and expert 3 has none."""
+    rank = dist.get_rank()
+    x, ids = drawn(dtype, 3 + rank, 1024), torch.stack([torch.randperm(3)[:2] for _ in range(3 + rank)])
+    weights = torch.rand(ids.shape)
+    for quantise in (False, True):
+        results = []
+        for backend in ("torch_npu", "portable"):
+            rows, counts, scales, routing = mc2.moe_dispatch(x, ids, 4, quantise=quantise, backend=backend)
+            rows = (rows * scales[:, None]).to(x.dtype) if quantise else rows
+            assert not rows[counts.sum() :].any()
+            gains = torch.arange(2 * rank + 1, 2 * rank + 3).repeat_interleave(counts)
+            rows[: len(gains)] *= gains[:, None]
+            results.append((rows.shape, counts.tolist(), mc2.moe_combine(rows, ids, weights, routing)))
+        assert results[0][:2] == results[1][:2]
+        assert_same(results[0][2], results[1][2])
+
+
+def all_variants_agree(kernel, variants):
+    torch.manual_seed(dist.get_rank())
+    for first, second, kind, output in variants:
+        if kernel.startswith("moe") and first == output:
+            routing_agrees(first)
+        elif kind or first == output:
+            product_agrees(kernel, first, second, kind, output)
+
+
+@pytest.mark.parametrize(("kernel", "chip", "operator", "size", "variants"), FORMS)
+def test_each_documented_form_calls_its_operator_and_equals_the_portable_kernel(
+    on_cards, kernel, chip, operator, size, variants
+):
+    assert operator in on_cards(chip, size, all_variants_agree, kernel, variants[: 1 if size > 2 else None])[1]
+
+
+def watched(call):
+    """Who ran each kernel, and the warnings. Ranks share the process's warning filters, so this patches the call."""
+    warned = watched.by_rank.setdefault(dist.get_rank(), [])
+    warned.clear()
+    with mc2.record_backends() as ran:
+        call()
+    return [(run.kernel, run.backend) for run in ran], list(warned)
+
+
+def watching(on_cards, chip, size, call):
+    def on_rank():
+        watched.by_rank = getattr(watched, "by_rank", {})
+        warnings.warn = lambda text, *_, **__: watched.by_rank[dist.get_rank()].append(str(text))
+        return watched(call)
+
+    results, _ = on_cards(chip, size, on_rank)
+    assert all(ran == results[0][0] and len(warned) == len(results[0][1]) for ran, warned in results)
+    return results[0]
+
+
+def gather(k=256, dtype="bfloat16", **options):
+    return mc2.all_gather_matmul(drawn(dtype, 2, k), drawn(dtype, k, 4), **options)
+
+
+def test_a_model_on_a_mesh_runs_forward_and_backward_on_the_card_and_the_ranks_need_not_confer(on_cards):
+    def step():
+        mesh = mesh_of(2, 2)
+        torch.manual_seed(0)
+        wholes = [(torch.randn(shape) / 8).bfloat16().requires_grad_() for shape in [(8, 256), (256, 512), (512, 256)]]
+        x, up, down = map(distribute_tensor, wholes, [mesh] * 3, [[S0, S0], [R, S1], [R, S0]])
+        admission.collectives = None
+        mc2.matmul_reduce_scatter(mc2.all_gather_matmul(x, up)[0], down).full_tensor().sum().backward()
+        dist.barrier()
+        admission.collectives = sys.modules["hyper_parallel.collectives"]
+        torch.linalg.multi_dot([each.float() for each in wholes]).sum().backward()
+        for ours, whole in zip((x, up, down), wholes):
+            assert_same(ours.grad.full_tensor(), whole.grad)
+
+    kernels = ["all_gather_matmul", "matmul_reduce_scatter"] * 2
+    assert watching(on_cards, "A2", 4, step) == ([(kernel, "torch_npu") for kernel in kernels], [])
+
+
+@pytest.mark.parametrize(
+    ("chip", "size", "options", "reason"),
+    [
+        ("A2", 2, {"k": 255}, "on A2, k is 255, and must be from 256 to 65534"),
+        ("A3", 2, {"dtype": "float32"}, "on A3, the dtype is float32, and must be float16 or bfloat16"),
+        ("A2", 3, {}, "on A2, the group's size is 3, and must be 2, 4 or 8"),
+        ("Ascend310P3", 2, {}, "torch_npu documents no fused operator for Ascend310P3"),
+    ],
+)
+def test_outside_the_limits_it_falls_back_with_one_warning_or_refuses_by_name(on_cards, chip, size, options, reason):
+    def calls():
+        with pytest.raises(ValueError, match=reason):
+            gather(**options, backend="torch_npu")
+        return gather(**options), gather(**options)
+
+    ran, (warning,) = watching(on_cards, chip, size, calls)
+    assert ran == [("all_gather_matmul", "portable")] * 2 and reason in warning
+
+
+@pytest.mark.parametrize(("other_k", "reason"), [(255, "outside the limits on rank 1"), (257, "differ in shape")])
+def test_ranks_fall_back_together(on_cards, other_k, reason):
+    def call():
+        k = other_k if dist.get_rank() else 256
+        mc2.matmul_reduce_scatter(drawn("float16", 2, k), drawn("float16", k, 4))
+
+    ran, (warning,) = watching(on_cards, "A3", 2, call)
+    assert ran == [("matmul_reduce_scatter", "portable")] and reason in warning
+
+
+def test_a_rank_with_no_tokens_sends_all_to_the_portable_dispatch(on_cards):
+    def call():
+        tokens = 0 if dist.get_rank() else 2
+        mc2.moe_dispatch(drawn("float16", tokens, 32), torch.zeros(tokens, 1, dtype=torch.int64), 2)
+
+    assert watching(on_cards, "A2", 2, call)[0] == [("moe_dispatch", "portable")]
+
+
+def test_a2_keeps_a_model_to_one_communicator(on_cards):
+    def calls():
+        mesh = mesh_of(2, 2)
+        return [gather(group=mesh.get_group(axis)) for axis in ("tp", "dp", "tp")]
+
+    assert [backend for _, backend in watching(on_cards, "A2", 4, calls)[0]] == ["torch_npu", "portable", "torch_npu"]
+    assert [backend for _, backend in watching(on_cards, "A3", 4, calls)[0]] == ["torch_npu"] * 3
+
+
+def test_with_no_card_the_back_end_says_so():
+    with pytest.raises(ImportError, match="needs an Ascend NPU"):
+        mc2.all_gather_matmul(torch.ones(2, 2), torch.ones(2, 2), backend="torch_npu")
+
+
+def test_every_communicating_operator_of_the_wheel_is_accounted_for():
+    used = {form.operator for by_chip in chips.FORMS.values() for forms in by_chip.values() for form in forms}
+    assert (
+        sorted([*used, *chips.UNUSED]) == sorted(wheel.communicating_operators()) and len(used | {*chips.UNUSED}) == 21
+    )
+
+
+def test_the_extra_without_cann_breaks_nothing(job):
+    """The real package on the path, with its entry point, as `pip install '.[npu]'` leaves it."""
+    program = """if True:
+        from hyper_parallel.verify import doctor, sanitizer
+        import torch
+        print([each.detail for each in doctor() if each.name in ("real ranks", "npu (hccl)")])
+        sanitizer.install(0)
+        import torch_npu
+        print(torch.npu.get_device_name(), torch.ones(1).npu().device)
+    """
+    env = {**job.env, "PYTHONPATH": os.pathsep.join([str(wheel.folder().parent), str(ROOT)])}
+    env.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(part in done.stdout for part in ("2 processes met", "is CANN set up?", "libhccl", "Emulated NPU cpu"))
