@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from ..errors import UsageError
+from ..fingerprints import fingerprints
 from ..hosts.chips import CHIPS, FORMS, FP4, HALVES, SCALES, Case, chip_of, judge
 from ..results import Finding, Report, environment
 from ..results.limits import LimitCheck
@@ -44,6 +45,7 @@ def check_limits(
     words = [f"--num-cards={num_cards}", f"--sizes={_joined(sizes, ',')}", *["--backward"] * backward]
     words += [f"--{name}={value}" for name, value in given.items() if value]
     report = Report(seed, environment(), notes=["these are the vendor's documented limits; nothing ran on a card"])
+    report.sources = fingerprints()
     for chip in dict.fromkeys(map(_chip, [chips] if isinstance(chips, str) else chips)):
         command = shlex.join(["hp-verify", "limits", operator, f"--chip={chip}", *words])
         report.limits += [_check(operator, chip, step, each, [*sizes], command) for step, each in steps.items()]

@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from ..errors import UsageError
-from .options import Json, option
-from .running import guard_outputs, load, verify
+from .options import option
+from .outputs import Outputs, with_outputs
+from .running import load, verify
 
 
+@with_outputs
 def limits(
     operator: Annotated[str, typer.Argument(metavar="OPERATOR", help="A fused operator, such as all_gather_matmul.")],
     chip: Annotated[list[str], option("--chip", "A2|A3|950", "Or a device's name, as Ascend910B3. Repeatable.")],
@@ -23,14 +25,14 @@ def limits(
     scales: Annotated[str | None, option("--scales", "tensor|token|mx|block", "A quantised form's scales.")] = None,
     backward: Annotated[bool, typer.Option("--backward", help="Also the fused call that backward makes.")] = False,
     seed: Annotated[int, option("--seed", "N", "Only recorded in the report: nothing here is random.")] = 0,
-    json_file: Json = None,
+    *,
+    outputs: Outputs,
 ) -> None:
     """Check one call against an Ascend chip's documented limits. It needs no card."""
-    guard_outputs({"--json": json_file}, [])
     pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*", word) for word in sizes.split(",")]
     named = {pair[1].lower(): int(pair[2]) for pair in pairs if pair}
     if len(named) != len(pairs):
         raise UsageError(f"--sizes must give each size once, as m=128,k=512,n=256; not {sizes!r}")
     formats = {"dtype": dtype, "weight_dtype": weight_dtype, "output_dtype": output_dtype, "scales": scales}
     case = {"chips": chip, "num_cards": num_cards, "sizes": named, "backward": backward, "seed": seed, **formats}
-    verify(lambda progress: load("check_limits")(operator, **case), json_file)
+    verify(lambda progress: load("check_limits")(operator, **case), outputs, [])

@@ -4,10 +4,14 @@ import shlex
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from safetensors.torch import save
 
+from ..precision.bound import outside
 from ..precision.diagnosis import Surroundings, diagnose
+from ..precision.error_map import error_map
 from ..results import Finding
 from ..watch import Hazard
 from .blame import Blame
@@ -118,7 +122,7 @@ class Ledger:
         name = self._kernel.spec.name
         return Finding.tell(
             name, lead.kind, lead.blame.part, title, details, shlex.join(words), picture=picture, cases=len(failed)
-        )
+        ).with_error_maps(dict(_error_maps(trial, fault)) if fault and fault.wrong is not None else {})
 
     def _details(self, lead: Lead, failed: list[str]) -> Iterator[tuple[str, str]]:
         trial, fault = lead.trial, lead.fault
@@ -174,6 +178,21 @@ class Ledger:
 def _rank(lead: Lead) -> tuple[int, bool]:
     """Of two cases that blame the computation, the one that runs it alone shows it better."""
     return _PRECEDENCE.index(lead.blame.part), lead.blame.part == "computation" and lead.trial.layer != "computation"
+
+
+def _error_maps(trial: Trial, fault: Fault) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """The tensor at fault, as each rank of the group returned it."""
+    call, which = fault.call, fault.output
+    for place, rank in enumerate(fault.part.members):
+        own = trial.outcomes[rank].returned[fault.number]
+        if fault.aspect == "gradient":
+            values, golden, bound = own.gradients, call.input_gradients[place][which], call.gradient_bound(place, which)
+        else:
+            values, golden = own.outputs, call.goldens[place][which]
+            bound = call.bounds[place] if call.bounds and which == 0 else None
+        if which < len(values) and (array := values[which][1]) is not None and array.shape == golden.shape:
+            actual = torch.from_numpy(array).double()
+            yield rank, error_map(actual, golden, outside(actual, golden, bound))
 
 
 def _pattern(fault: Fault) -> str | None:

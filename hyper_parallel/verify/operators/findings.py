@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from ..errors import RankFailure
 from ..ranks import collective_log
@@ -25,7 +26,9 @@ class Ledger:
         self._told_by: dict[Hashable, CaseResult | None] = {}
         self._cases: dict[Hashable, list[str]] = {}
 
-    def mismatch(self, case: CaseResult, ranks: list[int], mismatch: Mismatch, after_timing: bool) -> None:
+    def mismatch(
+        self, case: CaseResult, ranks: list[int], mismatch: Mismatch, after_timing: bool, maps: dict[int, Any]
+    ) -> None:
         when = "after timing, " if after_timing else "on the second launch, " if mismatch.launch else ""
         others = f" (also on {collective_log.name_ranks(ranks[1:])})" if ranks[1:] else ""
         details = {
@@ -34,7 +37,10 @@ class Ledger:
             "fix": mismatch.fix or (_RESET if when else ""),
         }
         title = "the result is right at first, and wrong later" if when else "the result differs from the golden"
-        self._add((mismatch.path, when, mismatch.fix), case, "mismatch", mismatch.blame, title, details)
+        key = mismatch.path, when, mismatch.fix
+        self._add(key, case, "mismatch", mismatch.blame, title, details)
+        if len(self._cases[key]) == 1:
+            self._first[key].with_error_maps(maps)
 
     def hazard(self, case: CaseResult, hazard: Hazard) -> None:
         blame = (
@@ -81,7 +87,7 @@ class Ledger:
             if others:
                 more = f"; and {len(others) - _MAX_NAMED} more" * (len(others) > _MAX_NAMED)
                 details["also in"] = "; ".join(others[:_MAX_NAMED]) + more
-            rest = {"picture": first.picture, "cases": len(others) + 1}
+            rest = {"picture": first.picture, "figure": first.figure, "cases": len(others) + 1}
             found.append(Finding.tell(first.op, first.kind, first.blame, first.title, details, first.reproduce, **rest))
         return found
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..precision.diagnosis import Surroundings, diagnose, looks_like_rounding, misplaced_block
+from ..precision.error_map import error_map
 from ..standards import compare
 from ..tolerance import Tolerance
 from . import nested
@@ -78,6 +79,7 @@ def _tensor(path: str, actual: Tensor, golden: Tensor, precise: Any, tolerance: 
         marks = marks if marks.any() else actual.double() != golden.double()
     else:
         marks = actual != golden
+    mismatch.error_map = error_map(actual, golden, marks)
     if unwritten and actual.dtype != torch.bool:
         where = diagnose(actual, golden, marks) or ""
         mismatch.pattern = (

@@ -193,7 +193,9 @@ class _Launch:
             ranks = sorted(wrong, key=lambda rank: (bool(wrong[rank].fix), wrong[rank].launch))
             goldens = self._workers.ask("golden_at", wrong[ranks[0]].path)
             asked = [(goldens if rank == ranks[0] else None,) for rank in range(len(verdicts))]
-            self._ledger.mismatch(case, ranks, self._workers.ask_each("diagnose", asked)[ranks[0]], after_timing)
+            told = self._workers.ask_each("diagnose", asked)[ranks[0]]
+            maps = {rank: own.error_map for rank, own in wrong.items() if own.path == told.path}
+            self._ledger.mismatch(case, ranks, told, after_timing, maps)
 
     def _time_case(self, case: CaseResult, info: FileInfo, share: float) -> None:
         self._workers.ask("open_for_timing", case.number)

@@ -38,6 +38,7 @@ class Mismatch:
     pattern: str = ""
     fix: str = ""
     blame: str | None = None
+    error_map: dict[str, Any] | None = None
 
 
 @dataclass

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 
 Json = Mapping[str, Any]
 
-COLUMNS = ("layouts", "computation", "communication", "fused", "operator file", "case document", "saved tensor")
+COLUMNS = (
+    "layouts",
+    "computation",
+    "communication",
+    "fused",
+    "operator file",
+    "case document",
+    "saved tensor",
+    "limits",
+)
 _WORST_FIRST = ("failed", "known", "passed", "skipped")
 
 
@@ -62,7 +71,7 @@ def verdict(report: Json) -> str:
 
 def _section(report: Json, section: str, read: Any) -> Iterator[Unit]:
     for check in report.get(section, ()):
-        op, where = check.get("op") or check["name"], check.get("ran_on", "saved files")
+        op, where = check.get("op") or check["name"], check.get("ran_on", "no ranks")
         where = ", ".join(where) if isinstance(where, list) else where
         scope = check.get("scope") or f"{section}/{op}"
         own = [Unit(op, column, scope, *rest, where) for column, *rest in read(check)]
@@ -100,11 +109,16 @@ def _comparisons(check: Json) -> Iterator[tuple[str, ...]]:
     yield "saved tensor", check["name"], "passed" if check["passed"] else "failed", check.get("summary", "")
 
 
+def _limits(check: Json) -> Iterator[tuple[str, ...]]:
+    yield "limits", f"{check['chip']}, {check['step']}", "passed" if check["passed"] else "failed", check["case"]
+
+
 _READERS = {
     "layouts": _layouts,
     "precision": _precision,
     "operators": _operators,
     "documents": _documents,
     "comparisons": _comparisons,
+    "limits": _limits,
 }
-_FIRST = dict(zip(_READERS, ("layouts", "fused", *COLUMNS[-3:])))
+_FIRST = dict(zip(_READERS, ("layouts", "fused", *COLUMNS[-4:])))

@@ -1,5 +1,6 @@
 """What every check reports: one fault, told as a small story."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,11 @@ class Finding:
     script_file: str | None = None
     #: For a page to draw: the mesh with who holds what, or each rank's map of errors. The schema has both forms.
     figure: dict[str, Any] | None = None
+
+    def with_error_maps(self, by_rank: Mapping[int, dict[str, Any] | None]) -> "Finding":
+        ranks = [{"rank": rank, **own} for rank, own in sorted(by_rank.items()) if own is not None]
+        self.figure = {"type": "error-map", "ranks": ranks} if ranks else None
+        return self
 
     @staticmethod
     def tell(
