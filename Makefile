@@ -3,19 +3,35 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COVERAGE := COVERAGE_RCFILE=$(CURDIR)/coverage.ini COVERAGE_FILE=$(CURDIR)/.coverage $(BIN)/coverage
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-MC2_RULES := */parallel_all_gather_matmul.py,*/parallel_matmul_reduce_scatter.py,*/parallel_fused_linear.py,*/parallel_experts.py,*/fused_rule.py
+# Where system tests run, and which device the gate asks for.
+DEVICE ?= cpu
+# On cards, every kernel. A CPU has had them all from `make verify`.
+SYSTEM_TARGETS ?= $(if $(filter cpu,$(DEVICE)),examples/ring_kernel.py --num-cards 2 --dtype bf16)
+# Set it to have the gate ask for coverage of the lines that differ from that branch.
+COMPARE_BRANCH ?=
 
-.PHONY: verify test lint clean
+.PHONY: verify mutants test system gate lint clean-reports clean
 
 verify: $(VENV)/.installed
-	$(BIN)/hp-verify run
+	$(BIN)/hp-verify run --json reports/verify.json
+
+mutants: $(VENV)/.installed
+	$(BIN)/hp-verify layouts all_gather_matmul matmul_reduce_scatter --mutants --effort 0.3 --json reports/mutants.json
 
 test: $(VENV)/.installed-test $(VENV)/.wheel-torch_npu
 	$(COVERAGE) erase
-	$(COVERAGE) run -m pytest -n 2
+	$(COVERAGE) run -m pytest -n 2 --junitxml reports/tests.junit.xml
 	$(COVERAGE) combine --quiet
 	$(COVERAGE) report
-	$(COVERAGE) report --include='$(MC2_RULES)' --no-skip-covered --fail-under=100
+
+system: $(VENV)/.installed-test $(if $(filter npu,$(DEVICE)),$(VENV)/.installed-npu)
+	$(BIN)/python -m pytest tests/st/test_devices.py --hp-device $(DEVICE) --junitxml reports/system-$(DEVICE).junit.xml
+	$(BIN)/hp-verify precision $(SYSTEM_TARGETS) --device $(DEVICE) --json reports/system-$(DEVICE).json
+
+gate: $(VENV)/.installed
+	$(BIN)/hp-verify gate --require-device $(DEVICE) $(if $(COMPARE_BRANCH),--compare-branch $(COMPARE_BRANCH)) \
+		--html reports/index.html --junit reports/gate.junit.xml --markdown reports/summary.md \
+		--cobertura reports/cobertura.xml --coverage-html reports/coverage
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -23,7 +39,10 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-clean:
+clean-reports:
+	rm -rf reports
+
+clean: clean-reports
 	rm -rf $(VENV) .coverage .coverage.* build *.egg-info
 
 $(BIN)/python:

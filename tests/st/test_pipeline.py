@@ -1,8 +1,10 @@
 """What a team's pipeline does: jobs write reports and coverage, and the gate reads them."""
 
 import json
+import os
 import re
 import subprocess
+from pathlib import Path
 
 from tests.helpers import ROOT, hp_verify, needs_program
 from tests.st.kernels import GATHER, source
@@ -93,7 +95,8 @@ new AstBuilder().buildFromString(CompilePhase.CONVERSION, new File(args[0]).text
 
 def test_the_jenkinsfile_is_groovy_and_calls_only_the_targets_that_ci_runs(write):
     command = [needs_program("groovy"), write(CALLS, "calls.groovy"), ROOT / "Jenkinsfile"]
-    calls = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    environment = {**os.environ, "JAVA_HOME": str(Path(needs_program("java")).resolve().parent.parent)}
+    calls = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.splitlines()
     commands = [call.removeprefix("sh ").strip("()").split() for call in calls if call.startswith("sh ")]
     assert calls[0] == "pipeline " and {"lock ", "junit ", "publishHTML "} <= set(calls)
     assert {words[0] for words in commands} == {"make"}
