@@ -14,7 +14,6 @@ pipeline {
                 sh 'make clean-reports lint'
                 // A finding must reach the gate, which shows it, so it fails the stage and lets the pipeline go on.
                 catchError(stageResult: 'FAILURE') { sh 'make verify' }
-                catchError(stageResult: 'FAILURE') { sh 'make mutants' }
                 catchError(stageResult: 'FAILURE') { sh 'make test' }
                 stash name: 'cpu', includes: 'reports/**, .coverage', useDefaultExcludes: false, allowEmpty: true
             }

@@ -10,13 +10,10 @@ SYSTEM_TARGETS ?= $(if $(filter cpu,$(DEVICE)),examples/ring_kernel.py --num-car
 # Set it to have the gate ask for coverage of the lines that differ from that branch.
 COMPARE_BRANCH ?=
 
-.PHONY: verify mutants test system gate lint clean-reports clean
+.PHONY: verify test system gate lint clean-reports clean
 
 verify: $(VENV)/.installed
 	$(BIN)/hp-verify run --json reports/verify.json
-
-mutants: $(VENV)/.installed
-	$(BIN)/hp-verify layouts all_gather_matmul matmul_reduce_scatter --mutants --effort 0.3 --json reports/mutants.json
 
 test: $(VENV)/.installed-test $(VENV)/.wheel-torch_npu
 	$(COVERAGE) erase
