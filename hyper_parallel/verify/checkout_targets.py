@@ -45,7 +45,7 @@ class _Catalog:
     def __init__(self, checkout: Checkout) -> None:
         self._checkout, self._own = checkout, checkout.tree.generation == "own"
         self.specs = {spec.name: spec for spec in built_in_specs()} if self._own else upstream_specs()
-        self.specs[REDISTRIBUTE.name] = REDISTRIBUTE
+        self.specs.setdefault(REDISTRIBUTE.name, REDISTRIBUTE)
         self.names = [*sorted(checkout.rules, key=lambda name: (name.lower(), name)), REDISTRIBUTE.name]
 
     def why_not(self, name: str) -> str | None:

@@ -17,7 +17,6 @@ import cloudpickle
 
 from ..errors import UsageError
 from ..hosts.upstream.tree import PACKAGE, Tree, find_tree
-from ..ranks.fork_server import tail
 from ..results import Report
 from .checks import Progress, check_seed_and_timeout
 
@@ -27,6 +26,7 @@ ALIAS = "hp_verifier"
 #: An import may take this long, or the timeout of a case if that is longer.
 _SECONDS_TO_LOAD = 300
 _SECONDS_TO_END = 10
+_BYTES_OF_OUTPUT = 2000
 
 _PROGRAM = f"""
 import sys
@@ -50,7 +50,7 @@ def check_checkout(
     # Reading a spec may import its module, and that the layer. So the targets wait until the checkout is loaded.
     request = pickle.dumps((tree, os.fspath(path), cloudpickle.dumps(list(targets)), options))
     ours, theirs = Pipe()
-    with ours, tempfile.NamedTemporaryFile(prefix="hp-verify-", suffix=".log") as log:
+    with ours, tempfile.TemporaryFile() as log:
         with theirs:
             process = _start(theirs.fileno(), log.fileno())
         try:
@@ -63,9 +63,9 @@ def check_checkout(
                     return outcome
                 raise outcome
             how = f"status {process.wait()}" if process.wait() >= 0 else f"signal {-process.wait()}"
-            raise UsageError(
-                f"the checkout at {tree.root} ended its process with {how}. {tail(Path(log.name))}".strip()
-            )
+            log.seek(max(log.seek(0, os.SEEK_END) - _BYTES_OF_OUTPUT, 0))
+            output = log.read().decode(errors="replace").strip()
+            raise UsageError(f"the checkout at {tree.root} ended its process with {how}. {output}".strip())
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -99,7 +99,9 @@ def _check(
 
 def _budget(spec: OpSpec) -> float:
     """A call costs some twenty times as much there as here. So a rule gets what its cases on one axis need."""
-    if spec.fusion or spec.family == moves.FAMILY:
+    if spec.family == moves.FAMILY:
+        return 1
+    if spec.fusion:
         return _MOST
     return min(max(Space(spec).count(Mesh((2,))) / _COMBINATIONS_AT_FULL_BUDGET, _LEAST), _MOST)
 

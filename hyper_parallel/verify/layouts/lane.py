@@ -15,7 +15,7 @@ from .rank_work import Answer
 from .replay import Replayer, Stuck, Subject
 from .selection import Planned, by_promise, cost, select, with_few_crashes_first
 from .space import Space
-from .sweep import sweep
+from .sweep import aligned, sweep
 
 #: At effort 1: combinations put to the rule, and calls summed over ranks.
 PROBES = 5000
@@ -90,7 +90,8 @@ class _Run:
         accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), _FEWEST_PROBES), rng)
         ordered = by_promise(mesh, accepted, self._suspects(mesh, accepted), rng)
         if adopted:
-            ordered = with_few_crashes_first(ordered, accepted)
+            first = [each for each in self._certain(mesh) if each in accepted]
+            ordered = list(dict.fromkeys([*first, *with_few_crashes_first(ordered, accepted)]))
         cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng, self._subject.admits)
         self._calls = max(self._calls - cost(mesh, cases), 0)
         verdicts = dict.fromkeys(refused, "refused")
@@ -115,8 +116,8 @@ class _Run:
         self, replayer: Replayer, mesh: Mesh, quota: int, rng: random.Random
     ) -> tuple[dict[Combination, Answer], list[Combination]]:
         """Ask rank 0's rule about many combinations, so that the ranks' time goes to those that it accepts."""
-        cases = [Case(mesh, combination) for combination in self._space.draw(mesh, quota, rng)]
-        cases = list(filter(self._subject.admits, cases))
+        drawn = dict.fromkeys([*self._certain(mesh), *self._space.draw(mesh, quota, rng)])
+        cases = list(filter(self._subject.admits, [Case(mesh, combination) for combination in drawn]))
         self._probes -= len(cases)
         accepted: dict[Combination, Answer] = {}
         refused, learned = [], []
@@ -140,6 +141,10 @@ class _Run:
                 learned.append(case.combination)
         self._space.learn(mesh, learned)
         return accepted, refused
+
+    def _certain(self, mesh: Mesh) -> list[Combination]:
+        """A rule that accepts anything gives no hint of which combinations matter, and a sample may miss these."""
+        return aligned(self._spec) if self._subject.has_old_faults and mesh.ndim == 1 else []
 
     def _suspects(self, mesh: Mesh, accepted: dict[Combination, Answer]) -> set[Combination]:
         """Where a user's rule and the built-in one answer differently. That orders the replays, and judges nothing."""

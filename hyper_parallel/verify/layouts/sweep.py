@@ -64,9 +64,11 @@ def _listed(subject: Subject, mesh: Mesh, rng: random.Random) -> list[Combinatio
     """Every combination that the host can hold, shuffled; or None if they are too many."""
     spec, space = subject.spec, Space(subject.spec)
     if spec.family == moves.FAMILY and mesh.ndim <= _MAX_AXES_LISTED:
-        shape = (2 * mesh.size,) * 2
-        held = [layout for layout in all_layouts(2, mesh, _KINDS) if subject.host.holds(layout, mesh, shape)]
-        every = [Combination(0, None, pair) for pair in product(held, held) if _can_be_asked(*pair)]
+        every = []
+        for index, sample in enumerate(spec.samples[: 1 if mesh.ndim == _MAX_AXES_LISTED else None]):
+            shape = sample.shapes([2 * mesh.size] * len(sample.symbols))[0]
+            held = [own for own in all_layouts(len(shape), mesh, _KINDS) if subject.host.holds(own, mesh, shape)]
+            every += [Combination(index, None, pair) for pair in product(held, held) if _can_be_asked(*pair)]
     elif space.count(mesh) <= (_MAX_LISTED if mesh.ndim == 1 else _MAX_LISTED // 100):
         every = [each for each in space.draw(mesh, _MAX_LISTED, rng) if subject.admits(Case(mesh, each))]
     else:
@@ -134,6 +136,15 @@ def _operator_cases(
         for each in _in_turn(*[on_one_axis(index, _partial_columns(spec.samples[index], kind)) for index in indices])
     )
     return _in_turn(sharded, pieces, rest)
+
+
+def aligned(spec: OpSpec) -> list[Combination]:
+    """On one axis, the inputs that a program would try: each size split wherever it occurs."""
+    return [
+        _combination(index, sample, [column], (0,), 0 if sample.has_group else None)
+        for index, sample in enumerate(spec.samples)
+        for column in _shard_columns(sample)
+    ]
 
 
 def _shard_columns(sample: Sample) -> list[tuple[Role, ...]]:

@@ -18,6 +18,7 @@ sys.dont_write_bytecode = True
 os.environ["HYPER_PARALLEL_PLATFORM"] = "torch"
 
 import traceback
+
 import hyper_parallel.core.shard._op_dispatch
 from hyper_parallel import DTensor, init_device_mesh
 from {placements} import {names}
