@@ -217,15 +217,7 @@ def test_a_real_checkout(tmp_path):
     assert sum(check.checked > 0 for check in report.layouts) >= 100
     assert exit_codes(tmp_path, report.findings) == [1] * len(report.findings)
     assert files_in(Path(UPSTREAM, "hyper_parallel")) == before
-
-
-@pytest.mark.skipif(not UPSTREAM, reason="HP_UPSTREAM names no checkout of upstream")
-@pytest.mark.timeout(3600)
-def test_the_listed_faults_of_the_march_tree():
-    if not check_layouts(["relu"], host=UPSTREAM, meshes=["2"]).host.endswith("fdd0a80, March generation"):
-        pytest.skip("HP_UPSTREAM is not a git checkout of fdd0a80")
-    listed = re.findall(r"`hp-verify layouts (\S+) --host \$HP ([^`]*)`", (ROOT / "docs" / "faults.md").read_text())
-    assert len(listed) >= 8
-    for name, words in listed:
-        report = check_layouts([name], host=UPSTREAM, cases=shlex.split(words)[1::2])
-        assert report.findings and report.findings[0].kind != "nothing-checked", (name, words)
+    if "fdd0a80" in report.host:
+        page = (ROOT / "docs" / "faults.md").read_text()
+        listed = set(re.findall(r"`hp-verify layouts (\S+) --host \$HP` \| `(\S+)`", page))
+        assert len(listed) >= 8 and listed <= faults(report)
