@@ -37,7 +37,7 @@ def sweep(subject: Subject, mesh: Mesh, meshes: Sequence[Mesh], effort: float) -
     share = shares.get(mesh.shape, 0.7) / sum(shares.get(each.shape, 0.7) for each in meshes)
     # The fraction decides by chance, so that a survey takes some of its operators to the costly meshes.
     budget = (_MOVE_UNITS if is_move else UNITS) * effort * share / _price(spec, mesh) + rng.random()
-    budget = max(budget, 2) if effort >= 1 or len(meshes) == 1 else budget
+    budget = max(budget, 2) if effort >= 1 or mesh == meshes[0] else budget
     if budget < 1:
         return [], Space(spec).count(mesh)
     listed = _listed(subject, mesh, rng)
