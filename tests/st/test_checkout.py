@@ -182,13 +182,13 @@ def test_the_late_generation_with_specs_for_its_own_operators(tmp_path, write):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("import not_installed", r"rules.py, line 1: ModuleNotFoundError: No module named 'not_installed'; install"),
+        ("import not_installed", r"__init__.py, line 1: ModuleNotFoundError: No module named 'not_installed'; install"),
         ("import os; print('no card', flush=True); os._exit(7)", "ended its process with status 7. no card"),
     ],
 )
 def test_a_checkout_that_cannot_be_imported(tmp_path, source, cause):
     root = write_small_layer(tmp_path, "march")
-    (root / "hyper_parallel/core/shard/ops/rules.py").write_text(source)
+    (root / "hyper_parallel/__init__.py").write_text(source)
     with pytest.raises(UsageError, match=cause):
         check_layouts(host=root)
 

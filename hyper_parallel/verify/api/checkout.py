@@ -35,7 +35,7 @@ sys.path[:] = sys.argv[3:]
 spec = spec_from_file_location({ALIAS!r}, sys.argv[1])
 sys.modules[spec.name] = module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
-from {ALIAS}.verify.api.checkout_job import serve
+from {ALIAS}.verify.api.checkout_process import serve
 serve(int(sys.argv[2]))
 """
 

@@ -1,57 +1,32 @@
-"""Runs in the checkout's process, where ``hyper_parallel`` is the checkout and the verifier has another name."""
+"""The replay of a loaded checkout: from targets and options to a report. It runs in the checkout's process."""
 
 import os
-import signal
-import threading
-import traceback
+from collections.abc import Sequence
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from typing import Any
 
+from ..checkout_targets import resolve_in_checkout
 from ..errors import RankFailure, UsageError
 from ..geometry import Mesh
 from ..hosts.upstream import limits
 from ..hosts.upstream.layer import CheckoutHost
 from ..hosts.upstream.loading import Checkout
-from ..hosts.upstream.tree import PACKAGE, Tree
 from ..layouts import check_rules
 from ..layouts.replay import Subject
 from ..layouts.space import Space
 from ..ranks.simulated import SimulatedRanks
 from ..results import Report, environment
 from ..specs import OpSpec, moves
-from .checkout import ALIAS, Renaming
 from .checks import Progress, common_words
 from .layout_options import layout_options
 
 _LEAST, _MOST, _COMBINATIONS_AT_FULL_BUDGET = 0.06, 0.45, 1000
 
 
-def serve(descriptor: int) -> None:
-    channel = Connection(descriptor)
-    request = channel.recv_bytes()
-    threading.Thread(target=_end_with_parent, args=[descriptor], daemon=True).start()
-    try:
-        tree, given, targets, options = Renaming(request, PACKAGE, ALIAS).load()
-        channel.send(_check(tree, given, targets, lambda *step: channel.send(step), **options))
-    except UsageError as error:
-        channel.send(error)
-    except Exception:
-        channel.send(RuntimeError(traceback.format_exc()))
-    os._exit(0)  # without waiting for a thread or an exit handler of the checkout's
-
-
-def _end_with_parent(descriptor: int) -> None:
-    try:
-        os.read(descriptor, 1)
-    finally:
-        os.killpg(0, signal.SIGKILL)  # this process leads a group, which holds only its own workers
-
-
-def _check(
-    tree: Tree,
+def check_loaded(
+    checkout: Checkout,
     path: str,
-    targets: bytes,
+    given: Sequence[Any],
     progress: Progress,
     operator: str | None,
     seed: int,
@@ -59,11 +34,7 @@ def _check(
     **rest: Any,
 ) -> Report:
     options = layout_options(**rest)
-    host = _host(Checkout(tree), timeout)
-    progress("layouts: the checkout is loaded", 0)
-    from ..checkout_targets import resolve_in_checkout  # it imports the layer, which must be loaded first
-
-    given = Renaming(targets, PACKAGE, ALIAS).load()
+    tree, host = checkout.tree, _host(checkout, timeout)
     resolved, not_replayed = resolve_in_checkout(host.checkout, given, operator)
     report = Report(seed, environment(), host=tree.described(), notes=resolved.notes, not_replayed=not_replayed)
     is_own = tree.generation == "own"

@@ -24,10 +24,10 @@ from hyper_parallel import DTensor, init_device_mesh
 from {placements} import {names}
 """
 
-# An error from wrapping the result is about what the rule claimed, and no refusal.
+# An error from wrapping the result, or from gathering it, is about what the rule claimed, and no refusal.
 _REFUSAL = (
     f"isinstance(error, ({', '.join(kind.__name__ for kind in REFUSALS)})) "
-    "and 'in from_local' not in traceback.format_exc()"
+    "and not {'from_local', 'compare'} & {frame.name for frame in traceback.extract_tb(error.__traceback__)}"
 )
 
 
