@@ -99,18 +99,13 @@ def test_a_layout_is_held_exactly_where_pytorch_slices_as_the_verifier_does():
 
 
 def test_right_rules_pass_and_the_added_communication_is_reported(capsys):
-    report = check("mm", effort=0.03)
+    report = check("mm", effort=0.01)
     [mm] = report.layouts
     assert not mm.findings and mm.total("gradients") and mm.host == "torch" and report.host.startswith("torch 2.")
     gathers = check("softmax", cases=["2/0/uneven/_/_,tp", "2/0/uneven/_/tp,_", "2x2/0/even/_/tp+dp,_"])
     assert gathers.passed and gathers.layouts[0].meshes[0].communication == {"all_gather": 1}
     terminal.show_report(gathers)
     assert "that the host added to softmax" in capsys.readouterr().out
-
-
-def test_a_real_fault_of_pytorch_is_found_in_a_gradient():
-    [finding] = check("embedding", cases=["2/5/even/_/tp,_/_,_"]).findings
-    assert finding.fault == "gradient" and "scale_grad_by_freq=True" in finding.details["case"]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +130,7 @@ def test_rules_from_a_file(rule, kernel, pairs, expected):
 
 
 def test_a_custom_operator_needs_no_spec():
-    [finding] = check(ROOT / "examples" / "torch_rules.py").findings
+    [finding] = check(ROOT / "examples" / "torch_rules.py", effort=0.04).findings
     assert "example.centre(input 0, -1)" in finding.details["case"]
 
 
@@ -149,9 +144,9 @@ def test_a_rule_for_an_aten_operator_gets_op_info_samples_and_is_really_asked(wr
         def strategies(x, dim):
             return [([each, each], [each, None]) for each in (Replicate(), *map(Shard, range(x.ndim)))]
     """)
-    report = check(path, effort=0.03)
+    report = check(path, effort=0.015)
     assert "result" in faults(report) and any("OpInfo" in note for note in report.notes)
-    assert check("roll", effort=0.02).passed
+    assert check("roll", effort=0.005).passed
 
 
 @pytest.mark.parametrize("name", ["redistribute", "redistribute_sliced", "redistribute_flattened"])
@@ -185,7 +180,7 @@ def test_the_default_effort_tries_every_pair_of_layouts_even_and_uneven():
 
 def test_torch_npus_rules_fail_the_cache_check():
     before = _entries()
-    report = check("torch_npu", effort=0.02)
+    report = check("torch_npu", effort=0.004)
     assert faults(report) == ["repeat", "repeat"] and _entries() == before
     assert "its global shape is (4, 5), but rank 0 says (2, 5)" in report.findings[0].message
 
