@@ -12,7 +12,7 @@ from .formats import FORMATS, SCALES, Scheme
 
 _COMPUTING, _MOVING = ("computation", "fused"), ("communication", "fused")
 #: One block's m, k and n. With experts, m is the mean number of rows on a rank.
-_SHAPES = {"tails": (7, 35, 19), "aligned": (16, 256, 32), "small": (1, 5, 3), "long-k": (4, 1031, 16)}
+_SHAPES = {"tails": (11, 35, 37), "aligned": (16, 256, 32), "small": (1, 5, 3), "long-k": (4, 1031, 16)}
 _SHAPES["wide"] = (131, 24, 139)
 ROUTINGS = ("empty-experts", "empty-rank", "one-hot-expert", "no-tokens")
 #: The schemes that are tried unless the file names its own.
