@@ -132,7 +132,7 @@ def test_the_ring_passes_on_sub_groups_and_with_late_ranks():
         (SCATTER, set()),
         (NORM, {"custom_op takes no keyword bias"}),
         (QUANTISED, {"custom_op takes no keyword bias"}),
-        (GROUPED, set()),
+        (GROUPED + "ONE_RANK = False", {"the file declares ONE_RANK = False"}),
         (SCATTER.replace("    product =", "    assert not x1.requires_grad\n    product ="), {FORWARD_ONLY}),
         (DISPATCH, {"custom_op takes no keyword quantise"}),
         (COMBINE, set()),
@@ -168,9 +168,10 @@ def test_a_kernel_that_needs_peers_is_not_run_alone_and_a_standard_can_decide(wr
     [
         (QUANTISED.replace(", output_dtype)", ")", 1), {}, r"needs custom_op\(x1, x2, \*, group, x1_scale"),
         (QUANTISED.replace('"e4m3"', '"fp8"'), {}, "FORMATS must list some of int8, e4m3"),
+        (SCATTER + "FRAMEWORK = 'mindspore'", {}, "must be in torch"),
         (SCATTER, {"cases": ["nope"]}, "no case is called 'nope'"),
     ],
-    ids=["signature", "formats", "case"],
+    ids=["signature", "formats", "framework", "case"],
 )
 def test_bad_kernel_files_are_named(write, source, options, cause):
     with pytest.raises(UsageError, match=cause):

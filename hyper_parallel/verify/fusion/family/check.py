@@ -96,6 +96,8 @@ class FamilyCheck:
 
     def _work(self, abilities: Abilities) -> Iterator[tuple[str, Site]]:
         options, taken = self._options, abilities.declared.dtypes
+        if not abilities.declared.one_rank:
+            self._needs_peers = "the file declares ONE_RANK = False"
         dtypes = [name for name in options.dtypes or taken if name in taken]
         if not dtypes:
             raise UsageError(f"{self._kernel.label} takes only {', '.join(taken)}, not {', '.join(options.dtypes)}")

@@ -95,7 +95,7 @@ class Judge:
         call, spec = self._call, self._spec
         for index in range(len(call.goldens[0])):
             moved = index == 1 and not spec.has_norm
-            if moved and all(own.outputs[1:] in ([], ["NoneType"]) for own in self._returned):
+            if moved and all(_is_left_out(own.outputs[1:]) for own in self._returned):
                 continue
             dtype = call.given[0][spec.operands[0]].dtype if moved else self._dtype
             goldens = [own[index] for own in call.goldens]
@@ -211,6 +211,11 @@ class Judge:
                 actuals, goldens = [torch.stack(actuals).sum(0)], [torch.stack(goldens).sum(0)]
             floor = self._published - _CHAINED_ALLOWANCE_DB
             yield from self._clear(f"the gradient of {name}", actuals, goldens, floor, "gradient")
+
+
+def _is_left_out(second: list[Packed | str]) -> bool:
+    """The moved input is optional. The vendor's kernels give None for it, or a 1-D empty tensor."""
+    return second in ([], ["NoneType"]) or getattr(second[0], "shape", None) == (0,)
 
 
 def _golden_gradients(call: Call) -> dict[str, list[Tensor]]:

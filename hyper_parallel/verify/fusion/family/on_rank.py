@@ -13,7 +13,9 @@ from torch import Tensor
 from ... import sanitizer
 from ...errors import UsageError, one_line
 from ...hosts.kernels import built_in_kernel
+from ...hosts.mindspore_files import framework_of
 from ...hosts.user_files import UserFile
+from ...ranks.card_shapes import accept_card_shapes
 from ...specs.family import FamilySpec
 from ...specs.kernels import KERNEL_SPECS
 from ...watch import Hazard, watched
@@ -93,11 +95,15 @@ def prepare(spec: FamilySpec, source: Path | None, backend: str, device: str, se
         abilities = Abilities(Declared(backward=True), _OPTIONAL)
     else:
         abilities = _load(spec, source)
+        if device == "cpu":
+            accept_card_shapes()
     _Loaded.demands_backward = bool(abilities.declared.backward)
     return abilities
 
 
 def _load(spec: FamilySpec, source: Path) -> Abilities:
+    if framework_of(source) == "mindspore":
+        raise UsageError(f"{source} is written in MindSpore, and a kernel file for {spec.name} must be in torch")
     namespace, required = UserFile(source).namespace, ("group", *spec.keywords)
     kernel = namespace.get("custom_op")
     if not callable(kernel) or not _takes(kernel, spec, required):
