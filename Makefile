@@ -5,7 +5,7 @@ COVERAGE := COVERAGE_RCFILE=$(CURDIR)/coverage.ini COVERAGE_FILE=$(CURDIR)/.cove
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 MC2_RULES := */parallel_all_gather_matmul.py,*/parallel_matmul_reduce_scatter.py,*/parallel_fused_linear.py,*/parallel_experts.py,*/fused_rule.py
 
-.PHONY: verify test lint clean
+.PHONY: verify test lint docs clean
 
 verify: $(VENV)/.installed
 	$(BIN)/hp-verify run
@@ -22,6 +22,9 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m tests.backend_table
 
 clean:
 	rm -rf $(VENV) .coverage .coverage.* build *.egg-info

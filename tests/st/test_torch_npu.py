@@ -16,6 +16,7 @@ from hyper_parallel.mc2 import backends
 from hyper_parallel.mc2.npu_backend import admission, chips
 from hyper_parallel.verify import run_on_ranks
 from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
+from tests import backend_table
 from tests.helpers import ROOT, S0, S1, R, mesh_of
 from tests.npu import wheel
 
@@ -235,6 +236,12 @@ def test_every_communicating_operator_of_the_wheel_is_accounted_for():
     assert (
         sorted([*used, *chips.UNUSED]) == sorted(wheel.communicating_operators()) and len(used | {*chips.UNUSED}) == 21
     )
+
+
+def test_the_table_in_the_docs_is_current_and_has_them_all():
+    page = backend_table.PAGE.read_text()
+    assert page == backend_table.current_page(), "run `make docs`"
+    assert all(f"`{operator}`" in page for operator in wheel.communicating_operators())
 
 
 def test_the_extra_without_cann_breaks_nothing(job):
