@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hyper_parallel import Replicate, Shard, distribute_tensor, init_device_mesh
-from hyper_parallel.mc2 import backends, parallelize, portable, record_backends
+from hyper_parallel.mc2 import parallelize, portable, record_backends
 from hyper_parallel.verify import CheckFailure, checking, run_on_ranks
 
 PLAN = {
@@ -99,7 +99,7 @@ def find_fault(single, tokens):
 def on_rank(name, fault):
     single = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()  # no dropout: the two must match
     tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[0, :32].view(2, 16)
-    with mock.patch.dict(backends.LOADERS, faulty=lambda: StaleTail):
+    with mock.patch.dict("hyper_parallel.mc2.backends.LOADERS", faulty=lambda: StaleTail):
         return find_fault(single, tokens) if fault else train(single, tokens)
 
 

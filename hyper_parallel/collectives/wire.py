@@ -8,12 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from hyper_parallel.collectives import direct
+
 # gloo, NCCL and HCCL all carry these. Anything else travels as bytes, or is summed in a wider type.
 _NATIVE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int32, torch.int64}
-_BULK_BYTES = 1 << 18
 
 
 def all_gather(piece: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int]) -> Tensor:
+    if direct.pays(piece, group, dim, sizes):
+        return direct.all_gather(piece, group, dim, sizes)
     longest = max(sizes)
     sent = _pad(piece.movedim(dim, 0), longest).contiguous()
     received = sent.new_empty((len(sizes) * longest, *sent.shape[1:]))
@@ -25,16 +28,15 @@ def all_gather(piece: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int
 
 
 def reduce_scatter(whole: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int]) -> Tensor:
+    if direct.pays(whole, group, dim, sizes):
+        return direct.reduce_scatter(whole, group, dim, sizes)
     longest = max(sizes)
     sent = _summable(whole).movedim(dim, 0)
     if min(sizes) != longest:
         sent = torch.cat([_pad(part, longest) for part in sent.split_with_sizes(list(sizes))])
-    if _is_bulk_on_gloo(sent, group):
-        received = _summed_by_exchange(sent.contiguous(), group)
-    else:
-        received = sent.new_empty((longest, *sent.shape[1:]))
-        if received.numel():
-            dist.reduce_scatter_single(_real(received), _real(sent.contiguous()), group=group)
+    received = sent.new_empty((longest, *sent.shape[1:]))
+    if received.numel():
+        dist.reduce_scatter_single(_real(received), _real(sent.contiguous()), group=group)
     return received[: sizes[dist.get_rank(group)]].movedim(0, dim).to(whole.dtype).contiguous()
 
 
@@ -68,17 +70,6 @@ def all_to_all(
         group=group,
     )
     return torch.cat([part.view(shape) for part, shape in zip(received.split_with_sizes(counts), shapes)], concat_dim)
-
-
-def _is_bulk_on_gloo(tensor: Tensor, group: ProcessGroup) -> bool:
-    return tensor.is_cpu and tensor.nbytes >= _BULK_BYTES and dist.get_backend(group) == "gloo"
-
-
-def _summed_by_exchange(whole: Tensor, group: ProcessGroup) -> Tensor:
-    """gloo's own reduce-scatter is an all-reduce, which moves twice the bytes."""
-    arrived = torch.empty_like(whole)
-    dist.all_to_all_single(_real(arrived), _real(whole), group=group)
-    return arrived.unflatten(0, (group.size(), -1)).sum(0, dtype=whole.dtype)
 
 
 def _pad(rows: Tensor, length: int) -> Tensor:

@@ -83,6 +83,8 @@ class Route:
     obstacle: str | None = None
     #: What kernels read as ``RANKS_ALIKE``.
     alike: bool = False
+    #: The portable gather and scatter can take this many sequences as they lie, with no reordering of rows.
+    batches: int = 1
 
     @staticmethod
     def choose(name: str | None, device_type: str, group: Group, uneven: bool = False) -> "Route":
@@ -107,7 +109,7 @@ class Route:
         """The result, and the back end that gave it."""
         ran, token = KernelRun(kernel, self.backend), RANKS_ALIKE.set(self.alike)
         try:
-            result = self._kernel(kernel)(*args)
+            result = self._kernel(kernel)(*args, *[self.batches] * (self.batches > 1))
         except Declined as why:
             complaint = f"backend={self.backend!r} cannot run {kernel}: {why}"
             if self.insists:

@@ -238,7 +238,8 @@ def _gather(place: Place, x1: Tensor, x2: Tensor, world_size: int | None = None,
 
 
 def _scatter(place: Place, x1: Tensor, x2: Tensor, world_size: int | None = None, **options: Any) -> Any:
-    return linear.reduce_scatter(place, x1, x2, **_implemented(place, world_size, options))
+    whole = options.pop("whole_gradient", False)
+    return linear.reduce_scatter(place, x1, x2, whole_gradient=whole, **_implemented(place, world_size, options))
 
 
 def _implemented(place: Place, world_size: int | None, options: Kwargs) -> Kwargs:

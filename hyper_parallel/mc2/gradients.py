@@ -29,7 +29,7 @@ class AllGatherMatmul(Function):
             of_x1 = MatmulReduceScatter.apply(*ctx.call, of_product, x2.t(), of_gathered)
         elif x2 is not None and of_gathered is not None:
             of_x1 = MatmulReduceScatter.apply(*ctx.call, of_gathered[:, :0], x2.t()[:0], of_gathered)
-        return None, None, of_x1, _of_weight(gathered, of_product)
+        return None, None, of_x1, _of_weight(ctx, gathered, of_product)
 
 
 class MatmulReduceScatter(Function):
@@ -44,7 +44,21 @@ class MatmulReduceScatter(Function):
         right = gradient.new_empty(gradient.shape[1], 0) if x2 is None else x2.t()
         of_x1, whole = AllGatherMatmul.apply(*ctx.call, gradient, right)
         of_addend = whole if ctx.needs_input_grad[4] else None
-        return None, None, None if x2 is None else of_x1, _of_weight(x1, whole), of_addend
+        return None, None, None if x2 is None else of_x1, _of_weight(ctx, x1, whole), of_addend
+
+
+class LinearReduceScatter(MatmulReduceScatter):
+    """With a bias after the sum. Its gradient is over all ranks' rows, and so needs no all-reduce later."""
+
+    @staticmethod
+    def forward(ctx: Any, route: Route, group: Group, x1: Tensor, x2: Tensor, bias: Any) -> Tensor:
+        ctx.bias_dtype = bias.dtype
+        return (MatmulReduceScatter.forward(ctx, route, group, x1, x2, None) + bias).to(x1.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        *of_factors, whole = MatmulReduceScatter.backward(ctx, gradient)
+        return *of_factors, None if whole is None else whole.sum(0, dtype=ctx.bias_dtype)
 
 
 class MatmulAllReduce(Function):
@@ -58,7 +72,7 @@ class MatmulAllReduce(Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
         x1, x2 = ctx.saved_tensors
-        return None, None, None if x2 is None else matmul(gradient, x2.t()), _of_weight(x1, gradient)
+        return None, None, None if x2 is None else matmul(gradient, x2.t()), _of_weight(ctx, x1, gradient)
 
 
 class SumOfGradients(Function):
@@ -88,7 +102,7 @@ class AllToAllMatmul(Function):
         if x2 is not None and of_exchanged is not None:
             route, group = ctx.call
             terms.append(AllToAll.apply(route.portable(), group, 1, of_exchanged.unsqueeze(2))[0].squeeze(2))
-        return None, None, _total(terms), _of_weight(exchanged, of_product)
+        return None, None, _total(terms), _of_weight(ctx, exchanged, of_product)
 
 
 class MatmulAllToAll(Function):
@@ -103,7 +117,7 @@ class MatmulAllToAll(Function):
         x1, x2 = ctx.saved_tensors
         right = gradient.new_empty(ctx.columns, 0) if x2 is None else x2.t()
         of_x1, returned = AllToAllMatmul.apply(*ctx.call, gradient, right)
-        return None, None, None if x2 is None else of_x1, _of_weight(x1, returned)
+        return None, None, None if x2 is None else of_x1, _of_weight(ctx, x1, returned)
 
 
 class AllToAll(Function):
@@ -178,6 +192,7 @@ def _fresh(result: Tensor) -> Tensor:
 def _keep_factors(ctx: Any, route: Route, group: Group, x1: Tensor, x2: Tensor) -> None:
     """Each only if the other needs a gradient."""
     ctx.call, (needs_x1, needs_x2) = (route.lenient(), group), ctx.needs_input_grad[2:4]
+    ctx.transposed = x2.stride(-1) != 1
     ctx.save_for_backward(x1 if needs_x2 else None, x2 if needs_x1 else None)
 
 
@@ -191,8 +206,11 @@ def _keep_moved(ctx: Any, route: Route, group: Group, x2: Tensor, product: Tenso
     return product, moved
 
 
-def _of_weight(rows: Tensor | None, gradient: Tensor | None) -> Tensor | None:
-    return None if rows is None or gradient is None else matmul(rows.t(), gradient)
+def _of_weight(ctx: Any, rows: Tensor | None, gradient: Tensor | None) -> Tensor | None:
+    """It lies in memory as the weight does, or the parameter would have to copy it."""
+    if rows is None or gradient is None:
+        return None
+    return matmul(gradient.t(), rows).t() if ctx.transposed else matmul(rows.t(), gradient)
 
 
 def _of_experts(rows: Tensor | None, gradient: Tensor | None, counts: Counts, experts: int) -> Tensor | None:

@@ -1,5 +1,7 @@
 """One rank's work in the fused matmuls: batches and bias around a 2-D kernel."""
 
+from dataclasses import replace
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -7,8 +9,9 @@ from torch import Tensor
 
 from hyper_parallel.core.shard.ops.fused_shapes import check_norm, linear_sizes, sequence_index
 from hyper_parallel.mc2 import compiling
+from hyper_parallel.mc2.backends import PORTABLE, Route
 from hyper_parallel.mc2.calling import Place, check_alike
-from hyper_parallel.mc2.gradients import SumOfGradients
+from hyper_parallel.mc2.gradients import AllGatherMatmul, LinearReduceScatter, MatmulReduceScatter, SumOfGradients
 from hyper_parallel.mc2.kernels import Pair
 
 
@@ -32,6 +35,10 @@ class Batch(NamedTuple):
             return rows
         return rows.reshape(length, *self.others, rows.shape[1]).movedim(0, self.dim).contiguous()
 
+    def unflattened(self, rows: Tensor, length: int) -> Tensor:
+        """Of rows that were left in their own order."""
+        return rows.unflatten(0, (*self.others[: self.dim], length, *self.others[self.dim :]))
+
 
 def biased(product: Tensor, bias: Tensor | None) -> Tensor:
     """After the collective, so that it counts once."""
@@ -52,19 +59,46 @@ def all_gather(
     place: Place, x1: Tensor, x2: Tensor, *, bias: Tensor | None, trans_x2: bool, sequence_dim: int, gather_output: bool
 ) -> Pair:
     weight, batch = _weight(x1, x2, bias, trans_x2), Batch.of(x1, sequence_dim)
-    product, gathered = compiling.fused("all_gather_matmul", place, batch.rows(x1), weight)
     length = batch.length * place.size
+    if route := _batched_route(place, x1, batch):
+        product, gathered = AllGatherMatmul.apply(route, place.group, x1.flatten(0, -2), weight)
+        gathered = batch.unflattened(gathered, length) if gather_output else x1.new_empty(0)
+        return batch.unflattened(biased(product, bias), length), gathered
+    product, gathered = compiling.fused("all_gather_matmul", place, batch.rows(x1), weight)
     gathered = batch.restore(gathered, length) if gather_output else x1.new_empty(0)
     return biased(batch.restore(product, length), bias), gathered
 
 
 def reduce_scatter(
-    place: Place, x1: Tensor, x2: Tensor, *, bias: Tensor | None, trans_x2: bool, sequence_dim: int
+    place: Place,
+    x1: Tensor,
+    x2: Tensor,
+    *,
+    bias: Tensor | None,
+    trans_x2: bool,
+    sequence_dim: int,
+    whole_gradient: bool,
 ) -> Tensor:
+    """The bias gets the gradient of this rank's rows, unless the rule has asked for the whole."""
     weight, batch = _weight(x1, x2, bias, trans_x2), Batch.of(x1, sequence_dim)
     place.check_divides(batch.length, "rows of x1")
-    (product,) = compiling.fused("matmul_reduce_scatter", place, batch.rows(x1), weight)
-    return biased(batch.restore(product, batch.length // place.size), bias)
+    route, length = _batched_route(place, x1, batch), batch.length // place.size
+    rows, shaped = (x1.flatten(0, -2), batch.unflattened) if route else (batch.rows(x1), batch.restore)
+    if whole_gradient and bias is not None:
+        return shaped(LinearReduceScatter.apply(route or place.route(x1), place.group, rows, weight, bias), length)
+    if route:
+        product = MatmulReduceScatter.apply(route, place.group, rows, weight, None)
+    else:
+        (product,) = compiling.fused("matmul_reduce_scatter", place, rows, weight)
+    return biased(shaped(product, length), bias)
+
+
+def _batched_route(place: Place, x1: Tensor, batch: Batch) -> Route | None:
+    """Reordering the rows would copy the wide side of the product twice, where the collective copies the narrow one."""
+    if torch.compiler.is_compiling() or (batches := prod(x1.shape[: batch.dim])) <= 1:
+        return None
+    route = place.route(x1)
+    return replace(route, batches=batches) if route.backend == PORTABLE else None
 
 
 def all_reduce(

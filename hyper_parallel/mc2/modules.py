@@ -133,7 +133,7 @@ class ColumnParallelLinear(_ParallelLinear):
         if shard is None:
             y = F.linear(axis.place(x, Replicate()), weight.t() if self._out_dim else weight, bias)
         else:
-            options = self._options(bias) | {"sequence_dim": shard.dim, "gather_output": False}
+            options: dict[str, Any] = self._options(bias) | {"sequence_dim": shard.dim, "gather_output": False}
             y, _ = all_gather_matmul(axis.place(x, shard), weight, axis.name, **options)
         outputs: Any = [y]
         if self.parts > 1:

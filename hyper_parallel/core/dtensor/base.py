@@ -36,6 +36,7 @@ class GradientHints:
     differentiable: False if no output depends on the inputs' values, as for ``detach``.
     redundant_axes: axes on which every rank repeats the same computation once any gather is done, so that
         a replicated input's gradient stays Replicate there if the outputs are.
+    fresh: each gradient of the local backward is a new tensor, which a leaf may keep without a copy.
     reduced_axes: axes over which the kernel sums, and whose backward takes the sum's whole gradient on every rank.
     whole_gradient: the local backward is right when each piece of a Partial max, min or prod output is
         given the whole gradient. Otherwise that backward is refused.
@@ -47,6 +48,7 @@ class GradientHints:
     whole_gradient: bool = False
     same_graph: bool = False
     reduced_axes: tuple[int, ...] = ()
+    fresh: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -85,9 +85,9 @@ class Slot:
         pending = zip(self.mesh.mesh_shape, self.sharding.partial)
         return [kind for size, kind in pending if size > 1 and kind and kind not in LINEAR]
 
-    def gradient(self, local: Tensor, sharding: Sharding) -> Any:
+    def gradient(self, local: Tensor, sharding: Sharding, fresh: bool = False) -> Any:
         if self.is_leaf:  # it will be accumulated into and updated in place, and may alias another gradient now
-            local = local.clone(memory_format=torch.contiguous_format)
+            local = local.contiguous() if fresh else local.clone(memory_format=torch.contiguous_format)
         layout = Layout.from_sharding(self.mesh, sharding)
         layout.tensor_shape = self.shape
         return wrap_local(local, layout)

@@ -130,7 +130,8 @@ class _Enter(Function):
             # Where all replicas were let in, a gather's adjoint has added them up.
             gathered = varying_axes([slot]).difference(call.summed, call.hints.reduced_axes)
             repeats = prod([mesh.mesh_shape[axis] for axis in gathered])
-            gradients.append(slot.gradient(piece / repeats if repeats > 1 else piece, slot.dual(call.summed)))
+            piece = piece / repeats if repeats > 1 else piece
+            gradients.append(slot.gradient(piece, slot.dual(call.summed), call.hints.fresh))
         return None, *gradients
 
 

@@ -1,5 +1,7 @@
 """The fused matmuls, and the steps that they are made of."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,16 +9,18 @@ from hyper_parallel import collectives
 from hyper_parallel.mc2.kernels import Group, Pair
 
 _HALVES = (torch.float16, torch.bfloat16)
+_TILE, _DEPTH = 256, 128
 
 
-def all_gather_matmul(x1: Tensor, x2: Tensor, group: Group) -> Pair:
-    gathered = gather(x1, group)
+def all_gather_matmul(x1: Tensor, x2: Tensor, group: Group, batches: int = 1) -> Pair:
+    """Here and below, the rows are those of ``batches`` sequences, one after the other, and each is moved by itself."""
+    gathered = _in_batches(gather, x1, group, batches)
     return matmul(gathered, x2), gathered
 
 
-def matmul_reduce_scatter(x1: Tensor, x2: Tensor, group: Group, addend: Tensor | None) -> Tensor:
+def matmul_reduce_scatter(x1: Tensor, x2: Tensor, group: Group, addend: Tensor | None, batches: int = 1) -> Tensor:
     product = matmul(x1, x2)
-    return reduce_scatter(product if addend is None else product.add_(addend), group)
+    return _in_batches(reduce_scatter, product if addend is None else product.add_(addend), group, batches)
 
 
 def matmul_all_reduce(x1: Tensor, x2: Tensor, group: Group) -> Tensor:
@@ -42,7 +46,26 @@ def matmul(x1: Tensor, x2: Tensor) -> Tensor:
     if is_autocasting(device):
         with torch.autocast(device, enabled=False):
             return matmul(x1, x2)
+    # A second derivative records this product, and torch.compile traces it: both want it in one piece.
+    whole = type(x1) is not Tensor or (torch.is_grad_enabled() and (x1.requires_grad or x2.requires_grad))
+    if x1.is_cpu and x1.dtype in _HALVES and not whole:
+        return _by_tiles(x1, x2)
     return (for_matmul(x1) @ for_matmul(x2)).to(x1.dtype)
+
+
+def _by_tiles(x1: Tensor, x2: Tensor) -> Tensor:
+    """Whole fp32 copies of the factors and the product would take twice the memory of the three."""
+    product = x1.new_empty(len(x1), x2.shape[1])
+    columns = [each.split(_DEPTH) for each in x2.split(_TILE, 1)]
+    for rows, results in zip(x1.split(_TILE), product.split(_TILE)):
+        lefts = rows.split(_DEPTH, 1)
+        for rights, result in zip(columns, results.split(_TILE, 1)):
+            total = lefts[0].float() @ rights[0].float()
+            for left, right in zip(lefts[1:], rights[1:]):
+                total.addmm_(left.float(), right.float())
+            result.copy_(total)
+            del total
+    return product
 
 
 def is_autocasting(device_type: str) -> bool:
@@ -58,12 +81,18 @@ def size_of(group: Group) -> int:
     return 1 if group is None else group.size()
 
 
-def gather(piece: Tensor, group: Group) -> Tensor:
-    return piece.clone() if group is None else collectives.all_gather(piece, group)
+def _in_batches(collective: Callable[..., Tensor], rows: Tensor, group: Group, batches: int) -> Tensor:
+    if batches == 1:
+        return collective(rows, group)
+    return collective(rows.unflatten(0, (batches, len(rows) // batches)), group, 1).flatten(0, 1)
 
 
-def reduce_scatter(whole: Tensor, group: Group) -> Tensor:
-    return whole if group is None else collectives.reduce_scatter(whole, group)
+def gather(piece: Tensor, group: Group, dim: int = 0) -> Tensor:
+    return piece.clone() if group is None else collectives.all_gather(piece, group, dim)
+
+
+def reduce_scatter(whole: Tensor, group: Group, dim: int = 0) -> Tensor:
+    return whole if group is None else collectives.reduce_scatter(whole, group, dim)
 
 
 def all_reduce(share: Tensor, group: Group) -> Tensor:

@@ -80,16 +80,28 @@ class AllGatherLinearDistributedOp(LinearRule):
         return result, call.output(call.shapes["x1"], (*rows, product.k1))
 
     def gradient_hints(self, infer_result: Any, cache_values: Sequence[Any]) -> GradientHints:
-        return GradientHints(redundant_axes=(Call(*cache_values).axis,))
+        return GradientHints(redundant_axes=(Call(*cache_values).axis,), fresh=True)
 
 
-class LinearReduceScatterDistributedOp(LinearRule):
+class QuantMatmulReduceScatterDistributedOp(LinearRule):
     """As MatmulReduceScatter, along the sequence dimension."""
 
     def outputs(self, call: Call) -> tuple[Layout, ...]:
         product = Product.read(call)
         summed = product.left_to_sum(call)
         return (call.output(product.shape, (*product.with_sequence(call.scattered), product.n), summed),)
+
+
+class LinearReduceScatterDistributedOp(QuantMatmulReduceScatterDistributedOp):
+    """Backward gathers the product's gradient anyway, so each rank of the group takes the bias's whole gradient."""
+
+    def get_expand_impl(
+        self, func: Callable[..., Any], infer_result: Any, cache_values: Sequence[Any], *_: Any
+    ) -> Callable[..., Any]:
+        return partial(super().get_expand_impl(func, infer_result, cache_values) or func, whole_gradient=True)
+
+    def gradient_hints(self, infer_result: Any, cache_values: Sequence[Any]) -> GradientHints:
+        return GradientHints(reduced_axes=(Call(*cache_values).axis,), fresh=True)
 
 
 class QuantMatmulAllReduceDistributedOp(LinearRule):
@@ -179,7 +191,7 @@ class ReverseAllToAllDistributedOp(QkvAllToAllDistributedOp):
 AllGatherLinearDistributedOp("AllGatherLinear")
 AllGatherLinearDistributedOp("AllGatherQuantMatmul")
 LinearReduceScatterDistributedOp("LinearReduceScatter")
-LinearReduceScatterDistributedOp("QuantMatmulReduceScatter")
+QuantMatmulReduceScatterDistributedOp("QuantMatmulReduceScatter")
 MatmulAllReduceDistributedOp("MatmulAllReduce")
 QuantMatmulAllReduceDistributedOp("QuantMatmulAllReduce")
 MatmulAllReduceAddRmsNormDistributedOp("MatmulAllReduceAddRmsNorm")
