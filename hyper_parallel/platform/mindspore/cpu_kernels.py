@@ -36,7 +36,7 @@ def changes(note_write: Function) -> Iterator[Change]:
         (Tensor, "sum"),
     ]:
         yield owner, name, _on_plain(getattr(owner, name), _widened(getattr(owner, name)))
-    for owner, name, standin in [
+    standins: list[Change] = [
         (Tensor, "clone", copied),
         (Tensor, "mm", lambda x, other: x.matmul(other)),
         (Tensor, "new_empty", lambda x, size, dtype=None, device=None: unwritten(size, dtype or x.dtype)),
@@ -46,7 +46,8 @@ def changes(note_write: Function) -> Iterator[Change]:
         (gen_ops_prim.Mm, "__call__", lambda _, x, other: x.matmul(other)),
         (gen_ops_prim.ZerosLikeExt, "__call__", lambda _, x, dtype=None: full(x.shape, 0, dtype_of(dtype) or x.dtype)),
         (pyboost_inner_prim._PyboostStackExtPrim, "__call__", _stack),
-    ]:
+    ]
+    for owner, name, standin in standins:
         yield owner, name, _on_plain(getattr(owner, name), standin)
 
 

@@ -172,9 +172,15 @@ def ascend_over_gloo() -> Iterator[Emulator]:
         (GlobalComm, "BACKEND", _comm_helper.Backend.HCCL),
         (_comm_helper, "CollectiveManager", emulator.groups),
         (_comm_helper._ExistingGroup, "ITEMS", {}),
-        (communication, "init", _joined_already),
-        (communication.management, "init", _joined_already),
-        (ms.mint.distributed, "init_process_group", _joined_already),
+        (ms, "set_device", _done_already),
+        (ms, "set_context", _done_already),
+        (ms.context, "set_context", _done_already),
+        (ms, "jit", _uncompiled),
+        # To ignore streams would pass a kernel that does not wait for one.
+        *[(ms.runtime, name, _without_streams) for name in ("Stream", "Event", "current_stream")],
+        (communication, "init", _done_already),
+        (communication.management, "init", _done_already),
+        (ms.mint.distributed, "init_process_group", _done_already),
     ]
     for module in (import_module(f"mindspore.{name}") for name in _CALLERS):
         changes += [(module, name, emulator.result_and_handle) for name in _HANDLE_MAKERS if hasattr(module, name)]
@@ -189,7 +195,17 @@ def ascend_over_gloo() -> Iterator[Emulator]:
 def run_in_one_thread() -> None:
     """MindSpore's queues spin while they wait, which costs ranks that share cores several times their own work."""
     ms.runtime.launch_blocking()
+    ms.device_context.cpu.op_tuning.threads_num(1)
 
 
-def _joined_already(*args: Any, **kwargs: Any) -> None:
+def _done_already(*args: Any, **kwargs: Any) -> None:
     pass
+
+
+def _uncompiled(function: Any = None, **options: Any) -> Any:
+    """A compiled graph would not reach the stand-ins."""
+    return _uncompiled if function is None else function
+
+
+def _without_streams(*args: Any, **kwargs: Any) -> None:
+    raise Unsupported("streams and events are not emulated")

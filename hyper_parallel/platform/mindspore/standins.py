@@ -21,14 +21,23 @@ class StandIns:
     def __init__(self, groups: Any) -> None:
         self._groups = groups
         self._deliveries: list[Callable[[], None]] = []
+        self._sending: list[tuple[Tensor, bytes]] = []
 
     def take_deliveries(self) -> list[Callable[[], None]]:
         taken, self._deliveries = self._deliveries, []
         return taken
 
+    def _sent(self, x: Tensor) -> torch.Tensor:
+        self._sending.append((x, _bits(x)))
+        return to_torch(x).flatten().clone()
+
     def _deliver(self, work: Any, targets: Sequence[Tensor], received: Sequence[torch.Tensor]) -> None:
+        sending, self._sending = self._sending, []
+
         def deliver() -> None:
             work.wait()
+            if any(_bits(x) != before for x, before in sending):
+                raise RuntimeError("a tensor was written to while a collective was sending it; call wait() first")
             for target, values in zip(targets, received):
                 memory_of(target).copy_(values.reshape(target.shape))
 
@@ -38,17 +47,17 @@ class StandIns:
 
     def DistCommAllGatherIntoTensor(self, out: Tensor, x: Tensor, size: int, group: str, *_: Any) -> Tensor:
         received = _flat_like(out)
-        self._deliver(dist.all_gather_single(received, _sent(x), self._groups[group], True), [out], [received])
+        self._deliver(dist.all_gather_single(received, self._sent(x), self._groups[group], True), [out], [received])
         return out
 
     def DistCommAllGather(self, outs: Sequence[Tensor], x: Tensor, size: int, group: str, *_: Any) -> Tensor:
         received = [_flat_like(out) for out in outs]
-        self._deliver(dist.all_gather(received, _sent(x), self._groups[group], True), outs, received)
+        self._deliver(dist.all_gather(received, self._sent(x), self._groups[group], True), outs, received)
         return x
 
     def DistCommReduceScatterTensor(self, out: Tensor, x: Tensor, size: int, op: str, group: str, *_: Any) -> Tensor:
         received = _flat_like(out)
-        work = dist.reduce_scatter_single(received, _sent(x), _reduction(op), self._groups[group], True)
+        work = dist.reduce_scatter_single(received, self._sent(x), _reduction(op), self._groups[group], True)
         self._deliver(work, [out], [received])
         return out
 
@@ -56,25 +65,25 @@ class StandIns:
         return self.DistCommReduceScatterTensor(out, _joined(parts), *rest)
 
     def DistCommAllReduce(self, x: Tensor, op: str, group: str, *_: Any) -> Tensor:
-        total = _sent(x)
+        total = self._sent(x)
         self._deliver(dist.all_reduce(total, _reduction(op), self._groups[group], True), [x], [total])
         return x
 
     def DistCommBroadcast(self, x: Tensor, source: int, rank: int, group: str, *_: Any) -> Tensor:
-        values = _sent(x)
+        values = self._sent(x)
         self._deliver(dist.broadcast(values, group=self._groups[group], async_op=True, group_src=source), [x], [values])
         return x
 
     def DistCommAllToAllVSingle(self, out: Tensor, x: Tensor, group: str, sends: Any, receives: Any, *_: Any) -> Tensor:
         received = _flat_like(out)
-        work = dist.all_to_all_single(received, _sent(x), list(receives), list(sends), self._groups[group], True)
+        work = dist.all_to_all_single(received, self._sent(x), list(receives), list(sends), self._groups[group], True)
         self._deliver(work, [out], [received])
         return out
 
     def DistCommAllToAllV(
         self, outs: Sequence[Tensor], x: Tensor, group: str, sends: Any, receives: Any, *_: Any
     ) -> Tensor:
-        sent = _sent(x)
+        sent = self._sent(x)
         received = sent.new_empty(sum(receives))
         work = dist.all_to_all_single(received, sent, list(receives), list(sends), self._groups[group], True)
         self._deliver(work, outs, received.split_with_sizes(list(receives)))
@@ -85,7 +94,7 @@ class StandIns:
         return ops.zeros((1,))
 
     def DistCommIsend(self, x: Tensor, peer: int, group: str, tag: int) -> Tensor:
-        self._deliver(dist.isend(_sent(x), group=self._groups[group], tag=tag, group_dst=peer), [], [])
+        self._deliver(dist.isend(self._sent(x), group=self._groups[group], tag=tag, group_dst=peer), [], [])
         return x
 
     def DistCommIrecv(self, x: Tensor, tag: int, peer: int, group: str) -> Tensor:
@@ -160,8 +169,8 @@ def _reduction(op: str) -> Any:
     return getattr(dist.ReduceOp, _REDUCTIONS[op])
 
 
-def _sent(x: Tensor) -> torch.Tensor:
-    return to_torch(x).flatten().clone()
+def _bits(x: Tensor) -> bytes:
+    return x.asnumpy().tobytes()
 
 
 def _flat_like(x: Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import inspect
 import random
 import zlib
+from functools import cache
 from itertools import product
 
 import mindspore as ms
@@ -34,6 +35,11 @@ def distributed(array, mesh, placements):
         if placement.is_partial():
             local = local + (2 * mesh.get_local_rank(axis) + 1 - mesh.size(axis)) * (axis + 3)
     return DTensor.from_local(Tensor(local, ms.float32), mesh, placements, shape=array.shape)
+
+
+@cache
+def _operand(name, mesh, placements):
+    return distributed(values(*SHAPES[name], seed=ord(name)), mesh, placements)
 
 
 def listed(result):
@@ -69,7 +75,7 @@ def compare(mesh, expressions, draws):
                 break
             where = f"{expression} under {layouts}"
             try:
-                operands = [distributed(array, mesh, layout) for array, layout in zip(arrays, layouts)]
+                operands = [_operand(name, mesh, layout) for name, layout in zip(names, layouts)]
             except ValueError:
                 continue  # an empty shard
             try:

@@ -79,6 +79,9 @@ def mlp(mesh, dtype, trans_x2, gather_output, sizes=(8, 6, 7), group="tp"):
 def other_layouts(mesh):
     """k sharded beside the gather leaves a Partial product; a frozen operand gets no collective of its own."""
     x, w, weights = values(4, 6), values(6, 4, seed=1), values(4, 4, seed=2)
+    spread = distributed(weights, mesh, [S0, S1])
+    gradient = ms.grad(lambda a: a.redistribute(mesh.flatten(), [S1]).square().sum())(spread)
+    close(spread.wrap_grad(gradient).full_tensor(), 2 * weights, "through another mesh", 0)
     for call, first, second, placements in [
         (lambda a, b: ops.all_gather_matmul(a, b, "tp", 2)[0], [S1, S0], [S0, R], (P, R)),
         (lambda a, b: ops.all_gather_matmul(a, b, "dp", 2)[0], [S0, R], [R, R], (R, R)),
@@ -204,6 +207,7 @@ def refusals(mesh):
         (TypeError, "call redistribute", lambda: distribute_tensor(x, mesh, [R])),
         (NotImplementedError, "mindspore.jit", lambda: ms.jit(_added)(x)),
         (GradientRefusal, "in place", lambda: ms.grad(lambda x: (x * 2).add_(1).sum())(x)),
+        (GradientRefusal, "reduce_partial", lambda: ms.grad(lambda x: x.max().exp().full_tensor())(x)),
         (NotImplementedError, "first derivatives", lambda: ms.grad(ms.grad(lambda x: (x * x).sum()))(x)),
         (RuntimeError, "meta", lambda: Tensor(x).asnumpy()),
         (RuntimeError, "meta", lambda: ops.stack([x, x]).asnumpy()),

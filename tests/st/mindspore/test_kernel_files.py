@@ -19,7 +19,10 @@ from mindspore.common._grad_function import _Function
 from mindspore.communication import comm_func, get_group_size, get_rank, init
 from mindspore.mint import distributed as dist
 
+ms.set_device("Ascend")
+ms.set_context(mode=ms.GRAPH_MODE, device_target="Ascend")
 init()
+DTYPES = [ms.float16, ms.bfloat16]
 KEPT = {}
 """
 GATHER = """
@@ -33,6 +36,7 @@ def custom_op(x1, x2, *, group):
 SCATTER = """
 IMPLEMENTS = "matmul_reduce_scatter"
 
+@ms.jit(jit_level="O0")
 def custom_op(x1, x2, *, group):
     product = x1 @ x2
     return ops.ReduceScatter("sum", group)(product)
@@ -88,11 +92,14 @@ def verdicts(result):
     return {f"{layer.layer}/{case}": verdict for layer in result.layers for case, verdict in layer.cases.items()}
 
 
-@pytest.mark.parametrize(("ranks", "dtype", "cases"), [(2, "bf16", ()), (4, "fp16", ("sub-groups", "backward"))])
-def test_the_example_passes_with_its_backward(check, ranks, dtype, cases):
+@pytest.mark.parametrize(
+    ("ranks", "dtype", "cases"),
+    [(2, "bf16", ["small", "accumulation", "fused/strides", "fused/backward"]), (4, "fp16", ["fused/sub-groups"])],
+)
+def test_the_example_passes(check, ranks, dtype, cases):
     result = check((ROOT / "examples" / "mindspore_kernel.py").read_text(), num_cards=ranks, dtypes=dtype, cases=cases)
     assert not result.findings and set(verdicts(result).values()) == {"passed"}
-    assert "fused/backward" in verdicts(result)
+    assert cases[-1] in verdicts(result)
     assert (result.to_dict()["framework"], result.to_dict()["emulated"]) == ("mindspore", True)
 
 
@@ -107,7 +114,7 @@ def test_the_example_passes_with_its_backward(check, ranks, dtype, cases):
     ids=["gather", "scatter", "backward", "others"],
 )
 def test_right_kernels_are_no_false_alarm(check, source, case, verdict):
-    result = check(source, cases=["small", case])
+    result = check(source, cases=["fused/small", f"fused/{case}"])
     assert not result.findings
     assert (verdicts(result)["fused/small"], verdicts(result)[f"fused/{case}"]) == ("passed", verdict)
 
@@ -122,6 +129,14 @@ FAULTS = {
         "communication",
     ),
     "no wait": (GATHER, ".wait()", "", "small", "mismatch", None),
+    "buffer reused early": (
+        GATHER,
+        "dist.all_gather_into_tensor(rows, x1.contiguous(), group, async_op=True).wait()",
+        "own = x1.clone(); work = dist.all_gather_into_tensor(rows, own, group, True); own.zero_(); work.wait()",
+        "small",
+        "crash",
+        None,
+    ),
     "max for sum": (SCATTER, '"sum"', '"max"', "tails", "mismatch", "communication"),
     "last k dropped": (SCATTER, "x1 @ x2", "x1[:, :-1] @ x2[:-1]", "small", "mismatch", "computation"),
     "input written": (SCATTER, "x1 @ x2", "x1 @ x2; x1[:1].mul_(2).add_(1)", "small", "input-modified", None),
@@ -141,7 +156,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_seeded_fault_is_caught_and_blamed(check, fault):
     source, old, new, case, kind, blame = FAULTS[fault]
-    findings = check(source, old, new, cases=[case]).findings
+    findings = check(source, old, new, cases=[case if blame else f"fused/{case}"]).findings
     assert kind in {finding.kind for finding in findings}
     assert blame is None or {finding.blame for finding in findings} == {blame}
 
@@ -152,12 +167,13 @@ def test_a_seeded_fault_is_caught_and_blamed(check, fault):
         ("mint.outer(x1[:, 0], x2[0])", "lacks on a CPU: The kernel Outer unregistered"),
         ("ops.cumsum(x1, 0)", "lacks on a CPU"),
         ("ops.Broadcast(0, group)((x1,))", "Broadcast is not emulated"),
+        ("ms.runtime.Stream()", "streams and events"),
     ],
-    ids=["no kernel", "no dtype", "no stand-in"],
+    ids=["no kernel", "no dtype", "no stand-in", "streams"],
 )
 def test_what_a_cpu_lacks_is_no_finding(check, new, message):
     with pytest.raises(UsageError, match=message):
-        check(SCATTER, "x1 @ x2", new, cases=["small"])
+        check(SCATTER, "x1 @ x2", new, cases=["fused/small"])
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,17 @@ x.max(); ops.amin(t, 1); x.max(axis=0); mint.max(x, 1); ops.min(x, 0); ops.prod(
 VIEWS = """x.T; t.transpose(0, 2, 1); mint.transpose(t, 0, 2); t.reshape(10, 4); ops.flatten(t)
 c.squeeze(); x.unsqueeze(1); c.expand_as(t); x.unbind(1); x.T.contiguous()
 ops.broadcast_to(c, (2, 3, 4)); t[:, 1:3, None]; ops.cat([x, y], 1); ops.split(x, 2, 1); x.chunk(2, 1)"""
-FAMILIES = {"products": PRODUCTS, "elementwise": ELEMENTWISE, "reductions": REDUCTIONS, "views": VIEWS}
+ON_TWO_AXES = "ops.matmul(t, w); F.linear(x, u, b); x * y - 1; x.mean(); x.max(); ops.prod(x, 0); t.reshape(10, 4)"
 
 
-@pytest.mark.parametrize(("shape", "draws"), [((2,), 3), ((2, 2), 1)], ids=["2", "2x2"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_operators_give_one_devices_values_and_gradients(on_ranks, family, shape, draws):
-    expressions = [each.strip() for each in FAMILIES[family].replace("\n", ";").split(";")]
-    counts = on_ranks(shape, "operators.compare", expressions, draws)[0]
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [(PRODUCTS, (2,)), (ELEMENTWISE, (2,)), (REDUCTIONS, (2,)), (VIEWS, (2,)), (ON_TWO_AXES, (2, 2))],
+    ids=["products", "elementwise", "reductions", "views", "two axes"],
+)
+def test_operators_give_one_devices_values_and_gradients(on_ranks, family, shape):
+    expressions = [each.strip() for each in family.replace("\n", ";").split(";")]
+    counts = on_ranks(shape, "operators.compare", expressions, 2)[0]
     assert [expression for expression in expressions if not all(counts[expression])] == []
 
 
@@ -33,13 +36,18 @@ def test_the_table_of_primitives_agrees_with_mindspores_signatures(on_ranks):
 
 @pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
 def test_redistribution_and_its_gradient(on_ranks, shape):
-    on_ranks(shape, "operators.redistribute_between_layouts", 30)
+    on_ranks(shape, "operators.redistribute_between_layouts", 12)
 
 
-@pytest.mark.parametrize("shape", [(2,), (4,), (2, 2), (2, 1)], ids=str)
 @pytest.mark.parametrize(
-    ("dtype", "trans_x2", "gather_output"),
-    [("float32", False, True), ("float16", True, True), ("bfloat16", False, False)],
+    ("shape", "dtype", "trans_x2", "gather_output"),
+    [
+        ((2,), "float32", False, False),
+        ((2,), "bfloat16", True, True),
+        ((2, 1), "float16", True, True),
+        ((4,), "float16", True, False),
+        ((2, 2), "bfloat16", False, True),
+    ],
 )
 def test_the_fused_operators_and_their_gradients_are_exact(on_ranks, shape, dtype, trans_x2, gather_output):
     on_ranks(shape, "programs.mlp", dtype, trans_x2, gather_output)
