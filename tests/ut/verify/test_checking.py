@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hyper_parallel import DistributedOp, DTensor, collectives, distribute_tensor, distributed_operator, mc2
+from hyper_parallel import DistributedOp, DTensor, collectives, distribute_tensor, distributed_operator, manual_seed, mc2
 from hyper_parallel.mc2 import backends, portable
 from hyper_parallel.verify import CheckFailure, OpSpec, UsageError, checking
 from tests.helpers import S0, S1, P, R, on_mesh
@@ -122,6 +122,7 @@ def test_a_small_error_everywhere_is_a_fault_unless_slack_allows_it(dtype, gain)
 def test_a_checked_program_computes_what_it_would_unchecked():
     def program(mesh):
         torch.manual_seed(0)
+        manual_seed(0)
         x = spread(mesh, (4, 6), S0)
         with torch.autocast("cpu"):
             y = checkpoint(lambda x: F.dropout(x @ torch.ones(6, 6)).tanh().mul(2).add_(1), x, use_reentrant=False)
@@ -131,8 +132,9 @@ def test_a_checked_program_computes_what_it_would_unchecked():
     def on_rank(mesh):
         with checking() as checked:
             x, loss = program(mesh)
+        loss.backward()
         plain_x, plain_loss = program(mesh)
-        (loss + plain_loss).backward()
+        plain_loss.backward()
         assert torch.equal(x.grad.to_local(), plain_x.grad.to_local()) and loss.placements == (P,)
         return checked.skipped
 
