@@ -10,7 +10,7 @@ SYSTEM_TARGETS ?= $(if $(filter cpu,$(DEVICE)),examples/ring_kernel.py --num-car
 # Set it to have the gate ask for coverage of the lines that differ from that branch.
 COMPARE_BRANCH ?=
 
-.PHONY: verify test system gate lint clean-reports clean
+.PHONY: verify test system gate lint docs clean-reports clean
 
 verify: $(VENV)/.installed
 	$(BIN)/hp-verify run --json reports/verify.json
@@ -35,6 +35,9 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m tests.backend_table
 
 clean-reports:
 	rm -rf reports
