@@ -249,3 +249,33 @@ def test_a_case_keeps_no_tensor_of_the_ones_before_it(operator):
     file = operator("import weakref\nSEEN = []", CASES, golden, body("custom_op", "return x + 1"))
     file.check()
     assert file.report.passed and file.log() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("launch", "words"), [(3, "third"), (4, "fourth"), (5, "fifth")])
+def test_a_file_with_a_heap_is_launched_five_times_and_the_wrong_launch_is_named(operator, launch, words):
+    skips_one = plan(ONCE, launch=f"(calls.append(0), len(calls) == {launch} or out.copy_(x.repeat(2, 1)))")
+    (finding,) = operator(ONE_CASE, HEAP, body("golden", "return x.repeat(2, 1)"), skips_one).check().findings
+    assert f"on the {words} launch" in finding.message and "never written" in finding.message
+
+
+@pytest.mark.parametrize(("heap", "launches"), [("", 2), (HEAP, 5)])
+def test_every_rank_makes_the_same_number_of_launches(operator, heap, launches):
+    file = operator(ONE_CASE, heap, GOLDEN, body("custom_op", "log('launch')", "return gathered(x)"))
+    assert not file.check().findings and len(file.log(0)) == len(file.log(1)) == launches
+
+
+NEIGHBOUR = """
+import triton, triton.language as tl
+
+@triton.jit
+def copy(x, out, shift):
+    tl.store(out + tl.arange(0, 32), tl.load(x + shift + tl.arange(0, 32)))
+"""
+
+
+@pytest.mark.parametrize(("shift", "kinds"), [("0", set()), ("len(calls) // 5", {"out-of-bounds"})])
+def test_a_kernel_that_one_rank_takes_from_a_neighbour_is_launched_five_times(operator, tmp_path, shift, kinds):
+    (tmp_path / "neighbour.py").write_text(NEIGHBOUR)
+    launch = f"(calls.append(0), context.rank and copy[(1,)](x, x.clone(), {shift}), out.copy_(gathered(x)))"
+    file = operator("from neighbour import copy", ONE_CASE, GOLDEN, plan(ONCE, launch=launch))
+    assert {finding.kind for finding in file.check().findings} == kinds

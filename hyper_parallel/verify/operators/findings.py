@@ -12,6 +12,7 @@ from ..watch import Hazard
 from .messages import Mismatch
 
 _MAX_NAMED = 20
+_ORDINALS = ("first", "second", "third", "fourth", "fifth")
 _RESET = (
     "a launch must not depend on what the one before left behind: "
     "reset flags in before_custom, and set workspaces up in build_plan"
@@ -26,7 +27,8 @@ class Ledger:
         self._cases: dict[Hashable, list[str]] = {}
 
     def mismatch(self, case: CaseResult, ranks: list[int], mismatch: Mismatch, after_timing: bool) -> None:
-        when = "after timing, " if after_timing else "on the second launch, " if mismatch.launch else ""
+        later = f"on the {_ORDINALS[mismatch.launch]} launch, " if mismatch.launch else ""
+        when = "after timing, " if after_timing else later
         others = f" (also on {collective_log.name_ranks(ranks[1:])})" if ranks[1:] else ""
         details = {
             "true": f"{when}{mismatch.path} on rank {ranks[0]} {mismatch.text}{others}",

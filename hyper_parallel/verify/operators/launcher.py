@@ -13,7 +13,7 @@ from ..hosts import devices
 from ..ranks import ForkServer
 from ..results.operators import CaseResult, OperatorCheck, Timing
 from ..tolerance import Tolerance
-from ..watch import distinct, hazards_of
+from ..watch import distinct, hazards_of, mentions_triton
 from .baseline import INCONCLUSIVE, LEAST_SAMPLES, Baseline, judge_change
 from .findings import Ledger
 from .messages import FIXED_TOLERANCE, Checked, FileInfo
@@ -21,6 +21,8 @@ from .rates import rates
 from .selection import select
 from .workers import Workers
 
+#: The second launch shows what the first left behind. Five use each of up to four buffers in turn, and one again.
+_LAUNCHES, _LAUNCHES_WITH_BUFFERS = 2, 5
 _MAX_HANGS = 3
 _BATCH_SECONDS = 0.5
 
@@ -92,6 +94,8 @@ class _Launch:
         self._ledger = Ledger(self._check, command)
         self._blind: dict[str, list[str]] = {}
         self._elements = 0
+        interpreted = options.device == "cpu" and isinstance(target, Path) and mentions_triton(target)
+        self._launches = _LAUNCHES_WITH_BUFFERS if interpreted else _LAUNCHES
 
     def run(self) -> OperatorCheck:
         check = self._check
@@ -115,6 +119,8 @@ class _Launch:
         check, options = self._check, self._options
         check.op, check.hardware, check.label_names = info.name, info.hardware, list(info.cases[0].labels)
         check.dtype, check.warnings = info.dtype, info.warnings
+        if info.has_heap:
+            self._launches = _LAUNCHES_WITH_BUFFERS
         check.cases = [
             CaseResult(number, case.labels, case.input_shapes, note="not selected")
             for number, case in enumerate(info.cases, 1)
@@ -147,7 +153,7 @@ class _Launch:
     def _fails_alone(self, case: CaseResult) -> bool:
         self._workers.close()
         try:
-            return any(each.mismatch for each in self._workers.ask("check", case.number, self._options.tolerance))
+            return any(each.mismatch for each in self._verdicts(case))
         except RankFailure:
             return True
 
@@ -161,8 +167,17 @@ class _Launch:
             if not hazards:
                 self._ledger.failure(case, failure)
 
+    def _verdicts(self, case: CaseResult) -> list[Checked]:
+        """The launches are counted here, since only some ranks may run a kernel, and all must stay in step."""
+        verdicts = self._workers.ask("check", case.number, self._options.tolerance, self._launches)
+        if self._launches == _LAUNCHES and any(each.launches or each.has_heap for each in verdicts):
+            self._launches = _LAUNCHES_WITH_BUFFERS
+            if not any(each.mismatch or each.hazards for each in verdicts):
+                return self._verdicts(case)
+        return verdicts
+
     def _check_case(self, case: CaseResult) -> None:
-        verdicts = self._workers.ask("check", case.number, self._options.tolerance)
+        verdicts = self._verdicts(case)
         if all(verdict.no_golden for verdict in verdicts):
             raise UsageError(verdicts[0].no_golden)
         case.status, case.metadata = "passed", verdicts[0].metadata

@@ -28,6 +28,7 @@ class FileInfo:
     hardware: str
     dtype: str
     warnings: list[str]
+    has_heap: bool
 
 
 @dataclass
@@ -53,5 +54,7 @@ class Checked:
     fingerprint: int | None = None
     #: What to say if no rank's golden has a result.
     no_golden: str | None = None
+    #: Of Triton kernels on a CPU.
     launches: int = 0
+    has_heap: bool = False
     advice: list[str] = field(default_factory=list)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from .. import sanitizer
 from ..hosts import devices
-from ..hosts.shmem import SymmetricHeap
+from ..hosts.shmem import SymmetricHeap, live_heaps
 from ..ranks.card_shapes import accept_card_shapes
 from ..ranks.collective_log import RECORDER
 from ..sources import run_as_module
@@ -29,8 +29,6 @@ from .judge import Wrong, blind_spot, fingerprint
 from .messages import CaseInfo, Checked, FileInfo, Mismatch
 from .snapshots import can_be_saved
 
-#: The second shows state that the first left behind, and writes that race with the first's reads.
-_CHECKED_LAUNCHES = 2
 _MAX_DIAGNOSED = 1 << 22
 _PADDING = 1 << 18  # of the heap, for aligning allocations whose sizes add up to all of it
 _COPIES = 4  # of the inputs: themselves, their saved values, and two results of about their size
@@ -78,7 +76,8 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
     ]
     hardware = getattr(torch, device).get_device_name(rank) if device != "cpu" else platform.machine()
     where, dtype = str(file.mistake("make_cases", "")), str(file.dtype).removeprefix("torch.")
-    return FileInfo(file.name, described, where, file.collective, list(file.parts), hardware, dtype, file.warnings)
+    parts, has_heap = list(file.parts), file.shmem is not None
+    return FileInfo(file.name, described, where, file.collective, parts, hardware, dtype, file.warnings, has_heap)
 
 
 def begin(numbers: list[int]) -> None:
@@ -103,10 +102,10 @@ def begin(numbers: list[int]) -> None:
             raise file.mistake("SHMEM", f"the symmetric heap cannot be made: {error}") from error
 
 
-def check(number: int, tolerance: Tolerance) -> Checked:
+def check(number: int, tolerance: Tolerance, launches: int) -> Checked:
     with _case_code(), watched(_Rank.runtime.device.type) as hazards:
         run = _open(number)
-        checked = _check(run, tolerance, _CHECKED_LAUNCHES)
+        checked = _check(run, tolerance, launches)
         with sanitizer.unobserved():
             run.restore_inputs()
             goldens = list(filter(can_be_saved, nested.tensors(run.golden)))
@@ -176,7 +175,7 @@ def _check(run: CaseRun, tolerance: Tolerance, launches: int) -> Checked:
     )
     mismatch = _Rank.wrong.mismatch if _Rank.wrong else None
     checked = Checked(mismatch, elements=elements, metadata=nested.plain(run.plan.metadata))
-    checked.launches = sanitizer.launches()
+    checked.launches, checked.has_heap = sanitizer.launches(), bool(live_heaps())
     if not any(isinstance(leaf, torch.Tensor | int | float) for _, leaf in nested.leaves(run.golden)):
         checked.no_golden = str(_Rank.file.mistake("golden", "golden returned no tensor; return the expected result"))
     return checked

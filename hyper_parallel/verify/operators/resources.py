@@ -105,19 +105,20 @@ class CaseResources:
 
 
 def poison(dtype: torch.dtype, launch: int) -> Tensor:
-    """A value that no result is likely to hold. The two launches of a check have two, so no result can hold both."""
+    """A value that no result is likely to hold. Launches use two in turn, so no result can hold both."""
+    odd = launch % 2
     if dtype == torch.bool:
-        return torch.tensor(not launch)
+        return torch.tensor(not odd)
     if dtype.is_floating_point or dtype.is_complex:
-        return torch.tensor(-torch.finfo(dtype).max if launch else torch.nan, dtype=torch.float64).to(dtype)
+        return torch.tensor(-torch.finfo(dtype).max if odd else torch.nan, dtype=torch.float64).to(dtype)
     # All ones is NaN, for bytes that are used as floats.
-    byte = 0x5A if launch else 0xFF if dtype.itemsize == 1 else 0xA5
+    byte = 0x5A if odd else 0xFF if dtype.itemsize == 1 else 0xA5
     return torch.full((dtype.itemsize,), byte, dtype=torch.uint8).view(dtype)[0]
 
 
 def holds_poison(tensor: Tensor, launch: int) -> Tensor:
     """Marks each element."""
     floating = tensor.is_floating_point() or tensor.is_complex()
-    if floating and not launch:
+    if floating and not launch % 2:
         return tensor != tensor
     return tensor == poison(tensor.dtype, launch).to(tensor.device)
