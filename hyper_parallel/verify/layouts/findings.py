@@ -1,5 +1,6 @@
 """Turns the failing cases of one rule into findings: one for each cause, at its smallest case."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -184,6 +185,14 @@ class Investigation:
                 # The second call has other values. If those fail when they come first, the cache is not at fault.
                 swapped = self._run([case], variation=1)
                 outcome = swapped if swapped.failure is not None and swapped.failure.stage != "repeat" else outcome
+            if (
+                self._subject.has_old_faults
+                and outcome.failure
+                and re.fullmatch(r"output [1-9]", outcome.failure.subject)
+            ):
+                # An earlier output, such as a few indices, may be right by luck, and the seed must not name the cause.
+                others = (self._run([case], variation) for variation in (2, 4, 6))
+                outcome = next((own for own in others if own.failure and own.failure.subject == "output 0"), outcome)
             failure = outcome.failure
             small = case.mesh.size <= _MAX_RANKS_TO_CLASSIFY
             cause = None if failure is None else self._cause_of(failure, true_layout(failure) if small else None)
