@@ -19,7 +19,7 @@ OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base")
 
 def wheel_folder() -> pathlib.Path | None:
     """On the path, or in the environment's vendor folder, where its autoload cannot stop torch from importing."""
-    folders = [pathlib.Path(entry, "torch_npu") for entry in (*sys.path, pathlib.Path(sys.prefix, "vendor"))]
+    folders = [pathlib.Path(entry, "torch_npu") for entry in (*sys.path, f"{sys.prefix}/vendor")]
     return next((folder for folder in folders if (folder / "__init__.py").is_file()), None)
 
 
