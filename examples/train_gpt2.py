@@ -3,7 +3,7 @@
     python examples/train_gpt2.py            # the logits, every gradient and 20 steps must match
     python examples/train_gpt2.py --fault    # the checking mode finds a seeded fault
 
-It needs transformers, downloads the model (350 MB), and starts four local ranks, which take about 9 GB together.
+It needs transformers, downloads the model (350 MB), and starts four local ranks, which take about 6 GB together.
 """
 
 import argparse

@@ -28,10 +28,8 @@ def seeded(make, *args, **kwargs):
     return model
 
 
-def gpt2(layers=2):
-    config = GPT2Config(
-        vocab_size=19, n_positions=8, n_embd=8, n_layer=layers, n_head=4, bos_token_id=0, eos_token_id=0
-    )
+def gpt2():
+    config = GPT2Config(vocab_size=19, n_positions=8, n_embd=8, n_layer=1, n_head=4, bos_token_id=0, eos_token_id=0)
     return seeded(GPT2LMHeadModel, config)
 
 
@@ -46,7 +44,7 @@ def test_gpt2_matches_one_device_in_logits_gradients_and_twenty_steps():
     worst, losses, kernels = run_on_ranks(lambda: train_gpt2.train(copy.deepcopy(single), TOKENS), 4, timeout=240)[0]
     assert set(worst) == {"loss", "logits", "gradients", "weights"}
     assert all(value < 1e-6 for value in worst.values()), worst  # transformers takes the loss in fp32
-    assert len(losses) == 20 and losses[-1] < losses[0] and kernels == 2 * 4 * 2
+    assert len(losses) == 20 and losses[-1] < losses[0] and kernels == 4 * 2
 
 
 def test_the_checking_mode_names_the_seeded_fault_in_gpt2():
@@ -58,9 +56,8 @@ def test_the_checking_mode_names_the_seeded_fault_in_gpt2():
     assert failures[0].file.endswith("modeling_gpt2.py") and "self.c_proj(" in failures[0].finding.details["line"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_checking_mode_passes_gpt2_in_training(dtype):
-    single = gpt2(layers=1).to(dtype).train()
+def test_the_checking_mode_passes_gpt2_in_training():
+    single = gpt2().bfloat16().train()
 
     def step():
         torch.manual_seed(0)

@@ -11,7 +11,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hyper_parallel import DistributedOp, DTensor, collectives, distribute_tensor, distributed_operator, manual_seed, mc2
+from hyper_parallel import (
+    DistributedOp,
+    DTensor,
+    collectives,
+    distribute_tensor,
+    distributed_operator,
+    manual_seed,
+    mc2,
+)
 from hyper_parallel.mc2 import backends, portable
 from hyper_parallel.verify import CheckFailure, OpSpec, UsageError, checking
 from tests.helpers import S0, S1, P, R, on_mesh
