@@ -75,16 +75,28 @@ def linear_map(x: Tensor, forward: Callable[[Tensor], Tensor], adjoint: Callable
 class _Custom(_Function):
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Any, *inputs: Tensor) -> Any:
-        ctx.adjoint, ctx.count = backward, len(inputs)
+        ctx.adjoint, ctx.sources = backward, inputs
         ctx.set_materialize_grads(False)
         return tuple(forward())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
+        given = [gradient for gradient in gradients if gradient is not None]
+        if not given:
+            return (None,) * (2 + len(ctx.sources))
+        with ms._no_grad():
+            found = ctx.adjoint(*gradients)
+        # Refuse only a second derivative that is really taken: after an error inside grad, MindSpore records for good.
         if is_recording():
-            raise NotImplementedError("distributed operators have first derivatives only")
-        unused = all(gradient is None for gradient in gradients)
-        return None, None, *([None] * ctx.count if unused else ctx.adjoint(*gradients))
+            found = [each if each is None else _final(each, *given, *ctx.sources) for each in found]
+        return None, None, *found
+
+
+def _final(gradient: Tensor, *sources: Tensor) -> Tensor:
+    def refuse(_: Tensor) -> Any:
+        raise NotImplementedError("distributed operators have first derivatives only")
+
+    return with_gradient(lambda: [gradient.data], refuse, *sources)[0]
 
 
 def to_torch(x: Tensor) -> Any:

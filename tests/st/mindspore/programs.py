@@ -206,15 +206,16 @@ def refusals(mesh):
         (ValueError, "would hold nothing", lambda: distribute_tensor(Tensor(values(1, 4)), mesh, [S0])),
         (TypeError, "call redistribute", lambda: distribute_tensor(x, mesh, [R])),
         (NotImplementedError, "mindspore.jit", lambda: ms.jit(_added)(x)),
+        (NotImplementedError, "first derivatives", lambda: ms.grad(ms.grad(lambda x: (x * x).sum()))(x)),
         (GradientRefusal, "in place", lambda: ms.grad(lambda x: (x * 2).add_(1).sum())(x)),
         (GradientRefusal, "reduce_partial", lambda: ms.grad(lambda x: x.max().exp().full_tensor())(x)),
-        (NotImplementedError, "first derivatives", lambda: ms.grad(ms.grad(lambda x: (x * x).sum()))(x)),
         (RuntimeError, "meta", lambda: Tensor(x).asnumpy()),
         (RuntimeError, "meta", lambda: ops.stack([x, x]).asnumpy()),
         (RuntimeError, "meta", lambda: ops.addn([x, x]).asnumpy()),
     ]:
         with pytest.raises(error, match=message):
             call()
+    close(x.wrap_grad(ms.grad(lambda x: (x * x).sum())(x)).full_tensor(), 2 * values(4, 6), "after the errors")
 
 
 def upstream_style(mesh):
