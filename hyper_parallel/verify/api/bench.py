@@ -79,7 +79,7 @@ def bench(
         0 if correctness_only else repeats,
         None if baseline is None else Baseline(Path(baseline)),
         fail_on_regression,
-        {"backend": backend, "shapes": [_shape(shape) for shape in shapes], "dtype": dtype},
+        built_in={"backend": backend, "shapes": [_shape(shape) for shape in shapes], "dtype": dtype},
     )
     flags = {"backend": backend, "dtype": dtype, "baseline": baseline}
     flags |= {"warmup": warmup if warmup != WARMUP else None, "repeats": repeats if repeats != REPEATS else None}  # type: ignore[dict-item]

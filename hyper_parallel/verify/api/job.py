@@ -73,9 +73,8 @@ class Job:
             self._targets = self.report.shard.take(self._targets, "targets")
         self.rules = [target for target in self._targets if target.rule is not None]
         files = [*(target.words[0] for target in self._targets if self._named), *filter(None, [self._request.adapter])]
-        self.report.sources = fingerprints(
-            [*files, *filter(None, (each.rule and each.rule.source for each in self.rules))]
-        )
+        rule_sources = [each.rule.source for each in self.rules if each.rule and each.rule.source]
+        self.report.sources = fingerprints([*files, *rule_sources])
 
     def expect(self, units: int) -> None:
         self._total = max(units, 1)

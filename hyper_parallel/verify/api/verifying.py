@@ -120,7 +120,7 @@ def check_precision(
             lambda target: target.rule is None or (target.kernel is not None and target.rule.source is None),
             "is not a fused kernel; check a rule with `hp-verify layouts`",
         )
-        steps = job.precision_steps()
+        steps = job.precision_steps(survey=not (targets or request.cases or request.backend or request.device != "cpu"))
         job.expect(len(steps))
         for step in steps:
             step(server)

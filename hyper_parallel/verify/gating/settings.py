@@ -97,12 +97,12 @@ def read_settings(path: Path | None) -> Settings:
         if file.stat().st_size > _MAX_BYTES:
             raise UsageError(f"{file} is larger than {_MAX_BYTES >> 20} MB, the limit for settings")
         data = file.read_bytes()
-        tools = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        whole = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
         raise UsageError(f"{file} cannot be read: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{file} is not TOML in UTF-8: {error}") from error
-    tools = _table(tools.get("tool", {}), f"{file}: tool")
+    tools = _table(whole.get("tool", {}), f"{file}: tool")
     for near in set(difflib.get_close_matches("hp-verify", [name.lower() for name in tools], cutoff=0.8)):
         if near != "hp-verify" or near not in tools:
             raise UsageError(f"{file}: [tool.{near}] is not read; write [tool.hp-verify.gate]")

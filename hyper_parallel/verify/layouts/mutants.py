@@ -48,7 +48,8 @@ class Mutant(NamedTuple):
             def visit(self, node: ast.AST) -> ast.AST:
                 return ast.copy_location(new, old) if node is old else self.generic_visit(node)
 
-        return ast.fix_missing_locations(Replace().visit(tree))
+        Replace().visit(tree)
+        return ast.fix_missing_locations(tree)
 
 
 def mutants_of(path: Path, is_used: Callable[[int], bool]) -> Iterator[Mutant]:
@@ -56,7 +57,7 @@ def mutants_of(path: Path, is_used: Callable[[int], bool]) -> Iterator[Mutant]:
     tree = parsed(path)
     places = {id(node): place for place, node in enumerate(ast.walk(tree))}
     for name, function in _functions(tree):
-        if not is_used(min(node.lineno for node in (function, *function.decorator_list))):
+        if not is_used(min([function.lineno, *(node.lineno for node in function.decorator_list)])):
             continue
         seen: Counter[str] = Counter()
         for node in (node for statement in function.body for node in _changeable(statement)):

@@ -50,7 +50,7 @@ class Launch(NamedTuple):
     def store(self, prefix: str, listener: socket.socket | None = None) -> Any:
         import torch.distributed as dist
 
-        descriptor = listener and listener.detach()
+        descriptor = listener.detach() if listener else None
         timeout = timedelta(seconds=_PATIENCE)
         store = dist.TCPStore(self.host, self.port, None, bool(descriptor), timeout, False, master_listen_fd=descriptor)
         return dist.PrefixStore(f"hp-verify/{prefix}", store)
@@ -109,7 +109,11 @@ class _RemoteRank:
         self._agent, self._rank, self._serial = agent, rank, serial
 
     def __getattr__(self, method: str) -> Any:
-        return lambda *arguments: self.tell(method, *arguments) or self.hear()
+        def call(*arguments: Any) -> Any:
+            self.tell(method, *arguments)
+            return self.hear()
+
+        return call
 
     def tell(self, method: str, *arguments: Any) -> None:
         with suppress(OSError):

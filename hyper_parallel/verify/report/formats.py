@@ -21,4 +21,4 @@ _RENDERERS = {
 def write_formats(report: Json, paths: Mapping[str, Path | None]) -> None:
     for name, path in paths.items():
         if path is not None:
-            write_atomically(path, _RENDERERS[name](report, path.resolve().parent))  # type: ignore[operator]
+            write_atomically(path, _RENDERERS[name](report, path.resolve().parent))

@@ -74,7 +74,7 @@ def _section(report: Json, section: str, read: Any) -> Iterator[Unit]:
         op, where = check.get("op") or check["name"], check.get("ran_on", "no ranks")
         where = ", ".join(where) if isinstance(where, list) else where
         scope = check.get("scope") or f"{section}/{op}"
-        own = [Unit(op, column, scope, *rest, where) for column, *rest in read(check)]
+        own = [Unit(op, column, scope, name, status, note, where) for column, name, status, note in read(check)]
         # A rank that crashes while it loads a file fails the check, and no case of it.
         if not check["passed"] and not check.get("unfinished") and all(unit.status != "failed" for unit in own):
             own.append(Unit(op, own[0].column if own else _FIRST[section], scope, "as a whole", "failed", "", where))
