@@ -1,6 +1,7 @@
 """Operators that fuse a collective with the work beside it (MC2), on DTensors or on each rank's plain tensors."""
 
 from hyper_parallel.mc2.backends import BackendFallbackWarning, record_backends
+from hyper_parallel.mc2.clipping import clip_grad_norm_
 from hyper_parallel.mc2.functions import (
     all_gather_matmul,
     all_to_all_matmul,
@@ -38,6 +39,7 @@ __all__ = [
     "all_to_all_quant_matmul",
     "all_to_all_v_grouped_matmul",
     "all_to_all_v_quant_grouped_matmul",
+    "clip_grad_norm_",
     "grouped_matmul_all_to_all_v",
     "matmul_all_reduce",
     "matmul_all_reduce_add_rms_norm",

@@ -65,9 +65,13 @@ def record_backends() -> Iterator[list[KernelRun]]:
         _LOGS.reset(token)
 
 
-def load(name: str) -> Any:
+def check_name(name: str) -> None:
     if not isinstance(name, str) or name not in LOADERS:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, LOADERS))}, not {name!r}")
+
+
+def load(name: str) -> Any:
+    check_name(name)
     return LOADERS[name]()
 
 

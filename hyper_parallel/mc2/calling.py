@@ -111,6 +111,16 @@ def check_alike(**tensors: Tensor) -> None:
         raise ValueError(f"{' and '.join(tensors)} must have the same dtype, not {' and '.join(map(str, dtypes))}")
 
 
+def check_factors(**factors: Tensor) -> None:
+    check_alike(**factors)
+    dtype = next(iter(factors.values())).dtype
+    if dtype.itemsize == 1 or dtype == torch.int16:
+        raise ValueError(
+            f"{' and '.join(factors)} are {dtype}, which cannot hold their product: "
+            "call the operator's quantised form, or convert them"
+        )
+
+
 def autocast(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
     """Two factors as ``torch.matmul`` would take them. Casting first halves what travels."""
     check_tensors(x1=x1, x2=x2)

@@ -17,7 +17,7 @@ from hyper_parallel.core.dtensor.base import DTensorBase
 from hyper_parallel.core.dtensor.untraced import untraced
 from hyper_parallel.core.shard.ops.fused_shapes import grouped_sizes, unpacked_shape
 from hyper_parallel.mc2 import scales
-from hyper_parallel.mc2.calling import Group, Operator, Place, autocast, check_alike
+from hyper_parallel.mc2.calling import Group, Operator, Place, autocast, check_factors
 from hyper_parallel.mc2.gradients import AllToAllVGroupedMatmul, GroupedMatmulAllToAllV, inference_only
 from hyper_parallel.mc2.linear import Batch
 from hyper_parallel.mc2.portable.experts import counts_to_receive, padded
@@ -114,7 +114,7 @@ def _fitted(result: Any, capacity: int | None) -> Any:
 def _locally(
     function: Any, place: Place, x: Tensor, weight: Tensor, *, trans_weight: bool, capacity: int | None, **counts: Any
 ) -> Any:
-    check_alike(x=x, weight=weight)
+    check_factors(x=x, weight=weight)
     send, recv = _counts(place, x, weight, trans_weight, **counts)
     weight = weight.mT if trans_weight else weight
     return _fitted(function.apply(place.route(x), place.group, x[: sum(send)], weight, send, recv), capacity)

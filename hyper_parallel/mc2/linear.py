@@ -10,7 +10,7 @@ from torch import Tensor
 from hyper_parallel.core.shard.ops.fused_shapes import check_norm, linear_sizes, sequence_index
 from hyper_parallel.mc2 import compiling
 from hyper_parallel.mc2.backends import PORTABLE, Route
-from hyper_parallel.mc2.calling import Place, check_alike
+from hyper_parallel.mc2.calling import Place, check_factors
 from hyper_parallel.mc2.gradients import AllGatherMatmul, LinearReduceScatter, MatmulReduceScatter, SumOfGradients
 from hyper_parallel.mc2.kernels import Pair
 
@@ -50,7 +50,7 @@ def own_columns(bias: Tensor | None, place: Place) -> Tensor | None:
 
 
 def _weight(x1: Tensor, x2: Tensor, bias: Tensor | None, trans_x2: bool, sources: int = 1) -> Tensor:
-    check_alike(x1=x1, x2=x2)
+    check_factors(x1=x1, x2=x2)
     linear_sizes(x1.shape, x2.shape, None if bias is None else bias.shape, trans_x2, sources)
     return x2.t() if trans_x2 else x2
 

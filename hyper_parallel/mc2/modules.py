@@ -9,15 +9,19 @@ from torch import Tensor, nn
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, distribute_tensor
 from hyper_parallel.core.dtensor.placement_types import Placement, Replicate, Shard
+from hyper_parallel.mc2.backends import check_name
 from hyper_parallel.mc2.functions import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 
 
 class Axis:
     """The mesh axis of tensor parallelism, and how activations lie along it."""
 
-    def __init__(self, mesh: DeviceMesh, name: str | None, sequence_dim: int) -> None:
+    def __init__(self, mesh: DeviceMesh, name: str | None, sequence_dim: int, reduce_gradients: bool) -> None:
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"expected a DeviceMesh from init_device_mesh, not {type(mesh).__name__}")
+        if type(sequence_dim) is not int:
+            raise TypeError(f"sequence_dim must be an integer, not {sequence_dim!r}")
+        self._reduce_gradients = reduce_gradients
         self.mesh, self.index, self.sequence_dim = mesh, mesh.axis_index(-1 if name is None else name), sequence_dim
         self.name, self.size = mesh.axis_names[self.index], mesh.size(self.index)
 
@@ -29,7 +33,10 @@ class Axis:
 
     def parameter(self, like: Tensor, own: Placement, whole: Tensor | None = None) -> nn.Parameter:
         shard = distribute_tensor(like.detach() if whole is None else whole, self.mesh, self.placements(own))
-        return nn.Parameter(shard, requires_grad=like.requires_grad)
+        parameter: Any = nn.Parameter(shard, requires_grad=like.requires_grad)
+        if self._reduce_gradients and parameter.is_floating_point():
+            parameter._reduce_each_gradient()
+        return parameter
 
     def distributed(self, x: Tensor) -> DTensor:
         """A plain tensor is the whole, the same on every rank."""
@@ -44,6 +51,8 @@ class Axis:
         """None if the sequence does not divide evenly, as in decoding: the fused collectives need equal blocks."""
         if x.ndim < 2:
             return None
+        if not -x.ndim <= self.sequence_dim < x.ndim:
+            raise ValueError(f"sequence_dim is {self.sequence_dim}, and the activation has shape {tuple(x.shape)}")
         dim = range(x.ndim)[self.sequence_dim]
         outer = [axis for axis in x.layout.sharding.dims[dim] if axis != self.index]
         blocks = self.size * torch.Size([self.mesh.size(axis) for axis in outer]).numel()
@@ -73,6 +82,8 @@ class _ParallelLinear(nn.Module):
 
     def __init__(self, linear: Any, axis: Axis, backend: str | None) -> None:
         super().__init__()
+        if backend is not None:
+            check_name(backend)
         # transformers' Conv1D is a linear layer that keeps its weight as (in, out).
         is_conv1d = type(linear).__name__ == "Conv1D" and hasattr(linear, "nf")
         if not (is_conv1d or type(linear).forward is nn.Linear.forward):
@@ -108,9 +119,10 @@ class ColumnParallelLinear(_ParallelLinear):
         parts: int = 1,
         gather_output: bool = False,
         sequence_dim: int = -2,
+        reduce_gradients: bool = True,
         backend: str | None = None,
     ) -> None:
-        super().__init__(linear, Axis(mesh, axis, sequence_dim), backend)
+        super().__init__(linear, Axis(mesh, axis, sequence_dim, reduce_gradients), backend)
         self.parts, self.gather_output = parts, gather_output
         if type(parts) is not int or parts < 1 or (parts > 1 and self.out_features % (parts * self.axis.size)):
             raise ValueError(
@@ -165,9 +177,10 @@ class RowParallelLinear(_ParallelLinear):
         *,
         sequence_parallel: bool = True,
         sequence_dim: int = -2,
+        reduce_gradients: bool = True,
         backend: str | None = None,
     ) -> None:
-        super().__init__(linear, Axis(mesh, axis, sequence_dim), backend)
+        super().__init__(linear, Axis(mesh, axis, sequence_dim, reduce_gradients), backend)
         self.sequence_parallel = sequence_parallel
         source: Any = linear
         self.weight = self.axis.parameter(source.weight, Shard(1 - self._out_dim))

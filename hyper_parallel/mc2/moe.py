@@ -20,6 +20,8 @@ class Routing:
     num_experts: int
     backend: str = PORTABLE
     state: Any = field(default=None, repr=False)
+    #: A copy of this rank's, as they were dispatched.
+    expert_ids: Tensor | None = field(default=None, repr=False)
 
 
 class Dispatched(NamedTuple):
@@ -76,7 +78,11 @@ class _Opaque:
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, routing: Routing) -> None:
-        self.state = routing.state
+        self.state, self._dispatched = routing.state, routing.expert_ids
+
+    def check_ids(self, expert_ids: Tensor) -> None:
+        if self._dispatched is not None and not torch.equal(self._dispatched, expert_ids.long()):
+            raise ValueError("expert_ids differ from those of the moe_dispatch that returned this routing")
 
 
 def _check_ids(expert_ids: Tensor) -> None:
@@ -95,7 +101,7 @@ def _dispatch(place: Place, x: Tensor, expert_ids: Tensor, *, num_experts: int, 
         (*outputs, state), backend = route.run_and_tell(
             "moe_dispatch", x, expert_ids, num_experts, place.group, quantise
         )
-        return *outputs, Routing(num_experts, backend, state)
+        return *outputs, Routing(num_experts, backend, state, expert_ids.to(torch.int64, copy=True))
 
     # The portable kernels are made of differentiable steps, and the way back is the adjoint of the way there.
     if not quantise and (route.backend == PORTABLE or route.obstacle):
@@ -113,5 +119,8 @@ def _combine(
         return route.run("moe_combine", rows, expert_ids, weights, num_experts, place.group, state.state)
 
     if route.backend == PORTABLE:
-        return compute()
+        combined = compute()
+        state.check_ids(expert_ids)  # after the exchange, which does not read them, so that no rank is left waiting
+        return combined
+    state.check_ids(expert_ids)
     return inference_only(f"moe_combine with {route.backend}", compute, rows, weights)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.dtensor import DTensor
 from hyper_parallel.core.dtensor.placement_types import Replicate
+from hyper_parallel.mc2.backends import check_name
 from hyper_parallel.mc2.modules import Axis, ColumnParallelLinear, RowParallelLinear
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,7 +40,9 @@ def parallelize(
     "scatter" or "gather", which shard a module's output along the sequence or make it whole. All other parameters are
     replicated. With ``reduce_gradients``, backward carries out each parameter's pending sum.
     """
-    along = Axis(mesh, axis, sequence_dim)
+    along = Axis(mesh, axis, sequence_dim, reduce_gradients)
+    if backend is not None:
+        check_name(backend)
     modules = dict(model.named_modules(remove_duplicate=False))
     styles = _matched(plan, [name for name in modules if name])
     if any(isinstance(each, DTensor) for each in model.parameters()):
@@ -50,7 +53,7 @@ def parallelize(
     made: dict[nn.Parameter, Any] = {}
     for name, (style, options) in styles.items():
         if style in _LAYERS:
-            shared = {"sequence_dim": sequence_dim, "backend": backend}
+            shared = {"sequence_dim": sequence_dim, "reduce_gradients": reduce_gradients, "backend": backend}
             shared |= {"sequence_parallel": sequence_parallel} if style == "row" else {}
             try:
                 layers[name] = _LAYERS[style](modules[name], mesh, axis, **(shared | dict(options)))
@@ -74,11 +77,6 @@ def parallelize(
     for name, (style, _) in styles.items():
         if style == "gather" or (style == "scatter" and sequence_parallel):
             modules[name].register_forward_hook(partial(_move_sequence, along, style))
-    for parameter in model.parameters():
-        if reduce_gradients and parameter.is_floating_point():
-            trains = parameter.requires_grad  # a frozen one may be thawed later
-            parameter.requires_grad_().register_post_accumulate_grad_hook(_reduce_gradient)
-            parameter.requires_grad_(trains)
     return model
 
 
@@ -136,8 +134,3 @@ def _move_sequence(axis: Axis, style: str, module: nn.Module, inputs: Any, outpu
         raise TypeError(f"cannot {style} the output of {type(module).__name__}, a {type(output).__name__}")
     x = axis.distributed(output)
     return axis.place(x, (axis.sequence_shard(x) if style == "scatter" else None) or Replicate())
-
-
-def _reduce_gradient(parameter: Any) -> None:
-    if parameter.grad is not None:
-        parameter.grad = parameter.grad.reduce_partial()

@@ -78,6 +78,11 @@ FAULTS = {
     "accumulates in bf16": (SCATTER, "x1.float() @ x2.float()", CHUNKED_SUM, "long-k", "mismatch", "computation"),
     "ignores its group": (SCATTER, "product, group", "product, dist.group.WORLD", "sub-groups", "crash", "communication"),
     "writes to its input": (SCATTER, "    result =", "    x2.mul_(2)\n    result =", "small", "input-modified", "computation"),
+    "rows past 512": (SCATTER, "    result =", "    product[:, 512:] = 0\n    result =", "tail-m", "mismatch", "computation"),
+    "columns past 512": (SCATTER, "    result =", "    product[..., 512:] = 0\n    result =", "tail-n", "mismatch", "computation"),
+    "a path for whole tiles": (SCATTER, "    result =", "    product *= 1 + (x2.shape[1] % 128 == 0)\n    result =", "large", "mismatch", "computation"),
+    "swallows NaN": (SCATTER, "(product, group", "(product.nan_to_num(0, torch.inf, -torch.inf), group", "nan-and-infinity", "mismatch", "computation"),
+    "clamps infinity": (GROUPED, "]).to(x.dtype)", "]).clamp(-1e4, 1e4).to(x.dtype)", "nan-and-infinity", "mismatch", "computation"),
     "wavers": (NORM, "epsilon)", "epsilon + torch.rand(1).item())", "determinism", "nondeterministic", "computation"),
     "ignores epsilon": (NORM, "float(), epsilon)", "float(), 1e-6)", "epsilon", "mismatch", "computation"),
     "one element of the norm": (
@@ -152,6 +157,8 @@ def test_a_seeded_fault_is_caught_and_blamed(write, fault):
     (result,) = check(write(HEADER + source.replace(right, wrong)), cases=[f"fused/{case}"], num_cards=size)
     assert (kind, blame) in [(each.kind, each.blame) for each in result.findings]
     assert f"--case=fused/{case}" in shlex.split(result.findings[0].reproduce)
+    if case in ("tail-m", "tail-n", "large", "nan-and-infinity"):
+        assert [each["rank"] for each in result.findings[0].figure["ranks"]] == [0, 1]
 
 
 def test_a_kernel_that_needs_peers_is_not_run_alone_and_a_standard_can_decide(write, tmp_path):

@@ -41,6 +41,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
     _local: Tensor
     _epoch: float
+    _reduces_gradient = False
 
     def __new__(cls, local_tensor: Tensor, device_mesh: DeviceMesh, placements: Placements) -> "DTensor":
         return cls.from_local(local_tensor, device_mesh, placements)
@@ -109,6 +110,12 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         whole = self._redistribute(self.device_mesh, Sharding.replicated(self.ndim, self.device_mesh.ndim))
         local = whole.to_local(grad_placements=grad_placements)
         return local.clone() if whole is self or local.requires_grad else local
+
+    def _reduce_each_gradient(self) -> None:
+        """For a parameter, and its copies: every backward ends by carrying out the gradient's pending sums."""
+        trains, self._reduces_gradient = self.requires_grad, True  # a frozen one may be thawed later
+        self.requires_grad_().register_post_accumulate_grad_hook(_reduce_gradient)
+        self.requires_grad_(trains)
 
     def _redistribute(self, mesh: DeviceMesh, sharding: Sharding) -> "DTensor":
         if mesh == self.device_mesh and sharding == self._layout.sharding:
@@ -214,7 +221,14 @@ def _restore(local: Tensor, state: dict[str, Any], requires_grad: bool) -> DTens
     restored = DTensor._wrap(local, state["_layout"].bare_copy(), state["_shape"])
     restored.__dict__.update(state, _layout=restored._layout)
     restored.requires_grad_(requires_grad)
+    if restored._reduces_gradient:  # torch copies no hooks
+        restored._reduce_each_gradient()
     return restored
+
+
+def _reduce_gradient(parameter: Any) -> None:
+    if parameter.grad is not None:
+        parameter.grad = parameter.grad.reduce_partial()
 
 
 def _require_plain(tensor: Tensor, caller: str) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from hyper_parallel.core.dtensor import gradients
+from hyper_parallel.core.dtensor import foreach, gradients
 from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, Kwargs, map_dtensors
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Shape
@@ -140,6 +140,8 @@ _HANDLERS: dict[str, _Handler] = {
     **_named(_read_values, "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __complex__"),
     **_named(_backward, "backward grad"),
     **_named(_composite, "multi_head_attention_forward normalize constant_ normal_ uniform_ kaiming_uniform_"),
+    **_named(foreach.one_by_one, foreach.FOREACH),
+    **_named(foreach.refuse_fused_step, foreach.FUSED_STEPS),
     "is_contiguous": _is_contiguous,
     "__format__": _format,
     "__get__": _get_property,

@@ -198,6 +198,8 @@ def _refusal(
     if not advise:
         return RefusalError(why)
     reason = " ".join(str(why).split()).rstrip(".")
+    if operator.__name__ == "stack" and "Partial status (norm" in reason:  # where torch's clipping stops
+        reason += ". To clip gradients, call hyper_parallel.mc2.clip_grad_norm_"
     return RefusalError(
         f"{operator.__name__} refuses {advice.describe(rule.operand_names, args, kwargs)}: {reason}. "
         f"{advice.redistribution(accepts, rule.operand_names, args, kwargs)}."

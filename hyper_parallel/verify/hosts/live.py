@@ -12,7 +12,6 @@ from torch import Tensor
 import hyper_parallel
 from hyper_parallel.core.dtensor.base import find_dtensors, writes_in_place
 from hyper_parallel.core.dtensor.dtensor import DTensor
-from hyper_parallel.core.dtensor.gradients import GradientRefusal
 from hyper_parallel.core.dtensor.layout import Layout as TheirLayout
 from hyper_parallel.core.dtensor.sharding import Sharding
 from hyper_parallel.core.shard._op_dispatch import _OP_DISPATCHER, _OVERRIDES, overriding
@@ -21,7 +20,7 @@ from hyper_parallel.mc2.calling import AROUND
 from ..geometry import Layout, Mesh, Shape
 from .host import Held
 
-__all__ = ["PACKAGE", "GradientRefusal", "LiveCall", "LocalCall", "intercepting", "is_distributed", "observe"]
+__all__ = ["PACKAGE", "LiveCall", "LocalCall", "intercepting", "is_distributed", "observe"]
 
 PACKAGE = Path(hyper_parallel.__file__).parent
 

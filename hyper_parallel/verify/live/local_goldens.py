@@ -35,6 +35,7 @@ class Arguments(NamedTuple):
 
 Ranks = Sequence[Arguments]
 Outputs = list[list[Tensor]]
+_NORM = "MatmulAllReduceAddRmsNorm"
 
 
 def _sequence(ranks: Ranks) -> int:
@@ -159,6 +160,20 @@ def _combine(ranks: Ranks) -> Outputs:
     return [[own] for own in totals.split([len(each.tensors[1]) for each in ranks])]
 
 
+def output_dtypes(name: str, given: Sequence[torch.dtype], options: dict[str, Any]) -> list[torch.dtype]:
+    """From the operands' dtypes, which autocast has already chosen. It may list more than the call returns."""
+    if name == _NORM:
+        return [torch.promote_types(given[0], given[2])] * 2
+    if name == "MoeDispatch":
+        return [torch.int8 if options["quantise"] else given[0], torch.int64, torch.float32]
+    return [options.get("output_dtype", given[0]), given[0], given[0]]
+
+
+def narrow_operands(name: str) -> slice:
+    """The factors of a product that is rounded to their dtype, and then joins a residual that may be wider."""
+    return slice(2 if name == _NORM else 0)
+
+
 def _named(golden: Callable[[Ranks], Outputs], names: str) -> dict[str, Callable[[Ranks], Outputs]]:
     return dict.fromkeys(names.split(), golden)
 
@@ -174,7 +189,7 @@ GOLDENS = {
     **_named(_gather, "AllGatherMatmul AllGatherLinear AllGatherQuantMatmul"),
     **_named(_scatter, "MatmulReduceScatter LinearReduceScatter QuantMatmulReduceScatter"),
     **_named(_reduce, "MatmulAllReduce QuantMatmulAllReduce"),
-    "MatmulAllReduceAddRmsNorm": _reduce_and_norm,
+    _NORM: _reduce_and_norm,
     **_named(_exchange_first, "AllToAllMatmul AllToAllQuantMatmul"),
     **_named(_exchange_last, "MatmulAllToAll QuantMatmulAllToAll"),
     "ReverseAllToAll": _heads(0),

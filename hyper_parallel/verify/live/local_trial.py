@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..geometry import Mesh
 from ..hosts.live import LocalCall
-from .local_goldens import GOLDENS, Arguments
+from .local_goldens import GOLDENS, Arguments, narrow_operands, output_dtypes
 from .meaning import tensors_in
 from .pieces import Piece, Spread, announced, collected
 from .rounding import Reference
@@ -53,11 +53,14 @@ class LocalTrial:
             return [output for own in GOLDENS[names[0]](ranks) for output in own]
 
         inputs = [Spread(_ALONE, [piece]) for own in before for piece in own]
-        reference = Reference(golden, inputs, self._slack, native=False)
+        reference = Reference(golden, inputs, self._slack, native=False, via=inputs[narrow_operands(names[0])])
         outputs = [(rank, place, piece) for rank, own in enumerate(after) for place, piece in enumerate(own)]
         for position, ((rank, place, piece), wanted) in enumerate(zip(outputs, reference.outputs, strict=True)):
             why: str | None = f"its shape is {piece.shape}, and should be {tuple(wanted.shape)}"
-            if piece.shape == tuple(wanted.shape):
+            dtype = output_dtypes(names[0], [each.dtype for each in before[rank]], forms[rank][1])[place]
+            if piece.data and piece.dtype != dtype:
+                why = f"its dtype is {piece.dtype}, and should be {dtype}"
+            elif piece.shape == tuple(wanted.shape):
                 why = reference.mismatch(position, Spread(_ALONE, [piece]))
             if why is not None:
                 shapes = ", ".join(f"{each.shape} {str(each.dtype).removeprefix('torch.')}" for each in before[rank])

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import one_line
 from ..geometry import Layout, blocks
-from ..hosts.live import GradientRefusal, LiveCall, is_distributed, observe
+from ..hosts.live import LiveCall, is_distributed, observe
 from ..layouts.judge import Evidence
+from .local_goldens import GOLDENS, narrow_operands, output_dtypes
 from .meaning import UNINITIALISED, Meaning, NoGolden, tensors_in, with_tensors
 from .pieces import Piece, Spread, announced, collected, is_number, widened
 from .rounding import Reference, replicas_agree
@@ -66,11 +68,14 @@ class Trial:
         outputs = tensors_in(self._call.run(*with_tensors((self._call.args, self._call.kwargs), leaves)))
         seeds = {place: self._seed(each, place) for place, each in enumerate(outputs) if _takes_gradient(each)}
         roots = [(outputs[place], seed) for place, seed in seeds.items() if outputs[place].requires_grad]
+        found, refused, crash = [], False, None
         try:
             found = _gradients(roots, [leaves[at] for at in wanted])
-        except (GradientRefusal, RuntimeError):  # the program may never ask for it, and is told if it does
-            return "a gradient that the operator refuses"
-        own = [Piece.of(each) for each in seeds.values()], [Piece.of(each) for each in found]
+        except NotImplementedError:  # the program may never ask for it, and is told if it does
+            refused = True
+        except Exception as error:
+            crash = one_line(error)
+        own = [Piece.of(each) for each in seeds.values()], [Piece.of(each) for each in found], refused, crash
         return self._judged(own, partial(self._judge_backward, wanted, list(seeds)))
 
     def _judged(self, own: Any, judge: Callable[..., Verdict]) -> Verdict:
@@ -102,14 +107,24 @@ class Trial:
             self._native = False  # it may have chosen dtypes that the golden would not
         own_result = outputs[0].whole() if self._call.name == "dropout" and not outputs[0].misfit() else None
         golden = partial(self._meaning.outputs, result=own_result)
-        reference = Reference(golden, self._inputs, self._slack, self._native)
+        reference = Reference(golden, self._inputs, self._slack, self._native, self._inputs[narrow_operands(names[0])])
         if len(reference.outputs) != len(outputs):
             counts = f"{len(outputs)} tensors, and on one device {len(reference.outputs)}"
             return Fault("mismatch", None, "it returns the wrong number of outputs", {"returns": counts})
         labels = ["the output"] if len(outputs) == 1 else [f"output {place}" for place in range(len(outputs))]
+        if names[0] in GOLDENS:
+            dtypes = output_dtypes(names[0], [each.dtype for each in self._inputs], self._call.kwargs)
+            for spread, dtype, label in zip(outputs, dtypes, labels):
+                if spread.dtype != dtype and all(spread.shape):
+                    why = f"on one device its dtype is {dtype}"
+                    return self._fault("mismatch", f"{label} differs from one device's", spread, why)
         return self._compare(reference, outputs, labels)
 
-    def _judge_backward(self, wanted: list[int], seeded: list[int], seeds: Any, found: Any) -> Verdict:
+    def _judge_backward(
+        self, wanted: list[int], seeded: list[int], seeds: Any, found: Any, refused: Any, crashes: Any
+    ) -> Verdict:
+        if any(refused) and not any(crashes):
+            return "a gradient that the operator refuses"
         count = len(self._inputs)
 
         def golden(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -123,7 +138,12 @@ class Trial:
                 raise NoGolden("a gradient that the golden refuses") from error
 
         inputs = [*self._inputs, *self._spreads(seeds)]
-        reference = Reference(golden, inputs, self._slack * _GRADIENT_SLACK, self._native, via=inputs[count:])
+        via = inputs[count:] + inputs[narrow_operands(self._call.name)]
+        reference = Reference(golden, inputs, self._slack * _GRADIENT_SLACK, self._native, via)
+        # Where one device has no gradient either, asking for it raises NoGolden.
+        if (crash := next(filter(None, crashes), None)) and reference.outputs:
+            why = f"on rank {crashes.index(crash)} of the mesh, {crash}"
+            return self._fault("crash", "its backward crashes, and one device's does not", inputs[count], why)
         labels = [f"the gradient of {self._meaning.operand_name(at)}" for at in wanted]
         return self._compare(reference, self._spreads(found), labels)
 

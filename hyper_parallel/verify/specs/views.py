@@ -83,13 +83,13 @@ SPECS = [
     *_view(
         "cat",
         Sample([X, tensor("c b")]),
-        Sample([X, tensor("a c")], -1),
+        Sample((X, tensor("a c")), -1),
         Sample([X, X, X], dim=1),
         Sample([X]),
         Sample([tensor("0"), X], -2),
     ),
-    *_view("concat concatenate", Sample([X, tensor("c b")])),
-    *_view("stack", Sample([X, X]), Sample([X, X], 1), Sample([X, X, X], dim=-1), Sample([SCALAR, SCALAR])),
+    *_view("concat concatenate", Sample([X, tensor("c b")]), Sample((X, X), 1)),
+    *_view("stack", Sample([X, X]), Sample((X, X), 1), Sample([X, X, X], dim=-1), Sample([SCALAR, SCALAR])),
     *_view("index_select", Sample(X, 0, _ROWS), Sample(X, -1, tensor("", "index", below="b"))),
     *_view(
         "gather",

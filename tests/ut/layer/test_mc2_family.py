@@ -238,6 +238,14 @@ def test_bad_calls_are_named_on_every_rank():
             (lambda: mc2.moe_dispatch(x, x, 2), "int32 or int64"),
             (lambda: mc2.moe_combine(x, ids, x, routing), "weights both"),
             (lambda: mc2.moe_combine(x, ids[:2], x[:2, :1], routing), "combine got 2 expert ids"),
+            (
+                lambda: mc2.moe_combine(x.repeat(2, 1), 1 - ids, x[:, :1], routing),
+                "differ from those of the moe_dispatch",
+            ),
+            (lambda: mc2.matmul_all_reduce(x.char(), x.char()), "cannot hold their product"),
+            (lambda: mc2.all_gather_matmul(x.char(), x.char()), "cannot hold their product"),
+            (lambda: mc2.matmul_reduce_scatter(x.char(), x.char()), "cannot hold their product"),
+            (lambda: mc2.all_to_all_v_grouped_matmul(x.char(), w.char(), [2, 2]), "cannot hold their product"),
             (lambda: mc2.moe_combine(ids, ids, x[:, :1], routing), "apply their scales"),
             (lambda: mc2.moe_combine(x, ids, x[:, :1], None), "that moe_dispatch returned"),
         ]:

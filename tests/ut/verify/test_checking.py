@@ -237,3 +237,34 @@ def test_each_kind_of_fused_call_passes_and_fails_when_one_rank_swaps_two_rows(i
     with mock.patch.dict(backends.LOADERS, faulty=lambda: faulty):
         failure = verdict(program("faulty"))
     assert failure.finding.kind == "mismatch" and failure.finding.op in right.calls and failure.file == __file__
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_half_product_beside_an_fp32_residual_is_no_false_alarm(plain):
+    def program(mesh):
+        operands = [spread(mesh, *each) for each in [((16, 64), S1), ((64, 32), S0), ((16, 32), R), ((32,), R)]]
+        with torch.autocast("cpu", torch.bfloat16):
+            mc2.matmul_all_reduce_add_rms_norm(*[each.to_local() if plain else each for each in operands])
+
+    checked = verdict(program)
+    assert not isinstance(checked, CheckFailure) and checked.calls["MatmulAllReduceAddRmsNorm"] == 1, checked
+
+
+@pytest.mark.parametrize(("plain", "dtype"), [(True, torch.float32), (True, torch.bfloat16), (False, torch.bfloat16)])
+def test_a_fused_call_that_returns_another_dtype_fails(plain, dtype):
+    def program(mesh):
+        operands = spread(mesh, (4, 8), S1, dtype), spread(mesh, (8, 4), S0, dtype)
+        mc2.matmul_all_reduce(*[each.to_local() if plain else each for each in operands], backend="faulty")
+
+    faulty = SimpleNamespace(matmul_all_reduce=lambda *args: portable.matmul_all_reduce(*args).half())
+    with mock.patch.dict(backends.LOADERS, faulty=lambda: faulty):
+        assert "its dtype is" in verdict(program).finding.details["found"]
+
+
+def test_a_backward_that_crashes_fails():
+    def program(mesh):
+        mc2.matmul_reduce_scatter(spread(mesh, (4, 8), S1), spread(mesh, (8, 4), S0))
+
+    with mock.patch("hyper_parallel.mc2.gradients._of_weight", lambda *_: torch.ones(3, 3)):
+        failure = verdict(program)
+    assert failure.finding.kind == "crash" and "invalid gradient" in failure.finding.details["found"]

@@ -14,6 +14,10 @@ _COMPUTING, _MOVING = ("computation", "fused"), ("communication", "fused")
 #: One block's m, k and n. With experts, m is the mean number of rows on a rank.
 _SHAPES = {"tails": (11, 35, 37), "aligned": (16, 256, 32), "small": (1, 5, 3), "long-k": (4, 1031, 16)}
 _SHAPES["wide"] = (131, 24, 139)
+#: Several tiles: past 512 in each dimension, and whole ones in all at once.
+_LONG = {"tail-m": (523, 24, 24), "tail-k": (8, 523, 16), "tail-n": (8, 40, 523), "large": (256, 256, 256)}
+_LARGE_INTERPRETED = (128, 128, 128)
+NOT_FINITE = "nan-and-infinity"
 ROUTINGS = ("empty-experts", "empty-rank", "one-hot-expert", "no-tokens")
 #: The schemes that are tried unless the file names its own.
 _USUAL = {
@@ -42,6 +46,8 @@ class Case:
     #: The optional keywords that it passes.
     keywords: tuple[str, ...] = ()
     skipped: str | None = None
+    #: Whether one dtype answers its question for all. A survey leaves it out.
+    once: bool = False
 
 
 def cases_of(spec: FamilySpec, abilities: Abilities, ranks: int) -> Iterator[Case]:
@@ -86,6 +92,12 @@ def _cases(spec: FamilySpec, abilities: Abilities, ranks: int) -> Iterator[Case]
         yield backward
         if not has_bias:
             yield replace(backward, name="backward-empty-rank", routing="empty-rank")
+    for name, sizes in {} if declared.shapes else _LONG.items():
+        if name != "tail-n" or not spec.has_ids:
+            sizes = _LARGE_INTERPRETED if name == "large" and declared.interpreted else sizes
+            yield replace(usual, name=name, layers=("fused",) if name == "large" else LAYERS, sizes=sizes, once=True)
+    if not spec.quantised:
+        yield replace(usual, name=NOT_FINITE, layers=_COMPUTING, once=True)
 
 
 def _schemes(abilities: Abilities) -> list[Scheme]:

@@ -113,14 +113,15 @@ class FamilyCheck:
             for turn, case in enumerate(own):
                 layers = [layer for layer in reversed(case.layers) if selects(options.cases, layer, case.name)]
                 if not options.survey:
-                    yield from ((layer, Site(case, size, dtype)) for dtype in dtypes for layer in layers)
+                    due = [dtypes[turn % len(dtypes)]] if case.once else dtypes
+                    yield from ((layer, Site(case, size, dtype)) for dtype in due for layer in layers)
                 elif not turn or self._is_due(case, turn, size):
                     dtype = dtypes[(turn + size + len(self._spec.name)) % len(dtypes)]
                     yield from ((layer, Site(case, size, dtype)) for layer in (layers[:1] if turn else layers))
 
     def _is_due(self, case: Case, turn: int, size: int) -> bool:
         """After its first case, a survey runs each new kind of input fused, on the fewest ranks, and some others."""
-        if size != min(self._options.sizes):
+        if case.once or size != min(self._options.sizes):
             return False
         novel = case.keywords or case.name in ("backward", "empty-rank", case.scheme and case.scheme.name)
         return bool(novel) or (turn + len(self._spec.name)) % 6 == 0
@@ -227,6 +228,7 @@ class FamilyCheck:
             title = OTHER_TITLES.get(fault.aspect) or OTHER_TITLES.get(fault.kind) or TITLES[part]
             told = {name: text for name, text in details.items() if text}
             self._tell(key, fault.kind, part, title, told, words, failure.detail if failure else "")
+            self._findings[key].with_error_maps(fault.error_maps())
 
     def _blame(self, site: Site, kind: str) -> str | None:
         alone = self._attempt("computation", site)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import inf, nan
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from ...precision.inputs import EXACT_LIMIT
 from ...specs.family import STORED, FamilySpec, Operands, Outputs
 from . import formats
-from .cases import Case
+from .cases import NOT_FINITE, Case
 
 #: The same on all ranks, as a replicated parameter is.
 SHARED = ("bias", "residual", "gamma")
@@ -72,6 +73,10 @@ class Draw:
         # Rows that are only sent are told apart by their values, and so must all differ.
         moves_only = self.spec.name == "MoeDispatch"
         first, second = self._call(exact=not moves_only), self._call(exact=self.bare and not moves_only)
+        if name == NOT_FINITE:  # a clean call follows, which nothing of them may reach
+            spoils_weight = not (self.bare or self.spec.has_ids or self.spec.has_norm)
+            spoiled = self.spec.operands[: 1 + spoils_weight]
+            return [*(self._drawn(False, self._routing(), 1, operand) for operand in spoiled), first]
         if name == "determinism":
             return [second, replace(second, repeats=True), replace(second, repeats=True)]
         if name == "late-ranks":
@@ -87,14 +92,17 @@ class Draw:
                 break
         return call
 
-    def _drawn(self, exact: bool, routing: list[Operands], density: float) -> Call:
+    def _drawn(self, exact: bool, routing: list[Operands], density: float, spoiled: str | None = None) -> Call:
         label = "small integers" if exact else "positive random values" if self.positive else "signed random values"
+        label += f", with NaN and infinity in {spoiled}" if spoiled else ""
         call = Call(self.spec, label + ", and weights that only copy" * self.bare, exact)
         shared: Operands = {}
         for rank, own in enumerate(routing):
             given, meant, unquantised = dict(own), dict(own), dict(own)
             for place, (name, shape) in enumerate(self._shapes(own).items()):
                 real = self._values(name, shape, exact, density)
+                if name == spoiled and real.numel():
+                    self._spoil(real.view(-1, shape[-1]), rank)
                 real = shared.setdefault(name, real) if name in SHARED else real
                 given[name] = real.to(self.dtype)
                 meant[name] = unquantised[name] = given[name].double()
@@ -107,6 +115,14 @@ class Draw:
             call.meant.append(meant)
             call.unquantised.append(unquantised)
         return call
+
+    def _spoil(self, rows: Tensor, rank: int) -> None:
+        """At the ends of rows, where a tile that reads past its tail would pick them up."""
+        if rank == 0:
+            rows[1 % len(rows), 0] = nan
+        # Whether infinite answers of both signs sum to NaN depends on where a combine multiplies them.
+        if rank == self.ranks - 1 and self.spec.name != "MoeCombine":
+            rows[len(rows) // 2, -1], rows[-1, 0] = inf, -inf
 
     def _keywords(self) -> Operands:
         values = {"epsilon": 64.0, "quantise": True}

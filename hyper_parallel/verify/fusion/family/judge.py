@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...precision.bound import outside, rounding_bound
 from ...precision.diagnosis import diagnose
+from ...precision.error_map import error_map
 from ...results import Accuracy
 from ...specs.family import STORED
 from ...standards import compare
@@ -38,6 +39,14 @@ class Fault:
     actual: Tensor | None = None
     golden: Tensor | None = None
     pattern: str | None = None
+    #: For each rank: its number, its result, the golden, and the bound on each element.
+    compared: Sequence[tuple[int, Tensor, Tensor, Tensor | None]] = ()
+
+    def error_maps(self) -> dict[int, dict[str, Any] | None]:
+        return {
+            rank: error_map(actual, golden, outside(actual, golden, bound))
+            for rank, actual, golden, bound in self.compared
+        }
 
 
 def snr_db(actual: Tensor, golden: Tensor) -> float:
@@ -112,6 +121,11 @@ class Judge:
 
     def _rounded(self, what: str, actuals: list[Tensor], goldens: list[Tensor], chained: bool) -> Iterator[Fault]:
         call, scheme = self._call, self._case.scheme
+        if not all(each.isfinite().all() for each in goldens):  # those must match in place, and the rest is judged
+            leeway = [torch.where(each.isfinite(), torch.inf, 0) for each in goldens]
+            yield from self._within(what, actuals, goldens, leeway)
+            actuals = [each.where(like.isfinite(), 0) for each, like in zip(actuals, goldens)]
+            goldens = [each.where(each.isfinite(), 0) for each in goldens]
         if self._tolerance.standard is not None and not call.exact:
             actual, golden = _joined(actuals).to(self._dtype), _joined(goldens)
             options = {"reference": golden.to(self._dtype), **self._tolerance.arguments()}
@@ -126,7 +140,7 @@ class Judge:
             yield from self._clear(f"{what}, against the unquantised product,", actuals, originals, floor)
         elif chained:
             yield from self._clear(what, actuals, goldens, self._published - _CHAINED_ALLOWANCE_DB)
-            yield from self._fits_its_sum(actuals)
+            yield from self._fits_its_sum(self._outputs(1))
         else:
             steps = len(actuals) * (self._case.sizes[1] + 1)
             bounds = [rounding_bound(terms, steps, terms, self._roundings, self._dtype) for terms in call.terms]
@@ -163,7 +177,8 @@ class Judge:
     def _within(
         self, what: str, actuals: list[Tensor], goldens: list[Tensor], bounds: Sequence[Tensor | None]
     ) -> Iterator[Fault]:
-        for rank, actual, golden, bound in zip(self._ranks, actuals, goldens, bounds):
+        compared = list(zip(self._ranks, actuals, goldens, bounds))
+        for rank, actual, golden, bound in compared:
             if (wrong := outside(actual, golden, bound)).any():
                 first = tuple(wrong.nonzero()[0].tolist())
                 how = "differ" if bound is None else "are further off than rounding can explain"
@@ -171,7 +186,7 @@ class Judge:
                     f"on rank {rank}, {int(wrong.sum())} of {wrong.numel()} elements of {what} {how}; "
                     f"at {list(first)} it is {float(actual[first]):.6g}, not {float(golden[first]):.6g}"
                 )
-                yield Fault("mismatch", text, "", actual, golden, diagnose(actual, golden.double(), wrong))
+                yield Fault("mismatch", text, "", actual, golden, diagnose(actual, golden.double(), wrong), compared)
 
     def _clear(
         self, what: str, actuals: list[Tensor], goldens: list[Tensor], floor: float, aspect: str = ""
@@ -239,9 +254,12 @@ def _golden_gradients(call: Call) -> dict[str, list[Tensor]]:
 def _in_order_of(actual: Tensor, golden: Tensor, counts: Tensor) -> Tensor:
     """For each golden row, the nearest of its expert's. Golden rows differ, so a right kernel's pair off."""
     pairs = zip(actual[: len(golden)].split(counts.tolist()), golden.split(counts.tolist()))
-    return torch.cat(
-        [own[torch.cdist(like, own.nan_to_num(1e9)).argmin(1)] if len(own) else own for own, like in pairs]
-    )
+    return torch.cat([own[torch.cdist(_far(like), _far(own)).argmin(1)] if len(own) else own for own, like in pairs])
+
+
+def _far(rows: Tensor) -> Tensor:
+    """NaN and infinity as numbers that no drawn value is near."""
+    return rows.nan_to_num(1e3, 2e3, -2e3)
 
 
 def _numbers(packed: Any) -> Tensor:

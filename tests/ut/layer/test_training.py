@@ -1,0 +1,84 @@
+"""The steps of an ordinary training loop on parallel layers, against one device."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+
+from hyper_parallel import RefusalError, distribute_tensor
+from hyper_parallel.mc2 import ColumnParallelLinear, RowParallelLinear, clip_grad_norm_, parallelize
+from tests.helpers import S0, S1, on_mesh
+
+PLAN = {"0": "column", "1": "row"}
+
+
+def planned(single, mesh, **options):
+    return parallelize(copy.deepcopy(single), mesh, PLAN, **options)
+
+
+def copied(single, mesh):
+    return copy.deepcopy(planned(single, mesh))
+
+
+def direct(single, mesh):
+    return nn.Sequential(ColumnParallelLinear(single[0], mesh), RowParallelLinear(single[1], mesh))
+
+
+def with_model(body, shape=(2, 2)):
+    torch.manual_seed(0)
+    single, x = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 4)).double(), torch.randn(2, 4, 4).double()
+    on_mesh(shape, lambda mesh: body(mesh, copy.deepcopy(single), x, distribute_tensor(x, mesh, [S0, S1])))
+
+
+def trained(model, x, optimizer, clip=lambda parameters: None):
+    optimizer, norms = optimizer(model.parameters(), lr=0.1), []
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        norms.append(clip(model.parameters()))
+        optimizer.step()
+    return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()], norms
+
+
+@pytest.mark.parametrize(
+    ("make", "optimizer"),
+    [
+        (direct, optim.SGD),
+        (copied, optim.AdamW),
+        (planned, partial(optim.AdamW, foreach=True, amsgrad=True, maximize=True)),
+        (planned, partial(optim.SGD, foreach=True, momentum=0.9, weight_decay=0.1, nesterov=True)),
+        (planned, partial(optim.RMSprop, foreach=True, centered=True)),
+    ],
+)
+def test_steps_equal_one_devices(make, optimizer):
+    def body(mesh, single, whole, x):
+        torch.testing.assert_close(trained(make(single, mesh), x, optimizer)[0], trained(single, whole, optimizer)[0])
+
+    with_model(body)
+
+
+@pytest.mark.parametrize(("order", "reduced"), [(2, True), (1, False), ("inf", True)])
+def test_clipping_equals_one_devices(order, reduced):
+    def body(mesh, single, whole, x):
+        model, limit = planned(single, mesh, reduce_gradients=reduced), {"max_norm": 0.01, "norm_type": order}
+        expected = trained(single, whole, optim.SGD, partial(nn.utils.clip_grad_norm_, **limit))
+        torch.testing.assert_close(trained(model, x, optim.SGD, partial(clip_grad_norm_, **limit)), expected)
+
+    with_model(body)
+
+
+def test_what_cannot_work_names_its_cause():
+    def body(mesh, single, whole, x):
+        with pytest.raises(RefusalError, match=r"mc2\.clip_grad_norm_"):
+            trained(planned(single, mesh), x, optim.SGD, partial(nn.utils.clip_grad_norm_, max_norm=1))
+        with pytest.raises(NotImplementedError, match="fused=True"):
+            trained(planned(single, mesh), x, partial(optim.AdamW, fused=True))
+        with pytest.raises(ValueError, match="sequence_dim is 5"):
+            planned(single, mesh, sequence_dim=5)(x)
+        for make in (partial(planned, single), partial(RowParallelLinear, single[1])):
+            with pytest.raises(ValueError, match="not 'rnig'"):
+                make(mesh, backend="rnig")
+
+    with_model(body, (1, 2))
