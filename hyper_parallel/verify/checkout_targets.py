@@ -11,15 +11,17 @@ from .hosts.host import Rule
 from .hosts.upstream.loading import Checkout
 from .hosts.user_files import UserFile
 from .specs import OpSpec, built_in_specs, find_spec
-from .specs.moves import REDISTRIBUTE
+from .specs.moves import DISTRIBUTE, GATHER, REDISTRIBUTE
+from .specs.signs import with_both_signs
 from .specs.upstream_names import WITHOUT_SPEC, upstream_specs
 from .targets import Resolved, Target, rule_targets
 
+_MOVES = {spec.name: spec for spec in (REDISTRIBUTE, DISTRIBUTE, GATHER)}
 _NO_SPEC = "it has no spec; declare an OpSpec of this name in a file, and give that file as a target"
 
 
 def resolve_in_checkout(
-    checkout: Checkout, given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | None
+    checkout: Checkout, given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | None, has_cases: bool
 ) -> tuple[Resolved, dict[str, str]]:
     """No target means every rule that it registers. The second result says why any of those is left out."""
     catalog = _Catalog(checkout)
@@ -29,6 +31,8 @@ def resolve_in_checkout(
             not_replayed[name] = reason
         else:
             resolved.targets.append(catalog.target(catalog.specs[name], name))
+    if REDISTRIBUTE.name in given and not has_cases:  # a case belongs to one of the moves
+        given = [*given, *_MOVES]
     for each in given:
         if isinstance(each, OpSpec):
             resolved.targets.append(catalog.target(each, each.name))
@@ -44,9 +48,9 @@ def resolve_in_checkout(
 class _Catalog:
     def __init__(self, checkout: Checkout) -> None:
         self._checkout, self._own = checkout, checkout.tree.generation == "own"
-        self.specs = {spec.name: spec for spec in built_in_specs()} if self._own else upstream_specs()
-        self.specs.setdefault(REDISTRIBUTE.name, REDISTRIBUTE)
-        self.names = [*sorted(checkout.rules, key=lambda name: (name.lower(), name)), REDISTRIBUTE.name]
+        specs = {spec.name: with_both_signs(spec) for spec in built_in_specs()} if self._own else upstream_specs()
+        self.specs = _MOVES | specs
+        self.names = [*sorted(checkout.rules, key=lambda name: (name.lower(), name)), *_MOVES]
 
     def why_not(self, name: str) -> str | None:
         if name not in self.specs:

@@ -20,7 +20,8 @@ def name_of(path: Path) -> str:
     path = path.resolve()
     if path.is_relative_to(PACKAGE):
         return PACKAGE_NAME + path.relative_to(PACKAGE).as_posix()
-    return (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix()
+    name = (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix()
+    return f"./{name}" if name.startswith(PACKAGE_NAME) else name  # a checkout's file is not the package's
 
 
 def path_of(name: str) -> Path:
@@ -28,20 +29,25 @@ def path_of(name: str) -> Path:
 
 
 def digest(path: Path) -> str | None:
-    """Of a file, or of a folder's Python files, whatever their line ends. None if it is gone."""
+    """Of a file, or of a folder's Python and YAML files, whatever their line ends. None if it is gone."""
     summary = hashlib.sha256()
     try:
-        for file in sorted(path.rglob("*.py")) if path.is_dir() else [path] if path.is_file() else []:
+        for file in _code_in(path) if path.is_dir() else [path] if path.is_file() else []:
             summary.update(file.relative_to(path).as_posix().encode() + file.read_bytes().replace(b"\r\n", b"\n"))
     except OSError:
         return None
     return summary.hexdigest() if path.exists() else None
 
 
-def fingerprints(paths: Iterable[str | os.PathLike[str]] = ()) -> dict[str, str]:
-    """Of the package, of these files, and of the neighbours that they import."""
+def _code_in(folder: Path) -> list[Path]:
+    """A checkout's YAML files choose the rule of each operator."""
+    return sorted(file for file in folder.rglob("*.[py]*") if file.suffix in (".py", ".yaml", ".yml"))
+
+
+def fingerprints(paths: Iterable[str | os.PathLike[str]] = (), folders: Iterable[str | Path] = ()) -> dict[str, str]:
+    """Of the package, of these files and the neighbours that they import, and of these folders."""
     files = [own for path in map(Path, paths) if path.is_file() for own in with_neighbours(path)]
-    digests = {PACKAGE_NAME: digest(PACKAGE), **{name_of(file): digest(file) for file in files}}
+    digests = {PACKAGE_NAME: digest(PACKAGE), **{name_of(file): digest(file) for file in (*files, *map(Path, folders))}}
     return {name: value for name, value in digests.items() if value is not None}
 
 

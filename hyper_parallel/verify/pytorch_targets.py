@@ -172,7 +172,9 @@ def _spec_for(
         raise UsageError(
             f"{path}: no arguments are known on which {name} runs; declare an OpSpec that calls it, in the file"
         )
-    notes.append(f"{name}: {len(samples)} samples, from {origin}")
+    fixed = ", ".join(examples.never_varied(overload, samples))
+    unchecked = f". Never varied, so other values are not checked: {fixed}" if fixed else ""
+    notes.append(f"{name}: {len(samples)} samples, from {origin}{unchecked}")
     writes = overload._schema.arguments[0].alias_info
     # Its backward is other operators, with rules of their own.
     return OpSpec(name, overload, samples, differentiable=False, in_place=bool(writes and writes.is_write))

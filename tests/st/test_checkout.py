@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from hyper_parallel.verify import OpSpec, UsageError, check_layouts
+from hyper_parallel.verify.gating.evidence import gather_reports
 from tests.helpers import ROOT
 from tests.st.small_layer import write_small_layer
 
@@ -35,6 +36,14 @@ class ForgetsTheLayout(DistributedOp):
 
 TakesPartial("exp")
 ForgetsTheLayout("cos")
+"""
+
+SCAN = """
+class Scan(DistributedOp):
+    def infer_layout(self, layouts, extra_args):
+        if layouts[0].tensor_map[extra_args[0]] != -1:
+            raise ValueError("not along a sharded dimension")
+        return super().infer_layout(layouts)
 """
 
 # One import of torch for all scripts: each runs in a fork, as the main program.
@@ -84,21 +93,23 @@ def exit_codes(folder, findings, *checkouts):
 
 
 def test_seeded_faults_in_a_copy_of_our_layer_are_found_and_shown_on_real_ranks(tmp_path):
-    slicing = "return local.narrow(dim, sum(sizes[:index]), sizes[index])"
+    slicing = "return moves.narrow(local, dim, sum(sizes[:index]), sizes[index])"
     faulty = copy_of_our_layer(
         tmp_path / "faulty copy",
         parallel_slice=("", SEEDED_RULES),
-        redistribution=(slicing, slicing.replace("sum(sizes[:index])", "0")),
+        redistribute_steps=(slicing, slicing.replace("sum(sizes[:index])", "0")),
     )
     before = files_in(faulty)
     report = check_layouts(["exp", "cos", "sin", "redistribute"], host=faulty, meshes=["2"], effort=0.05)
 
     shown = {("exp", "output-none-partial"), ("cos", "earlier-call"), ("redistribute", "result")}
+    shown.add(("distribute_tensor", "result"))
     assert faults(report) == shown | {("exp", "output-partial"), ("redistribute", "gradient")}
     assert [check.op for check in report.layouts if check.total("gradients") and not check.findings] == ["sin"]
+    assert [check.op for check in report.layouts if check.total("sound") and not check.findings][1:] == ["full_tensor"]
     assert report.findings[0].details["rule"] == "TakesPartial, in hyper_parallel/core/shard/ops/parallel_slice.py"
     assert shlex.split(report.findings[0].reproduce)[:5] == ["hp-verify", "layouts", "exp", "--host", str(faulty)]
-    assert exit_codes(tmp_path, [own for own in report.findings if (own.op, own.fault) in shown], ROOT) == [1, 0] * 3
+    assert exit_codes(tmp_path, [own for own in report.findings if (own.op, own.fault) in shown], ROOT) == [1, 0] * 4
     assert files_in(faulty) == before
 
 
@@ -151,8 +162,14 @@ def test_the_march_generation_from_the_command_line(tmp_path, job):
 
     assert done.returncode == 1, done.stderr
     assert report["host"] == f"hyper_parallel at {root}, March generation"
-    assert [check["op"] for check in report["layouts"] if check["passed"]] == ["AddScalar", "Cos", "relu", "Sin"]
-    assert {finding["op"] for finding in report["findings"]} == {"exp", "Tile", "redistribute"}
+    assert [check["op"] for check in report["layouts"] if check["passed"]] == [
+        "AddScalar",
+        "Cos",
+        "relu",
+        "Sin",
+        "distribute_tensor",
+    ]
+    assert {finding["op"] for finding in report["findings"]} == {"exp", "Tile", "redistribute", "full_tensor"}
     assert list(report["not_replayed"]) == ["MyOperator"]
     assert "Not replayed MyOperator: it has no spec" in done.stdout
     assert "6 of the 7 names" in done.stdout
@@ -161,6 +178,42 @@ def test_the_march_generation_from_the_command_line(tmp_path, job):
     assert done.stdout.count("uneven") == 1
     assert "7 rows over 3 ranks gives a tensor of 6 rows" in done.stdout
     assert files_in(root) == before
+
+    def objections():
+        gather_reports([str(tmp_path / "report.json")], found := [])
+        return [each.kind for each in found]
+
+    assert objections() == []
+    for path in (root / "hyper_parallel/core/shard/ops" / name for name in ("rules.py", "rules.yaml")):
+        source = path.read_text()
+        path.write_text(source + "# edited")
+        assert objections() == ["stale-report"]
+        path.write_text(source)
+
+
+def test_a_key_without_signs_and_a_wrong_cut_and_gather_are_found(tmp_path):
+    root = write_small_layer(tmp_path / "march", "march")
+    for name, old, new in (
+        ("dtensor.py", "index * size", "0"),
+        ("shard/_op_dispatch.py", "extra, shapes))", "str(extra).replace('-', ''), shapes))"),
+        (
+            "shard/ops/rules.yaml",
+            "MyOperator: {distributed_op_class: DistributedOp",
+            "cumsum: {distributed_op_class: Scan",
+        ),
+        ("shard/ops/rules.py", "_FIRST = []", SCAN),
+    ):
+        path = root / "hyper_parallel/core" / name
+        path.write_text(path.read_text().replace(old, new))
+    report = check_layouts(["cumsum", "distribute_tensor", "full_tensor"], host=root, meshes=["2"])
+
+    # The small layer's full_tensor takes every Partial for a sum.
+    assert faults(report) == {
+        ("cumsum", "earlier-call"),
+        ("distribute_tensor", "result"),
+        ("full_tensor", "result-partial"),
+    }
+    assert exit_codes(tmp_path, report.findings[1:]) == [1, 1]
 
 
 def test_the_late_generation_with_specs_for_its_own_operators(tmp_path, write):

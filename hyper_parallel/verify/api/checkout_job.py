@@ -12,12 +12,14 @@ from ..geometry import Mesh
 from ..hosts.upstream import limits
 from ..hosts.upstream.layer import CheckoutHost
 from ..hosts.upstream.loading import Checkout
+from ..hosts.upstream.tree import Tree
 from ..layouts import check_rules
 from ..layouts.replay import Subject
 from ..layouts.space import Space
 from ..ranks.simulated import SimulatedRanks
 from ..results import Report, environment
 from ..specs import OpSpec, moves
+from ..targets import Target
 from .checks import Progress, common_words
 from .layout_options import layout_options
 
@@ -36,9 +38,9 @@ def check_loaded(
 ) -> Report:
     options = layout_options(**rest)
     tree, host = checkout.tree, _host(checkout, timeout)
-    resolved, not_replayed = resolve_in_checkout(host.checkout, given, operator)
+    resolved, not_replayed = resolve_in_checkout(host.checkout, given, operator, bool(options.cases))
     report = Report(seed, environment(), host=tree.described(), notes=resolved.notes, not_replayed=not_replayed)
-    report.sources = fingerprints(each for each in given if isinstance(each, str | os.PathLike))
+    report.sources = _sources(tree, given, resolved.targets)
     is_own = tree.generation == "own"
     report.notes += [] if is_own else host.limits.notes()
     if not given:
@@ -68,6 +70,14 @@ def check_loaded(
         for finding in check.findings if subject.rule.source and subject.rule.make is None else ():
             finding.details["rule"] = host.checkout.described(check.op)
     return report
+
+
+def _sources(tree: Tree, given: Sequence[Any], targets: Sequence[Target]) -> dict[str, str]:
+    """The checkout's package, and the files outside it: the user's, and those that its variables bring in."""
+    rules = {target.rule.source for target in targets if target.rule and target.rule.source}
+    files = [each for each in given if isinstance(each, str | os.PathLike)]
+    files += sorted(each for each in rules if not each.is_relative_to(tree.package))
+    return fingerprints(files, filter(None, (tree.package, os.environ.get("HYPER_PARALLEL_OPS_YAML_DIR"))))
 
 
 def _budget(spec: OpSpec) -> float:

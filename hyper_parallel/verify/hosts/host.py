@@ -69,6 +69,9 @@ class Rank(Protocol):
     def redistribute(self, tensor: Any, layout: Layout) -> Any:
         """In place of ``call``, for the spec of redistribution."""
 
+    def distribute_tensor(self, whole: Tensor, layout: Layout) -> Any:
+        """The layer's own cut of a tensor that every rank holds."""
+
     def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Claims | None:
         """Go as far as the rule's answer and return it, without running the kernel. None if no rule was asked."""
 
@@ -108,6 +111,8 @@ class Dialect:
     refusal: str = "isinstance(error, (ValueError, NotImplementedError))"
     #: From the source of a distributed tensor: that tensor in another layout.
     redistribute: Callable[[str, Layout, Mesh], str] | None = None
+    #: The same, from the source of a plain, whole tensor.
+    distribute_tensor: Callable[[str, Layout, Mesh], str] | None = None
 
 
 class Host(ABC):

@@ -11,7 +11,7 @@ from torch import Tensor
 from hyper_parallel.core.dtensor import device_mesh, gradients
 from hyper_parallel.core.dtensor import layout as layouts
 from hyper_parallel.core.dtensor.device_mesh import init_device_mesh
-from hyper_parallel.core.dtensor.dtensor import DTensor, SkipDTensorDispatch
+from hyper_parallel.core.dtensor.dtensor import DTensor, SkipDTensorDispatch, distribute_tensor
 from hyper_parallel.core.shard._op_dispatch import Overrides, distributed_operator, overriding
 from hyper_parallel.core.shard.errors import RefusalError, RuleError
 from hyper_parallel.platform import PlatformType
@@ -81,6 +81,9 @@ class _NativeRank:
 
     def redistribute(self, tensor: Any, layout: Layout) -> Any:
         return tensor.redistribute(self._mesh, self.distribute(tensor._local, layout, tensor.shape).placements)
+
+    def distribute_tensor(self, whole: Tensor, layout: Layout) -> Any:
+        return distribute_tensor(whole, self._mesh, self.distribute(whole, layout, tuple(whole.shape)).placements)
 
     def probe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Claims | None:
         self._probing = True

@@ -4,7 +4,7 @@ import gc
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ..errors import UsageError, one_line
@@ -38,6 +38,14 @@ class LayoutOptions:
     #: Forked processes to use; 0 stays in this one.
     jobs: int = 0
 
+    def words(self) -> list[str]:
+        """What a command needs to choose the same cases again."""
+        if self.cases:
+            return [word for case in self.cases for word in ("--case", case)]
+        meshes = () if tuple(self.meshes) == DEFAULT_MESHES else self.meshes
+        effort = [] if self.effort in (None, 1) else ["--effort", str(self.effort)]
+        return [*(word for mesh in meshes for word in ("--mesh", str(mesh))), *effort]
+
 
 @contextmanager
 def _rare_garbage_collection() -> Iterator[None]:
@@ -55,7 +63,7 @@ def check_rules(
     rules: Sequence[tuple[Subject, Sequence[str]]], options: LayoutOptions, advance: Callable[[str, float], None]
 ) -> list[LayoutCheck]:
     """Each rule comes with the command that would check it again. ``advance`` is told each share of a rule done."""
-    divided = [_lanes(subject, command, options) for subject, command in rules]
+    divided = [[replace(lane, scope=options.words()) for lane in _lanes(*rule, options)] for rule in rules]
     lanes = [lane for own in divided for lane in own]
     shares = [1 / len(own) for own in divided for _ in own]
 
@@ -108,19 +116,19 @@ def _joined(lane: Lane, results: Sequence[LaneResult], options: LayoutOptions) -
 
     # A named case that is refused on every rank is what its finding asked for.
     if not (check.findings or check.total("sound") or (options.cases and check.total("refused"))):
-        check.findings = [_nothing_checked(check, results[0].last_refusal, lane.command, not lane.subject.by_result)]
+        check.findings = [_nothing_checked(check, results[0].last_refusal, lane)]
     return check
 
 
-def _nothing_checked(check: LayoutCheck, reason: str, command: Sequence[str], can_list: bool) -> Finding:
-    refused = check.total("refused")
+def _nothing_checked(check: LayoutCheck, reason: str, lane: Lane) -> Finding:
+    refused, can_list = check.total("refused"), not lane.subject.by_result
     details = {
         "true": f"{refused} combinations were refused, and none was accepted and replayed"
         + (f" (the last reason: {reason})" if reason else ""),
         "fix": "accept the layouts for which the local kernel is right" + "; --missed lists them" * can_list,
     }
     title = "the rule refuses everything" if refused else "no case could be replayed"
-    return Finding.tell(check.op, "nothing-checked", "layout", title, details, shlex.join(command))
+    return Finding.tell(check.op, "nothing-checked", "layout", title, details, shlex.join([*lane.command, *lane.scope]))
 
 
 def _require_working_golden(spec: OpSpec) -> None:

@@ -44,7 +44,8 @@ class Found(NamedTuple):
 
 
 class Investigation:
-    def __init__(self, subject: Subject, command: Sequence[str]) -> None:
+    def __init__(self, subject: Subject, command: Sequence[str], scope: Sequence[str] = ()) -> None:
+        self._scope = scope
         self._subject, self._spec, self._command = subject, subject.spec, command
         self._cause_of = outcomes.outcome_of if subject.by_result else cause_of
         self._buckets: dict[object, _Group] = {}
@@ -237,7 +238,7 @@ class Investigation:
 
     def _history_finding(self, count: int) -> Finding:
         """Find the one earlier call that changes the answer."""
-        details, reproduce, replayed = {}, shlex.join(self._command), []
+        details, reproduce, replayed = {}, shlex.join([*self._command, *self._scope]), []
         suspects = sorted(dict.fromkeys(self._order_dependent), key=Case.complexity)
         for case in suspects[:4]:
             alone = self._run([case])

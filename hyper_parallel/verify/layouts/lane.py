@@ -37,6 +37,8 @@ class Lane:
     probes_cache: bool = True
     #: For mutants: keep the rule's answers, end at the first failure, and do not look into it.
     stops_at_failure: bool = False
+    #: The options that chose the run's cases, for the command of a finding that can name none.
+    scope: Sequence[str] = ()
 
 
 @dataclass
@@ -78,7 +80,7 @@ class _Run:
         self._calls = RANK_CALLS * lane.effort / weight
         self._axes_screened_twice: set[int] = set()
         self.result = LaneResult()
-        self.investigation = Investigation(subject, lane.command)
+        self.investigation = Investigation(subject, lane.command, lane.scope)
 
     def cover(self, mesh: Mesh, meshes_left: int) -> None:
         """What one mesh leaves of its share of the budget goes to the later ones."""

@@ -90,5 +90,7 @@ def story(
         fixes = [_FIXES[name] for name in (outcome, *features) if name in _FIXES]
         if truth is not None and outcome == "result" and not added:
             fixes.insert(0, f"for these inputs, the strategy's output is {truth.described(case.mesh)}")
+        if failure.stage == "rule":
+            fixes.insert(0, f"correct {failure.place or 'the rule'}: it raised before any strategy was chosen")
         details["fix"] = fixes[0] if fixes else "drop the strategy that these inputs were given, or correct it"
     return kind, title, details

@@ -114,10 +114,10 @@ class RankWork:
         self, case: Case, problem: Problem, tensors: list[Any], trace: Trace, with_rule: bool = True
     ) -> list[Any] | None:
         call = self._layer.call if with_rule else self._layer.call_without_rule
-        before, target = len(self._entered()), case.combination.layouts[-1]
+        before = len(self._entered())
         try:
-            if self._spec.family == moves.FAMILY and target is not None:
-                outputs = [self._layer.redistribute(tensors[0], target)]
+            if self._spec.family == moves.FAMILY:
+                outputs = [self._move(case, problem, tensors[0])]
             else:
                 outputs = flatten(call(*problem.sample.bind(tensors, self._group(case))))
             trace.collectives = tuple(self._entered()[before:])
@@ -128,6 +128,14 @@ class RankWork:
             trace.raised = self._raised(error)
             return None
         return outputs
+
+    def _move(self, case: Case, problem: Problem, tensor: Any) -> Any:
+        source, target = moves.ends(self._spec, case.combination.layouts)
+        if target is None:
+            return tensor.full_tensor()
+        if source is None:
+            return self._layer.distribute_tensor(self._part(problem.inputs[0], None), target)
+        return self._layer.redistribute(tensor, target)
 
     def _inputs(self, case: Case, problem: Problem) -> list[Any]:
         return [self._part(whole, layout) for whole, layout in zip(problem.inputs, case.combination.layouts)]

@@ -116,8 +116,13 @@ class _Script:
         if failure.stage == "input":
             first = int(spec.in_place)
             yield f"    compare('input', [{', '.join(distributed[first:])}], before[{first}:])"
-        if failure.symptom == "target" and layouts[1] is not None:
-            yield f"    target = {self._distributed(case, 'x0', problem.inputs[0], layouts[1])}"
+        source, target = moves.ends(spec, layouts)
+        if spec.family == moves.FAMILY and source is None:  # the host's own gather may undo a wrong cut
+            yield "    compare('piece', [actual[0].to_local()], [d0.to_local()])"
+        if failure.symptom == "target" and target is None:
+            yield "    assert not hasattr(actual[0], 'to_local'), 'it is still distributed'"
+        elif failure.symptom == "target":
+            yield f"    target = {self._distributed(case, 'x0', problem.inputs[0], target)}"
             yield "    assert actual[0].placements == target.placements, f'it is {actual[0].placements}'"
         if wanted and failure.seeds:
             yield from ("    " + line for line in self._backward(case, problem, wanted))
@@ -138,8 +143,12 @@ class _Script:
     def _calls(self, case: Case, problem: Problem, plain: list[str], distributed: list[str]) -> tuple[str, str]:
         spec, dialect, (_, axis, layouts) = self._spec, self._dialect, case.combination
         if spec.family == moves.FAMILY:
-            assert dialect.redistribute is not None and layouts[1] is not None
-            return f"{plain[0]}.clone()", dialect.redistribute(distributed[0], layouts[1], case.mesh)
+            (source, target), whole = moves.ends(spec, layouts), f"{plain[0]}.clone()"
+            if target is None:
+                return whole, f"{distributed[0]}.full_tensor()"
+            move = dialect.redistribute if source else dialect.distribute_tensor
+            assert move is not None
+            return whole, move(distributed[0] if source else whole, target, case.mesh)
         group = "None" if axis is None else repr(case.mesh.names[axis])
         group = f"mesh.get_group({group})" if axis is not None and case.passes_process_group else group
         return "golden" + self._arguments(problem, plain, "None"), "call" + self._arguments(problem, distributed, group)

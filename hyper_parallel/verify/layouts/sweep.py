@@ -25,6 +25,8 @@ _SHARES = {(2,): 5, (2, 2): 3, (2, 3): 1}
 _MOVE_SHARES = {(2, 2): 5, (2, 3): 3.8, (2, 2, 2): 1.7}
 _SIZINGS = ("uneven", "even", "empty", "unit", "nested")
 _KINDS = ("sum", "max", "avg", "min", "prod")
+#: A move from or to a plain tensor has far fewer combinations, and gets so many times fewer cases.
+_FEWER_WITH_ONE_END = 2
 _MAX_LISTED = 20_000
 _MAX_AXES_LISTED = 3
 
@@ -56,7 +58,7 @@ def sweep(subject: Subject, mesh: Mesh, meshes: Sequence[Mesh], effort: float) -
 def _price(spec: OpSpec, mesh: Mesh) -> float:
     """Such a layer weighs every strategy of one axis against those of each other axis."""
     if spec.family == moves.FAMILY:
-        return mesh.size * 6 ** max(mesh.ndim - 2, 0)
+        return mesh.size * 6 ** max(mesh.ndim - 2, 0) * (1 if len(spec.operands) == 2 else _FEWER_WITH_ONE_END)
     return mesh.size * (2 + max(len(sample.tensors) for sample in spec.samples)) ** (mesh.ndim - 1)
 
 
@@ -68,7 +70,8 @@ def _listed(subject: Subject, mesh: Mesh, rng: random.Random) -> list[Combinatio
         for index, sample in enumerate(spec.samples[: 1 if mesh.ndim == _MAX_AXES_LISTED else None]):
             shape = sample.shapes([2 * mesh.size] * len(sample.symbols))[0]
             held = [own for own in all_layouts(len(shape), mesh, _KINDS) if subject.host.holds(own, mesh, shape)]
-            every += [Combination(index, None, pair) for pair in product(held, held) if _can_be_asked(*pair)]
+            offered = product(held, repeat=len(sample.tensors))
+            every += [Combination(index, None, own) for own in offered if _can_be_asked(*moves.ends(spec, own))]
     elif space.count(mesh) <= (_MAX_LISTED if mesh.ndim == 1 else _MAX_LISTED // 100):
         every = [each for each in space.draw(mesh, _MAX_LISTED, rng) if subject.admits(Case(mesh, each))]
     else:
@@ -77,8 +80,10 @@ def _listed(subject: Subject, mesh: Mesh, rng: random.Random) -> list[Combinatio
     return every
 
 
-def _can_be_asked(source: Layout, target: Layout) -> bool:
+def _can_be_asked(source: Layout | None, target: Layout | None) -> bool:
     """A reduction may stay pending, but none can be asked for."""
+    if source is None or target is None:
+        return target is None or not any(target.partial)
     return all(kind is None or kind == own for own, kind in zip(source.partial, target.partial))
 
 
@@ -87,9 +92,9 @@ def _moves(spec: OpSpec, mesh: Mesh, pairs: list[Combination] | None, rng: rando
     if pairs is None:
         drawn = (_drawn(spec, mesh, 0, rng) for _ in count())
         for each in drawn:
-            source, target = each.layouts
-            assert source is not None and target is not None
-            asked = each._replace(layouts=(source, target._replace(partial=(None,) * mesh.ndim)))
+            asked = each
+            if target := moves.ends(spec, each.layouts)[1]:
+                asked = each._replace(layouts=(*each.layouts[:-1], target._replace(partial=(None,) * mesh.ndim)))
             yield Case(mesh, asked, rng.choice(_SIZINGS)), False
         return
     common = [pair for pair in pairs if _kinds_in(pair) <= {"sum"}]

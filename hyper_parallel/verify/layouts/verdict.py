@@ -57,7 +57,10 @@ def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Tra
     modified = next((trace.modified for trace in first if trace.modified), None)
     if modified and failure is None:
         failure = Failure("input", modified)
-    claims, asked = tuple([seen.layout for seen in first[0].outputs]), case.combination.layouts[-1]
+    claims, asked = (
+        tuple([seen.layout for seen in first[0].outputs]),
+        moves.ends(problem.spec, case.combination.layouts)[1],
+    )
     if failure is None and problem.spec.family == moves.FAMILY and claims != (asked,):
         failure = Failure("output", "its values are right, but another layout was asked for", "target", "the output")
         failure.claim = first[0].outputs[0]

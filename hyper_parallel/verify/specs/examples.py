@@ -127,6 +127,19 @@ def guessed_samples(overload: Any) -> list[Sample]:
     return list(working.values())[: 2 * MAX_SAMPLES]
 
 
+def never_varied(overload: Any, samples: Sequence[Sample]) -> list[str]:
+    """As ``name=value``, each argument that is no tensor and has one value in all the samples."""
+    found = []
+    for position, own in enumerate(overload._schema.arguments):
+        values = [
+            sample.args[position] if position < len(sample.args) else sample.kwargs.get(own.name, own.default_value)
+            for sample in samples
+        ]
+        if len(set(map(repr, values))) == 1 and not any(isinstance(leaf, TensorArg) for leaf in tree_leaves(values)):
+            found.append(f"{own.name}={values[0]!r}")
+    return found
+
+
 @cache
 def op_infos() -> Sequence[Any]:
     """Empty where PyTorch's test database, or the expecttest that it imports, is not installed."""

@@ -50,7 +50,7 @@ def _with_class_weights(loss: Any) -> Any:
 _Q, _K, _V = tensor("h l e"), tensor("h s e"), tensor("h s w")
 
 SPECS = [
-    *_layer("softmax log_softmax", *_SOFTMAX),
+    *_layer("softmax log_softmax", *_SOFTMAX, Sample(X3, 2)),
     *_layer("glu", Sample(tensor("a 12")), Sample(tensor("4 b"), 0)),
     *_layer("layer_norm", *_NORMS, Sample(X3, 1, tensor("c"), tensor("c")), call=_layer_norm),
     *_layer("rms_norm", *_NORMS, call=_rms_norm),

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .signs import both_signs
 from .spec import OpSpec, Sample, tensor
 from .torch_calls import INTEGERS, MASK, TIES, X3, X
 
@@ -155,9 +156,15 @@ _REDUCTIONS = [
         Sample(X, 0, False, None),
         Sample(X3, (0, -1), True, None),
         Sample(X, 1),  # the method passes only what it was given
+        *both_signs(lambda dim: Sample(X3, dim, False, None)),
     ),
     *_specs(
-        "reduction", {"ReduceMax": torch.amax}, Sample(X, 0, False), Sample(X3, (0, -1), True), Sample(X, (), False)
+        "reduction",
+        {"ReduceMax": torch.amax},
+        Sample(X, 0, False),
+        Sample(X3, (0, -1), True),
+        Sample(X, (), False),
+        *both_signs(lambda dim: Sample(X3, dim, False)),
     ),
     *_specs(
         "reduction",
@@ -165,18 +172,38 @@ _REDUCTIONS = [
         Sample(X, 0, False),
         Sample(X, 1, True),
         Sample(X, -1, False),
+        *both_signs(lambda dim: Sample(X3, dim, False)),
     ),
-    *_specs("reduction", {"TopkExt": torch.topk}, Sample(X, 1, -1, True, True), Sample(X, 1, 0, False, True)),
-    *_specs("reduction", {"CumsumExt": lambda x, dim, dtype: x.cumsum(dim)}, Sample(X, 0, None), Sample(X, -1, None)),
+    *_specs(
+        "reduction",
+        {"TopkExt": torch.topk},
+        Sample(X, 1, -1, True, True),
+        Sample(X, 1, 0, False, True),
+        *both_signs(lambda dim: Sample(X3, 1, dim, True, True)),
+    ),
+    *_specs(
+        "reduction",
+        {"CumsumExt": lambda x, dim, dtype: x.cumsum(dim)},
+        Sample(X, 0, None),
+        Sample(X, -1, None),
+        *both_signs(lambda dim: Sample(X3, dim, None)),
+    ),
 ]
 
 _SIX, _ROWS = tensor("a 6"), tensor("n", "index", below="a")
+_SIXES, _SQUARES = tensor("a 6 6"), tensor("a b b")
 _VIEWS = [
-    *_specs("view", {"Concat": torch.cat}, Sample([X, tensor("c b")], 0), Sample([X, tensor("a c")], -1)),
+    *_specs(
+        "view",
+        {"Concat": torch.cat},
+        Sample([X, tensor("c b")], 0),
+        Sample([X, tensor("a c")], -1),
+        *both_signs(lambda dim: Sample([X3, X3], dim)),
+    ),
     *_specs("view", {"ExpandDims": torch.unsqueeze}, Sample(X, 0), Sample(X, 1), Sample(X, -1)),
     *_specs("view", {"Tile": torch.tile}, Sample(X, (1, 2)), Sample(X, (2, 1, 1))),
     *_specs("view", {"Transpose": torch.permute}, Sample(X, (1, 0)), Sample(X3, (2, 0, 1))),
-    *_specs("view", {"TransposeExtView": torch.transpose}, Sample(X, 0, 1), Sample(X3, -1, 0)),
+    *_specs("view", {"TransposeExtView": torch.transpose}, Sample(X, 0, 1), Sample(X3, -1, 0), Sample(X3, 1, 0)),
     *_specs(
         "view",
         {"Reshape": lambda x, *shape: x.reshape(*shape)},
@@ -191,33 +218,42 @@ _VIEWS = [
         {"SliceExt": lambda x, dim, start, end, step: x.movedim(dim, 0)[start:end:step].movedim(0, dim)},
         Sample(_SIX, 1, 1, 5, 2),
         Sample(tensor("6 b"), -2, 0, 3, 1),
+        *both_signs(lambda dim: Sample(_SIXES, dim, 0, 3, 1)),
     ),
     *_specs(
         "view",
         {"Split": lambda x, axis, output_num: x.tensor_split(output_num, axis)},
         Sample(_SIX, 1, 2),
         Sample(tensor("6 b"), 0, 1),
+        *both_signs(lambda dim: Sample(_SIXES, dim, 2)),
     ),
     *_specs(
         "view",
         {"SplitTensor": torch.split, "SplitTensorView": torch.split},
         Sample(_SIX, 4, -1),
         Sample(tensor("6 b"), 2, 0),
+        *both_signs(lambda dim: Sample(_SIXES, 2, dim)),
     ),
     *_specs(
         "view",
         {"SplitWithSize": torch.split, "SplitWithSizeView": torch.split},
         Sample(_SIX, [1, 5], -1),
         Sample(tensor("6 b"), [2, 4], 0),
+        *both_signs(lambda dim: Sample(_SIXES, [2, 4], dim)),
     ),
     *_specs(
-        "view", {"IndexSelect": torch.index_select}, Sample(X, 0, _ROWS), Sample(X, -1, tensor("n", "index", below="b"))
+        "view",
+        {"IndexSelect": torch.index_select},
+        Sample(X, 0, _ROWS),
+        Sample(X, -1, tensor("n", "index", below="b")),
+        *both_signs(lambda dim: Sample(_SQUARES, dim, tensor("n", "index", below="b"))),
     ),
     *_specs(
         "view",
         {"GatherD": torch.gather},
         Sample(X, 1, tensor("a n", "index", below="b")),
         Sample(X, -2, tensor("n b", "index", below="a")),
+        *both_signs(lambda dim: Sample(_SQUARES, dim, tensor("a b b", "index", below="b"))),
     ),
     *_specs(
         "view",
@@ -235,8 +271,21 @@ _VIEWS = [
 ]
 
 _LAYERS = [
-    *_specs("layer", {"Softmax": _softmax}, Sample(X, (-1,)), Sample(X, 0)),
-    *_specs("layer", {"Swiglu": _swiglu}, Sample(tensor("a 12"), -1), Sample(tensor("4 b"), 0)),
+    *_specs(
+        "layer",
+        {"Softmax": _softmax},
+        Sample(X, (-1,)),
+        Sample(X, 0),
+        *both_signs(lambda dim: Sample(X3, dim)),
+        *both_signs(lambda dim: Sample(X3, (dim,))),
+    ),
+    *_specs(
+        "layer",
+        {"Swiglu": _swiglu},
+        Sample(tensor("a 12"), -1),
+        Sample(tensor("4 b"), 0),
+        *both_signs(lambda dim: Sample(tensor("a 12 12"), dim)),
+    ),
     *_specs("layer", {"RmsNorm": _rms_norm}, Sample(X, _ROW, 1e-6), Sample(X3, tensor("b c"), 1e-6)),
     *_specs(
         "layer",

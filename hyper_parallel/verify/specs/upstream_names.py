@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from . import mindspore_names
 from .catalog import built_in_specs
-from .moves import REDISTRIBUTE
+from .moves import DISTRIBUTE, GATHER, REDISTRIBUTE
+from .signs import with_both_signs
 from .spec import OpSpec, Sample, tensor
 from .torch_calls import INTEGERS, MASK, TIES, X3, X, specs
 
@@ -43,7 +44,7 @@ _SPELLINGS = {
 }
 
 #: Upstream reshapes around its collectives, with special cases for leading dimensions of length 1.
-_MOVED = [Sample(each, each) for each in (X, X3, tensor("1 b c"), tensor("a 1 c"), tensor("a"), tensor(""))]
+_MOVED = X, X3, tensor("1 b c"), tensor("a 1 c"), tensor("a"), tensor("")
 
 _ON_CARDS = "its kernel runs only on an Ascend card, and it has no golden here"
 _NO_FUNCTION = "no function of torch dispatches under this name, so no call reaches the rule"
@@ -63,5 +64,8 @@ WITHOUT_SPEC = {
 def upstream_specs() -> dict[str, OpSpec]:
     """By exact name: ``Add`` and ``add`` are two operators there."""
     ours = [replace(spec, samples=[*spec.samples, *_SPELLINGS.get(spec.name, ())]) for spec in built_in_specs()]
-    moving = replace(REDISTRIBUTE, samples=_MOVED)
-    return {spec.name: spec for spec in (*_TORCH, *mindspore_names.SPECS, *ours, moving)}
+    moves = [
+        replace(spec, samples=[Sample(*[each] * len(spec.operands)) for each in _MOVED])
+        for spec in (REDISTRIBUTE, DISTRIBUTE, GATHER)
+    ]
+    return {spec.name: with_both_signs(spec) for spec in (*_TORCH, *mindspore_names.SPECS, *ours, *moves)}

@@ -126,12 +126,33 @@ def test_rules_from_a_file(rule, kernel, pairs, expected):
     assert faults(report) == expected and report.passed == (not expected) and _entries() == before
     for finding in report.findings:
         compile(finding.script, "script", "exec")
+        assert finding.details["fix"].startswith(f"correct {path}, line") == (finding.fault == "crash")
         assert faults(check(path, cases=cases_of(finding), seed=3)) == expected
 
 
 def test_a_custom_operator_needs_no_spec():
     [finding] = check(ROOT / "examples" / "torch_rules.py", effort=0.04).findings
     assert "example.centre(input 0, -1)" in finding.details["case"]
+
+
+def test_unvaried_arguments_are_named_and_a_refusing_rule_keeps_its_options(write):
+    path = write("""
+        import torch
+        from torch.distributed.tensor.experimental import register_sharding
+
+        @torch.library.custom_op("tests::modes", mutates_args=())
+        def op(x: torch.Tensor, flag: bool, how: str = "none", *, sizes: list[float] | None = None) -> torch.Tensor:
+            return x * 2
+
+        op.register_fake(lambda x, *args, **kwargs: x * 2)
+
+        @register_sharding(torch.ops.tests.modes.default)
+        def strategies(*args, **kwargs):
+            raise NotImplementedError("later")
+    """)
+    report = check(path, effort=0.01)
+    assert report.notes[0].endswith("are not checked: how='none', sizes=None")
+    assert report.findings[0].reproduce.endswith("--host torch --mesh 2 --effort 0.01")
 
 
 def test_a_rule_for_an_aten_operator_gets_op_info_samples_and_is_really_asked(write):

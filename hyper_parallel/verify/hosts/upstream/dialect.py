@@ -52,6 +52,8 @@ def dialect_of(tree: Tree, spec: OpSpec, rule: Rule, has_strided_shards: bool) -
         setup = f"load_rule{str(rule.source and rule.source.resolve()), rule.label.rpartition(':')[2], spec.name}"
     names = "Partial, Replicate, Shard" + ", StridedShard" * has_strided_shards
     imports = _IMPORTS.format(root=str(tree.root), placements=tree.module("placement_types"), names=names)
+    if spec.name == moves.DISTRIBUTE.name:
+        imports += f"from {tree.module('dtensor')} import distribute_tensor\n"
     if helpers:
         imports += "from typing import Any, Callable\n" + "".join(f"\n\n{getsource(helper)}" for helper in helpers)
     return Dialect(
@@ -63,6 +65,7 @@ def dialect_of(tree: Tree, spec: OpSpec, rule: Rule, has_strided_shards: bool) -
         call=call,
         refusal=_REFUSAL,
         redistribute=lambda tensor, layout, mesh: f"{tensor}.redistribute(mesh, {_written(layout, mesh)})",
+        distribute_tensor=lambda whole, layout, mesh: f"distribute_tensor({whole}, mesh, {_written(layout, mesh)})",
     )
 
 

@@ -93,6 +93,9 @@ class _CheckoutRank:
         self.planned = False
         return tensor.redistribute(self._mesh, self._placements(layout))
 
+    def distribute_tensor(self, whole: Tensor, layout: Layout) -> Any:
+        return self._checkout.dtensor.distribute_tensor(whole, self._mesh, self._placements(layout))
+
     def _placements(self, layout: Layout) -> tuple[Any, ...]:
         return _built(self._checkout.placements, layout, self._geometry)
 
