@@ -178,7 +178,7 @@ class OpDispatcher:
             layout = rule.infer_layout([x.layout], extra + shapes)
             cache[key] = layout, rule.get_expand_impl(func, layout, [x.layout], extra)
         layout, kernel = cache[key]
-        return DTensor.from_local((kernel or func)(x.local, *extra), layout.mesh, layout.placements)
+        return DTensor.from_local((kernel or func)(x.local, *extra, **kwargs), layout.mesh, layout.placements)
 
 _OP_DISPATCHER = OpDispatcher()
 """

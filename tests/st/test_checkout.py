@@ -38,11 +38,11 @@ TakesPartial("exp")
 ForgetsTheLayout("cos")
 """
 
-SCAN = """
-class Scan(DistributedOp):
+ALONG_ONE = """
+class AlongOne(DistributedOp):
     def infer_layout(self, layouts, extra_args):
-        if layouts[0].tensor_map[extra_args[0]] != -1:
-            raise ValueError("not along a sharded dimension")
+        if not extra_args or layouts[0].tensor_map[extra_args[0]] != -1:
+            raise ValueError("only along an unsharded dimension, given by position")
         return super().infer_layout(layouts)
 """
 
@@ -199,17 +199,17 @@ def test_a_key_without_signs_and_a_wrong_cut_and_gather_are_found(tmp_path):
         (
             "shard/ops/rules.yaml",
             "MyOperator: {distributed_op_class: DistributedOp",
-            "cumsum: {distributed_op_class: Scan",
+            "softmax: {distributed_op_class: AlongOne",
         ),
-        ("shard/ops/rules.py", "_FIRST = []", SCAN),
+        ("shard/ops/rules.py", "_FIRST = []", ALONG_ONE),
     ):
         path = root / "hyper_parallel/core" / name
         path.write_text(path.read_text().replace(old, new))
-    report = check_layouts(["cumsum", "distribute_tensor", "full_tensor"], host=root, meshes=["2"])
+    report = check_layouts(["softmax", "distribute_tensor", "full_tensor"], host=root, meshes=["2"])
 
     # The small layer's full_tensor takes every Partial for a sum.
     assert faults(report) == {
-        ("cumsum", "earlier-call"),
+        ("softmax", "earlier-call"),
         ("distribute_tensor", "result"),
         ("full_tensor", "result-partial"),
     }

@@ -2,11 +2,14 @@
 
 import operator
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from . import mindspore_names
 from .catalog import built_in_specs
 from .moves import DISTRIBUTE, GATHER, REDISTRIBUTE
-from .signs import with_both_signs
+from .signs import both_signs, with_both_signs
 from .spec import OpSpec, Sample, tensor
 from .torch_calls import INTEGERS, MASK, TIES, X3, X, specs
 
@@ -36,6 +39,7 @@ _SPELLINGS = {
     "repeat_interleave": (Sample(X, 2), Sample(X, dim=1, repeats=2)),
     "sort": (Sample(X, descending=False),),
     "topk": (Sample(X, 1, largest=False),),
+    "softmax": both_signs(lambda dim: Sample(X3, dim=dim)),
     "max": (Sample(X, X), Sample(X, keepdim=True, dim=0)),
     "sum": (Sample(X, 0, False), Sample(X3, keepdim=True, dim=2)),
     "linear": (Sample(tensor("m k"), tensor("n k"), None),),
@@ -61,9 +65,15 @@ WITHOUT_SPEC = {
 }
 
 
+def _softmax(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The functional form hands its dimension on by name, so only the other one reaches a dispatcher by position."""
+    return torch.softmax(x, *args, **kwargs) if args else torch.nn.functional.softmax(x, **kwargs)
+
+
 def upstream_specs() -> dict[str, OpSpec]:
     """By exact name: ``Add`` and ``add`` are two operators there."""
     ours = [replace(spec, samples=[*spec.samples, *_SPELLINGS.get(spec.name, ())]) for spec in built_in_specs()]
+    ours = [replace(spec, call=_softmax) if spec.name == "softmax" else spec for spec in ours]
     moves = [
         replace(spec, samples=[Sample(*[each] * len(spec.operands)) for each in _MOVED])
         for spec in (REDISTRIBUTE, DISTRIBUTE, GATHER)
