@@ -2,10 +2,14 @@
 
 import operator
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from . import mindspore_names
 from .catalog import built_in_specs
-from .moves import REDISTRIBUTE
+from .moves import DISTRIBUTE, GATHER, REDISTRIBUTE
+from .signs import both_signs, with_both_signs
 from .spec import OpSpec, Sample, tensor
 from .torch_calls import INTEGERS, MASK, TIES, X3, X, specs
 
@@ -35,6 +39,7 @@ _SPELLINGS = {
     "repeat_interleave": (Sample(X, 2), Sample(X, dim=1, repeats=2)),
     "sort": (Sample(X, descending=False),),
     "topk": (Sample(X, 1, largest=False),),
+    "softmax": both_signs(lambda dim: Sample(X3, dim=dim)),
     "max": (Sample(X, X), Sample(X, keepdim=True, dim=0)),
     "sum": (Sample(X, 0, False), Sample(X3, keepdim=True, dim=2)),
     "linear": (Sample(tensor("m k"), tensor("n k"), None),),
@@ -43,7 +48,7 @@ _SPELLINGS = {
 }
 
 #: Upstream reshapes around its collectives, with special cases for leading dimensions of length 1.
-_MOVED = [Sample(each, each) for each in (X, X3, tensor("1 b c"), tensor("a 1 c"), tensor("a"), tensor(""))]
+_MOVED = X, X3, tensor("1 b c"), tensor("a 1 c"), tensor("a"), tensor("")
 
 _ON_CARDS = "its kernel runs only on an Ascend card, and it has no golden here"
 _NO_FUNCTION = "no function of torch dispatches under this name, so no call reaches the rule"
@@ -60,8 +65,17 @@ WITHOUT_SPEC = {
 }
 
 
+def _softmax(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The functional form hands its dimension on by name, so only the other one reaches a dispatcher by position."""
+    return torch.softmax(x, *args, **kwargs) if args else torch.nn.functional.softmax(x, **kwargs)
+
+
 def upstream_specs() -> dict[str, OpSpec]:
     """By exact name: ``Add`` and ``add`` are two operators there."""
     ours = [replace(spec, samples=[*spec.samples, *_SPELLINGS.get(spec.name, ())]) for spec in built_in_specs()]
-    moving = replace(REDISTRIBUTE, samples=_MOVED)
-    return {spec.name: spec for spec in (*_TORCH, *mindspore_names.SPECS, *ours, moving)}
+    ours = [replace(spec, call=_softmax) if spec.name == "softmax" else spec for spec in ours]
+    moves = [
+        replace(spec, samples=[Sample(*[each] * len(spec.operands)) for each in _MOVED])
+        for spec in (REDISTRIBUTE, DISTRIBUTE, GATHER)
+    ]
+    return {spec.name: with_both_signs(spec) for spec in (*_TORCH, *mindspore_names.SPECS, *ours, *moves)}
