@@ -325,3 +325,25 @@ def test_a_skipped_collective_is_a_deadlock():
         (hang,) = play(ranks, "plain.skips_a_collective").hazards
     assert hang.details["rank 0"] == "has finished"
     assert hang.details["rank 1"].startswith("host waits in allreduce for rank 0, at ")
+
+
+@pytest.mark.parametrize("how", ["push", "pull", "the host reads"])
+def test_a_fast_ranks_next_add_can_be_counted_for_a_slow_ranks(ranks, how):
+    outcome = play(ranks, "counters.gather", how)
+    assert outcome.results == [[2.0, 3.0, 4.0]] * 3 and outcome.kinds == {"race"}
+    assert "can take the place" in outcome.text and "a counter of its own" in outcome.text
+
+
+@pytest.mark.parametrize("how", ["data first", "a counter each", "a second round"])
+def test_a_shared_counter_passes_if_no_add_can_hide_a_missing_write(ranks, how):
+    assert clean(play(ranks, "counters.gather", how)) == [[2.0, 3.0, 4.0]] * 3
+
+
+def test_what_is_remembered_of_a_counter_is_bounded(ranks):
+    for waits, adds, doubts in clean(play(ranks, "counters.remembered")):
+        assert waits < 26 and adds < 70 and doubts < 50  # all of them would be 30, 90 and over 100
+
+
+def test_a_grid_barrier_may_use_one_counter_for_every_round(ranks):
+    clean(play(ranks, "counters.grid_barrier", 0))
+    assert play(ranks, "counters.grid_barrier", 1).kinds == {"race"}

@@ -6,7 +6,7 @@ one after another, so whoever knows of a host's tick knows of every program that
 small as one launch, however many launches there have been. Clocks are never changed in place.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Clock = dict[int, int]
 #: The file and line of a statement, then of each call that led to it.
@@ -48,9 +48,17 @@ class Thread:
 
     twin = 0
     remark = ""
+    #: Its recent waits on counters, and what it would know without them, if there are any.
+    counts: tuple[Any, ...] = ()
+    sure: Clock | None = None
 
     def __init__(self, number: int, who: str, clock: Clock) -> None:
         self.number, self.who, self.clock = number, who, clock
+
+    def learn(self, clock: Clock) -> None:
+        self.clock = join(self.clock, clock)
+        if self.sure is not None:
+            self.sure = join(self.sure, clock)
 
 
 def thread_number(rank: int, slot: int) -> int:

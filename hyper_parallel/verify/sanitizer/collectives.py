@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
 from .buffers import bytes_of, is_plain, span_of
-from .clocks import READ, WRITE, Site, Thread, join
+from .clocks import READ, WRITE, Site, Thread
 from .scheduler import Launch, ranks_in_words
 from .stories import Stall
 from .watcher import Watcher
@@ -116,7 +116,7 @@ class Collectives:
                     verb = f"{'read' if kind == READ else 'write'} by unawaited {pending.name}"
                     access = watcher.describe(thread, kind, verb, pending.site, "", width, span_of(where, width))
                     watcher.touch(buffer)
-                    watcher.record(buffer, access, thread.clock, where)
+                    watcher.record(buffer, access, thread, where)
 
     def forget(self) -> None:
         self._pending.clear()
@@ -145,7 +145,7 @@ class Collectives:
 
         link.wait(ready, stalls, certain)
         for clock in link.take(pending.meeting).values():
-            host.clock = join(host.clock, clock)
+            host.learn(clock)
         for tensor in pending.outputs:
             self._access(tensor, WRITE, pending.name, pending.site)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .clocks import SET, Access, Clock, join
+from .counts import Add, Tally
 
 _WORDS = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
 _MAX_HISTORY = 4096
@@ -36,6 +37,8 @@ class Change:
     blind: bool = False
     #: An earlier write that this one may come before or after, with a different outcome.
     rival: Access | None = None
+    #: It is blind, and adds to the word.
+    adds: bool = False
     #: By the releasing rank and reach: what an acquire of this value learns. Worked out on demand.
     releases: dict[tuple[int, int], Clock] | None = None
     #: This rank's threads that have read the value.
@@ -52,6 +55,7 @@ class Flag:
     def __init__(self, address: int, width: int, value: int) -> None:
         self.word = word_at(address, width)
         self.history = [Change(value, releases={})]
+        self.tally = Tally(value)
         self._waits: dict[int, tuple[Access, Test]] = {}
         self._awaited = False
         self._rivals: list[tuple[Access, Access]] = []
@@ -90,6 +94,10 @@ class Flag:
     def append(self, change: Change, host: Clock) -> list[tuple[Access, Access]]:
         """Add a write. Returns the pairs of accesses between which a signal can be lost."""
         assert change.access is not None
+        if change.adds:
+            self.tally.add(Add(change.value - self.history[-1].value, change.access, change.clock))
+        else:
+            self.tally.restart(change.value, change.clock)
         self._prune(host)
         self.history.append(change)
         if change.rival is not None and not self._rivals:

@@ -98,7 +98,7 @@ class Host(TorchDispatchMode):
         verb = f"{'read' if kind == READ else 'write'} by {name}"
         access = watcher.describe(watcher.host, kind, verb, caller() if line is None else line, "", width, span)
         watcher.link.receive()
-        watcher.record(buffer, access, watcher.host.clock, where)
+        watcher.record(buffer, access, watcher.host, where)
 
     def _selective(self, func: Any, name: str, parameters: list[str], args: tuple[Any, ...], kwargs: Any) -> None:
         """Find the elements in question by doing the same to a stand-in."""

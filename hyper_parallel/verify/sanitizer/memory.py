@@ -87,7 +87,7 @@ def _record(
 ) -> Access:
     watcher = program.launch.watcher
     access = watcher.describe(program, kind, verb, line, pointers.name, pointers.width, span)
-    watcher.record(buffer, access, program.clock, where)
+    watcher.record(buffer, access, program, where)
     if kind == WRITE and buffer.key and len(span) > pointers.width:
         program.unfenced = line
     return access
@@ -155,7 +155,7 @@ def transfer(
         if buffer is not None:
             span = range(start - buffer.start, start - buffer.start + size)
             access = watcher.describe(thread, kind, action, site(), pointers.name, pointers.width, span)
-            watcher.record(buffer, access, program.clock, span)
+            watcher.record(buffer, access, program, span)
     if all(buffers):
         ctypes.memmove(starts[1], starts[0], size)
     return program.clock | thread.clock

@@ -13,6 +13,7 @@ from greenlet import getcurrent, greenlet
 from ..errors import UsageError
 from ..hosts.shmem import SymmetricHeap
 from .clocks import Clock, Site, Thread, join, thread_number, tidy
+from .counts import Count, hand_over
 from .stories import Stall, line
 from .watcher import Watcher
 
@@ -96,7 +97,10 @@ class Launch:
         turn: Any = (
             Program(self, n * self.lanes + lane, index, lane) for n, index in indices for lane in range(self.lanes)
         )
+        host = self.watcher.host
         learnt: Clock = self.start
+        sure: Clock = host.sure or self.start
+        counts: dict[Count, None] = dict.fromkeys(host.counts)
         waiting: list[Program] = []
         try:
             while True:
@@ -108,7 +112,9 @@ class Launch:
                     if program.greenlet:
                         waiting.append(program)
                     else:
-                        learnt = join(learnt, {t: tick for t, tick in program.clock.items() if t != program.number})
+                        others = {t: tick for t, tick in program.clock.items() if t != program.number}
+                        learnt, sure = join(learnt, others), join(sure, program.sure or others)
+                        counts.update(dict.fromkeys(program.counts))
                 if not waiting:
                     break
                 turn, waiting = waiting, []
@@ -118,7 +124,8 @@ class Launch:
         finally:
             Launch.running = None
             self.watcher.now += 1
-            self.watcher.host.clock = tidy(learnt | {self.rank: self.watcher.now})
+            host.clock = tidy(learnt | {self.rank: self.watcher.now})
+            hand_over(host, sure, list(counts), self.watcher.launches)
             self.watcher.end_launch()
             for program in [*waiting, *(turn if isinstance(turn, list) else ())]:
                 if program.greenlet:
@@ -157,10 +164,14 @@ class Launch:
         program.wait(ready, waits_for)
         if self.watched:
             program.clock = barrier.clock | {program.number: barrier.tick}
+            program.sure, program.counts = None, ()
 
     def _step(self, program: Program, body: Callable[[], None], on_switch: Callable[[Index], None]) -> None:
         if program.greenlet is None:
             program.clock = self.start | {program.number: self._first_tick}
+            host = self.watcher.host
+            if host.sure is not None:
+                program.sure, program.counts = host.sure | {self.rank: self.start[self.rank]}, host.counts
             program.greenlet = greenlet(body, self.scheduler)
             program.greenlet.gr_context = copy_context()  # numpy 2 keeps its error state there
         Launch.running = program
@@ -193,7 +204,7 @@ def running() -> Program:
 def complete(program: Program, only: Callable[[Transfer], bool] = lambda transfer: True) -> None:
     """Wait for a program's non-blocking transfers."""
     done = {thread: transfer.tick for thread, transfer in program.unfinished.items() if only(transfer)}
-    program.clock = join(program.clock, done)
+    program.learn(done)
     program.unfinished = {thread: each for thread, each in program.unfinished.items() if thread not in done}
     program.unfenced = ()
 

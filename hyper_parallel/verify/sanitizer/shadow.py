@@ -62,12 +62,17 @@ class Shadow:
         self._cells = [Cell(False)]
         self._limit = _SPARE_CELLS
 
-    def visit(self, access: Access, clock: Clock, where: Where) -> list[Fault]:
-        """Record an access. Accesses must come in an order that agrees with happens-before."""
+    def visit(self, access: Access, clock: Clock, where: Where, sure: Clock | None = None) -> list[Fault]:
+        """Record an access. Accesses must come in an order that agrees with happens-before.
+
+        An earlier access that precedes ``clock`` and not ``sure`` is given as a fault too, for the caller to weigh.
+        """
         found: list[tuple[int, Access | None]] = []
 
         def step(number: int) -> Cell:
             cell, faults = _after(self._cells[number], access, clock)
+            if sure is not None:
+                faults += _in_doubt(self._cells[number], access, clock, sure)
             found.extend((number, other) for other in faults)
             return cell
 
@@ -180,6 +185,15 @@ def _after(cell: Cell, new: Access, clock: Clock) -> tuple[Cell, list[Access | N
     if unwritten and not faults and new.kind in (READ, POLL, UPDATE):
         faults = [None]
     return Cell(cell.unwritten and new.kind not in (WRITE, UPDATE), (*kept, new)), faults
+
+
+def _in_doubt(cell: Cell, new: Access, clock: Clock, sure: Clock) -> list[Access]:
+    return [
+        old
+        for old in cell.accesses
+        if old.kind in _CONFLICTS[new.kind] and old.precedes(clock) and not old.precedes(sure)
+        if not (old.twin and _twin_precedes(old, cell, clock))
+    ]
 
 
 # Both vector lanes of a program run every line that no branch keeps them from. Where both make the same access on

@@ -14,6 +14,7 @@ import numpy as np
 from . import memory, stories
 from .buffers import Buffer
 from .clocks import POLL, SET, UPDATE, Access, Clock, join
+from .counts import lean_on
 from .flags import EVERYONE, NOBODY, RANK, Change, Flag, Test, word_at
 from .memory import Part, Pointers
 from .scheduler import Program
@@ -56,7 +57,7 @@ class Condition(NamedTuple):
 
 def write(
     program: Program, pointers: Pointers, perform: Callable[[np.ndarray], np.ndarray], order: Order, verb: str,
-    *, overwrites: bool, blind: bool, integer: bool = True, known: Clock | None = None,
+    *, overwrites: bool, blind: bool, integer: bool = True, adds: bool = False, known: Clock | None = None,
 ) -> np.ndarray:  # fmt: skip
     """An atomic that may write. ``perform(mask)`` does it, and gives the old values. ``known`` is released too."""
     launch, watcher = program.launch, program.launch.watcher
@@ -85,7 +86,7 @@ def write(
         for _, _, flag in flags:
             # Whoever ignores the old value cannot count on having come after anybody in particular.
             place = flag.oldest(program.clock) if blind else len(flag.history) - 1
-            program.clock = flag.acquire(place, program.clock, launch.rank, order.acquire)
+            _acquire(program, flag, place, order.acquire)
         accesses = dict(zip((part.buffer for part in parts), memory.record(program, pointers, parts, kind, verb)))
         clock = watcher.release(program) if order.release else program.clock
         for part, offset, flag in flags:
@@ -95,7 +96,7 @@ def write(
                 _saw(program, flag, len(flag.history) - 1, access, order.acquire)
             if blind or new != old or (order.release and not overwrites):
                 rival = flag.rival_of(kind, new, clock) if blind else None
-                change = Change(new, access, join(clock, known or {}), order.release, blind, rival)
+                change = Change(new, access, join(clock, known or {}), order.release, blind, rival, blind and adds)
                 watcher.publish(part.buffer, offset, old, change)
         watcher.link.flush()
     return result
@@ -124,7 +125,7 @@ def poll(
             if times > (1 if program.retrying else 3):
                 place, times = place + 1, 1
         program.polls[flag] = (flag.history[place], times)
-        program.clock = flag.acquire(place, program.clock, access.rank, reach)
+        _acquire(program, flag, place, reach)
         _saw(program, flag, place, access, reach)
         if program.reads is not None:
             program.launch.watcher.report_lost(buffer, flag.awaited(place, access, None))
@@ -186,7 +187,13 @@ def wait(
         return None
     flag, place = found[0]
     oldest = flag.oldest(program.clock)
-    program.clock = flag.acquire(place, program.clock, access.rank, reach)
+    if flag.tally and reach:
+        gained = flag.acquire(place, {}, access.rank, reach)
+        count = flag.tally.awaited(access, flag.history[place].value, program.clock, gained)
+        watcher.counts[count.number] = count
+        lean_on(program, count)
+    else:
+        _acquire(program, flag, place, reach)
     _saw(program, flag, place, access, reach, since=oldest + 1)
     watcher.report_lost(buffer, flag.awaited(place, access, test if reach and patience is None else None))
     return flag.history[place].value
@@ -204,6 +211,12 @@ def _flags(program: Program, parts: list[Part], accesses: list[Access]) -> Itera
         for offset in dict.fromkeys(part.offsets.tolist()):
             flag = program.launch.watcher.flag(part.buffer, offset, access.width)
             yield part.buffer, access._replace(start=offset, stop=offset + access.width), flag
+
+
+def _acquire(program: Program, flag: Flag, place: int, reach: int) -> None:
+    program.clock = flag.acquire(place, program.clock, program.launch.rank, reach)
+    if program.sure is not None:
+        program.sure = flag.acquire(place, program.sure, program.launch.rank, reach)
 
 
 def _saw(program: Program, flag: Flag, place: int, access: Access, reach: int, since: int | None = None) -> None:

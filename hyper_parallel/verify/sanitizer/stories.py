@@ -2,6 +2,7 @@
 
 import linecache
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,6 +71,17 @@ def race(first: Access, second: Access, place: Place, start: int, stop: int) -> 
     title = f"nothing orders a write and {'a read' if reads else 'another write'} of the same memory"
     local = not place.symmetric and " by " not in first.verb + second.verb
     return Hazard("race", title, details, ("race", *sorted([first.site, second.site])), local)
+
+
+def miscounted(wait: Access, add: Access, first: Access, second: Access, place: Place, start: int, stop: int) -> Hazard:
+    hazard = race(first, second, place, start, stop)
+    details = {name: text for name, text in hazard.details.items() if name != "likely fix"}
+    details["because"] = (
+        f"the wait at {line(wait.site)} counts adds, whoever makes them: rank {add.rank}'s {add.verb} at "
+        f"{line(add.site)} can take the place of the one that would order the two"
+    )
+    details["likely fix"] = "give each sender, or each buffer in turn, a counter of its own"
+    return replace(hazard, details=details)
 
 
 def lost_signal(first: Access, second: Access, place: Place) -> Hazard:

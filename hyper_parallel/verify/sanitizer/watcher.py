@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -11,12 +12,27 @@ from ..hosts.shmem import Allocation, SymmetricHeap, live_heaps, observe
 from . import stories
 from .buffers import Buffer, Buffers, bytes_of
 from .clocks import POLL, READ, Access, Clock, Site, Thread
+from .counts import LAUNCHES_FOLLOWED, Count
 from .flags import Change, Flag, word_at
 from .hazards import Hazard
 from .link import Link
 from .shadow import Where
 
 _MAX_HELD_BYTES = 1 << 22  # of offsets that wait to be sent or judged
+_MAX_DOUBTS = 1024
+
+#: What a thread would know without its recent waits on counters, and their numbers.
+Leaning = tuple[Clock, tuple[int, ...]]
+
+
+class Doubt(NamedTuple):
+    """Two accesses that only waits on counters order."""
+
+    earlier: Access
+    later: Access
+    place: stories.Place
+    start: int
+    stop: int
 
 
 class Watcher:
@@ -32,10 +48,16 @@ class Watcher:
         self._racing_reads: set[Hashable] = set()
         self._touched: set[Buffer] = set()  # private ones, in this launch
         self._held = 0
+        self.counts: WeakValueDictionary[int, Count] = WeakValueDictionary()
+        #: Weighed as late as can be, since the add that decides may be yet to come.
+        self._doubts: dict[Hashable, tuple[Doubt, list[Count]]] = {}
+        self._last_watchs_doubts: list[tuple[Doubt, list[Count]]] = []
         #: What a peer has done to an allocation that this rank is still making.
         self._early: list[Callable[[], None]] = []
         link.handlers.update(
-            access=partial(self._receive, self._judge), change=partial(self._receive, self._receive_change)
+            access=partial(self._receive, self._judge),
+            change=partial(self._receive, self._receive_change),
+            doubt=partial(self._receive, lambda _, *told: self._put_aside(*told)),
         )
         for heap in live_heaps():
             self.buffers.open(heap)
@@ -45,6 +67,9 @@ class Watcher:
 
     def begin(self, forget: bool) -> None:
         self.buffers.search_again()
+        if forget:
+            self._doubts, self._last_watchs_doubts = {}, []
+            self.host.sure, self.host.counts = None, ()
         for buffer in self.buffers.symmetric.values():
             buffer.notice_unseen_writes()
             for copy in buffer.copies.values() if forget else ():
@@ -53,6 +78,9 @@ class Watcher:
     def end(self) -> list[Hazard]:
         """What has been found since the last time. A read that races with the write it misses counts as a race."""
         self.buffers.drop_freed()
+        for each in self._last_watchs_doubts:
+            self._weigh(*each)
+        self._doubts, self._last_watchs_doubts = {}, [each for each in self._doubts.values() if not self._weigh(*each)]
         found = [tell() for key, (_, tell) in self._found.items() if key not in self._racing_reads]
         self._found, self._racing_reads = {}, set()
         return sorted(found, key=lambda hazard: repr(hazard.key))
@@ -62,6 +90,9 @@ class Watcher:
         for buffer in self._touched:
             buffer.forget()
         self._touched.clear()
+        for key, (_, counts) in list(self._doubts.items()):
+            if counts[-1].waits[0].launch <= self.launches - LAUNCHES_FOLLOWED:
+                self._weigh(*self._doubts.pop(key))
         self.link.flush()
 
     def release(self, thread: Thread) -> Clock:
@@ -84,14 +115,17 @@ class Watcher:
             self._touched.add(buffer)
             buffer.notice_unseen_writes()
 
-    def record(self, buffer: Buffer, access: Access, clock: Clock, where: Where) -> None:
+    def record(self, buffer: Buffer, access: Access, thread: Thread, where: Where) -> None:
+        clock, leaning = thread.clock, None
+        if thread.sure is not None:
+            leaning = thread.sure | {thread.number: clock[thread.number]}, tuple(each.number for each in thread.counts)
         if buffer.owner != self.rank:
-            self.link.send(buffer.owner, "access", buffer.key, access, clock, where)
+            self.link.send(buffer.owner, "access", buffer.key, access, clock, where, leaning)
         elif buffer.key is None and buffer.shadow is None and access.kind in (READ, POLL):
             buffer.reads.append((access, clock, where))
         else:
             self._judge_held_reads(buffer)
-            self._judge(buffer, access, clock, where)
+            self._judge(buffer, access, clock, where, leaning)
             return
         self._held += 256 + getattr(where, "nbytes", 0)
         if self._held > _MAX_HELD_BYTES:
@@ -119,7 +153,15 @@ class Watcher:
         """Tell every rank of an atomic write. The caller holds the lock from before the write until it has flushed."""
         for rank in buffer.copies:
             if rank != self.rank:
-                told = (change.value, change.access, change.clock, change.reach, change.blind, change.rival)
+                told = (
+                    change.value,
+                    change.access,
+                    change.clock,
+                    change.reach,
+                    change.blind,
+                    change.rival,
+                    change.adds,
+                )
                 self.link.send(rank, "change", buffer.key, buffer.owner, offset, old, told)
         self._append(buffer, offset, old, change)
 
@@ -139,20 +181,46 @@ class Watcher:
         if key not in self._found or order < self._found[key][0]:
             self._found[key] = (order, lambda: tell(*facts))
 
-    def _judge(self, buffer: Buffer, access: Access, clock: Clock, where: Where) -> None:
-        for other, start, stop in buffer.shadowed().visit(access, clock, where):
+    def _judge(
+        self, buffer: Buffer, access: Access, clock: Clock, where: Where, leaning: Leaning | None = None
+    ) -> None:
+        for other, start, stop in buffer.shadowed().visit(access, clock, where, leaning[0] if leaning else None):
             place = place_of(buffer)
             if other is None:
                 if access.site and (access.thread != access.rank or buffer.key or buffer.marked):
-                    order: tuple[int, ...] = (start, access.rank, access.thread)
+                    order = (start, access.rank, access.thread)
                     self._report(("unwritten", access.site), order, stories.uninitialised, access, place, start, stop)
                 continue
-            first, second = sorted(
-                [other, access], key=lambda each: (each.kind in (READ, POLL), each.site, each.rank, each.thread)
-            )
-            self._racing_reads.update([("unwritten", first.site), ("unwritten", second.site)])
-            order = (start, first.rank, first.thread, second.rank, second.thread)
-            self._report(("race", first.site, second.site), order, stories.race, first, second, place, start, stop)
+            if leaning is None or not other.precedes(clock):
+                self._report_race(stories.race, other, access, place, start, stop)
+            elif access.rank == self.rank:
+                self._put_aside(Doubt(other, access, place, start, stop), leaning[1])
+            else:
+                self.link.send(access.rank, "doubt", buffer.key, Doubt(other, access, place, start, stop), leaning[1])
+
+    def _report_race(
+        self, tell: Callable[..., Hazard], one: Access, other: Access, place: stories.Place, start: int, stop: int
+    ) -> None:
+        first, second = sorted(
+            [one, other], key=lambda each: (each.kind in (READ, POLL), each.site, each.rank, each.thread)
+        )
+        self._racing_reads.update([("unwritten", first.site), ("unwritten", second.site)])
+        order = (tell is stories.race, start, first.rank, first.thread, second.rank, second.thread)
+        self._report(("race", first.site, second.site), order, tell, first, second, place, start, stop)
+
+    def _put_aside(self, doubt: Doubt, numbers: tuple[int, ...]) -> None:
+        known = [count for number in numbers if (count := self.counts.get(number))]
+        counts = [count for count in known if doubt.earlier.precedes(count.gained)]
+        if counts and len(known) == len(numbers) and len(self._doubts) < _MAX_DOUBTS:
+            self._doubts.setdefault((doubt.earlier.thread, doubt.earlier.tick, *counts), (doubt, counts))
+
+    def _weigh(self, doubt: Doubt, counts: list[Count]) -> bool:
+        """Whether it is a race, which is then reported."""
+        adds = [count.stand_in(doubt.earlier) for count in counts]
+        if adds[-1] is None or not all(adds):
+            return False
+        self._report_race(partial(stories.miscounted, counts[-1].waits[0], adds[-1]), *doubt)
+        return True
 
     def _judge_held_reads(self, buffer: Buffer) -> None:
         reads, buffer.reads = buffer.reads, []

@@ -158,7 +158,8 @@ def _update(
     def perform(allowed: np.ndarray) -> np.ndarray:
         return atomic_rmw(op, handle, value, TensorHandle(allowed, tl.int1), _SEM.ACQUIRE_RELEASE).data
 
-    return _write(handle, mask, perform, order, verb, overwrites=op == _OP.XCHG, blind=blind, known=known)
+    overwrites, adds = op == _OP.XCHG, op == _OP.ADD
+    return _write(handle, mask, perform, order, verb, overwrites=overwrites, adds=adds, blind=blind, known=known)
 
 
 def _write(handle: Any, mask: Any, perform: Any, order: Order, verb: str, **how: Any) -> TensorHandle:
