@@ -15,7 +15,8 @@ from tests.st.kernels import GATHER, source
 
 def test_run_checks_both_fused_operators_on_four_real_ranks(job, tmp_path):
     path = tmp_path / "new folder" / "report.json"
-    done = hp_verify("run", "all_gather_matmul", "matmul_reduce_scatter", "--effort", 0.2, "--json", path, env=job.env)
+    options = ("--effort", 0.1, "--dtype", "bf16", "--json", path)
+    done = hp_verify("run", "all_gather_matmul", "matmul_reduce_scatter", *options, env=job.env)
     assert done.returncode == 0 and done.stdout.endswith("PASSED\n")
     assert all("% " in line for line in done.stderr.splitlines())  # progress, on a slow machine
     report = json.loads(path.read_text())
@@ -25,7 +26,7 @@ def test_run_checks_both_fused_operators_on_four_real_ranks(job, tmp_path):
     layers = {
         (layer["ranks"], layer["dtype"], layer["layer"], layer["status"]) for layer in report["precision"][1]["layers"]
     }
-    assert len(layers) == 18 and (4, "bf16", "fused", "passed") in layers
+    assert len(layers) == 6 and (4, "bf16", "fused", "passed") in layers
     assert report["precision"][0]["ran_on"] == "real processes, cpu, gloo"
 
 

@@ -24,7 +24,9 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
 def test_commands_print_what_the_page_shows(page, job, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    environment = {**job.env, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    # Outside coverage, which doubles the time that each command takes to start.
+    environment = {name: value for name, value in job.env.items() if not name.startswith("COVERAGE_")}
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for step in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]:
         command, *shown = step.splitlines()
         done = subprocess.run(command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
