@@ -1,5 +1,6 @@
 import textwrap
 
+import coverage
 import pytest
 from hypothesis import settings
 
@@ -7,6 +8,12 @@ from hyper_parallel.core.shard.ops.parallel_ops_register import scratch_registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_sessionfinish():
+    """xdist kills a worker that is slow to exit, and coverage saves last of all."""
+    if measurement := coverage.Coverage.current():
+        measurement.save()
 
 
 @pytest.fixture(autouse=True)

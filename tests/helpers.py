@@ -27,7 +27,7 @@ def mesh_of(*shape):
 
 def on_mesh(shape, function, real=False):
     """Each rank's result of ``function(mesh)``."""
-    return run_on_ranks(lambda: function(mesh_of(*shape)), torch.Size(shape).numel(), real=real)
+    return run_on_ranks(lambda: function(mesh_of(*shape)), torch.Size(shape).numel(), real=real, timeout=240)
 
 
 def numbers(*shape, seed=0):

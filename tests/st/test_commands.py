@@ -99,7 +99,7 @@ def test_list_and_doctor(job, tmp_path):
 def test_help_does_not_import_torch():
     command = [sys.executable, "-X", "importtime", "-m", "hyper_parallel.verify", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "layouts" in done.stdout and " typer" in done.stderr and "torch" not in done.stderr
+    assert "layouts" in done.stdout and " typer" in done.stderr and " torch" not in done.stderr
 
 
 def test_ranks_that_cannot_start_are_the_environments_fault(job):

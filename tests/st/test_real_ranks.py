@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from examples.train_transformer import train
 from hyper_parallel import init_device_mesh
+from hyper_parallel.core.shard._op_dispatch import Overrides, overriding
 from hyper_parallel.verify import run_on_ranks
 from hyper_parallel.verify.geometry import Mesh
 from hyper_parallel.verify.hosts.host import Rule
@@ -42,7 +43,8 @@ def test_redistribution(mesh_shape, rounds):
 @pytest.mark.parametrize(("mesh_shape", "every"), [((2,), 1), ((2, 2), 1), ((2, 2, 2), 29)])
 def test_fused_matmuls_agree_with_one_device_and_with_simulated_ranks(mesh_shape, every):
     def body(mesh):
-        return properties.fused_matmuls_match_one_device(mesh, every)
+        with overriding(Overrides({}, advise=False)):  # advice on each refusal would take most of the time
+            return properties.fused_matmuls_match_one_device(mesh, every)
 
     accepted = on_mesh(mesh_shape, body, real=True)
     assert accepted == on_mesh(mesh_shape, body) and accepted[0] > 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..errors import RankFailure
+from ..ranks import collective_log
 from ..results import LayerResult, PrecisionCheck
 from ..specs.kernels import PLAIN_COLLECTIVES as PLAIN_SPECS
 from . import accuracy
@@ -118,7 +119,9 @@ class Layers:
         ledger = self._progress.ledger
         failure = None if trial.hazards else trial.failure  # a deadlock is told by the sanitizer
         for hazard in trial.hazards:
-            blame = Blame(hazard.blame(alone=trial.layer == "computation"), "")
+            logs = trial.collectives if hazard.kind == "hang" else []
+            because = collective_log.mismatch(logs) or collective_log.absence(logs) or ""
+            blame = Blame(hazard.blame(alone=trial.layer == "computation"), because)
             ledger.offer((hazard.kind, hazard.key), self._lead(hazard.kind, trial, blame, hazard=hazard))
             yield hazard.title
         problems: list[Fault | RankFailure] = [*trial.faults, *filter(None, [failure])]

@@ -16,6 +16,7 @@ from coverage.files import flat_rootname
 from ..errors import UsageError
 from ..fingerprints import PACKAGE, name_of, path_of
 from ..report.files import write_atomically
+from .objections import some
 
 
 class CodeCoverage:
@@ -124,7 +125,7 @@ def _gaps(file: dict[str, Any]) -> str:
         for source, target in file.get("missing_branches", ())
         if not {source, target} & missing
     ]
-    return ", ".join(filter(None, [_spans(sorted(missing)), *jumps]))
+    return some(filter(None, [*_spans(sorted(missing)).split(", "), *jumps]))
 
 
 def _spans(lines: Sequence[int]) -> str:

@@ -14,7 +14,8 @@ def unspecified_operators(checked: Collection[str], all_must_be_checked: bool) -
     specified = {spec.name for spec in built_in_specs()}
     registered = registered_operators()
     for name in sorted(registered.keys() - specified - set(checked)):
-        true = f"{name_of(registered[name])} registers a rule for it, and nothing says what it computes"
+        path = registered[name]
+        true = f"{name_of(path) if path else 'this program'} registers a rule for it, and nothing says what it computes"
         remedy = (
             "add an OpSpec with its golden and samples to hyper_parallel/verify/specs; hp-verify scaffold writes one"
         )

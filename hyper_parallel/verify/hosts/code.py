@@ -1,6 +1,7 @@
 """Where the layer keeps each operator's code, and which operators it has."""
 
 import inspect
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -14,14 +15,21 @@ from .host import Rule
 _PROTOCOL = {Path(inspect.getfile(module)).resolve() for module in (parallel_ops, parallel_ops_register)}
 
 
-def registered_operators() -> dict[str, Path]:
+def registered_operators() -> dict[str, Path | None]:
     """Each with the file of its rule."""
-    return {name: Path(inspect.getfile(type(rule))) for name, rule in parallel_ops_register._DISTRIBUTED_OPS.items()}
+    return {name: _file_of(rule) for name, rule in parallel_ops_register._DISTRIBUTED_OPS.items()}
 
 
 def rule_files(operator: str, rule: Rule) -> list[Path]:
     """The rule's own file first, then the helpers beside it."""
-    return _with_helpers(rule.source or Path(inspect.getfile(type(parallel_ops_register.get_distributed_op(operator)))))
+    path = rule.source or _file_of(parallel_ops_register.get_distributed_op(operator))
+    return _with_helpers(path.resolve()) if path else []
+
+
+def _file_of(rule: object) -> Path | None:
+    """A rule from a notebook or a prompt has none."""
+    name = getattr(sys.modules.get(type(rule).__module__), "__file__", None)
+    return Path(name) if name else None
 
 
 def kernel_files(operator: str, backend: str) -> list[Path]:

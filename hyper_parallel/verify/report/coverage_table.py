@@ -23,7 +23,8 @@ def coverage_table(coverage: Json) -> list[list[str]]:
                 "layouts": _share(own["layouts"]),
                 "mutants": _share(mutants and mutants["score"]),
                 "gradients": "yes" * own["gradients"],
-                **{name: " ".join(map(str, own[name])) for name in ("dtypes", "ranks", "layers", "devices")},
+                **{name: " ".join(map(str, own[name])) for name in ("dtypes", "ranks", "devices")},
+                "layers": "all 3" if len(own["layers"]) == 3 else " ".join(own["layers"]),
             }
         )
     order = ("operator", "lines", "branches", "kernel lines", "kernel branches", "layouts", "mutants", "gradients")

@@ -77,7 +77,8 @@ def show_stored(report: StoredReport) -> None:
     line(console, Text(f"Checks: {', '.join(f'{count:,} {status}' for status, count in counts.items()) or 'none'}"))
     if content.get("coverage"):
         headers, *rows = coverage_table(content["coverage"])
-        table = new_table(*headers)
+        table = new_table(*(header.replace(" ", "\n") for header in headers))
+        table.columns[0].no_wrap = True
         for row in rows[:_MAX_COVERAGE_ROWS]:
             table.add_row(*map(Text, row))
         console.print(table if rows else "")
