@@ -21,7 +21,7 @@ def test_a_batch_a_bias_and_unlike_dtypes_are_refused(name):
         with pytest.raises(ValueError, match="bias must be None"):
             rule.preprocess((rows, weight, "tp"), {"bias": torch.ones(6)})
         with pytest.raises(ValueError, match="same dtype"):
-            SHAPE_FUNCTIONS[name](rows, distribute_tensor(numbers(4, 6).float(), mesh, [R]), "tp")
+            SHAPE_FUNCTIONS[name](rows, distribute_tensor(numbers(4, 6).float(), mesh, [R]), "tp", 2)
 
     on_mesh((2,), body)
 
