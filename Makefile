@@ -30,7 +30,8 @@ gate: $(VENV)/.installed
 		--html reports/index.html --junit reports/gate.junit.xml --markdown reports/summary.md \
 		--cobertura reports/cobertura.xml --coverage-html reports/coverage
 
-lint: $(VENV)/.installed-lint
+# With the test extras, since they decide which numpy mypy sees.
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
