@@ -15,10 +15,11 @@ from torch import Tensor
 
 from hyper_parallel.core.dtensor.base import DTensorBase
 from hyper_parallel.core.dtensor.untraced import untraced
-from hyper_parallel.core.shard.ops.fused_shapes import grouped_sizes, unpacked_shape
+from hyper_parallel.core.shard.ops.fused_shapes import grouped_sizes
 from hyper_parallel.mc2 import scales
 from hyper_parallel.mc2.calling import Group, Operator, Place, autocast, check_factors
 from hyper_parallel.mc2.gradients import AllToAllVGroupedMatmul, GroupedMatmulAllToAllV, inference_only
+from hyper_parallel.mc2.kernels import unpacked_shape
 from hyper_parallel.mc2.linear import Batch
 from hyper_parallel.mc2.portable.experts import counts_to_receive, padded
 from hyper_parallel.mc2.portable.quantised import as_bytes

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from hyper_parallel.core.shard.ops.fused_shapes import packing
+
 #: None is a mesh axis of one rank, which needs no process group.
 Group = ProcessGroup | None
 Counts = Sequence[int]
@@ -89,3 +91,11 @@ class Kernels(Protocol):
     def moe_combine(
         self, rows: Tensor, expert_ids: Tensor, weights: Tensor, num_experts: int, group: Group, state: Any
     ) -> Tensor: ...
+
+
+def unpacked_shape(tensor: Tensor, k_dim: int) -> tuple[int, ...]:
+    """With one entry along k for each value, where an element holds two."""
+    shape = list(tensor.shape)
+    if len(shape) > 1:
+        shape[k_dim] *= packing(tensor)
+    return tuple(shape)

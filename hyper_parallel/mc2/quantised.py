@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.dtensor.untraced import untraced
-from hyper_parallel.core.shard.ops.fused_shapes import linear_sizes, unpacked_shape
+from hyper_parallel.core.shard.ops.fused_shapes import linear_sizes
 from hyper_parallel.mc2 import scales
 from hyper_parallel.mc2.calling import Group, Operator, Place
 from hyper_parallel.mc2.gradients import inference_only
+from hyper_parallel.mc2.kernels import unpacked_shape
 from hyper_parallel.mc2.linear import Batch, biased, own_columns
 from hyper_parallel.mc2.portable.quantised import as_bytes
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.dtensor.sharding import Shape
-from hyper_parallel.core.shard.ops.fused_shapes import scale_units, unpacked_shape
+from hyper_parallel.core.shard.ops.fused_shapes import scale_units
 from hyper_parallel.mc2.calling import check_optional_tensors, check_tensors
-from hyper_parallel.mc2.kernels import Quantised
+from hyper_parallel.mc2.kernels import Quantised, unpacked_shape
 from hyper_parallel.mc2.linear import Batch
 from hyper_parallel.mc2.portable.quantised import as_bytes, spread
 

@@ -11,6 +11,8 @@ from hyper_parallel.platform import get_platform
 from hyper_parallel.platform.devices import BACKENDS
 from hyper_parallel.platform.rank_local import RankLocalDict
 
+__all__ = ["DeviceMesh", "init_device_mesh"]
+
 platform = get_platform()
 
 _DEVICE_MESH_MAP = RankLocalDict("meshes")

@@ -3,6 +3,8 @@
 import re
 from operator import index
 
+__all__ = ["Partial", "Placement", "Replicate", "Shard", "StridedShard"]
+
 REDUCE_OPS = ("sum", "avg", "max", "min", "prod", "all")
 #: Two more that only operators leave pending: a p-norm of the pieces, such as "norm2", and a loss's weighted mean.
 _FROM_OPERATORS = re.compile(r"weighted|norm-?[0-9][0-9.e+-]*")

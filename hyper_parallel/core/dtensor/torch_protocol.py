@@ -53,7 +53,7 @@ def _read_values(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _is_contiguous(func: Any, args: Args, kwargs: Kwargs) -> bool:
-    if len(args) > 1 or kwargs:
+    if kwargs.get("memory_format", torch.contiguous_format) != torch.contiguous_format:
         return _on_local(func, args, kwargs)
     return is_packed(args[0]._local, args[0]._shape, slice(None), unit_stride=True)
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.shard.ops.fused_shapes import unpacked_shape
-from hyper_parallel.mc2.kernels import Group, Quantised
+from hyper_parallel.mc2.kernels import Group, Quantised, unpacked_shape
 from hyper_parallel.mc2.npu_backend.admission import name_of, ranks_of
 from hyper_parallel.mc2.npu_backend.limits import Case
 from hyper_parallel.platform.npu import DTYPE_CODES

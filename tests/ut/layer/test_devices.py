@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hyper_parallel import get_platform
-from hyper_parallel.platform import devices
+from hyper_parallel.platform import cann, devices
 
 
 @pytest.fixture
@@ -35,3 +35,23 @@ def test_a_rank_takes_its_card_before_hccl_starts(torch_npu, monkeypatch):
     with mock.patch.dict("os.environ", launcher):
         get_platform().join_launcher("npu")
     assert calls == [3, "hccl"] and devices.probe("npu").count == 8
+
+
+def test_cann_is_found_on_the_library_path(torch_npu, tmp_path, monkeypatch):
+    (tmp_path / "torch_npu").mkdir()
+    (tmp_path / "torch_npu" / "__init__.py").touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setattr(cann, "_LIBRARY", "libhccl-of-this-test.so")  # the machine may have the real one
+    assert cann.is_missing()
+    (tmp_path / cann._LIBRARY).touch()
+    assert not cann.is_missing()
+
+
+def test_a_platform_that_is_unknown_or_not_installed_is_named(monkeypatch):
+    monkeypatch.setenv("HYPER_PARALLEL_PLATFORM", "jax")
+    with pytest.raises(ValueError, match="must be torch or mindspore, not 'jax'"):
+        get_platform()
+    monkeypatch.setenv("HYPER_PARALLEL_PLATFORM", "mindspore")
+    monkeypatch.setitem(sys.modules, "mindspore", None)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install 'hyper-parallel-verify\[mindspore\]'"):
+        get_platform()

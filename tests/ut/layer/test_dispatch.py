@@ -15,6 +15,7 @@ from hyper_parallel import (
     distributed_operator,
     get_platform,
 )
+from hyper_parallel.core.shard import cache
 from hyper_parallel.core.shard.cache import LayoutCacheManager
 from tests.helpers import S0, S1, P, R, mesh_of, no_communication, numbers, on_mesh
 
@@ -208,3 +209,56 @@ def test_skipping_dispatch_runs_on_the_local_tensors():
     with SkipDTensorDispatch():
         result = torch.trace(x)
     assert type(result) is torch.Tensor and result == numbers(4, 2)[:2].trace()
+
+
+def test_a_dtensor_inside_a_container_that_is_not_searched_is_an_error():
+    def first(tensors):
+        return torch.overrides.handle_torch_function(first, tensors, tensors)
+
+    with pytest.raises(NoRuleError, match="inside a container other than a list or a tuple"):
+        first({distribute_tensor(numbers(4), mesh_of(2), [S0])})
+
+
+def test_a_function_that_is_called_grad_is_not_taken_for_autograds():
+    def grad(x):
+        return torch.overrides.handle_torch_function(grad, (x,), x)
+
+    with pytest.raises(NoRuleError, match="grad has no layout rule"):
+        grad(distribute_tensor(numbers(4), mesh_of(2), [S0]))
+
+
+def test_a_full_cache_starts_again(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 2)
+    LayoutCacheManager.get_instance().clear_cache()
+    scale, rule = operator(Rows, torch.mul)
+    x = distribute_tensor(numbers(4, 2), mesh_of(2), [R])
+    for factor in (1, 2, 1, 3, 1):
+        assert torch.equal(scale(x, factor).to_local(), numbers(4, 2) * factor)
+    assert rule.inferred == 4
+
+
+@pytest.mark.parametrize("copy", [torch.clone, lambda x: torch.from_numpy(x.numpy())], ids=["traced", "opaque"])
+def test_outputs_that_are_empty_or_no_tensors_pass_through(copy):
+    class Thrice(Rows):
+        def infer_layout(self, cache_values):
+            return (cache_values[0],) * 3, None
+
+    call, _ = operator(Thrice, lambda x: (copy(x), x.new_empty(0), "note"))
+    rows, empty, note = call(distribute_tensor(numbers(4, 2), mesh_of(2), [S0]))
+    assert (rows.shape, empty.shape, note) == ((4, 2), (0,), "note")
+
+
+def test_more_outputs_on_a_shard_than_on_the_whole_is_the_rules_error():
+    call, _ = operator(Rows, lambda x: x if len(x) == 4 else (x, x))
+    with pytest.raises(RuleError, match="1 layouts for 2 outputs"):
+        call(distribute_tensor(numbers(4, 2), mesh_of(2), [S0]))
+
+
+def test_a_shape_that_wrap_output_states_wins_over_the_traced_one():
+    class States(Rows):
+        def wrap_output(self, output, layouts):
+            return DTensor.from_local(output, layouts[0].mesh, layouts[0].placements, shape=(3, 2))
+
+    drop_a_row_each, _ = operator(States, lambda x: x[1:])
+    found = on_mesh((2,), lambda mesh: drop_a_row_each(distribute_tensor(numbers(5, 2), mesh, [S0])).full_tensor())
+    torch.testing.assert_close(found, [numbers(5, 2)[[1, 2, 4]]] * 2)

@@ -4,7 +4,7 @@ import io
 import pytest
 import torch
 
-from hyper_parallel import DTensor, Partial, StridedShard, distribute_tensor, init_device_mesh
+from hyper_parallel import DTensor, Partial, StridedShard, collectives, distribute_tensor, init_device_mesh
 from hyper_parallel.verify import run_on_ranks
 from tests import properties
 from tests.helpers import S0, S1, P, R, mesh_of, no_communication, numbers, on_mesh
@@ -72,6 +72,7 @@ def test_from_local_assumes_even_shards_unless_given_the_shape():
             DTensor.from_local(local, mesh, [S0], shape=(9, 2))
         with pytest.raises(ValueError, match="disagree on the global shape"):
             DTensor.from_local(local, mesh, [S0], run_check=True)
+        assert DTensor.from_local(torch.ones(3, 2), mesh, [S1], run_check=True).shape == (3, 4)
         return DTensor(torch.ones(3, 2), mesh, [S0]).shape
 
     assert on_mesh((2,), body) == [(6, 2)] * 2
@@ -120,6 +121,7 @@ def test_copying_saving_and_parameters_keep_the_layout():
         (lambda x: x.redistribute(x.device_mesh, [0]), "not a placement"),
         (lambda x: x.redistribute([R]), "needs the placements"),
         (lambda x: x.redistribute("tp", [R]), "expected a DeviceMesh"),
+        (lambda x: setattr(x, "data", numbers(4)), "must be a DTensor"),
     ],
 )
 def test_bad_arguments_name_their_cause(call, cause):
@@ -130,3 +132,33 @@ def test_bad_arguments_name_their_cause(call, cause):
 @pytest.mark.parametrize("check", [properties.collectives_move_every_dtype, properties.collectives_have_their_adjoints])
 def test_collectives(check):
     run_on_ranks(check, 3)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda x, group: collectives.all_reduce(x, group, "median"), "unknown reduction 'median'"),
+        (lambda x, group: collectives.all_gather(x, group, 0, [3, 5]), "with 4 for this one"),
+        (lambda x, group: collectives.reduce_scatter(x, group, 0, sizes=[1, 2]), "add up to 4"),
+    ],
+)
+def test_a_collective_checks_its_arguments_before_it_sends(call, cause):
+    def body(mesh):
+        with pytest.raises(ValueError, match=cause):
+            call(numbers(4), mesh.get_group())
+
+    with no_communication():
+        on_mesh((2,), body)
+
+
+def test_lists_of_two_lengths_are_not_cut_to_the_shorter():
+    x = distribute_tensor(numbers(4), mesh_of(2), [R])
+    with pytest.raises(ValueError, match="lists of one length, not 1, 2"):
+        torch._foreach_add_([x], [x, x])
+    assert torch.equal(x.to_local(), numbers(4))
+
+
+def test_nothing_runs_on_a_shard_behind_the_dispatchers_back():
+    x = distribute_tensor(numbers(4), mesh_of(2), [S0])
+    with torch._C.DisableTorchFunctionSubclass(), pytest.raises(NotImplementedError, match="no layout rule applies"):
+        x.cumsum(0)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hyper_parallel import distribute_tensor
-from hyper_parallel.core.shard.ops.fused_shapes import unpacked_shape
 from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS, get_distributed_op
+from hyper_parallel.mc2.kernels import unpacked_shape
 from tests.helpers import S0, R, numbers, on_mesh
 
 

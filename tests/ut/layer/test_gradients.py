@@ -155,3 +155,52 @@ def test_a_gradient_reaches_tensors_inside_a_list_or_a_tuple(container):
         return x.grad.full_tensor().unique().tolist()
 
     assert on_mesh((2,), program) == [[4.0]] * 2
+
+
+def test_from_local_records_nothing_under_no_grad():
+    with torch.no_grad():
+        x = DTensor.from_local(torch.ones(2, requires_grad=True), mesh_of(2), [S0])
+    assert not x.requires_grad and not x.to_local().requires_grad
+
+
+def test_a_piece_of_a_pending_maximum_has_no_gradient():
+    x = leaf(numbers(2), mesh_of(2), Partial("max"))
+    with pytest.raises(NotImplementedError, match=r"a piece of Partial\('max'\) has no gradient"):
+        x.to_local().sum().backward()
+
+
+@pytest.mark.parametrize("plain_first", [False, True])
+def test_a_plain_gradient_is_added_as_the_whole_of_one(plain_first):
+    class Constant(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: torch.zeros(()))
+        backward = staticmethod(lambda ctx, gradient: numbers(3))
+
+    def body(mesh):
+        x = leaf(torch.ones(3).double(), mesh, S0)
+        terms = [Constant.apply, lambda x: (2 * x).full_tensor().sum()]
+        sum(term(x) for term in terms[:: -1 if plain_first else 1]).backward()
+        return x.grad.full_tensor().tolist()
+
+    assert on_mesh((2,), body) == [(numbers(3) + 2).tolist()] * 2
+
+
+def test_a_custom_function_may_return_its_input():
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x)
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    def body(mesh):
+        x = leaf(numbers(3), mesh, S0)
+        Reverse.apply(x).square().sum().backward()
+        return x.grad.full_tensor().tolist()
+
+    assert on_mesh((2,), body) == [(-2 * numbers(3)).tolist()] * 2
+
+
+def test_a_scalar_counts_once_beside_a_root_that_is_given_its_gradient():
+    def body(mesh):
+        x = leaf(numbers(3), mesh, S0)
+        torch.autograd.backward([x.sum(), x * 1], [None, distribute_tensor(numbers(3), mesh, [S0])])
+        return x.grad.full_tensor().tolist()
+
+    assert on_mesh((2,), body) == [(numbers(3) + 1).tolist()] * 2

@@ -71,6 +71,19 @@ def test_a_layout_made_inside_a_rule_finds_the_mesh_in_use():
     assert all(on_mesh((2, 2), lambda mesh: Layout(mesh.shape, mesh.mesh_dim_names, mesh.rank_list).mesh is mesh))
 
 
+def with_tensor_map(layout, tensor_map, partial=None):
+    if partial:
+        layout.set_partial_by_dev_axis(partial, "sum")
+    layout.set_tensor_map(tensor_map)
+    return layout
+
+
+def test_a_blank_layout_takes_its_partial_before_its_tensor_map():
+    blank = Layout((2, 4), ("dp", "tp"))
+    assert blank.alias_tensor_map is None and blank != "blank"
+    assert with_tensor_map(blank, (0, -1), partial="dp").placements == (P, S0)
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -84,6 +97,10 @@ def test_a_layout_made_inside_a_rule_finds_the_mesh_in_use():
         (lambda blank: blank([S1, R]).placement_to_tensor_map(1), "out of range"),
         (lambda blank: blank([S0]).placement_to_tensor_map(1), "one placement for each axis"),
         (lambda blank: StridedShard(0, 0), "at least 1"),
+        (lambda blank: blank.placement_to_tensor_map(1), "no placements yet"),
+        (lambda blank: _build_layout(blank.mesh, ["dp"], 2), "an entry for each of 2 tensor dimensions"),
+        (lambda blank: with_tensor_map(blank, (2,)).sharding, "names no axis of a 2-D mesh"),
+        (lambda blank: with_tensor_map(blank([R, R]), (1,), partial="dp").sharding, "also Partial"),
     ],
 )
 def test_bad_layouts_name_their_cause(make, cause):

@@ -107,3 +107,22 @@ def test_another_back_ends_dispatch_is_for_inference_and_training_falls_back(nar
             round_trip(x, backend="narrow")[0].sum().backward()
 
     run_on_ranks(body, 2)
+
+
+def test_plain_tensors_need_a_process_group():
+    with pytest.raises(ValueError, match="init_process_group first"):
+        mc2.all_gather_matmul(numbers(2, 2), numbers(2, 2))
+
+
+def test_experts_on_an_axis_of_one_rank_need_no_group():
+    rows, experts = numbers(5, 3), numbers(2, 3, 4)
+    operands = [distribute_tensor(each, mesh_of(1), [S0]) for each in (rows, experts)]
+    result = mc2.grouped_matmul_all_to_all_v(*operands, [2, 3], capacity=5)
+    assert torch.equal(result.full_tensor(), torch.cat([rows[:2] @ experts[0], rows[2:] @ experts[1]]))
+
+
+def test_a_named_back_end_that_is_not_installed_is_an_error(monkeypatch):
+    monkeypatch.setitem(backends.LOADERS, "absent", lambda: __import__("no_such_package"))
+    route = backends.Route("absent", insists=True)
+    with pytest.raises(ImportError, match="no_such_package"):
+        route.run("all_gather_matmul", numbers(2, 2), numbers(2, 2), None)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hyper_parallel import DeviceMesh, distribute_tensor, init_device_mesh
+from hyper_parallel import DeviceMesh, Layout, distribute_tensor, init_device_mesh
 from hyper_parallel.verify import RankFailure, run_on_ranks
 from tests.helpers import S0, mesh_of, numbers, on_mesh
 
@@ -101,3 +101,10 @@ def test_a_mesh_larger_than_the_job_is_refused():
 def test_bad_arguments_name_their_cause(make, cause):
     with pytest.raises((ValueError, KeyError), match=cause):
         make()
+
+
+def test_parts_of_a_mesh_need_no_process_group_either():
+    mesh = init_device_mesh("npu", (2, 3), mesh_dim_names=("outer", "inner"))
+    assert (mesh["outer"].rank_list, mesh.flatten().rank_list) == ((0, 3), tuple(range(6)))
+    assert mesh["outer", "inner"] is mesh and mesh["inner"].flatten() is mesh["inner"]
+    assert Layout((5, 7), ("a", "b"), init_backend=False).mesh.rank_list == tuple(range(35))

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import hyper_parallel
 from examples.train_transformer import train
 from hyper_parallel import DistributedOp, DTensor, Partial, RefusalError, distribute_tensor
+from hyper_parallel.core.dtensor import random
 from hyper_parallel.verify import run_on_ranks
 from tests.helpers import S0, S1, P, R, mesh_of, no_communication, numbers, on_mesh
 
@@ -352,3 +353,22 @@ def test_dropout_agrees_on_replicas_whose_memory_is_in_another_order():
 
     first, second = on_mesh((2,), body)
     assert first == second and first[1] and 0 in first[2][0] + first[2][1] + first[2][2]
+
+
+def test_ranks_agree_on_contiguity_when_the_memory_format_is_named():
+    def answers(x):
+        formats = (torch.contiguous_format, torch.channels_last)
+        return [each.is_contiguous(memory_format=format) for each in (x, x[:, :2]) for format in formats]
+
+    whole = numbers(3, 4, 2, 2)  # the second rank has one row, which is contiguous however it is cut
+    assert on_mesh((2,), lambda mesh: answers(distribute_tensor(whole, mesh, [S0]))) == [answers(whole)] * 2
+
+
+def test_only_the_latest_draws_are_remembered_for_checkpointing(monkeypatch):
+    monkeypatch.setattr(random, "_REMEMBERED", 2)
+
+    def body(mesh):
+        first = [random.next_seed(mesh, token, False, ()) for token in range(3)]
+        return [random.next_seed(mesh, token, True, ()) == first[token] for token in (2, 1, 0)]
+
+    assert on_mesh((1,), body) == [[True, True, False]]

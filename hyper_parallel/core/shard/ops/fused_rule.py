@@ -80,8 +80,9 @@ class Call(NamedTuple):
 
     def scattered(self, length: int, axes: Axes, what: str) -> Axes:
         """The group splits what a rank already has, and so becomes the minor axis."""
-        self.check_even(length, (*axes, self.axis), what)
-        return (*axes, self.axis)
+        split = (*axes, self.axis)
+        self.check_even(length, split, what)
+        return split
 
     def check_scale(self, name: str, shape: Shape) -> None:
         """A scale lies as its operand does, except along dimensions where it has one entry."""

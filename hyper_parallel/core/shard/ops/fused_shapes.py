@@ -3,21 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hyper_parallel.core.dtensor.sharding import Shape
-
 Sizes = Sequence[int]
 
 
 def packing(tensor: Any) -> int:
     """How many values an element holds: FP4 comes in pairs."""
     return 2 if str(tensor.dtype).endswith("_x2") else 1
-
-
-def unpacked_shape(tensor: Any, k_dim: int) -> Shape:
-    shape = list(tensor.shape)
-    if len(shape) > 1:
-        shape[k_dim] *= packing(tensor)
-    return tuple(shape)
 
 
 def sequence_index(ndim: int, sequence_dim: int) -> int:

@@ -15,6 +15,8 @@ from hyper_parallel.core.shard.ops.fused_matmul import (
 )
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
 
+__all__ = ["AllGatherMatmulDistributedOp"]
+
 _OPTIONS = ("bias", "gather_index", "gather_output", "comm_turn", "trans_input", "trans_x2")
 
 

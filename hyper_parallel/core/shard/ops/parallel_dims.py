@@ -69,10 +69,12 @@ def _unsqueeze(input: Operand, dim: int) -> Factors:
 def _expand(input: Operand, *sizes: Any, size: Any = None) -> Factors:
     shape = sizes_in(sizes if size is None else (size,))
     own = dict(zip(input.labels, input.shape))
+    if len(shape) < input.ndim:
+        raise ValueError(f"shape {input.shape} cannot be expanded to {shape}, which has fewer dimensions")
     output = []
     for label, length in zip(range(-len(shape), 0), shape):
         kept = label in own and length in (-1, own[label])
-        if len(shape) < input.ndim or not (kept or (own.get(label, 1) == 1 and length >= 0)):
+        if not (kept or (own.get(label, 1) == 1 and length >= 0)):
             raise ValueError(f"shape {input.shape} cannot be expanded to {shape}")
         output.append(label if kept else New(length))
 

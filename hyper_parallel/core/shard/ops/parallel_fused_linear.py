@@ -31,8 +31,7 @@ class Product(NamedTuple):
         k2, n = call.dims("x2")[:: -1 if transposed else 1]
         if "bias" in call.layouts:
             call.check_alike("bias", call.dims("bias")[0], n, "x2's n")
-        sequence_dim = sequence_index(len(first), call.options.get("sequence_dim", 0))
-        return Product((*first[:-1], columns), call.dims("x1")[:-1], call.dims("x1")[-1], k2, n, sequence_dim)
+        return Product((*first[:-1], columns), call.dims("x1")[:-1], call.dims("x1")[-1], k2, n, _sequence_dim(call))
 
     def with_sequence(self, move: Callable[[int, Axes, str], Axes]) -> Dims:
         at = self.sequence_dim
@@ -47,6 +46,10 @@ class Product(NamedTuple):
         if call.axis not in self.summed(call):
             raise ValueError(f"the group {call.group!r} must shard k, or the sum would count the product again")
         return tuple(axis for axis in self.k1 if axis != call.axis)
+
+
+def _sequence_dim(call: Call) -> int:
+    return sequence_index(len(call.shapes["x1"]), call.options.get("sequence_dim", 0))
 
 
 class LinearRule(FusedRule):
@@ -69,7 +72,7 @@ class AllGatherLinearDistributedOp(LinearRule):
     """As AllGatherMatmul, along the sequence dimension."""
 
     def group_dim(self, call: Call) -> int:
-        return call.options["sequence_dim"]
+        return _sequence_dim(call)
 
     def outputs(self, call: Call) -> tuple[Layout, ...]:
         product = Product.read(call)
@@ -156,7 +159,7 @@ class MatmulAllToAllDistributedOp(LinearRule):
     """The group leaves the sequence, where it is innermost, and becomes the minor axis of n."""
 
     def group_dim(self, call: Call) -> int:
-        return call.options["sequence_dim"]
+        return _sequence_dim(call)
 
     def outputs(self, call: Call) -> tuple[Layout, ...]:
         product = Product.read(call)

@@ -14,6 +14,8 @@ from hyper_parallel.core.shard.ops.fused_matmul import (
 )
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
 
+__all__ = ["MatmulReduceScatterDistributedOp"]
+
 _OPTIONS = ("reduce_op", "bias", "comm_turn", "trans_input", "trans_x2")
 
 

@@ -8,6 +8,8 @@ from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.shard.errors import RuleError
 from hyper_parallel.core.shard.ops.parallel_ops_register import register_distributed_op
 
+__all__ = ["DistributedOp"]
+
 
 class DistributedOp:
     """Says which layouts an operator accepts, and which it returns. Constructing one registers it.

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+__all__ = ["get_distributed_op", "register_distributed_op"]
+
 _DISTRIBUTED_OPS: dict[str, Any] = {}
 
 #: For an operator that knows them, a function from its arguments to its outputs' global shapes, or to
