@@ -1,163 +1,33 @@
-"""The cases of each layer, and the calls that each makes on given ranks."""
+"""What the cases of every kernel have in common: the layers, the sub-groups, and where their values come from."""
 
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 
-from ..specs.kernels import KernelSpec
-from . import scenarios
-from .calls import Call, Part
-from .declared import Declared
-from .draws import Draw
-
 LAYERS = ("computation", "communication", "fused")
-
-#: One rank's sizes; a dimension that is scattered is this long for each rank. 523 is a prime past a tile of 512.
-_SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
-    "mkn": {
-        "aligned": (16, 256, 32),
-        "small": (1, 5, 3),
-        "tails": (37, 139, 67),
-        "tail-m": (523, 24, 24),
-        "tail-k": (8, 523, 16),
-        "tail-n": (8, 40, 523),
-        "long-k": (2, 4107, 16),
-    },
-    "mn": {"aligned": (16, 32), "small": (1, 3), "tails": (37, 67), "tail-m": (523, 8), "tail-n": (2, 4107)},
-    "shd": {
-        "aligned": (16, 2, 128),
-        "small": (1, 1, 3),
-        "tails": (19, 3, 35),
-        "tail-s": (523, 1, 8),
-        "tail-h": (2, 67, 8),
-        "tail-d": (3, 2, 523),
-    },
-}
-#: Several tiles in every dimension at once, whole and ragged; then the same for Triton's interpreter, which is slow.
-_LARGE: dict[str, dict[str, tuple[tuple[int, ...], ...]]] = {
-    "mkn": {"large": ((256, 512, 256), (64, 64, 128)), "large-tails": ((261, 267, 269), (67, 35, 131))},
-    "mn": {"large": ((256, 512), (64, 128)), "large-tails": ((261, 267), (67, 131))},
-    "shd": {"large": ((128, 4, 128), (32, 4, 64)), "large-tails": ((67, 5, 131), (35, 2, 67))},
-}
-#: For the cases that are about something other than the shape: two that differ in every dimension.
-_EVERYDAY = {"mkn": ((7, 35, 19), (10, 48, 24)), "mn": ((7, 19), (10, 24)), "shd": ((5, 2, 19), (6, 3, 24))}
-
-PLAIN_COLLECTIVES = "plain-collectives"
+COMPUTING, MOVING = ("computation", "fused"), ("communication", "fused")
+NEIGHBOURS, TWICE = "neighbour-sub-groups", "backward-twice"
+VERY_LATE_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    scenario: scenarios.Scenario
-    layers: Sequence[str]
-    #: The names of its two shapes, or their places among those that the file declares.
-    shapes: tuple[str | int, str | int] = (0, 1)
-    #: Why it cannot be run.
-    skipped: str | None = None
-    #: Whether one dtype answers its question for all.
-    once: bool = False
+def groups_of(case: str, size: int) -> list[tuple[int, ...]]:
+    """Sub-groups run two at once. A mesh gives a rank both kinds, of one size: every other rank, and its neighbours."""
+    if size == 1 or not case.endswith("sub-groups"):
+        return [tuple(range(size))]
+    ranks, half = tuple(range(size)), (size + 1) // 2
+    groups = [ranks[:half], ranks[half:]] if case == NEIGHBOURS else [ranks[::2], ranks[1::2]]
+    return [group for group in groups if len(group) > 1]  # a kernel may need peers
 
 
-class Plan:
-    """The cases of one kernel on one number of ranks."""
-
-    def __init__(self, spec: KernelSpec, declared: Declared, size: int, seed: int, by_standard: bool) -> None:
-        self.spec, self.declared, self.size, self._seed = spec, declared, size, seed
-        self._family = "".join(spec.dims)
-        self._pinned = self._usable(size)
-        self.cases = list(self._cases(by_standard))
-
-    def together(self, case: Case, dtype: torch.dtype, bare: bool) -> list[Part]:
-        groups = self._subgroups if case.name.endswith("sub-groups") else [tuple(range(self.size))]
-        return [Part(group, self._calls(case, dtype, bare, len(group), len(group), group[0])) for group in groups]
-
-    def alone(self, case: Case, dtype: torch.dtype, bare: bool, ranks: int) -> list[Part]:
-        """Each of ``ranks`` in a group of its own, at the local shapes that it has among the others."""
-        calls = self._calls(case, dtype, bare, 1, self.size, 0)
-        return [Part((rank,), calls) for rank in range(ranks)]
-
-    def _calls(self, case: Case, dtype: torch.dtype, bare: bool, ranks: int, among: int, salt: int) -> list[Call]:
-        # A case draws the same values whichever cases ran before it, so that it can be replayed alone.
-        seed = zlib.crc32(f"{self._seed} {case.name} {dtype} {bare} {ranks} {among} {salt}".encode())
-        generator = torch.Generator().manual_seed(seed)
-        draws = [
-            Draw(self.spec, self.declared, self._sizes(shape, among), ranks, dtype, generator, bare)
-            for shape in case.shapes
-        ]
-        return list(case.scenario(*draws))
-
-    def _sizes(self, shape: str | int, among: int) -> dict[str, int]:
-        if self.declared.shapes:
-            usable = self._usable(among)
-            return usable[shape % len(usable) if isinstance(shape, int) else 0]
-        if isinstance(shape, int):
-            lengths: Sequence[int] = _EVERYDAY[self._family][shape]
-        else:
-            lengths = _SHAPES[self._family].get(shape) or _LARGE[self._family][shape][self.declared.interpreted]
-        sizes = {}
-        for dim, length in zip(self.spec.dims, lengths):
-            multiple = self.declared.multiple_of.get(dim, 1)
-            sizes[dim] = -(-length // multiple) * multiple * (among if dim == self.spec.scattered else 1)
-        return sizes
-
-    def _usable(self, ranks: int) -> list[dict[str, int]]:
-        scattered = self.spec.scattered
-        return [shape for shape in self.declared.shapes if scattered is None or shape[scattered] % ranks == 0]
-
-    @property
-    def fits(self) -> bool:
-        return bool(self._pinned or not self.declared.shapes)
-
-    @property
-    def _subgroups(self) -> list[tuple[int, ...]]:
-        """The even and the odd ranks at once, so that no rank's place in its group is its place in the job."""
-        groups = [tuple(range(first, self.size, 2)) for first in (0, 1)]
-        return [group for group in groups if len(group) > 1 and (self._usable(len(group)) or not self.declared.shapes)]
-
-    def _cases(self, by_standard: bool) -> Iterator[Case]:
-        declared, computing, moving = self.declared, ("computation", "fused"), ("communication", "fused")
-        yield from self._shape_cases()
-        yield Case(PLAIN_COLLECTIVES, scenarios.placement, ["communication"])
-        yield Case("standards", scenarios.standards, computing, ("aligned", 0))
-        by_bound = _if(by_standard, "a standard decides the rounding, so accumulation in fp32 is not demanded")
-        if self.spec.matmul:
-            yield Case("accumulation", scenarios.accumulation, computing, ("tails", "long-k"), by_bound)
-        yield Case("extremes", scenarios.extremes, computing)
-        yield Case("nan-and-infinity", scenarios.nan_and_infinity, computing)
-        yield Case("strides", scenarios.strides, computing, skipped=_if(declared.contiguous, "CONTIGUOUS = True"))
-        yield Case("repeated-calls", scenarios.repeated_calls, computing)
-        if self.size > 1:
-            yield Case("late-ranks", scenarios.late_ranks, moving)
-            yield Case("very-late-rank", scenarios.a_very_late_rank, ["communication"], once=True)
-        whole_job = _if(not declared.subgroups, "SUBGROUPS = False") or _if(
-            not self._subgroups, "no shape fits a sub-group"
-        )
-        if self.size > 2:
-            yield Case("sub-groups", scenarios.placement, moving, skipped=whole_job)
-        wavering = _if(not declared.deterministic, "DETERMINISTIC = False")
-        yield Case("determinism", scenarios.determinism, computing, ("tails", 0), wavering)
-        forward_only = _if(declared.backward is False, "BACKWARD = False")
-        yield Case("backward", scenarios.backward, computing, (0, "tails"), forward_only)
-        if self.spec.matmul:
-            shapes, why = ("tail-m", "tail-n"), forward_only or by_bound
-            yield Case("backward-accumulation", scenarios.backward_accumulation, computing, shapes, why)
-        if self.size > 2:
-            why = forward_only or whole_job
-            yield Case("backward-sub-groups", scenarios.one_backward, ["fused"], skipped=why, once=True)
-
-    def _shape_cases(self) -> Iterator[Case]:
-        for place, shape in enumerate(self._pinned):
-            yield Case("x".join(map(str, shape.values())), scenarios.placement_and_rounding, LAYERS, (place, place))
-        for name in () if self.declared.shapes else _SHAPES[self._family]:
-            # A gather moves x1, whatever n is; a reduction moves the product, whatever k is.
-            idle = {"after": ("tail-n", "long-k"), "before": ("tail-k", "long-k")}.get(self.spec.matmul or "", ())
-            layers = [layer for layer in LAYERS if layer != "communication" or name not in idle]
-            yield Case(name, scenarios.placement_and_rounding, layers, (name, name))
-        for name in () if self.declared.shapes else _LARGE[self._family]:
-            yield Case(name, scenarios.one_pass, ["fused"], (name, name), once=True)
+def extreme_exponents(dtype: torch.dtype) -> dict[str, int]:
+    """A power of two changes no digit, so a result stays exact unless some step has a narrower range."""
+    return {"large": 7, "tiny": -14} if dtype == torch.float16 else {"large": 40, "tiny": -40}
 
 
-def _if(condition: bool, reason: str) -> str | None:
-    return (f"the file declares {reason}" if " = " in reason else reason) if condition else None
+def generator_for(*facts: object) -> torch.Generator:
+    """A case draws the same values whichever cases ran before it, so that it can be replayed alone."""
+    return torch.Generator().manual_seed(zlib.crc32(" ".join(map(str, facts)).encode()))
+
+
+def rounded_up(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple

@@ -32,6 +32,11 @@ class Declared:
     #: None leaves it to the kernel's autograd graph to tell.
     backward: bool | None = None
 
+    def rules_out(self, flag: str) -> str | None:
+        """Why the cases that depend on this flag are skipped, if they are."""
+        narrowing = flag == "CONTIGUOUS"
+        return f"the file declares {flag} = {narrowing}" if getattr(self, flag.lower()) is narrowing else None
+
 
 def read_declarations(namespace: Mapping[str, Any], spec: KernelSpec, path: Path) -> Declared:
     declared = Declared()

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 _PADDING = 3
+#: As a byte, it is NaN in FP8.
+_WHOLE_GAP = 127
 
 
 class Operand:
@@ -11,17 +13,20 @@ class Operand:
 
     def __init__(self, values: Tensor, layout: str) -> None:
         *leading, last = values.shape
+        gap = torch.nan if values.dtype.is_floating_point else _WHOLE_GAP
+        if not leading and layout in ("transposed", "padded"):
+            layout = "contiguous"
         if layout == "transposed":
             self._memory = values.transpose(-1, -2).clone(memory_format=torch.contiguous_format)
             view = self._memory.transpose(-1, -2)
         elif layout == "padded":  # some rows and columns of a larger tensor
-            self._memory = values.new_full((leading[0] + 2, *leading[1:], last + 2 * _PADDING), torch.nan)
+            self._memory = values.new_full((leading[0] + 2, *leading[1:], last + 2 * _PADDING), gap)
             view = self._memory[1:-1, ..., _PADDING:-_PADDING].copy_(values)
         elif layout == "spaced":
-            self._memory = values.new_full((*leading, 2 * last), torch.nan)
+            self._memory = values.new_full((*leading, 2 * last), gap)
             view = self._memory[..., ::2].copy_(values)
         elif layout == "offset":  # contiguous, as one layer's weight among all
-            self._memory = values.new_full((2, *values.shape), torch.nan)
+            self._memory = values.new_full((2, *values.shape), gap)
             view = self._memory[1].copy_(values)
         else:
             self._memory = view = values
@@ -49,12 +54,14 @@ class Operand:
 
 
 def same_bits(one: Tensor, other: Tensor) -> bool:
-    """NaN equals itself."""
+    """But any NaN equals any other: which one a step gives depends on the processor, and on the element's place."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
-    return torch.equal(
-        *(
-            each.detach().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
-            for each in (one, other)
-        )
-    )
+    flat = [each.detach().reshape(-1).clone(memory_format=torch.contiguous_format) for each in (one, other)]
+    as_bytes = [each.view(torch.uint8) for each in flat]
+    if torch.equal(*as_bytes):
+        return True
+    if not one.is_floating_point() or one.itemsize == 1:
+        return False
+    both_nan = flat[0].isnan() & flat[1].isnan()
+    return torch.equal(*(each.masked_fill(both_nan, 0).view(torch.uint8) for each in flat))

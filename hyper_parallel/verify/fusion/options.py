@@ -1,13 +1,13 @@
 """Which kernel is checked, and how."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..errors import UsageError
-from ..specs.kernels import KernelSpec
 from ..standards import compare
 from ..standards.limits import find_format
 from ..tolerance import Tolerance
@@ -24,7 +24,7 @@ def dtype_name(given: object) -> str:
 
 @dataclass(frozen=True)
 class Kernel:
-    spec: KernelSpec
+    spec: Any  # a KernelSpec or a FamilySpec
     source: Path | None  # a kernel file, or None for the built-in kernel
     backend: str  # of the built-in kernel
     command: Sequence[str]  # how a shell would check it again
@@ -49,6 +49,8 @@ class PrecisionOptions:
     survey: bool = False
     #: Writes a file of a failing case's tensors, given its name and bytes.
     save: Callable[[str, bytes], Path] | None = None
+    #: A number of ranks that nobody asked for. A kernel file need not run on it, but must not be silently wrong there.
+    unasked_size: int | None = None
 
     def __post_init__(self) -> None:
         self.dtypes = list(dict.fromkeys(map(dtype_name, self.dtypes)))
@@ -57,7 +59,31 @@ class PrecisionOptions:
         if self.tolerance.standard is None and self.tolerance.threshold is not None:
             raise UsageError("--threshold needs --standard mere-mare, cann or snr")
 
-    def check_tolerance(self, dtype: str) -> None:
-        """Refuse a looser limit with no reason before any case runs."""
-        one = torch.ones(1, dtype=DTYPES[dtype])
-        compare(one, one, reference=one, **self.tolerance.arguments())
+    def dtypes_for(self, kernel: Kernel, taken: Sequence[str]) -> list[str]:
+        """Those asked for that the kernel takes. A looser limit with no reason is refused, before any case runs."""
+        dtypes = [name for name in self.dtypes or taken if name in taken]
+        if not dtypes:
+            raise UsageError(f"{kernel.label} takes only {', '.join(taken)}, not {', '.join(self.dtypes)}")
+        for name in dtypes:
+            one = torch.ones(1, dtype=DTYPES[name])
+            compare(one, one, reference=one, **self.tolerance.arguments())
+        return dtypes
+
+    @property
+    def narrowing(self) -> list[str]:
+        """The words of a command that runs the same dtypes and cases."""
+        return [*(f"--dtype={name}" for name in self.dtypes), *(f"--case={name}" for name in self.cases)]
+
+    def selects(self, layer: str, case: str) -> bool:
+        return not self.cases or any(_names(name, layer, case) for name in self.cases)
+
+    def require_cases(self, known: Collection[tuple[str, str]]) -> None:
+        """``known`` has each layer and case of the kernel."""
+        for name in self.cases:
+            if not any(_names(name, *each) for each in known):
+                names = ", ".join(dict.fromkeys(case for _, case in known))
+                raise UsageError(f"no case is called {name!r}. Give a layer, a case or layer/case; the cases: {names}")
+
+
+def _names(name: str, layer: str, case: str) -> bool:
+    return name in (layer, case, f"{layer}/{case}")

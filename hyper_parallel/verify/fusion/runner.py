@@ -1,95 +1,143 @@
-"""One set of ranks with the kernel loaded. It is started anew only after a crash or a hang."""
+"""Runs trials on ranks that have a kernel loaded. They are started anew only after a crash or a hang."""
 
-import time
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-from torch import Tensor
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from ..errors import RankFailure
 from ..hosts import mindspore_files
-from ..ranks import ForkServer, ProcessRanks
-from ..watch import mentions_triton, reraise_usage, start_ranks
-from . import on_rank
-from .calls import Call, Part
+from ..ranks import ForkServer
+from ..ranks.crew import Crew, Patience
+from ..watch import INTERPRETER, Hazard, distinct, hazards_of, uses_triton
 from .declared import Declared
-from .on_rank import Order, Outcome
+from .messages import Outcome
 from .options import Kernel, PrecisionOptions
 
-_LOAD_TIMEOUT = 120
-_LEAST_PATIENCE, _PATIENCE_FACTOR = 3, 20
+
+class Ordering(Protocol):
+    def order(self, place: int) -> Any:
+        """What the rank at this place in the group is sent."""
+
+
+CallT = TypeVar("CallT", bound=Ordering)
+FaultT = TypeVar("FaultT")
+
+
+class Program(NamedTuple):
+    """What runs in the ranks."""
+
+    #: Takes the spec, the source, the back end, the device and the seed.
+    prepare: Callable[..., Declared]
+    #: Takes every group's members, and this rank's orders.
+    make_calls: Callable[..., Outcome]
+
+
+@dataclass
+class Part(Generic[CallT]):
+    """One group's share of a trial: its ranks, and the calls that they make back to back."""
+
+    members: tuple[int, ...]
+    calls: list[CallT]
+
+
+@dataclass
+class Attempt(Generic[CallT, FaultT]):
+    """The calls of one trial, and what came of them. The runner fills in all but the faults."""
+
+    parts: Sequence[Part[CallT]]
+    #: By rank. There are none after a failure.
+    outcomes: list[Outcome] = field(default_factory=list)
+    faults: list[FaultT] = field(default_factory=list)
+    #: What the sanitizer saw.
+    hazards: list[Hazard] = field(default_factory=list)
+    failure: RankFailure | None = None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.faults or self.hazards or self.failure)
+
+    @property
+    def launched(self) -> bool:
+        """Whether Triton kernels have run in the interpreter."""
+        return any(outcome.launches for outcome in self.outcomes)
+
+    @property
+    def advice(self) -> set[str]:
+        """The sanitizer's warnings."""
+        return {sentence for outcome in self.outcomes for sentence in outcome.advice}
+
+    @property
+    def only_crashed(self) -> bool:
+        return self.failure is not None and self.failure.kind == "crash" and not self.hazards
 
 
 class Runner:
-    def __init__(self, kernel: Kernel, options: PrecisionOptions, server: ForkServer, size: int) -> None:
-        self.size, self._kernel, self._options, self._server = size, kernel, options, server
-        self._ranks: ProcessRanks | None = None
-        self.slowest = 0.0
-        self._triton = mentions_triton(kernel.source) if kernel.source else kernel.backend == "triton"
+    """One kernel on one number of ranks."""
 
-    def start(self) -> Declared:
-        self.close()
-        self._server.preload(*mindspore_files.modules_to_preload(self._kernel.source, self._options.device))
-        kernel, options = self._kernel, self._options
-        self._ranks = start_ranks(self._server, self.size, options.device, on_rank.__name__, self._triton)
-        arguments = (kernel.spec, kernel.source, kernel.backend, options.device, options.seed)
-        declared = self._ask(on_rank.prepare, [arguments] * self.size, max(options.timeout, _LOAD_TIMEOUT))[0]
-        declared.interpreted = self._triton and options.device == "cpu"
-        return declared
+    def __init__(self, kernel: Kernel, options: PrecisionOptions, program: Program, crew: Crew) -> None:
+        self.kernel, self.size = kernel, crew.size
+        self._options, self._program, self._crew = options, program, crew
+        self._triton = uses_triton(kernel.source, kernel.backend)
+        self._interpreted = self._triton and options.device == "cpu"
+        self._declared: Declared | None = None
 
-    def run(self, parts: Sequence[Part], *, briefly: bool = False, unfused: bool = False) -> list[Outcome]:
-        """By rank. ``briefly`` waits only many times as long as any trial has taken."""
+    def load(self) -> Declared:
+        kernel, device, prepare = self.kernel, self._options.device, self._program.prepare
+        if not self._crew.alive:
+            framework = mindspore_files.modules_to_preload(kernel.source, device)
+            self._crew.start([*framework, prepare.__module__, *[INTERPRETER] * self._interpreted])
+            self._declared = None
+        if self._declared is None:
+            arguments = (kernel.spec, kernel.source, kernel.backend, device, self._options.seed)
+            self._declared = self._crew.load(prepare, *arguments)[0]
+            self._declared.interpreted = self._interpreted
+        return self._declared
+
+    def run(self, attempt: Attempt[Any, Any], briefly: bool, make_calls: Callable[..., Outcome] | None = None) -> None:
+        """``make_calls`` stands in for the program's."""
+        try:
+            attempt.outcomes = self.ask(make_calls or self._program.make_calls, attempt.parts, briefly)
+            attempt.hazards = distinct([hazard for outcome in attempt.outcomes for hazard in outcome.hazards])
+        except RankFailure as failure:
+            attempt.failure, attempt.hazards = failure, distinct(hazards_of(failure))
+
+    def ask(self, function: Callable[..., Any], parts: Sequence[Part[Any]], briefly: bool = False) -> list[Any]:
+        """``function`` takes what ``make_calls`` does. ``briefly`` waits only many times as long as any trial took."""
+        self.load()
         groups = tuple(part.members for part in parts)
         orders = {
-            rank: [_order(call, place) for call in part.calls]
+            rank: [call.order(place) for call in part.calls]
             for part in parts
             for place, rank in enumerate(part.members)
         }
-        arguments = [(groups, orders.get(rank, []), unfused) for rank in range(self.size)]
-        return self._timed(on_rank.make_calls, arguments, briefly)
+        # Triton compiles anew for a new shape. Its interpreter is slow, and the sanitizer sees a deadlock at once.
+        briefly &= not self._triton
+        return self._crew.ask(function, [(groups, orders.get(rank, [])) for rank in range(self.size)], briefly)
 
-    def has_backward(self, part: Part) -> bool:
-        arguments = [((part.members,), _order(part.calls[0], place)) for place in range(self.size)]
-        return any(self._timed(on_rank.has_backward, arguments, briefly=False))
+
+class Pool:
+    """One crew of each size, for one kernel after another."""
+
+    def __init__(self, server: ForkServer, options: PrecisionOptions, program: Program) -> None:
+        self._server, self._options, self._program = server, options, program
+        self._patience = Patience(options.timeout)
+        self._crews: dict[int, Crew] = {}
+        self._runners: dict[int, Runner] = {}
+
+    @property
+    def knows_the_pace(self) -> bool:
+        """Until a trial has come back, a kernel that is compiling cannot be told from one that hangs."""
+        return self._patience.slowest > 0
+
+    def runner(self, kernel: Kernel, size: int) -> Runner:
+        if size not in self._crews:
+            self._crews[size] = Crew(self._server, size, self._options.device, self._patience)
+        if size not in self._runners or self._runners[size].kernel is not kernel:
+            self._runners[size] = Runner(kernel, self._options, self._program, self._crews[size])
+        return self._runners[size]
 
     def close(self) -> None:
-        if self._ranks is not None:
-            self._ranks.close()
-
-    def _timed(self, function: Any, arguments: list[Any], briefly: bool) -> list[Any]:
-        if self._ranks is None or not self._ranks.alive:
-            self.start()
-        timeout, began = self._options.timeout, time.monotonic()
-        patience = max(_LEAST_PATIENCE, _PATIENCE_FACTOR * self.slowest)
-        briefly &= not self._triton  # the interpreter is slow, and the sanitizer sees a deadlock at once
-        results = self._ask(function, arguments, min(timeout, round(patience)) if briefly else timeout)
-        self.slowest = max(self.slowest, time.monotonic() - began)
-        return results
-
-    def _ask(self, function: Any, arguments: list[Any], timeout: float) -> list[Any]:
-        assert self._ranks is not None
-        try:
-            return self._ranks.run_each(function, arguments, timeout)
-        except RankFailure as failure:
-            reraise_usage(failure)
-            raise
-
-
-def _order(call: Call, place: int) -> Order:
-    return Order(
-        call.spec,
-        call.dtype,
-        _arrays(call.inputs[place]),
-        call.layouts,
-        call.in_place,
-        call.delays.get(place, 0),
-        call.with_baseline,
-        None if call.gradients is None else _arrays(call.gradients[place]),
-        call.frozen,
-        call.gradient_layout,
-    )
-
-
-def _arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    return [tensor.float().contiguous().numpy() for tensor in tensors]
+        """The next trial gets new ranks."""
+        self._patience.slowest = 0
+        for crew in self._crews.values():
+            crew.close()

@@ -1,6 +1,1 @@
-"""The three layers for kernels whose operands differ in dtype and length: bias, norm, scales and experts."""
-
-from .check import FamilyCheck
-from .ranks import FamilyKernel, Pool
-
-__all__ = ["FamilyCheck", "FamilyKernel", "Pool"]
+"""Kernels whose operands differ in dtype and length: bias, norm, scales and experts."""

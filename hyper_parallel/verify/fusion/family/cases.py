@@ -3,19 +3,19 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
 
 from ...specs.family import FamilySpec
-from ..cases import LAYERS
+from ..cases import COMPUTING, LAYERS, MOVING, NEIGHBOURS, TWICE, rounded_up
 from ..declared import Declared
 from .formats import FORMATS, SCALES, Scheme
 
-_COMPUTING, _MOVING = ("computation", "fused"), ("communication", "fused")
 #: One block's m, k and n. With experts, m is the mean number of rows on a rank.
 _SHAPES = {"tails": (11, 35, 37), "aligned": (16, 256, 32), "small": (1, 5, 3), "long-k": (4, 1031, 16)}
 _SHAPES["wide"] = (131, 24, 139)
 #: Several tiles: past 512 in each dimension, and whole ones in all at once.
 _LONG = {"tail-m": (523, 24, 24), "tail-k": (8, 523, 16), "tail-n": (8, 40, 523), "large": (256, 256, 256)}
+#: The least and the most that a tile can leave over; and the weight of "tails" again, for whatever is cached by it.
+_EDGES = {"one-over": (65, 129, 129), "one-short": (63, 127, 127), "more-rows": (29, *_SHAPES["tails"][1:])}
 _LARGE_INTERPRETED = (128, 128, 128)
 NOT_FINITE = "nan-and-infinity"
 ROUTINGS = ("empty-experts", "empty-rank", "one-hot-expert", "no-tokens")
@@ -28,10 +28,10 @@ _USUAL = {
 }
 
 
-class Abilities(NamedTuple):
-    declared: Declared
+@dataclass
+class Abilities(Declared):
     #: The optional keywords that ``custom_op`` takes.
-    keywords: Collection[str]
+    keywords: Collection[str] = ()
     formats: Sequence[str] = tuple(FORMATS)
     scales: Sequence[str] = SCALES
 
@@ -55,49 +55,61 @@ def cases_of(spec: FamilySpec, abilities: Abilities, ranks: int) -> Iterator[Cas
         keywords = (*case.keywords, *(["block_size"] if case.scheme and case.scheme.block_size else []))
         missing = [name for name in keywords if name not in abilities.keywords]
         skipped = f"custom_op takes no keyword {missing[0]}" if missing else case.skipped
-        yield replace(case, sizes=_allowed(case, abilities.declared), skipped=skipped)
+        yield replace(case, sizes=_allowed(case, abilities), skipped=skipped)
 
 
 def _cases(spec: FamilySpec, abilities: Abilities, ranks: int) -> Iterator[Case]:
-    declared, schemes = abilities.declared, _schemes(abilities) if spec.quantised else []
-    shapes = {"x".join(map(str, each.values())): tuple(each.values()) for each in declared.shapes} or _SHAPES
+    schemes = _schemes(abilities) if spec.quantised else []
+    shapes = {"x".join(map(str, each.values())): tuple(each.values()) for each in abilities.shapes} or _SHAPES
     usual = Case("", LAYERS, next(iter(shapes.values())), schemes[0] if schemes else None)
     has_bias = not (spec.has_counts or spec.has_ids)
-
-    def unless(ruled_out: bool, flag: str) -> str | None:
-        return f"the file declares {flag}" if ruled_out else None
 
     for name, sizes in shapes.items():
         yield replace(usual, name=name, sizes=sizes)
     for scheme in schemes[1:]:
         sizes = {None: usual.sizes, 32: (7, 80, 19), 128: (5, 272, 136)}[scheme.block_size]
-        yield replace(usual, name=scheme.name, scheme=scheme, sizes=usual.sizes if declared.shapes else sizes)
+        yield replace(usual, name=scheme.name, scheme=scheme, sizes=usual.sizes if abilities.shapes else sizes)
     for routing in () if has_bias else ROUTINGS:
         yield replace(usual, name=routing, routing=routing)
     for keyword in ["bias"] * has_bias + ["epsilon"] * spec.has_norm + ["quantise"] * (spec.name == "MoeDispatch"):
-        yield replace(usual, name=keyword, layers=_COMPUTING, keywords=(keyword,))
-    yield replace(usual, name="strides", layers=_COMPUTING, skipped=unless(declared.contiguous, "CONTIGUOUS = True"))
-    wavering = unless(not declared.deterministic, "DETERMINISTIC = False")
-    yield replace(usual, name="determinism", layers=_COMPUTING, skipped=wavering)
+        yield replace(usual, name=keyword, layers=COMPUTING, keywords=(keyword,))
+    yield replace(usual, name="strides", layers=COMPUTING, skipped=abilities.rules_out("CONTIGUOUS"))
+    yield replace(usual, name="determinism", layers=COMPUTING, skipped=abilities.rules_out("DETERMINISTIC"))
     if ranks > 1:
-        yield replace(usual, name="late-ranks", layers=_MOVING)
+        yield replace(usual, name="late-ranks", layers=MOVING)
     if ranks > 2:
-        only_whole = unless(not declared.subgroups, "SUBGROUPS = False")
-        yield replace(usual, name="sub-groups", layers=_MOVING, skipped=only_whole)
+        apart = replace(usual, name="sub-groups", layers=MOVING, skipped=abilities.rules_out("SUBGROUPS"))
+        yield apart
+        yield replace(apart, name=NEIGHBOURS, layers=("fused",), once=True)
     # The order of dispatched rows is free, so their gradient is checked by the round trip.
     if not spec.quantised and spec.name != "MoeDispatch":
-        bias = ("bias",) if has_bias and "bias" in abilities.keywords else ()
-        frozen = unless(declared.backward is False, "BACKWARD = False")
-        backward = replace(usual, name="backward", layers=_COMPUTING, keywords=bias, skipped=frozen)
-        yield backward
-        if not has_bias:
-            yield replace(backward, name="backward-empty-rank", routing="empty-rank")
-    for name, sizes in {} if declared.shapes else _LONG.items():
+        yield from _backward_cases(usual, has_bias, abilities, ranks)
+    for name, sizes in {} if abilities.shapes else _LONG.items():
         if name != "tail-n" or not spec.has_ids:
-            sizes = _LARGE_INTERPRETED if name == "large" and declared.interpreted else sizes
+            sizes = _LARGE_INTERPRETED if name == "large" and abilities.interpreted else sizes
             yield replace(usual, name=name, layers=("fused",) if name == "large" else LAYERS, sizes=sizes, once=True)
+    for name, sizes in {} if abilities.shapes else _EDGES.items():
+        yield replace(usual, name=name, layers=("fused",), sizes=sizes, once=True)
     if not spec.quantised:
-        yield replace(usual, name=NOT_FINITE, layers=_COMPUTING, once=True)
+        yield replace(usual, name=NOT_FINITE, layers=COMPUTING, once=True)
+        yield replace(usual, name="extremes", layers=("fused",))
+    if ranks > 1:
+        yield replace(usual, name="very-late-rank", layers=("communication",), once=True)
+
+
+def _backward_cases(usual: Case, has_bias: bool, abilities: Abilities, ranks: int) -> Iterator[Case]:
+    bias = ("bias",) if has_bias and "bias" in abilities.keywords else ()
+    backward = replace(usual, name="backward", layers=COMPUTING, keywords=bias, skipped=abilities.rules_out("BACKWARD"))
+    yield backward
+    if not has_bias:
+        yield replace(backward, name="backward-empty-rank", routing="empty-rank")
+    once = replace(backward, layers=("fused",), once=True)
+    yield replace(once, name="backward-frozen")
+    yield replace(once, name="backward-tiles", sizes=usual.sizes if abilities.shapes else _EDGES["one-over"])
+    yield replace(once, name="backward-strides", skipped=once.skipped or abilities.rules_out("CONTIGUOUS"))
+    if ranks > 2:
+        yield replace(once, name="backward-sub-groups", skipped=once.skipped or abilities.rules_out("SUBGROUPS"))
+    yield replace(once, name=TWICE)
 
 
 def _schemes(abilities: Abilities) -> list[Scheme]:
@@ -111,4 +123,4 @@ def _allowed(case: Case, declared: Declared) -> tuple[int, ...]:
     steps = [1 if declared.shapes else declared.multiple_of.get(dim, 1) for dim in "mkn"]
     if case.scheme and case.scheme.format == "fp4" and steps[1] % 2:
         steps[1] *= 2
-    return tuple(-(-length // step) * step for length, step in zip(case.sizes, steps))
+    return tuple(rounded_up(length, step) for length, step in zip(case.sizes, steps))

@@ -1,57 +1,21 @@
-"""Draws the calls of a case: what each rank of one group is given, and what that stands for."""
+"""Draws one call: what each rank of one group is given, and what that stands for."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass
 from math import inf, nan
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...precision.inputs import EXACT_LIMIT
-from ...specs.family import STORED, FamilySpec, Operands, Outputs
+from ...specs.family import STORED, FamilySpec, Operands
+from ..messages import numbers_of
 from . import formats
-from .cases import NOT_FINITE, Case
+from .calls import SHARED, Call
+from .cases import Case
 
-#: The same on all ranks, as a replicated parameter is.
-SHARED = ("bias", "residual", "gamma")
 _EXPERTS, _TOP_K = 3, 2
-_LATE_SECONDS = 0.05
-
-
-@dataclass
-class Call:
-    spec: FamilySpec
-    label: str
-    #: Whether the inputs leave nothing to round.
-    exact: bool
-    #: By rank: the arguments; their values in fp64; and those values before they were quantised.
-    given: list[Operands] = field(default_factory=list)
-    meant: list[Operands] = field(default_factory=list)
-    unquantised: list[Operands] = field(default_factory=list)
-    #: For backward: by rank, the gradient of each result.
-    seeds: list[Outputs] | None = None
-    delays: dict[int, float] = field(default_factory=dict)
-    transposed: bool = False
-    #: Whether it has the previous call's inputs, and so must give its bits.
-    repeats: bool = False
-
-    @cached_property
-    def goldens(self) -> list[Outputs]:
-        return self.results_for(self.meant)
-
-    @cached_property
-    def terms(self) -> list[Tensor]:
-        """The sum of the absolute terms of each element of the first output."""
-        absolute = [{name: abs(each) if is_real(each) else each for name, each in own.items()} for own in self.meant]
-        return [own[0] for own in self.results_for(absolute)]
-
-    def results_for(self, ranks: list[Operands]) -> list[Outputs]:
-        return [self.spec.golden(ranks, rank) for rank in range(len(ranks))]
-
-
-def is_real(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype.is_floating_point
+#: The share of a weight or a gradient that is not zero, thinned until every sum is exact.
+_DENSITIES = [0.7**step for step in range(64)]
 
 
 @dataclass
@@ -66,29 +30,27 @@ class Draw:
     #: Draw what a published standard presumes: values whose sums do not cancel.
     positive: bool
 
-    def calls(self) -> list[Call]:
-        name = self.case.name
-        if name.startswith("backward"):
-            return [self._with_seeds(self._call(exact=False))]
-        # Rows that are only sent are told apart by their values, and so must all differ.
-        moves_only = self.spec.name == "MoeDispatch"
-        first, second = self._call(exact=not moves_only), self._call(exact=self.bare and not moves_only)
-        if name == NOT_FINITE:  # a clean call follows, which nothing of them may reach
-            spoils_weight = not (self.bare or self.spec.has_ids or self.spec.has_norm)
-            spoiled = self.spec.operands[: 1 + spoils_weight]
-            return [*(self._drawn(False, self._routing(), 1, operand) for operand in spoiled), first]
-        if name == "determinism":
-            return [second, replace(second, repeats=True), replace(second, repeats=True)]
-        if name == "late-ranks":
-            first.delays, second.delays = {0: _LATE_SECONDS}, {self.ranks - 1: _LATE_SECONDS}
-        first.transposed = second.transposed = name == "strides"
-        return [first, second]
-
-    def _call(self, exact: bool) -> Call:
+    def call(self, exact: bool) -> Call:
         routing = self._routing()
-        for thinning in range(64):
-            call = self._drawn(exact, routing, 0.7**thinning)
-            if not exact or all(not each.numel() or each.max() <= EXACT_LIMIT for each in call.terms):
+        for density in _DENSITIES:
+            call = self._drawn(exact, routing, density)
+            if not exact or _stay_exact(call.terms):
+                break
+        return call
+
+    def spoiled(self, operand: str) -> Call:
+        return self._drawn(False, self._routing(), 1, operand)
+
+    def with_gradients(self, exact: bool) -> Call:
+        call = self.call(exact and not self.spec.has_norm)  # a norm's gradient is rounded whatever the inputs
+        results = 2 if self.spec.has_norm else 1
+        for density in _DENSITIES:
+            seeds = [
+                tuple(self._values("seed", each.shape, call.exact, density).to(self.dtype) for each in own[:results])
+                for own in call.goldens
+            ]
+            call.seeds = seeds[:1] * self.ranks if self.spec.replicated else seeds
+            if not call.exact or all(map(_stay_exact, call.gradient_terms().values())):
                 break
         return call
 
@@ -108,7 +70,7 @@ class Draw:
                 meant[name] = unquantised[name] = given[name].double()
                 if self.case.scheme and place < 2 and (place or self.case.scheme.scales != "weight-only"):
                     given[name], given[f"{name}_scale"], meant[name] = self._quantised(meant[name], place, rank, exact)
-            meant[STORED] = unquantised[STORED] = formats.numbers_of(given[self.spec.operands[0]])
+            meant[STORED] = unquantised[STORED] = numbers_of(given[self.spec.operands[0]])
             for each in (given, meant, unquantised):
                 each.update(self._keywords())
             call.given.append(given)
@@ -160,9 +122,12 @@ class Draw:
         if self.bare and name in ("experts", "weights", "gamma"):
             return torch.ones(shape, dtype=torch.float64)
         if exact:
-            reach = 1 if is_weight else 3
+            is_thinned = is_weight or name == "seed"
+            reach = 1 if is_thinned else 3
             values = torch.randint(-reach, reach + 1, shape, generator=self.generator).double()
-            return values * (self._uniform(shape) < density) if is_weight else values
+            if name in ("bias", "residual"):  # each rank may add an equal share of it
+                return values * self.ranks
+            return values * (self._uniform(shape) < density) if is_thinned else values
         if self.positive:
             return (self._uniform(shape) + 0.5) / self.case.sizes[1] ** 0.5
         values = torch.randn(shape, generator=self.generator, dtype=torch.float64)
@@ -210,11 +175,6 @@ class Draw:
             for send, recv in zip(*tables)
         ]
 
-    def _with_seeds(self, call: Call) -> Call:
-        results = 2 if self.spec.has_norm else 1
-        seeds = [
-            tuple(self._values("seed", each.shape, False, 1).to(self.dtype) for each in own[:results])
-            for own in call.goldens
-        ]
-        call.seeds = seeds[:1] * self.ranks if self.spec.replicated else seeds
-        return call
+
+def _stay_exact(terms: list[Tensor]) -> bool:
+    return all(not each.numel() or each.max() <= EXACT_LIMIT for each in terms)

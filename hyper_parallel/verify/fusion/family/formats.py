@@ -81,9 +81,3 @@ def encoded(values: Tensor, scheme: Scheme, k_dim: int) -> tuple[Tensor, Tensor]
     codes = torch.from_numpy(nibbles.view(np.uint8).copy()).movedim(k_dim, 0)
     packed = (codes[0::2] + 16 * codes[1::2]).movedim(0, k_dim).contiguous()
     return packed.view(dtype), torch.from_numpy(nibbles.astype(np.float64))
-
-
-def numbers_of(tensor: Tensor) -> Tensor:
-    """In fp64. Quantised values that only travel are compared as the bytes that they are."""
-    is_coded = tensor.itemsize == 1 and tensor.dtype.is_floating_point
-    return (tensor.view(torch.uint8) if is_coded else tensor).double()

@@ -12,15 +12,14 @@ from ...precision.bound import outside, rounding_bound
 from ...precision.diagnosis import diagnose
 from ...precision.error_map import error_map
 from ...results import Accuracy
-from ...specs.family import STORED
 from ...standards import compare
 from ...standards.limits import SNR_FLOOR_DB
 from ...tolerance import Tolerance
+from ..messages import Packed, Returned, Value, as_tensor, numbers_of
 from ..options import dtype_name
+from .calls import SHARED, Call
 from .cases import Case
-from .draws import SHARED, Call, is_real
-from .formats import FORMATS, numbers_of
-from .on_rank import Packed, Returned
+from .formats import FORMATS
 
 #: Below this many elements, rounding errors need not average out.
 _FEW, _FEW_ALLOWANCE_DB = 64, 15
@@ -70,7 +69,9 @@ class Judge:
         self._tolerance, self._ranks, self._returned = tolerance, ranks, own
         #: The product, the bias and the last addition; and each hop of a sum.
         self._roundings = 3 + (len(own) if call.spec.sums else 0) + 2 * call.spec.has_ids
-        self._published = SNR_FLOOR_DB[str(dtype).removeprefix("torch.")]
+        #: The SNR that is left after so many roundings. It is under a published floor only in bf16, past 8 ranks.
+        self._reachable = 6.02 * (1 - log2(torch.finfo(dtype).eps)) + 7.44 - 10 * log10(self._roundings)
+        self._published = min(SNR_FLOOR_DB[str(dtype).removeprefix("torch.")], self._reachable)
 
     def faults(self, before: list[Returned] | None) -> Iterator[Fault]:
         for place, (rank, own) in enumerate(zip(self._ranks, self._returned)):
@@ -81,7 +82,7 @@ class Judge:
             if self._call.repeats and before and own.outputs != before[place].outputs:
                 yield Fault("nondeterministic", f"rank {rank} gave other bits for the same inputs")
         wrong = next(self._dispatched() if self._spec.name == "MoeDispatch" else self._results(), None)
-        if wrong is None and self._returned[0].gradients is not None:
+        if wrong is None and any(own.gradients is not None for own in self._returned):
             wrong = next(self._gradients(), None)
         if wrong is not None:
             yield wrong
@@ -159,8 +160,7 @@ class Judge:
         """Half types must be accumulated in fp32: twice the noise of the roundings that a right kernel may make."""
         if self._dtype == torch.float32:
             return self._published
-        one_rounding = 6.02 * (1 - log2(torch.finfo(self._dtype).eps)) + 7.44
-        return max(self._published, one_rounding - 10 * log10(2 * self._roundings))
+        return max(self._published, self._reachable - 10 * log10(2))
 
     def _forms(self, index: int, dtype: torch.dtype | None, shapes: Sequence[Sequence[int]]) -> Iterator[Fault]:
         for rank, own, shape in zip(self._ranks, self._returned, shapes):
@@ -175,7 +175,7 @@ class Judge:
         return [_numbers(own.outputs[index]) for own in self._returned]
 
     def _within(
-        self, what: str, actuals: list[Tensor], goldens: list[Tensor], bounds: Sequence[Tensor | None]
+        self, what: str, actuals: list[Tensor], goldens: list[Tensor], bounds: Sequence[Tensor | None], aspect: str = ""
     ) -> Iterator[Fault]:
         compared = list(zip(self._ranks, actuals, goldens, bounds))
         for rank, actual, golden, bound in compared:
@@ -186,7 +186,8 @@ class Judge:
                     f"on rank {rank}, {int(wrong.sum())} of {wrong.numel()} elements of {what} {how}; "
                     f"at {list(first)} it is {float(actual[first]):.6g}, not {float(golden[first]):.6g}"
                 )
-                yield Fault("mismatch", text, "", actual, golden, diagnose(actual, golden.double(), wrong), compared)
+                pattern = diagnose(actual, golden.double(), wrong)
+                yield Fault("mismatch", text, aspect, actual, golden, pattern, compared)
 
     def _clear(
         self, what: str, actuals: list[Tensor], goldens: list[Tensor], floor: float, aspect: str = ""
@@ -217,38 +218,25 @@ class Judge:
             yield from self._within("the rows", actuals, [own[0] for own in goldens], [None] * len(goldens))
 
     def _gradients(self) -> Iterator[Fault]:
-        for name, goldens in _golden_gradients(self._call).items():
+        for name, goldens in self._call.gradients().items():
             found = [(own.gradients or {}).get(name) for own in self._returned]
-            actuals = [_numbers(each) if each else torch.zeros_like(like) for each, like in zip(found, goldens)]
-            if (
-                name in SHARED and not self._spec.replicated
-            ):  # which rank's copy gets which share is the kernel's choice
+            actuals = [
+                _numbers(each) if isinstance(each, Packed) else torch.zeros_like(like)
+                for each, like in zip(found, goldens)
+            ]
+            # Which rank's copy gets which share is the kernel's choice.
+            if name in SHARED and not self._spec.replicated:
                 actuals, goldens = [torch.stack(actuals).sum(0)], [torch.stack(goldens).sum(0)]
-            floor = self._published - _CHAINED_ALLOWANCE_DB
-            yield from self._clear(f"the gradient of {name}", actuals, goldens, floor, "gradient")
+            what = f"the gradient of {name}"
+            if self._call.exact and name not in SHARED:
+                yield from self._within(what, actuals, goldens, [None] * len(goldens), "gradient")
+            else:
+                yield from self._clear(what, actuals, goldens, self._published - _CHAINED_ALLOWANCE_DB, "gradient")
 
 
-def _is_left_out(second: list[Packed | str]) -> bool:
+def _is_left_out(second: list[Value]) -> bool:
     """The moved input is optional. The vendor's kernels give None for it, or a 1-D empty tensor."""
     return second in ([], ["NoneType"]) or getattr(second[0], "shape", None) == (0,)
-
-
-def _golden_gradients(call: Call) -> dict[str, list[Tensor]]:
-    """Of the sum of all ranks' losses; but a replicated result counts once."""
-    assert call.seeds is not None
-    names = [name for name, value in call.meant[0].items() if is_real(value) and name != STORED]
-    ranks = [own | {name: own[name].clone().requires_grad_() for name in names} for own in call.meant]
-    with torch.enable_grad():
-        losses = torch.stack(
-            [
-                torch.stack([(output * seed).sum() for output, seed in zip(*own)]).sum()
-                for own in zip(call.results_for(ranks), call.seeds)
-            ]
-        )
-        for place, own in enumerate(ranks):
-            loss = losses[place] if call.spec.replicated else losses.sum()
-            loss.backward(inputs=[own[name] for name in names], retain_graph=True)
-    return {name: [own[name].grad for own in ranks] for name in names}
 
 
 def _in_order_of(actual: Tensor, golden: Tensor, counts: Tensor) -> Tensor:
@@ -262,9 +250,8 @@ def _far(rows: Tensor) -> Tensor:
     return rows.nan_to_num(1e3, 2e3, -2e3)
 
 
-def _numbers(packed: Any) -> Tensor:
-    assert isinstance(packed, Packed)
-    return numbers_of(packed.tensor())
+def _numbers(value: Value) -> Tensor:
+    return numbers_of(as_tensor(value))
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -1,9 +1,7 @@
 """What runs in a rank's process: load a kernel, make a case's calls, and send back what they gave."""
 
-import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,44 +10,25 @@ from torch import Tensor
 
 from ... import sanitizer
 from ...errors import UsageError, one_line
-from ...hosts.kernels import built_in_kernel
-from ...hosts.mindspore_files import framework_of
 from ...hosts.user_files import UserFile
 from ...ranks.card_shapes import accept_card_shapes
 from ...specs.family import FamilySpec
 from ...specs.kernels import KERNEL_SPECS
-from ...watch import Hazard, watched
-from ..declared import Declared, read_declarations
-from ..on_rank import has_own_backward, own_group, set_up
+from ...watch import watched
+from ..declared import read_declarations
+from ..messages import Outcome, Packed, Returned, copyable, value_of
+from ..on_rank import has_own_backward, load_built_in, outcome_of, own_group, run_backward, set_up, signature_error
 from ..operands import Operand
 from .cases import Abilities
 from .formats import FORMATS, SCALES
 
 _OPTIONAL = ("bias", "epsilon", "block_size", "quantise")
+#: A weight stays one tensor through a case's calls, and gets its new values in place, as from an optimizer.
+_Weights = dict[tuple[Any, ...], tuple[Operand, Tensor]]
 
 
 class ForwardOnly(Exception):
     """The kernel takes no inputs that require grad, and never said that it does."""
-
-
-class Packed(NamedTuple):
-    """A tensor between processes. torch's own pickling is slow, and knows few of the quantised types."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    content: bytes
-
-    @staticmethod
-    def of(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        flat = _copyable(value.detach()).cpu().flatten().clone(memory_format=torch.contiguous_format)
-        return Packed(value.dtype, tuple(value.shape), flat.view(torch.uint8).numpy().tobytes() if len(flat) else b"")
-
-    def tensor(self) -> Tensor:
-        if not self.content:
-            return torch.empty(self.shape, dtype=self.dtype)
-        return torch.frombuffer(bytearray(self.content), dtype=torch.uint8).clone().view(self.dtype).view(self.shape)
 
 
 class Order(NamedTuple):
@@ -58,24 +37,9 @@ class Order(NamedTuple):
     arguments: dict[str, Any]
     seeds: Sequence[Packed] | None
     delay: float
-    transposed: bool
-
-
-@dataclass
-class Returned:
-    #: For anything that is not a tensor, its type's name.
-    outputs: list[Packed | str]
-    modified: list[str]
-    overwritten: bool = False
-    #: None if the kernel has no backward of its own.
-    gradients: dict[str, Packed | None] | None = None
-
-
-@dataclass
-class Outcome:
-    returned: list[Returned] = field(default_factory=list)
-    hazards: list[Hazard] = field(default_factory=list)
-    launches: int = 0
+    layout: str
+    frozen: Sequence[str]
+    twice: bool
 
 
 class _Loaded:
@@ -88,44 +52,29 @@ class _Loaded:
 def prepare(spec: FamilySpec, source: Path | None, backend: str, device: str, seed: int) -> Abilities:
     _Loaded.spec, _Loaded.device = spec, set_up(source, device, seed)
     if source is None:
-        try:
-            _Loaded.kernel = built_in_kernel(spec.name, backend)
-        except ImportError as error:
-            raise UsageError(str(error)) from error
-        abilities = Abilities(Declared(backward=True), _OPTIONAL)
+        _Loaded.kernel = load_built_in(spec.name, backend)
+        abilities = Abilities(backward=True, keywords=_OPTIONAL)
     else:
         abilities = _load(spec, source)
         if device == "cpu":
             accept_card_shapes()
-    _Loaded.demands_backward = bool(abilities.declared.backward)
+    _Loaded.demands_backward = bool(abilities.backward)
     return abilities
 
 
 def _load(spec: FamilySpec, source: Path) -> Abilities:
-    if framework_of(source) == "mindspore":
-        raise UsageError(f"{source} is written in MindSpore, and a kernel file for {spec.name} must be in torch")
     namespace, required = UserFile(source).namespace, ("group", *spec.keywords)
     kernel = namespace.get("custom_op")
-    if not callable(kernel) or not _takes(kernel, spec, required):
+    if not callable(kernel) or signature_error(kernel, spec.operands, required):
         wanted = f"custom_op({', '.join(spec.operands)}, *, {', '.join(required)})"
         raise UsageError(f"{source}: a kernel file for {spec.name} needs {wanted}, with defaults for any other keyword")
     _Loaded.kernel = kernel
     return Abilities(
-        read_declarations(namespace, KERNEL_SPECS[0], source),
-        [name for name in _OPTIONAL if _takes(kernel, spec, (*required, name))],
-        _some_of(tuple(FORMATS), "FORMATS", namespace, source),
-        _some_of(SCALES, "SCALES", namespace, source),
+        **vars(read_declarations(namespace, KERNEL_SPECS[0], source)),
+        keywords=[name for name in _OPTIONAL if not signature_error(kernel, spec.operands, (*required, name))],
+        formats=_some_of(tuple(FORMATS), "FORMATS", namespace, source),
+        scales=_some_of(SCALES, "SCALES", namespace, source),
     )
-
-
-def _takes(kernel: Callable[..., Any], spec: FamilySpec, keywords: Sequence[str]) -> bool:
-    try:
-        inspect.signature(kernel).bind(*spec.operands, **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    except ValueError:  # a compiled function may have no signature to read
-        pass
-    return True
 
 
 def _some_of(known: tuple[str, ...], name: str, namespace: Mapping[str, Any], source: Path) -> tuple[str, ...]:
@@ -137,66 +86,96 @@ def _some_of(known: tuple[str, ...], name: str, namespace: Mapping[str, Any], so
 
 
 def make_calls(groups: tuple[tuple[int, ...], ...], orders: Sequence[Order]) -> Outcome:
-    group, outcome = own_group(groups), Outcome()
+    group = own_group(groups)
     # torch cannot fill new FP4 memory, and would fail a right kernel that makes some.
     dtypes = [getattr(value, "dtype", None) for order in orders for value in order.arguments.values()]
     torch._C._set_deterministic_fill_uninitialized_memory(torch.float4_e2m1fn_x2 not in dtypes)
-    with watched(_Loaded.device) as outcome.hazards:
-        made = [_call(order, group) for order in orders]
+    with watched(_Loaded.device) as hazards:
+        weights: _Weights = {}
+        calls = [_Call(order, group, weights) for order in orders]
+        for call in calls:  # as in a model, what each forward saves must outlive the next
+            call.backward()
     with sanitizer.unobserved():
-        for returned, outputs in made:
-            returned.overwritten = list(map(_value, outputs)) != returned.outputs and not returned.modified
-            outcome.returned.append(returned)
-    outcome.launches = sanitizer.launches()
-    return outcome
+        return outcome_of([call.result() for call in calls], hazards)
 
 
-def _call(order: Order, group: Any) -> tuple[Returned, list[Any]]:
-    arguments, operands = dict(order.arguments), {}
-    for name, value in order.arguments.items():
-        if isinstance(value, Packed):
-            layout = "transposed" if order.transposed and len(value.shape) > 1 else "contiguous"
-            operands[name] = Operand(_copyable(value.tensor()).to(_Loaded.device), layout)
-            arguments[name] = operands[name].tensor.view(value.dtype)
-            arguments[name].requires_grad_(order.seeds is not None and value.dtype.is_floating_point)
-    leaves = {name: arguments[name] for name in operands if arguments[name].requires_grad}
-    lists = {name: list(value) for name, value in arguments.items() if isinstance(value, list)}
-    arguments.update(lists)
-    if "experts" in arguments:
-        arguments["experts"] = _experts(arguments["experts"])
-    positional = [arguments.pop(name) for name in _Loaded.spec.operands]
-    time.sleep(order.delay)
-    try:
-        result = _Loaded.kernel(*positional, group=group, **arguments)
-    except Exception as error:
-        if order.seeds is None or _Loaded.demands_backward:
-            raise
-        raise ForwardOnly(one_line(error)) from error
+class _Call:
+    """Making one runs its forward."""
 
-    # What follows a dispatch's scales is opaque.
-    outputs = list(result[: 3 if "quantise" in arguments else 2]) if isinstance(result, tuple | list) else [result]
-    returned = Returned([_value(sanitizer.read_result(x) if isinstance(x, Tensor) else x) for x in outputs], [])
-    if order.seeds is not None and (_Loaded.demands_backward or has_own_backward(outputs)):
-        returned.gradients = _backward(outputs, order.seeds, leaves)
-    returned.modified += [name for name, operand in operands.items() if operand.changed()]
-    returned.modified += [name for name, value in lists.items() if value != order.arguments[name]]
-    return returned, outputs
+    def __init__(self, order: Order, group: Any, weights: _Weights) -> None:
+        self._order, self._arguments = order, dict(order.arguments)
+        self._operands: dict[str, Operand] = {}
+        for name, value in order.arguments.items():
+            if isinstance(value, Packed):
+                self._operands[name], self._arguments[name] = self._laid_out(name, value, weights)
+            elif isinstance(value, list):
+                self._arguments[name] = list(value)
+        self._outputs = self._forward(dict(self._arguments), group)
+        copies = [sanitizer.read_result(each) if isinstance(each, Tensor) else each for each in self._outputs]
+        self._returned = Returned(list(map(value_of, copies)), self._changed())
+        if order.seeds is None:  # so that the next inputs may come to lie at their addresses
+            self._operands, self._arguments = {}, {}
 
+    def _laid_out(self, name: str, value: Packed, weights: _Weights) -> tuple[Operand, Tensor]:
+        order, values = self._order, copyable(value.tensor(_Loaded.device))
+        key = (name, value.dtype, value.shape, order.layout)
+        if key in weights:
+            weights[key][0].updated(values)
+            return weights[key]
+        operand = Operand(values, order.layout)
+        tensor = operand.tensor.view(value.dtype)
+        if order.seeds is not None:
+            tensor.requires_grad_(value.dtype.is_floating_point and name not in order.frozen)
+        elif name in ("x2", "weight"):
+            weights[key] = operand, tensor
+        return operand, tensor
 
-def _backward(outputs: list[Any], seeds: Sequence[Packed], leaves: dict[str, Tensor]) -> dict[str, Any] | None:
-    pairs = [
-        (output, seed.tensor().to(_Loaded.device))
-        for output, seed in zip(outputs, seeds)
-        if isinstance(output, Tensor) and output.requires_grad and output.shape == seed.shape
-    ]
-    try:
-        if pairs:
-            torch.autograd.backward([output for output, _ in pairs], [seed for _, seed in pairs])
-    except NotImplementedError:
-        if _Loaded.demands_backward:
-            raise
-        return None
-    return {name: Packed.of(leaf.grad) for name, leaf in leaves.items()}
+    def _forward(self, arguments: dict[str, Any], group: Any) -> list[Any]:
+        if "experts" in arguments:
+            arguments["experts"] = _experts(arguments["experts"])
+        positional = [arguments.pop(name) for name in _Loaded.spec.operands]
+        time.sleep(self._order.delay)
+        try:
+            result = _Loaded.kernel(*positional, group=group, **arguments)
+        except Exception as error:
+            if self._order.seeds is None or _Loaded.demands_backward:
+                raise
+            raise ForwardOnly(one_line(error)) from error
+        # What follows a dispatch's scales is opaque.
+        return list(result[: 3 if "quantise" in arguments else 2]) if isinstance(result, tuple | list) else [result]
+
+    def backward(self) -> None:
+        order = self._order
+        if order.seeds is None or not (_Loaded.demands_backward or has_own_backward(self._outputs)):
+            return
+        leaves = {name: self._arguments[name] for name in self._operands if self._arguments[name].requires_grad}
+        seeds = [Operand(seed.tensor(_Loaded.device), order.layout) for seed in order.seeds]
+        pairs = [
+            (output, seed.tensor)
+            for output, seed in zip(self._outputs, seeds)
+            if isinstance(output, Tensor) and output.requires_grad and output.shape == seed.tensor.shape
+        ]
+        try:
+            if pairs:
+                run_backward(pairs, leaves.values(), order.twice)
+        except NotImplementedError:
+            if _Loaded.demands_backward or order.twice:
+                raise
+            return
+        self._returned.gradients = {name: value_of(leaf.grad) for name, leaf in leaves.items()}
+        self._returned.modified = self._changed() + ["the incoming gradient"] * any(each.changed() for each in seeds)
+
+    def result(self) -> Returned:
+        returned = self._returned
+        returned.overwritten = list(map(value_of, self._outputs)) != returned.outputs and not returned.modified
+        return returned
+
+    def _changed(self) -> list[str]:
+        lists = {name: value for name, value in self._order.arguments.items() if isinstance(value, list)}
+        return [
+            *(name for name, operand in self._operands.items() if operand.changed()),
+            *(name for name, value in lists.items() if value != self._arguments[name]),
+        ]
 
 
 def _experts(gains: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -206,11 +185,3 @@ def _experts(gains: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         return torch.cat([rows[: len(owners)] * gains[owners], torch.full_like(rows[len(owners) :], torch.nan)])
 
     return experts
-
-
-def _value(value: Any) -> Packed | str:
-    return Packed.of(value) if isinstance(value, Tensor) else type(value).__name__
-
-
-def _copyable(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

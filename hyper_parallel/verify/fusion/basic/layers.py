@@ -5,26 +5,26 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..errors import RankFailure
-from ..ranks import collective_log
-from ..results import LayerResult, PrecisionCheck
-from ..specs.kernels import PLAIN_COLLECTIVES as PLAIN_SPECS
-from . import accuracy
+from ...errors import RankFailure
+from ...ranks import collective_log
+from ...results import LayerResult, PrecisionCheck
+from ...specs.kernels import PLAIN_COLLECTIVES as PLAIN_SPECS
+from .. import wording
+from ..cases import TWICE
+from ..declared import Declared
+from ..options import DTYPES, Kernel
+from ..runner import Part, Pool
+from . import accuracy, on_rank
 from .blame import Blame, Inquiry, blame_failure, blame_fault
-from .calls import Part
+from .calls import Call
 from .cases import PLAIN_COLLECTIVES, Case, Plan
-from .declared import Declared
 from .findings import Lead, Ledger
 from .isolation import Isolation
 from .judge import Fault
-from .options import DTYPES
-from .runner import Runner
 from .trials import Trial, Trials
 
-_REPEATED = "a crash or hang that repeats is not waited for again"
 _NOT_IMPLEMENTED = "the kernel's backward is not implemented"
 _IN_A_ROW = 3
-_WRONG_GROUP_FIX = "pass the group to every call, and take rank and size from it; or declare SUBGROUPS = False"
 
 
 @dataclass
@@ -41,9 +41,9 @@ class Progress:
 
 
 class Layers:
-    def __init__(self, progress: Progress, plan: Plan, ranks: Runner, lone_job: Runner) -> None:
-        self._progress, self._plan, self._ranks = progress, plan, ranks
-        self._isolation = Isolation(progress.trials, plan, ranks, lone_job)
+    def __init__(self, progress: Progress, plan: Plan, kernel: Kernel, pool: Pool) -> None:
+        self._progress, self._plan, self._ranks = progress, plan, pool.runner(kernel, plan.size)
+        self._isolation = Isolation(progress.trials, plan, kernel, pool)
         self._inquiry = Inquiry(self._alone, self._bare, self._again)
         #: Crashes and hangs since a trial last came back, alone and together.
         self._in_a_row = {True: 0, False: 0}
@@ -59,6 +59,9 @@ class Layers:
         row.calls += len(trial.parts[0].calls)
         if trial.failure is not None and self._declines_backward(trial):
             row.cases[case.name] = _NOT_IMPLEMENTED
+            return
+        if trial.failure is not None and trial.only_crashed and case.name == TWICE:
+            row.cases[case.name] = f"{wording.ONCE_ONLY}: {trial.failure.summary}"
             return
         row.cases[case.name] = "failed" if trial.failed else "passed"
         if trial.failure is None:
@@ -86,20 +89,20 @@ class Layers:
 
     def _why_not(self, layer: str, case: Case, dtype: torch.dtype) -> str | None:
         if (layer, case.name) in self._progress.fatal or self._in_a_row[layer == "computation"] >= _IN_A_ROW:
-            return _REPEATED
+            return wording.REPEATED
         if not case.name.startswith("backward") or self._plan.declared.backward:
             return None
         if self._progress.no_backward is None:
             if self._in_a_row[False] >= _IN_A_ROW:
-                return _REPEATED
+                return wording.REPEATED
             try:
                 plain = next(each for each in self._plan.cases if each.name == "backward")
-                found = self._ranks.has_backward(self._plan.together(plain, dtype, False)[0])
-                self._progress.no_backward = "" if found else "the kernel has no backward of its own"
+                found = any(self._ranks.ask(on_rank.has_backward, self._plan.together(plain, dtype, False)))
+                self._progress.no_backward = "" if found else wording.NO_BACKWARD
             except RankFailure as failure:
                 # Whoever wrote an autograd.Function meant it for inputs that require grad.
                 is_meant = "autograd/function.py" in failure.detail
-                why = f"the kernel takes no inputs that require grad: {failure.summary}"
+                why = f"{wording.FORWARD_ONLY}: {failure.summary}"
                 self._progress.no_backward = "" if is_meant else why
         return self._progress.no_backward
 
@@ -155,13 +158,15 @@ class Layers:
         parts = self._plan.together(case, dtype, bare=True)
         return self._progress.trials.run(self._ranks, "communication", case, dtype, parts)
 
-    def _again(self, trial: Trial, part: Part) -> Trial:
+    def _again(self, trial: Trial, part: Part[Call]) -> Trial:
         return self._progress.trials.run(self._ranks, trial.layer, trial.case, trial.dtype, [part])
 
     def _wrong_group(self, trial: Trial, evidence: str) -> None:
         fault = trial.fault("mismatch")
         kind = trial.failure.kind if trial.failure else "mismatch"
         if fault is not None or trial.failure is not None:
-            lead = self._lead(kind, trial, Blame("communication", evidence), fault=fault, fix=_WRONG_GROUP_FIX)
+            lead = self._lead(
+                kind, trial, Blame("communication", evidence), fault=fault, fix=wording.FIXES["sub-groups"]
+            )
             lead.after = []
             self._progress.ledger.offer(kind, lead)

@@ -4,17 +4,19 @@ from collections.abc import Callable
 
 import torch
 
-from ..errors import RankFailure
+from .. import wording
+from ..options import Kernel
+from ..runner import Pool, Runner
 from .cases import Case, Plan
-from .runner import Runner
 from .trials import Trial, Trials
 
 
 class Isolation:
     """Each rank is given a group of its own. A kernel that needs the whole job gets a job of one rank instead."""
 
-    def __init__(self, trials: Trials, plan: Plan, ranks: Runner, lone_job: Runner) -> None:
-        self._trials, self._plan, self._ranks, self._lone_job = trials, plan, ranks, lone_job
+    def __init__(self, trials: Trials, plan: Plan, kernel: Kernel, pool: Pool) -> None:
+        self._trials, self._plan, self._pool = trials, plan, pool
+        self._ranks, self._lone_job = pool.runner(kernel, plan.size), pool.runner(kernel, 1)
         self._runner: Runner | None = None
         self._known: dict[tuple[str, torch.dtype, bool], Trial] = {}
         #: Why the kernel cannot be run alone.
@@ -41,12 +43,10 @@ class Isolation:
         if self._ranks.size == 1:
             self._runner = self._ranks
             return
-        if not declared.one_rank:
-            self.refusal = "the file declares ONE_RANK = False"
+        if reason := declared.rules_out("ONE_RANK"):
+            self.refusal = reason
             return
-        # A kernel that needs peers may wait for them for ever. But it may also be compiling, so the wait is
-        # short only once a call has shown how long one takes.
-        briefly, self._lone_job.slowest = self._ranks.slowest > 0, self._ranks.slowest
+        briefly = self._pool.knows_the_pace  # a kernel that needs peers may wait for them for ever
         first = self._on(self._ranks, case, dtype, False, briefly) if declared.subgroups else None
         if first is not None and not first.strayed and not first.failure and not first.is_garbled:
             self._runner = self._ranks
@@ -65,8 +65,4 @@ class Isolation:
         if lone.failure is None:
             self._runner = self._lone_job
         else:
-            self.refusal = f"the kernel does not run on a group of one rank: {_cause(lone.failure)}"
-
-
-def _cause(failure: RankFailure) -> str:
-    return failure.summary.partition(" raised ")[2] if failure.raised else failure.summary
+            self.refusal = wording.needs_peers(lone.failure)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..precision.diagnosis import ENOUGH
-from ..ranks import collective_log
-from .calls import Part
+from ...precision.diagnosis import ENOUGH
+from ...ranks import collective_log
+from ..runner import Part
+from .calls import Call
 from .cases import Case
 from .contributions import read_contributions
 from .judge import Fault
@@ -31,17 +32,18 @@ class Inquiry(NamedTuple):
     #: The case with an identity weight.
     bare: Callable[[Case, torch.dtype], Trial]
     #: These very calls.
-    again: Callable[[Trial, Part], Trial]
+    again: Callable[[Trial, Part[Call]], Trial]
 
 
 def blame_failure(trial: Trial, inquiry: Inquiry) -> Blame:
     """For a crash or a hang."""
     assert trial.failure is not None
-    if trial.layer == "computation":
+    if trial.layer == "computation" and not trial.strayed:
         return Blame("computation", "it happens with no other rank")
     logs = trial.collectives
     hung = trial.failure.kind == "hang"
-    if evidence := trial.strayed or collective_log.mismatch(logs) or (hung and collective_log.absence(logs)):
+    missing = collective_log.absence if hung else collective_log.skipped
+    if evidence := trial.strayed or collective_log.mismatch(logs) or missing(logs):
         return Blame("communication", evidence)
     alone = None if hung else inquiry.alone(trial.case, trial.dtype, trial.layer == "communication")
     if alone is not None and alone.failure is not None:
@@ -50,10 +52,14 @@ def blame_failure(trial: Trial, inquiry: Inquiry) -> Blame:
 
 
 def blame_fault(trial: Trial, fault: Fault, inquiry: Inquiry) -> Blame:
+    if trial.layer == "computation":  # a backward may leave the group that its forward kept to
+        return Blame("communication", trial.strayed) if trial.strayed else Blame("computation", "")
     if fault.kind == "input-modified" or fault.aspect == "overwritten":
-        return Blame(None, "")
-    if trial.layer == "computation":
-        return Blame("computation", "")
+        alone = inquiry.alone(trial.case, trial.dtype, trial.layer == "communication")
+        is_alike = alone is not None and any(
+            (own.kind, own.aspect) == (fault.kind, fault.aspect) for own in alone.faults
+        )
+        return Blame("computation", _ALONE) if is_alike else Blame(None, "")
     if evidence := trial.strayed or collective_log.mismatch(trial.collectives):
         return Blame("communication", evidence)
     alone = inquiry.alone(trial.case, trial.dtype, trial.layer == "communication")
@@ -85,6 +91,8 @@ def blame_fault(trial: Trial, fault: Fault, inquiry: Inquiry) -> Blame:
     if laid_bare is None:
         if bare.failure is not None:
             return Blame(None, "with an identity weight the ranks crash or hang")
+        if not inquiry.again(trial, fault.part).failed:
+            return Blame(None, "the same calls are right when they are made again, so their passes clear no part")
         return Blame("fusion", "the same case is right on one rank, and on all ranks with an identity weight")
     return _with_identity(bare, laid_bare, inquiry)
 

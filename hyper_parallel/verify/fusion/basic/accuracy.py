@@ -3,26 +3,26 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..results import Accuracy
-from ..standards import Comparison, compare
-from .calls import Part
-from .judge import as_tensor
-from .on_rank import Outcome
+from ...results import Accuracy
+from ...standards import Comparison, compare
+from ..messages import Outcome, Packed, as_tensor
+from ..runner import Part
+from .calls import Call
 
 
-def measure(part: Part, outcomes: Sequence[Outcome], dtype: str) -> Iterator[Accuracy]:
+def measure(part: Part[Call], outcomes: Sequence[Outcome], dtype: str) -> Iterator[Accuracy]:
     """A row for each call that has a baseline and can round. A standard is met only if every rank meets it."""
     for number, call in enumerate(part.calls):
         returned = [outcomes[rank].returned[number] for rank in part.members]
         if not (call.with_baseline and call.values and call.bounds and call.spec.matmul):
             continue
         goldens = [own[0] for own in call.goldens]
-        forms = [(own.outputs[0][0], getattr(own.outputs[0][1], "shape", None)) for own in returned if own.outputs]
-        if forms != [(str(call.dtype), golden.shape) for golden in goldens]:
+        firsts = [each for own in returned for each in own.outputs[:1] if isinstance(each, Packed)]
+        if [(each.dtype, each.shape) for each in firsts] != [(call.dtype, golden.shape) for golden in goldens]:
             continue
         ours, unfused, shares = [], [], []
         for own, golden, bound in zip(returned, goldens, call.bounds):
-            actual, baseline = as_tensor(own.outputs[0], call.dtype), as_tensor(own.baseline[0], call.dtype)
+            actual, baseline = as_tensor(own.outputs[0]), as_tensor(own.baseline[0])
             ours.append(compare(actual, golden, reference=baseline))
             unfused.append(compare(baseline, golden))
             shares.append(((actual - golden).abs() / bound).max())

@@ -6,50 +6,23 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from safetensors.torch import save
-
-from ..precision.bound import outside
-from ..precision.diagnosis import Surroundings, diagnose
-from ..precision.error_map import error_map
-from ..results import Finding
-from ..watch import Hazard
+from ...precision.bound import outside
+from ...precision.diagnosis import Surroundings, diagnose
+from ...precision.error_map import error_map
+from ...results import Finding
+from ...watch import Hazard
+from .. import wording
+from ..messages import Packed, numbers_of
+from ..options import Kernel, PrecisionOptions, dtype_name
+from ..saving import save_case
+from ..wording import FIXES
 from .blame import Blame
 from .cases import PLAIN_COLLECTIVES
 from .judge import Fault
-from .options import Kernel, PrecisionOptions, dtype_name
 from .trials import Trial
 
 #: A wrong computation fails every layer, and the fusion is to blame only if both parts are right.
 _PRECEDENCE = ("computation", "communication", None, "fusion")
-
-TITLES = {
-    "computation": "the computation is wrong, even with no other rank",
-    "communication": "the communication is wrong",
-    "fusion": "computation and communication are each right alone, but not together",
-    None: "the result is wrong, and it cannot be told which part is at fault",
-}
-OTHER_TITLES = {
-    "crash": "a rank crashes",
-    "hang": "ranks hang",
-    "input-modified": "the kernel changes its input",
-    "nondeterministic": "the same inputs give other bits",
-    "overwritten": "the kernel returns a buffer that it goes on to reuse",
-    "gradient": "a gradient is wrong",
-    "replicas": "replicas of the result differ",
-}
-FIXES = {
-    "accumulation": "accumulate the whole local product in fp32, and round once",
-    "strides": "honour the strides, or call .contiguous(); or declare CONTIGUOUS = True",
-    "sub-groups": "pass the group to every call, and take rank and size from it; or declare SUBGROUPS = False",
-    "late-ranks": "wait for each block before reading it, and for every reader before reusing a buffer",
-    "very-late-rank": "wait for the data itself, and not for a length of time",
-    "repeated-calls": "keep nothing between calls that depends on an input's values or shape",
-    "nondeterministic": "fix the order of the sums; a kernel that adds atomically declares DETERMINISTIC = False",
-    "overwritten": "return a new tensor from each call",
-    "input-modified": "work on a copy",
-}
-
 
 _COUNTS_ONCE = (
     "every rank holds the same result and the same gradient of it, which counts once, as on one device: "
@@ -108,16 +81,14 @@ class Ledger:
         trial, fault = lead.trial, lead.fault
         details = dict(self._details(lead, failed))
         hazard = lead.hazard
-        title = OTHER_TITLES.get(fault.aspect if fault else "") or OTHER_TITLES.get(lead.kind)
-        title = hazard.title if hazard else title or TITLES[lead.blame.part]
+        title = hazard.title if hazard else wording.title(lead.kind, fault.aspect if fault else "", lead.blame.part)
         if trial.case.name == PLAIN_COLLECTIVES:
             title = "torch.distributed's own collectives fail here, so no kernel can be judged"
         words = [*self._kernel.command, "--num-cards", str(lead.size)]
         if lead.needs is not None:
             words += ["--dtype", dtype_name(trial.dtype), *(f"--case={name}" for name in (*lead.needs, lead.case_id))]
         else:
-            words += [f"--dtype={name}" for name in self._options.dtypes]
-            words += [f"--case={name}" for name in self._options.cases]
+            words += self._options.narrowing
         picture = trial.failure.detail if trial.failure and not hazard else ""
         name = self._kernel.spec.name
         return Finding.tell(
@@ -146,7 +117,7 @@ class Ledger:
         if others := [name for name in dict.fromkeys(failed) if name != trial.case.name]:
             yield "also in", ", ".join(others)
         if lead.needs != []:
-            yield "replay", "the case passed when it ran alone, so the fault depends on earlier calls, or on timing"
+            yield "replay", wording.NEEDS_HISTORY
         fix = lead.fix or FIXES.get(fault.aspect if fault else "") or FIXES.get(lead.kind)
         if lead.kind == "crash" and lead.blame.part == "computation" and trial.case.name not in FIXES:
             fix = fix or "if the kernel is not meant for this shape or dtype, declare MULTIPLE_OF, SHAPES or DTYPES"
@@ -161,18 +132,14 @@ class Ledger:
 
     def _saved(self, lead: Lead, fault: Fault) -> str:
         assert self._options.save is not None
-        call, save_file = fault.call, self._options.save
-        stem = f"{self._kernel.source.stem if self._kernel.source else call.spec.name}-{lead.kind}"
+        call, results = fault.call, {"actual": fault.actual, "golden": fault.golden}
         inputs = {
-            f"rank{rank}.{name}": tensor.to(call.dtype).contiguous()
+            f"rank{rank}.{name}": tensor.to(call.dtype)
             for rank, own in zip(fault.part.members, call.inputs)
             for name, tensor in zip(call.spec.operands, own)
         }
-        paths = [save_file(f"{stem}.inputs.safetensors", save(inputs))]
-        for name, tensor in (("actual", fault.actual), ("golden", fault.golden)):
-            if tensor is not None:
-                paths.append(save_file(f"{stem}.{name}.safetensors", save({f"rank{fault.rank}": tensor.contiguous()})))
-        return ", ".join(map(str, paths))
+        files = {role: {f"rank{fault.rank}": tensor} for role, tensor in results.items() if tensor is not None}
+        return save_case(self._options.save, self._kernel, lead.kind, {"inputs": inputs, **files})
 
 
 def _rank(lead: Lead) -> tuple[int, bool]:
@@ -186,12 +153,13 @@ def _error_maps(trial: Trial, fault: Fault) -> Iterator[tuple[int, dict[str, Any
     for place, rank in enumerate(fault.part.members):
         own = trial.outcomes[rank].returned[fault.number]
         if fault.aspect == "gradient":
-            values, golden, bound = own.gradients, call.input_gradients[place][which], call.gradient_bound(place, which)
+            values, golden = list((own.gradients or {}).values()), call.input_gradients[place][which]
+            bound = call.gradient_bound(place, which)
         else:
             values, golden = own.outputs, call.goldens[place][which]
             bound = call.bounds[place] if call.bounds and which == 0 else None
-        if which < len(values) and (array := values[which][1]) is not None and array.shape == golden.shape:
-            actual = torch.from_numpy(array).double()
+        if which < len(values) and isinstance(value := values[which], Packed) and value.shape == golden.shape:
+            actual = numbers_of(value.tensor())
             yield rank, error_map(actual, golden, outside(actual, golden, bound))
 
 

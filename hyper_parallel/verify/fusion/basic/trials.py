@@ -1,36 +1,24 @@
 """A trial is one case, run once on some ranks and judged."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
-from ..errors import RankFailure
-from ..ranks.collective_log import Entry, name_ranks
-from ..tolerance import Tolerance
-from ..watch import Hazard, distinct, hazards_of
-from .calls import Part
+from ...ranks.collective_log import Entry, name_ranks
+from ...tolerance import Tolerance
+from ..runner import Attempt, Part, Runner
+from .calls import Call
 from .cases import PLAIN_COLLECTIVES, Case
 from .judge import Fault, find_faults
-from .on_rank import Outcome
-from .runner import Runner
+from .on_rank import make_unfused_calls
 
 
-@dataclass
-class Trial:
+@dataclass(kw_only=True)
+class Trial(Attempt[Call, Fault]):
     layer: str
     case: Case
     dtype: torch.dtype
-    parts: Sequence[Part]
-    outcomes: list[Outcome] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
-    #: What the sanitizer saw.
-    hazards: list[Hazard] = field(default_factory=list)
-    failure: RankFailure | None = None
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.faults or self.hazards or self.failure)
 
     def fault(self, kind: str) -> Fault | None:
         return next((fault for fault in self.faults if fault.kind == kind), None)
@@ -62,21 +50,22 @@ class Trials:
     def __init__(self, tolerance: Tolerance, deterministic: bool) -> None:
         self._tolerance, self._deterministic = tolerance, deterministic
         self.has_hung = False
-        self.launches = 0
+        self.launched = False
         self.advice: set[str] = set()
 
     def run(
-        self, runner: Runner, layer: str, case: Case, dtype: torch.dtype, parts: Sequence[Part], briefly: bool = False
+        self,
+        runner: Runner,
+        layer: str,
+        case: Case,
+        dtype: torch.dtype,
+        parts: Sequence[Part[Call]],
+        briefly: bool = False,
     ) -> Trial:
-        trial = Trial(layer, case, dtype, parts)
-        try:
-            unfused = case.name == PLAIN_COLLECTIVES
-            trial.outcomes = runner.run(parts, briefly=briefly or self.has_hung, unfused=unfused)
-        except RankFailure as failure:
-            trial.failure, trial.hazards = failure, distinct(hazards_of(failure))
-            return trial
-        trial.faults = find_faults(parts, trial.outcomes, self._tolerance, self._deterministic)
-        trial.hazards = distinct([hazard for outcome in trial.outcomes for hazard in outcome.hazards])
-        self.advice |= {sentence for outcome in trial.outcomes for sentence in outcome.advice}
-        self.launches += sum(outcome.launches for outcome in trial.outcomes)
+        trial = Trial(parts, layer=layer, case=case, dtype=dtype)
+        runner.run(trial, briefly or self.has_hung, make_unfused_calls if case.name == PLAIN_COLLECTIVES else None)
+        if trial.failure is None:
+            trial.faults = find_faults(parts, trial.outcomes, self._tolerance, self._deterministic)
+        self.advice |= trial.advice
+        self.launched |= trial.launched
         return trial

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..precision import inputs
-from ..specs.kernels import KernelSpec, Tensors
+from ...precision import inputs
+from ...specs.kernels import KernelSpec, Tensors
+from ..cases import rounded_up
+from ..declared import Declared
 from .calls import SIGNED, WELL_CONDITIONED, Call
-from .declared import Declared
 
 _WIDEST_IDENTITY = 600
 _MAX_SELECTIONS = 16
@@ -34,7 +35,7 @@ class Draw:
             # What travels is x1 before a gather, and the product before a reduction. The other length is free.
             free, travels = ("n", "k") if self.spec.matmul == "after" else ("k", "n")
             multiple = self.declared.multiple_of.get(free, 1)
-            wanted = -(-min(self.sizes[travels], _WIDEST_IDENTITY) // multiple) * multiple
+            wanted = rounded_up(min(self.sizes[travels], _WIDEST_IDENTITY), multiple)
             self.sizes = {**self.sizes, free: max(wanted, self.sizes[free])}
 
     def at(self, sizes: dict[str, int]) -> "Draw":

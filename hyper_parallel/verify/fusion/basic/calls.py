@@ -7,8 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..precision.bound import rounding_bound
-from ..specs.kernels import KernelSpec, Tensors
+from ...precision.bound import rounding_bound
+from ...specs.kernels import KernelSpec, Tensors
+from ..messages import Packed
+from .on_rank import Order
 
 SIGNED, WELL_CONDITIONED = "signed", "well-conditioned"
 
@@ -27,6 +29,8 @@ class Call:
     with_baseline: bool = False
     #: How each operand lies in memory: "contiguous", "transposed", "padded", "spaced" or "offset".
     layouts: Sequence[str] = ()
+    #: Whether every other rank's operands are contiguous all the same.
+    alternates: bool = False
     #: The operands that are the previous call's tensors, with their new values written in place.
     in_place: Sequence[int] = ()
     #: Seconds by which a rank of the group comes late.
@@ -38,8 +42,28 @@ class Call:
     #: The operands that need no gradient.
     frozen: Sequence[int] = ()
     gradient_layout: str = "contiguous"
+    #: Whether the gradients are those of a second backward.
+    twice: bool = False
     #: Whether some results are beyond the dtype's range, and so must be infinite.
     overflows: bool = False
+
+    def order(self, place: int) -> Order:
+        gradients = None if self.gradients is None else self._packed(self.gradients[place])
+        return Order(
+            self.spec,
+            self._packed(self.inputs[place]),
+            () if self.alternates and place % 2 else self.layouts,
+            self.in_place,
+            self.delays.get(place, 0),
+            self.with_baseline,
+            gradients,
+            self.frozen,
+            self.gradient_layout,
+            self.twice,
+        )
+
+    def _packed(self, tensors: Tensors) -> list[Packed]:
+        return [Packed.of(tensor.to(self.dtype)) for tensor in tensors]
 
     @cached_property
     def goldens(self) -> list[Tensors]:
@@ -92,11 +116,3 @@ def backward(spec: KernelSpec, inputs: Sequence[Tensors], gradients: Sequence[Te
         assert isinstance(loss, Tensor)
         flat = iter(torch.autograd.grad(loss, [leaf for own in leaves for leaf in own]))
     return [tuple(next(flat) for _ in own) for own in leaves]
-
-
-@dataclass
-class Part:
-    """One group's share of a trial: its ranks, and the calls that they make back to back."""
-
-    members: tuple[int, ...]
-    calls: list[Call]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..precision.diagnosis import ENOUGH, alike, times
-from ..ranks.collective_log import name_ranks
+from ...precision.diagnosis import ENOUGH, alike, times
+from ...ranks.collective_log import name_ranks
 from .calls import Call
 from .judge import Fault
 

@@ -6,13 +6,14 @@ from math import inf, nan
 
 import torch
 
+from ..cases import VERY_LATE_SECONDS, extreme_exponents
 from .calls import Call
 from .draws import Draw
 
 #: Given a draw at the case's shape and one at another.
 Scenario = Callable[[Draw, Draw], Iterable[Call]]
 
-_LATE, _VERY_LATE = 0.02, 0.25
+_LATE = 0.02
 _REPEATS = 4
 
 
@@ -41,8 +42,7 @@ def accumulation(draw: Draw, other: Draw) -> Iterator[Call]:
 
 
 def extremes(draw: Draw, other: Draw) -> Iterator[Call]:
-    """A power of two changes no digit, so the result stays exact unless some step has a narrower range."""
-    for name, exponent in zip(("large", "tiny"), (7, -14) if draw.dtype == torch.float16 else (40, -40)):
+    for name, exponent in extreme_exponents(draw.dtype).items():
         call = draw.exact()
         inputs = [(own[0] * 2.0**exponent, *own[1:]) for own in call.inputs]
         yield replace(call, label=f"{name} values ({call.label}, times 2**{exponent})", inputs=inputs)
@@ -79,6 +79,9 @@ def strides(draw: Draw, other: Draw) -> Iterator[Call]:
         call = draw.exact(layouts=layouts)
         described = ", ".join(f"{name} {layout}" for name, layout in zip(draw.spec.operands, layouts))
         yield replace(call, label=f"{call.label}; {described}")
+    if draw.ranks > 1:  # for a kernel that takes a peer's strides to be its own
+        call = draw.exact(layouts=("transposed",) * count, alternates=True)
+        yield replace(call, label=f"{call.label}; transposed on every other rank")
 
 
 def repeated_calls(draw: Draw, other: Draw) -> Iterator[Call]:
@@ -93,6 +96,8 @@ def repeated_calls(draw: Draw, other: Draw) -> Iterator[Call]:
             label = f"{list(draw.spec.operands)[operand]} updated in place"
             yield (before := replace(before, label=label, inputs=inputs, in_place=everything))
     yield draw.exact(label="every input updated in place", in_place=everything)
+    for dim in () if draw.declared.shapes else draw.sizes:  # for whatever is cached by only some of the sizes
+        yield draw.at({**draw.sizes, dim: other.sizes[dim]}).exact(label=f"only {dim} is new")
     yield other.exact(label="a new shape")
     yield draw.exact(label="the first shape again")
 
@@ -105,7 +110,7 @@ def late_ranks(draw: Draw, other: Draw) -> Iterator[Call]:
 def a_very_late_rank(draw: Draw, other: Draw) -> Iterator[Call]:
     """For a kernel that sleeps, or polls for a while, where it should wait."""
     yield draw.exact()
-    yield draw.exact(label=f"rank {draw.ranks - 1} comes very late", delays={draw.ranks - 1: _VERY_LATE})
+    yield draw.exact(label=f"rank {draw.ranks - 1} comes very late", delays={draw.ranks - 1: VERY_LATE_SECONDS})
 
 
 def determinism(draw: Draw, other: Draw) -> Iterator[Call]:
@@ -124,12 +129,20 @@ def backward(draw: Draw, other: Draw) -> Iterator[Call]:
     for without in frozen:
         yield draw.with_gradients(draw.exact(frozen=without))
     yield draw.with_gradients(replace(draw.signed(), values=None))
+    if not draw.spec.replicated:
+        call = draw.with_gradients(draw.exact(label="one rank's gradient all zero"))
+        *others, last = call.gradients or []
+        yield replace(call, gradients=[*others, tuple(map(torch.zeros_like, last))])
     layout = "contiguous" if draw.declared.contiguous else "transposed"
     yield other.with_gradients(other.exact(label=f"tails, and a {layout} gradient", gradient_layout=layout))
 
 
 def one_backward(draw: Draw, other: Draw) -> Iterator[Call]:
     yield draw.with_gradients(draw.exact())
+
+
+def backward_twice(draw: Draw, other: Draw) -> Iterator[Call]:
+    yield draw.with_gradients(draw.exact(label="a second backward through one call", twice=True))
 
 
 def backward_accumulation(draw: Draw, other: Draw) -> Iterator[Call]:

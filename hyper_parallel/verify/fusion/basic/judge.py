@@ -3,23 +3,23 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..precision.bound import outside
-from ..standards import compare
-from ..standards.limits import DUAL
-from ..tolerance import Tolerance
-from .calls import WELL_CONDITIONED, Call, Part
-from .on_rank import Outcome, Returned, Value
+from ...precision.bound import outside
+from ...standards import compare
+from ...standards.limits import DUAL
+from ...tolerance import Tolerance
+from ..messages import Outcome, Packed, Returned, Value, as_tensor, numbers_of
+from ..runner import Part
+from .calls import WELL_CONDITIONED, Call
 
 
 @dataclass
 class Fault:
     kind: str  # mismatch, input-modified or nondeterministic
     text: str
-    part: Part
+    part: Part[Call]
     number: int  # which of the part's calls
     place: int  # which of the part's ranks
     #: What is wrong, for a mismatch: form, values, rounding, gradient, replicas or overwritten.
@@ -39,7 +39,7 @@ class Fault:
 
 
 def find_faults(
-    parts: Sequence[Part], outcomes: Sequence[Outcome], tolerance: Tolerance, deterministic: bool
+    parts: Sequence[Part[Call]], outcomes: Sequence[Outcome], tolerance: Tolerance, deterministic: bool
 ) -> list[Fault]:
     """The first fault of each kind."""
     found: dict[str, Fault] = {}
@@ -51,12 +51,8 @@ def find_faults(
     return list(found.values())
 
 
-def as_tensor(value: Value, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(value[1]).to(dtype)
-
-
 class _Judge:
-    def __init__(self, part: Part, returned: list[list[Returned]], tolerance: Tolerance) -> None:
+    def __init__(self, part: Part[Call], returned: list[list[Returned]], tolerance: Tolerance) -> None:
         self._part, self._returned, self._tolerance = part, returned, tolerance
 
     def _each(self) -> Iterator[tuple[int, Call, int, Returned]]:
@@ -84,7 +80,7 @@ class _Judge:
             if replicas_agree and call.spec.replicated and (count := _differing(own.outputs, first.outputs)):
                 text = f"ranks {self._part.members[0]} and {rank} hold replicas that differ in {count} elements"
                 yield Fault("mismatch", text, self._part, number, place, "replicas")
-            for operand, (name, value) in enumerate(zip(call.spec.operands, own.gradients)):
+            for operand, (name, value) in enumerate((own.gradients or {}).items()):
                 if operand not in call.frozen:
                     fault = Fault("mismatch", f"the gradient of {name}", self._part, number, place, "gradient", operand)
                     golden = call.input_gradients[place][operand]
@@ -116,16 +112,17 @@ class _Judge:
         self, fault: Fault, value: Value, golden: Tensor, bound: Tensor | None, baseline: Value | None
     ) -> Iterator[Fault]:
         """``fault.text`` names the tensor, and is completed here."""
-        call, (kind, array), where = fault.call, value, f"{fault.text} on rank {fault.rank}"
-        if array is None or kind != str(call.dtype) or array.shape != golden.shape:
-            if array is not None and kind == str(call.dtype):
-                fault.text = f"{where} has shape {array.shape}, not {tuple(golden.shape)}"
+        call, where = fault.call, f"{fault.text} on rank {fault.rank}"
+        if isinstance(value, str) or value.dtype != call.dtype or value.shape != golden.shape:
+            if isinstance(value, Packed) and value.dtype == call.dtype:
+                fault.text = f"{where} has shape {value.shape}, not {tuple(golden.shape)}"
             else:
+                kind = value if isinstance(value, str) else value.dtype
                 fault.text = f"{where} is {'missing' if kind == 'NoneType' else f'{kind}, not {call.dtype}'}"
             fault.aspect = "gradient" if fault.aspect == "gradient" else "form"
             yield fault
             return
-        actual = torch.from_numpy(array).double()
+        actual = value.tensor().double()
         wrong = outside(actual, golden, bound)
         if bound is not None and self._tolerance.standard is not None:
             verdict = self._by_standard(call, actual.to(call.dtype), golden, baseline)
@@ -152,7 +149,7 @@ class _Judge:
         applies = call.values == WELL_CONDITIONED or (call.values is not None and standard in ("snr", *DUAL))
         if not applies or (standard in DUAL and baseline is None):
             return None
-        reference = None if baseline is None else as_tensor(baseline, call.dtype)
+        reference = None if baseline is None else as_tensor(baseline)
         wide = golden.to(call.dtype) if standard == "bit-exact" else golden
         comparison = compare(actual, wide, reference=reference, **self._tolerance.arguments())
         return None if comparison.passed else comparison.summary
@@ -161,7 +158,8 @@ class _Judge:
 def _differing(ours: Sequence[Value], theirs: Sequence[Value]) -> int:
     """Elements whose bits differ. Devices do not agree on the bits of NaN."""
     count = 0
-    for (_, one), (_, other) in zip(ours, theirs):
-        if one is not None and other is not None and one.shape == other.shape:
-            count += int(((one.view(np.int32) != other.view(np.int32)) & ~(np.isnan(one) & np.isnan(other))).sum())
+    for first, second in zip(ours, theirs):
+        if isinstance(first, Packed) and isinstance(second, Packed) and first.shape == second.shape and first != second:
+            one, other = numbers_of(first.tensor()), numbers_of(second.tensor())
+            count += int(((one.view(torch.int64) != other.view(torch.int64)) & ~(one.isnan() & other.isnan())).sum())
     return count
