@@ -17,13 +17,28 @@ _PROTOCOL = {Path(inspect.getfile(module)).resolve() for module in (parallel_ops
 
 def registered_operators() -> dict[str, Path | None]:
     """Each with the file of its rule."""
-    return {name: _file_of(rule) for name, rule in parallel_ops_register._DISTRIBUTED_OPS.items()}
+    return {
+        name: _describing_file(rule) or _file_of(rule) for name, rule in parallel_ops_register._DISTRIBUTED_OPS.items()
+    }
+
+
+def has_own_rule(operator: str) -> bool:
+    """Whether what is registered for it came with the layer. A program may have put another rule in its place."""
+    path = _file_of(parallel_ops_register.get_distributed_op(operator))
+    return path is not None and path.resolve().parent == Path(inspect.getfile(ops)).resolve().parent
 
 
 def rule_files(operator: str, rule: Rule) -> list[Path]:
     """The rule's own file first, then the helpers beside it."""
-    path = rule.source or _file_of(parallel_ops_register.get_distributed_op(operator))
-    return _with_helpers(path.resolve()) if path else []
+    registered = None if rule.source else parallel_ops_register.get_distributed_op(operator)
+    paths = filter(None, [rule.source, _describing_file(registered), _file_of(registered)])
+    return list(dict.fromkeys(file for path in paths for file in _with_helpers(path.resolve())))
+
+
+def _describing_file(rule: object) -> Path | None:
+    """A factor rule is one class for many operators. What it says of each is a function, in its family's file."""
+    code = getattr(getattr(rule, "_describe", None), "__code__", None)
+    return Path(code.co_filename) if code else None
 
 
 def _file_of(rule: object) -> Path | None:

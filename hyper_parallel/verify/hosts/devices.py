@@ -2,11 +2,10 @@
 
 import os
 
-from hyper_parallel import __version__
 from hyper_parallel.platform.cann import is_missing as cann_is_missing
 from hyper_parallel.platform.devices import BACKENDS, claim, listen_on_loopback, probe
 
-__all__ = ["BACKENDS", "__version__", "cann_is_missing", "claim", "listen_on_loopback", "local_rank", "probe"]
+__all__ = ["BACKENDS", "cann_is_missing", "claim", "listen_on_loopback", "local_rank", "probe"]
 
 
 def local_rank() -> int:

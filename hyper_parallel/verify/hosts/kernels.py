@@ -1,5 +1,6 @@
 """The built-in kernels, each as a kernel file's ``custom_op``."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,6 +37,8 @@ def has_kernel(name: str, backend: str) -> bool:
 
 def built_in_kernel(name: str, backend: str) -> Callable[..., Any]:
     backends.load(backend)  # a missing extra is no crash of the kernel
+    if backend == "torch_npu" and getattr(sys.modules["torch_npu"].__spec__, "origin", None) == "emulated":
+        raise ImportError("backend='torch_npu' needs an Ascend NPU, with torch_npu and CANN, and --device npu")
     if name in _PLAIN:
         return _PLAIN[name]
     return partial(_round_trip if name == "MoeCombine" else function_of(name), backend=backend)

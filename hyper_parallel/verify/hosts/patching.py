@@ -3,7 +3,8 @@
 import ast
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -14,6 +15,7 @@ from .user_files import UserFile
 def install(path: Path, tree: ast.Module) -> None:
     """A user's file is run anew for each rank. A module's functions get their new code where they are."""
     UserFile.changed[path] = tree
+    sys.meta_path = [_ChangedFiles(), *sys.meta_path]
     for module in list(sys.modules.values()):
         name = vars(module).get("__file__") if inspect.ismodule(module) else None
         if isinstance(name, str) and name.endswith(path.name) and Path(name).resolve() == path:
@@ -21,6 +23,25 @@ def install(path: Path, tree: ast.Module) -> None:
             for function in _functions_in(module, module.__name__):
                 if function.__code__.co_filename == name and _key(function.__code__) in changed:
                     _replace_code(function, changed[_key(function.__code__)])
+
+
+class _ChangedFiles:
+    """A helper that is imported relatively, or inside a function, is read after the change.
+
+    It comes before other finders, since pytest's would load a module of our package by itself.
+    """
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None or Path(spec.origin).resolve() not in UserFile.changed:
+            return None
+        spec.loader = _ChangedLoader(name, spec.origin)
+        return spec
+
+
+class _ChangedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(UserFile.changed[Path(self.path).resolve()], self.path, "exec", dont_inherit=True)
 
 
 def _replace_code(function: FunctionType, code: CodeType) -> None:

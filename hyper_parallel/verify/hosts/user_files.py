@@ -17,6 +17,7 @@ from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op, scratch_registry
 
 from ..errors import UsageError, failed_to_load
+from ..fingerprints import name_of
 from ..sources import compiled
 from .host import Rule
 
@@ -49,6 +50,15 @@ class UserFile:
             if is_own_rule and all(value is not cls for cls, _ in found):
                 found.append((value, None))  # type: ignore[arg-type]
         return [RuleClass(cls, name) for cls, name in dict.fromkeys(found)]
+
+    def borrowed_rules(self) -> dict[str, str]:
+        """By operator, the imported classes that running the file registered. A library's own are left out."""
+        classes = {name: type(rule) for name, rule in self._registered}
+        return {
+            name: cls.__name__
+            for name, cls in classes.items()
+            if cls.__module__ != self.namespace["__name__"] and not _is_of_a_library(cls)
+        }
 
     def rule(self, chosen: RuleClass, operator: str) -> Rule:
         first = self._instance(chosen, operator, self.namespace, self._registered)
@@ -92,7 +102,8 @@ class UserFile:
         folder = str(self.path.resolve().parent)
         if folder not in sys.path:
             sys.path.append(folder)  # for its neighbours, which a function may import much later
-        ops.__path__.append(folder)
+        search_path = ops.__path__  # a checkout's may be a namespace's, from which nothing can be removed
+        ops.__path__ = [*search_path, folder]
         known = set(vars(ops))
         try:
             with scratch_registry() as registered:
@@ -102,10 +113,16 @@ class UserFile:
         except (Exception, SystemExit) as error:
             raise failed_to_load(self.path, error) from error
         finally:
-            ops.__path__.remove(folder)
+            ops.__path__ = search_path
             for neighbour in set(vars(ops)) - known:
                 delattr(ops, neighbour)
                 sys.modules.pop(f"{ops.__name__}.{neighbour}", None)
+
+
+def _is_of_a_library(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    path = Path(name_of(Path(file)) if file else "")
+    return path.is_absolute() or "site-packages" in path.parts
 
 
 def registered_rule(operator: str) -> Rule:

@@ -94,7 +94,7 @@ def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> 
         meshes, effort = _SURVEY_MESHES, effort / 2
     count = min(_LANES, len(meshes))
     return [
-        Lane(subject, command, meshes[first::count], effort / count, (), options.missed, probes_cache=not first)
+        Lane(subject, command, meshes[first::count], effort / count, (), options.missed, is_first=not first)
         for first in range(count)
     ]
 

@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from ..geometry import Layout, Mesh
@@ -177,7 +178,11 @@ class Investigation:
 
     def _outcomes(self, cases: Sequence[Case], variation: int = 0) -> list[Outcome]:
         marked = [(case, position == len(cases) - 1) for position, case in enumerate(cases)]
-        return list(Replayer(self._subject, cases[-1].mesh, variation).replay(marked))
+        replayer, found = None, list[Outcome]()
+        for mesh, own in groupby(marked, lambda planned: planned[0].mesh):
+            replayer = replayer.then(mesh) if replayer else Replayer(self._subject, mesh, variation)
+            found += replayer.replay(list(own))
+        return found
 
     def _cause_alone(self, case: Case) -> Cause | None:
         if case not in self._alone:
@@ -251,7 +256,12 @@ class Investigation:
 
             earlier = [other for other in dict.fromkeys(self.history[case.mesh]) if other != case]
             # Which of two confused calls fills the cache depends on the order.
-            enough = next(filter(differs, (earlier, earlier[::-1])), None) if earlier else None
+            histories = [earlier, earlier[::-1]]
+            if self._subject.keeps_rule_between_meshes:
+                histories += [
+                    own for mesh, own in self.history.items() if mesh != case.mesh and mesh.size == case.mesh.size
+                ]
+            enough = next(filter(differs, filter(None, histories)), None)
             if enough is not None:
                 history = shortest_history(enough, differs)
                 replayed = self._outcomes([*history, case])
@@ -270,7 +280,7 @@ class Investigation:
         title = "the answer depends on an earlier call, through the cache"
         rest = {"cases": count, "fault": "earlier-call"}
         finding = Finding.tell(self._spec.name, "wrong-layout", "layout", title, details, reproduce, **rest)
-        if replayed:
+        if len({outcome.case.mesh for outcome in replayed}) == 1:  # a script builds one mesh
             attach_script(finding, self._subject, replayed[:-1], replayed[-1])
         return finding
 

@@ -1,7 +1,7 @@
 """One lane of a check: a rule on some meshes, within a budget that counts calls and so is the same on any machine."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..errors import UsageError
@@ -34,11 +34,14 @@ class Lane:
     effort: float = 1
     cases: Sequence[Case] = ()  # in place of meshes: just these, in order
     missed: bool = False
-    probes_cache: bool = True
+    #: Of a rule's lanes, one makes the checks that do not depend on the meshes.
+    is_first: bool = True
     #: For mutants: keep the rule's answers, end at the first failure, and do not look into it.
     stops_at_failure: bool = False
     #: The options that chose the run's cases, for the command of a finding that can name none.
     scope: Sequence[str] = ()
+    #: For mutants: the unchanged rule's answers. Cases that now get another are replayed first.
+    answers: Mapping[Case, Answer] = field(default_factory=dict)
 
 
 @dataclass
@@ -56,6 +59,10 @@ def run_lane(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
     run = _Run(lane)
     try:
         run.replay_given(lane.cases)
+        broken = _broken_promises(lane)
+        if lane.stops_at_failure and next(broken, None):
+            advance(1.0)
+            return LaneResult(failed=True)
         for position, mesh in enumerate(lane.meshes):
             run.cover(mesh, len(lane.meshes) - position)
             run.result.failed = run.investigation.has_failures
@@ -63,10 +70,18 @@ def run_lane(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
                 advance(1 - position / len(lane.meshes))
                 return run.result
             advance(1 / len(lane.meshes))
-        run.result.found = run.investigation.findings()
+        run.result.found = run.investigation.findings() + list(broken)
     except Stuck as error:
         run.result.found = [run.investigation.stuck(error)]
     return run.result
+
+
+def _broken_promises(lane: Lane) -> Iterator[Found]:
+    if lane.is_first and lane.meshes and not lane.subject.host.name:
+        from . import promises  # it imports parts of our own layer, which a checkout's process lacks
+
+        if promises.makes_promises(lane.subject):
+            yield from promises.broken_promises(lane.subject, [*lane.command, *lane.scope])
 
 
 class _Run:
@@ -79,6 +94,7 @@ class _Run:
         self._probes = PROBES * lane.effort
         self._calls = RANK_CALLS * lane.effort / weight
         self._axes_screened_twice: set[int] = set()
+        self._last: Replayer | None = None
         self.result = LaneResult()
         self.investigation = Investigation(subject, lane.command, lane.scope)
 
@@ -96,7 +112,7 @@ class _Run:
         share = min(1, (2 if mesh.shape in ((2,), (2, 2)) else 1) / meshes_left)
         if self.investigation.has_failures and not adopted:  # the verdict is in, and its author is waiting
             share /= 3
-        replayer = Replayer(self._subject, mesh)
+        replayer = self._next_replayer(mesh)
         accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), _FEWEST_PROBES), rng)
         ordered = by_promise(mesh, accepted, self._suspects(mesh, accepted), rng)
         if adopted:
@@ -120,7 +136,11 @@ class _Run:
                 if forward != backward:
                     self.investigation.add_order_dependent(own[-1])
             count = len({case.combination for case in own})
-            self._replay(Replayer(self._subject, mesh), mesh, [(case, True) for case in own], {}, count)
+            self._replay(self._next_replayer(mesh), mesh, [(case, True) for case in own], {}, count)
+
+    def _next_replayer(self, mesh: Mesh) -> Replayer:
+        self._last = self._last.then(mesh) if self._last else Replayer(self._subject, mesh)
+        return self._last
 
     def _screen(
         self, replayer: Replayer, mesh: Mesh, quota: int, rng: random.Random
@@ -132,7 +152,7 @@ class _Run:
         accepted: dict[Combination, Answer] = {}
         refused, learned = [], []
         # A cache key that confuses two calls does so on the first mesh with one axis, or with two.
-        both_orders = self._lane.probes_cache and min(mesh.ndim, 2) not in self._axes_screened_twice
+        both_orders = self._lane.is_first and min(mesh.ndim, 2) not in self._axes_screened_twice
         self._axes_screened_twice.add(min(mesh.ndim, 2))
         for case, answer, reverse_answer in zip(cases, *replayer.screen(cases, both_orders)):
             if answer is None:
@@ -161,7 +181,9 @@ class _Run:
     def _suspects(self, mesh: Mesh, accepted: dict[Combination, Answer]) -> set[Combination]:
         """Where a user's rule and the built-in one answer differently. That orders the replays, and judges nothing."""
         suspects = {combination for combination, answer in accepted.items() if isinstance(answer, str)}
-        if self._subject.rule.make is not None and self._spec.family != "user":
+        if before := self._lane.answers:
+            suspects.update(each for each, answer in accepted.items() if before.get(Case(mesh, each)) != answer)
+        elif self._subject.rule.make is not None and self._spec.family != "user":
             built_in = Replayer(replace(self._subject, rule=Rule()), mesh)
             answers = built_in.screen([Case(mesh, combination) for combination in accepted], both_orders=False)[0]
             suspects.update(each for each, answer in zip(accepted, answers) if answer != accepted[each])

@@ -5,7 +5,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ..sources import parsed
 
@@ -27,6 +27,8 @@ _LONGEST = 70
 class Mutant(NamedTuple):
     path: Path
     line: int
+    #: Those of its statement. If none of them runs, the change does nothing.
+    lines: range
     function: str
     change: str
     #: Tells equal changes in one function apart.
@@ -60,12 +62,12 @@ def mutants_of(path: Path, is_used: Callable[[int], bool]) -> Iterator[Mutant]:
         if not is_used(min([function.lineno, *(node.lineno for node in function.decorator_list)])):
             continue
         seen: Counter[str] = Counter()
-        for node in (node for statement in function.body for node in _changeable(statement)):
+        for node, lines in (pair for statement in function.body for pair in _changeable(statement, range(0))):
             for new in _variants(node):
                 if ast.dump(new) != ast.dump(node):
                     change = f"{_shown(node)} -> {_shown(new)}"
                     seen[change] += 1
-                    yield Mutant(path, node.lineno, name, change, seen[change], places[id(node)], new)
+                    yield Mutant(path, node.lineno, lines, name, change, seen[change], places[id(node)], new)
 
 
 def _functions(scope: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
@@ -76,13 +78,24 @@ def _functions(scope: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[t
             yield from _functions(node, f"{prefix}{node.name}.")
 
 
-def _changeable(node: Any) -> Iterator[Any]:
+def _changeable(node: Any, lines: range) -> Iterator[tuple[Any, range]]:
     if isinstance(node, ast.Raise | ast.Assert | ast.JoinedStr | ast.arguments):
         return
-    yield node
-    for child in ast.iter_child_nodes(node):
+    if isinstance(node, ast.stmt):
+        lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+    yield node, lines
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise):  # what precedes it only words the message
+        children = [child for child in children if not (child in node.body and isinstance(child, ast.Assign))]
+    elif isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn):  # the order does not matter
+        children = [item for child in children for item in (child.elts if _is_searched(child, node) else [child])]
+    for child in children:
         if child is not getattr(node, "annotation", None) and child is not getattr(node, "returns", None):
-            yield from _changeable(child)
+            yield from _changeable(child, lines)
+
+
+def _is_searched(node: ast.AST, comparison: ast.Compare) -> TypeGuard[ast.Tuple]:
+    return node is comparison.comparators[0] and isinstance(node, ast.Tuple)
 
 
 def _variants(node: ast.AST) -> Iterator[ast.AST]:

@@ -1,13 +1,16 @@
 """The mutation score of a rule: each mutant is replayed in a process of its own, until its first failure."""
 
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import UsageError
 from ..fingerprints import name_of
@@ -19,54 +22,101 @@ from .replay import Subject
 from .workers import run_in_workers
 
 _PATIENCE = 15  # seconds for one case, since a mutant may loop for ever
+_STRICTER, _SAME = "it refuses more", "no answer that was asked for changes"
+
+_Key = tuple[Path, str]
+_Advance = Callable[[float], None]
+
+
+class Scored(NamedTuple):
+    subject: Subject
+    #: Those of its rule.
+    files: Sequence[Path]
 
 
 @dataclass
 class _Traced(LaneResult):
-    #: The file and first line of each function that ran.
-    entered: set[tuple[str, int]] = field(default_factory=set)
+    #: The first line of each function that ran, and each line that did.
+    entered: set[tuple[Path, int]] = field(default_factory=set)
+    executed: set[tuple[Path, int]] = field(default_factory=set)
 
 
 def score_mutants(
-    subject: Subject,
-    files: Sequence[Path],
+    rules: Sequence[Scored],
     install: Callable[[Path, Any], None],
     options: LayoutOptions,
-    advance: Callable[[float], None],
-) -> Mutants:
-    """``install`` puts a changed syntax tree in the place of one of ``files``."""
-    subject = replace(subject, timeout=min(subject.timeout, _PATIENCE))
-    lane = Lane(subject, ["hp-verify"], options.meshes, options.effort or 1, stops_at_failure=True)
-    jobs = max(options.jobs, 1)
-    (original,) = run_in_workers([lane], jobs, lambda *_: None, [_run_traced])
-    if not isinstance(original, _Traced) or _is_caught(original):
-        raise UsageError(f"{subject.spec.name} fails without any change, so its mutants cannot be scored")
-    entered = {(Path(name).resolve(), line) for name, line in original.entered}
-    mutants = [each for path in files for each in mutants_of(path, lambda line: (path, line) in entered)]  # noqa: B023
+    advance: Callable[[str, float], None],
+) -> list[Mutants]:
+    """``install`` puts a changed syntax tree in the place of a file.
 
-    def run_mutant(mutant: Mutant, lane: Lane, advance: Callable[[float], None]) -> LaneResult:
+    Rules may share code. A change there is caught if the replay of any of them fails, and is not tried again.
+    """
+    if not rules:
+        return []
+    import_module("torch.distributed.tensor")  # or each mutant's first backward takes a second to import it
+    jobs, caught = max(options.jobs, 1), set[_Key]()
+    effects: dict[_Key, set[str]] = defaultdict(set)
+    lanes = [_lane(rule.subject, options) for rule in rules]
+    originals = run_in_workers(lanes, jobs, lambda *_: None, [partial(_run_traced, rule.files) for rule in rules])
+    of_rules = []
+    for rule, lane, original in zip(rules, lanes, originals):
+        name = rule.subject.spec.name
+        if not isinstance(original, _Traced) or _is_caught(original):
+            raise UsageError(f"{name} fails without any change, so its mutants cannot be scored")
+        of_rules.append(list(_mutants(rule.files, original)))
+        reached = [each for each in of_rules[-1] if any((each.path, line) in original.executed for line in each.lines)]
+        tried = [each for each in reached if _key(each) not in caught]
+        results = _replayed(tried, replace(lane, answers=original.answers), install, jobs, partial(advance, name))
+        for mutant, result in zip(tried, results):
+            if _is_caught(result):
+                caught.add(_key(mutant))
+            effects[_key(mutant)].update(_differences(original, result))
+    return [_score(mutants, caught, effects) for mutants in of_rules]
+
+
+def _key(mutant: Mutant) -> _Key:
+    return mutant.path, mutant.id
+
+
+def _lane(subject: Subject, options: LayoutOptions) -> Lane:
+    subject = replace(subject, timeout=min(subject.timeout, _PATIENCE))
+    return Lane(subject, ["hp-verify"], options.meshes, options.effort or 1, stops_at_failure=True)
+
+
+def _mutants(files: Sequence[Path], original: _Traced) -> Iterator[Mutant]:
+    for path in files:
+        yield from mutants_of(path, {line for file, line in original.entered if file == path}.__contains__)
+
+
+def _replayed(
+    mutants: Sequence[Mutant], lane: Lane, install: Callable[[Path, Any], None], jobs: int, advance: _Advance
+) -> list[LaneResult]:
+    def run_mutant(mutant: Mutant, lane: Lane, advance: _Advance) -> LaneResult:
         install(mutant.path, mutant.tree())
         try:
-            return run_lane(lane, advance)
+            result = run_lane(lane, advance)
         except UsageError:  # it no longer loads, or no longer dispatches
             return LaneResult(failed=True)
+        return LaneResult(failed=True) if _is_caught(result) else result
 
+    if not mutants:
+        advance(1)
     runs = [partial(run_mutant, mutant) for mutant in mutants]
-    results = run_in_workers([lane] * len(runs), jobs, lambda _, share: advance(share / len(runs)), runs)
+    return run_in_workers([lane] * len(runs), jobs, lambda _, share: advance(share / len(runs)), runs)
+
+
+def _score(mutants: Sequence[Mutant], caught: set[_Key], effects: Mapping[_Key, set[str]]) -> Mutants:
     score = Mutants()
-    for mutant, result in zip(mutants, results):
-        effects = set(_differences(original, result))
-        if _is_caught(result):
+    for mutant in mutants:
+        own = effects.get(_key(mutant))
+        if _key(mutant) in caught:
             score.caught += 1
-        elif effects == {_STRICTER}:
+        elif own == {_STRICTER}:
             score.stricter += 1
         else:
-            effect = " and ".join(sorted(effects)) or "no answer that was asked for changes"
+            effect = "no call reaches it" if own is None else " and ".join(sorted(own)) or _SAME
             score.survivors.append(Survivor(mutant.id, name_of(mutant.path), mutant.line, mutant.change, effect))
     return score
-
-
-_STRICTER = "it refuses more"
 
 
 def _is_caught(result: LaneResult) -> bool:
@@ -81,13 +131,31 @@ def _differences(original: LaneResult, changed: LaneResult) -> Iterator[str]:
             yield _STRICTER if after == "refused" else "it accepts more" if before == "refused" else "an answer differs"
 
 
-def _run_traced(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
-    entered = set()
+def _run_traced(files: Sequence[Path], lane: Lane, advance: _Advance) -> LaneResult:
+    entered, executed = set(), set()
+    # The kernel and the golden may share the rule's files, and are no part of it.
+    spec = lane.subject.spec
+    others = {getattr(inspect.unwrap(each), "__code__", None) for each in (spec.golden, spec.call) if each}
 
-    def note(frame: FrameType, event: str, argument: Any) -> None:
-        entered.add((frame.f_code.co_filename, frame.f_code.co_firstlineno))
+    @cache
+    def watched(name: str) -> Path | None:
+        return path if (path := Path(name).resolve()) in files else None
 
-    # A tracer that returns None hears only of calls. This process ends with the lane.
+    def is_the_rules(frame: FrameType | None) -> bool:
+        while frame and watched(frame.f_code.co_filename):
+            if frame.f_code in others:
+                return False
+            frame = frame.f_back
+        return True
+
+    def note(frame: FrameType, event: str, argument: Any) -> Any:
+        if (path := watched(frame.f_code.co_filename)) is None or (event == "call" and not is_the_rules(frame)):
+            return None
+        entered.add((path, frame.f_code.co_firstlineno))
+        executed.add((path, frame.f_lineno))
+        return note
+
+    # This process ends with the lane.
     threading.settrace(note)
     sys.settrace(note)
-    return _Traced(**vars(run_lane(lane, advance)), entered=entered)
+    return _Traced(**vars(run_lane(lane, advance)), entered=entered, executed=executed)

@@ -19,14 +19,14 @@ def natural_combination(
     if rng.random() < 0.8:  # where most collectives need it
         order.sort(key=lambda axis: axis == group)
     names = [rng.choice(splits if axis == group else ["", *sample.symbols]) for axis in range(mesh.ndim)]
-    roles = [[_role(arg, name) for name in names] for arg in sample.tensors]
+    roles = [[role_of(arg, name) for name in names] for arg in sample.tensors]
     orders = [order] * len(roles)
     if misses:
         odd, axis, how = rng.randrange(len(roles)), rng.randrange(mesh.ndim), rng.random()
         arg = sample.tensors[odd]
         if how < 0.15:
             for own, each in zip(roles, sample.tensors):
-                own[group] = _role(each, ["", *sample.symbols][int(how * 1000) % (1 + len(sample.symbols))])
+                own[group] = role_of(each, ["", *sample.symbols][int(how * 1000) % (1 + len(sample.symbols))])
         elif how < 0.3 and mesh.ndim > 1:
             orders[odd] = order[::-1]
         else:
@@ -39,7 +39,7 @@ def natural_combination(
     return Combination(index, group, tuple(layouts))
 
 
-def _role(arg: TensorArg, names: str) -> Role:
+def role_of(arg: TensorArg, names: str) -> Role:
     for name in names.split():
         if name.lstrip("-") in arg.dims:
             return None if name.startswith("-") else arg.dims.index(name)

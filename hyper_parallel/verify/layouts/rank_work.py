@@ -65,6 +65,15 @@ class RankWork:
     def probe(self, case: Case, shapes: list[Shape]) -> Answer:
         """The rule's answer, or how it failed to give one."""
         sample = self._spec.samples[case.combination.sample]
+        tensors = self.blanks(case, shapes)
+        try:
+            return self._layer.probe(*sample.bind(tensors, self._group(case)))
+        except (Exception, SystemExit) as error:
+            return self._layer.classify(error)
+
+    def blanks(self, case: Case, shapes: list[Shape]) -> list[Any]:
+        """The case's tensors, with no values to speak of."""
+        sample = self._spec.samples[case.combination.sample]
         tensors = []
         for arg, shape, layout in zip(sample.tensors, shapes, case.combination.layouts):
             if layout is None:
@@ -72,10 +81,7 @@ class RankWork:
             else:
                 local = self._blank(arg, local_shapes(self._mesh, layout.dims, shape)[self._rank])
                 tensors.append(self._layer.distribute(local, layout, shape))
-        try:
-            return self._layer.probe(*sample.bind(tensors, self._group(case)))
-        except (Exception, SystemExit) as error:
-            return self._layer.classify(error)
+        return tensors
 
     def forward(self, case: Case, problem: Problem, with_rule: bool = True) -> Trace:
         tensors = self._inputs(case, problem)

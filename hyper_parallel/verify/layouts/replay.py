@@ -47,6 +47,10 @@ class Subject:
         """Another host's rules. A rule there may have several faults, and all of them are wanted."""
         return bool(self.host.name) and not self.by_result
 
+    @property
+    def keeps_rule_between_meshes(self) -> bool:
+        return self.rule.make is not None and not self.host.name
+
     def admits(self, case: Case) -> bool:
         """Whether the host can express the case's inputs."""
         if not self.host.name:  # our own layer expresses all, and this is asked of every combination
@@ -73,6 +77,13 @@ class Replayer:
         self._problems = Problems(subject.spec, mesh, subject.seed)
         self._variation = variation
 
+    def then(self, mesh: Mesh) -> "Replayer":
+        """For the next mesh. A job may have several of one size, and a user's rule then serves them all."""
+        following = Replayer(self._subject, mesh, self._variation)
+        if mesh.size == self._mesh.size and self._subject.keeps_rule_between_meshes:
+            following._ranks, following._rules = self._ranks, self._rules
+        return following
+
     def screen(self, cases: Sequence[Case], both_orders: bool) -> tuple[list[Answer], list[Answer]]:
         """The rule's answer to each case, on rank 0 and without its kernel: in this order, then in the reverse.
 
@@ -92,6 +103,16 @@ class Replayer:
 
         found = self._on_ranks(answers, cases, only_first=True)[0]
         return found[0], found[-1]
+
+    def on_first_rank(self, cases: Sequence[Case], task: Callable[[Rank, RankWork, Case], T]) -> list[T]:
+        def each(layer: Rank, work: RankWork) -> list[T]:
+            results = []
+            for index, case in enumerate(cases):
+                self._ranks.begin_step(index)
+                results.append(task(layer, work, case))
+            return results
+
+        return self._on_ranks(each, cases, only_first=True)[0]
 
     def replay(self, cases: Sequence[tuple[Case, bool]]) -> Iterator[Outcome]:
         """Each case's outcome, in order. With its flag set, a case is called again, and then run backward."""

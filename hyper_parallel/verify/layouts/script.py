@@ -104,12 +104,15 @@ class _Script:
         if failure.stage == "input":
             yield f"before = [{', '.join(f'{x}.clone()' for x in plain)}]"
         written = [f" + [{names[0]}]" * spec.in_place for names in (plain, distributed)]
-        if not spec.random:
+        if spec.random:
+            yield "torch.manual_seed(rank)  # the processes of a job share no seed, though forks do"
+        else:
             yield f"expected = flat({golden}){written[0]}"
         yield "with watching():"
         yield f"    actual = flat({call}){written[1]}"
         if spec.random:
-            yield f"    drawn = {self._dialect.whole.format('actual[0]')}"
+            yield f"    drawn = {self._dialect.whole.format('actual[0]')}.detach().clone()"
+            yield "    dist.broadcast(drawn, 0)  # replicas must have drawn alike"
             yield f"    expected = flat({golden[:-1]}, result=drawn)){written[0]}"
         if not failure.seeds:  # with them, the outputs were right, and gathering them could only blur the story
             yield "    compare('output', actual, expected)"

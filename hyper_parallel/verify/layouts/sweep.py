@@ -90,13 +90,11 @@ def _can_be_asked(source: Layout | None, target: Layout | None) -> bool:
 def _moves(spec: OpSpec, mesh: Mesh, pairs: list[Combination] | None, rng: random.Random) -> Iterator[Planned]:
     """Every pair uneven, then even, then at the other sizes. Sums stand for the other reductions in later rounds."""
     if pairs is None:
-        drawn = (_drawn(spec, mesh, 0, rng) for _ in count())
-        for each in drawn:
-            asked = each
-            if target := moves.ends(spec, each.layouts)[1]:
-                asked = each._replace(layouts=(*each.layouts[:-1], target._replace(partial=(None,) * mesh.ndim)))
+        while True:
+            asked = _drawn(spec, mesh, 0, rng)
+            if target := moves.ends(spec, asked.layouts)[1]:
+                asked = asked._replace(layouts=(*asked.layouts[:-1], target._replace(partial=(None,) * mesh.ndim)))
             yield Case(mesh, asked, rng.choice(_SIZINGS)), False
-        return
     common = [pair for pair in pairs if _kinds_in(pair) <= {"sum"}]
     rare = [pair for pair in pairs if not _kinds_in(pair) <= {"sum"}]
 

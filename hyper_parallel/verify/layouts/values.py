@@ -85,7 +85,7 @@ def _split(total: np.ndarray, kind: str, count: int, unit: float, spread: int, r
         factors = signs * np.where(np.roll(decides, 1, axis=0), 2.0 ** rng.integers(1, 3, shape), 1.0)
         factors = np.where(decides, 1.0, factors)
         return np.where(decides, total / factors.prod(axis=0), factors)
-    reach = max(int(np.abs(total).max(initial=0) / unit), 2)
+    reach = max(int(np.abs(total).max(initial=0, where=np.isfinite(total)) / unit), 2)
     noise = (rng.integers(1, 2 * reach + 1, shape) * unit).astype(total.dtype)
     if kind in ("max", "min"):
         return np.where(decides, total, total - noise if kind == "max" else total + noise)
@@ -212,6 +212,8 @@ class Problem:
                 )
                 # Other values lie halfway between steps, and so off the round numbers where derivatives have poles.
                 flat = (flat + 0.5 * (not self.spec.exact)) * unit
+            if arg.values == "non-finite":
+                flat = np.choose(rng.permutation(count) % 6, [np.nan, np.inf, -np.inf, flat, flat, flat])
         return Whole(flat.reshape(shape), unit, self._mesh, rng)
 
 

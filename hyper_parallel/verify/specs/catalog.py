@@ -19,8 +19,12 @@ def built_in_specs() -> list[OpSpec]:
 def find_spec(name: str, specs: Sequence[Spec]) -> Spec | None:
     """``all_gather_matmul`` and ``AllGatherMatmul`` are one operator; ``add`` and ``add_`` are two."""
     exact = [spec for spec in specs if spec.name == name]
-    alike = [spec for spec in specs if _folded(spec.name) == _folded(name)]
+    alike = [spec for spec in specs if is_same_operator(spec.name, name)]
     return next(iter(exact + alike), None)
+
+
+def is_same_operator(one: str, other: str) -> bool:
+    return _folded(one) == _folded(other)
 
 
 def _folded(name: str) -> str:

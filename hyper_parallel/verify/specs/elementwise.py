@@ -13,6 +13,7 @@ from .torch_calls import INTEGERS, MASK, SCALAR, TIES, X3, X, specs
 
 _elementwise = partial(specs, "elementwise")
 _ROW, _COLUMN, _POSITIVE = tensor("b"), tensor("a 1"), tensor("a b", "positive")
+_NON_FINITE = tensor("a b", "non-finite")
 
 _TENSORS = (
     Sample(X, X),
@@ -55,9 +56,9 @@ _UNARY = [
     *_with_in_place("logical_not", Sample(MASK), Sample(TIES), differentiable=False),
     *_with_in_place("bitwise_not", Sample(INTEGERS)),
     *_elementwise("__invert__", Sample(MASK), call=operator.invert),
-    *_elementwise(
-        "isnan isinf isfinite isneginf isposinf signbit nan_to_num logit erfinv acosh atanh negative", Sample(X)
-    ),
+    *_elementwise("isnan isinf isfinite isneginf isposinf", Sample(X), Sample(_NON_FINITE)),
+    *_elementwise("nan_to_num", Sample(X), Sample(_NON_FINITE, 0.5, 6.0, -7.0)),
+    *_elementwise("signbit logit erfinv acosh atanh negative", Sample(X)),
     *_elementwise("celu tanhshrink softshrink hardshrink", Sample(X)),
     *_elementwise("elu_", Sample(X), call=F.elu_),
     *_elementwise("_threshold", Sample(X, 0.5, -3.0), call=F.threshold),

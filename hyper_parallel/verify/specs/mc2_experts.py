@@ -118,6 +118,7 @@ _QUANTISED = [
     Sample(
         tensor("t 2*k"), tensor("e 2*k n"), GROUP, x_scale=tensor("t k"), weight_scale=tensor("e k n"), block_size=2
     ),
+    Sample(_X, tensor("e n k"), GROUP, x_scale=tensor("t 1"), weight_scale=tensor("e n 1"), trans_weight=True),
 ]
 _TOKENS = Fusion("all_to_all_v", splits=("t",), blocks="t")
 

@@ -159,15 +159,16 @@ def _node_of(function: FunctionType) -> ast.FunctionDef | ast.Lambda:
         and min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))) == code.co_firstlineno
     ]
     if len(found) > 1:  # several lambdas on one line
-        found = [node for node in found if _outline(_compiled(node)) == _outline(code)]
+        found = [node for node in found if _outline(_compiled(node, code.co_freevars)) == _outline(code)]
     if len({ast.dump(node) for node in found}) != 1:
         raise Unwritable(f"the source of {function.__qualname__} cannot be found")
     return found[0]
 
 
-def _compiled(node: Any) -> CodeType:
-    return list(_codes(compile(ast.Expression(node), "", "eval")))[1]
+def _compiled(node: ast.AST, enclosed: tuple[str, ...]) -> CodeType:
+    return list(_codes(compile(f"lambda {', '.join(enclosed)}: {ast.unparse(node)}", "", "eval")))[2]
 
 
 def _outline(code: CodeType) -> tuple[Any, ...]:
-    return code.co_varnames, code.co_names, code.co_code
+    constants = [_outline(each) if isinstance(each, CodeType) else repr(each) for each in code.co_consts]
+    return code.co_varnames, code.co_names, code.co_freevars, code.co_code, constants

@@ -9,7 +9,7 @@ import torch
 
 from ..errors import UsageError
 
-VALUE_KINDS = ("real", "positive", "ties", "integer", "bool", "index")
+VALUE_KINDS = ("real", "positive", "ties", "non-finite", "integer", "bool", "index")
 
 
 class _Group:
@@ -44,8 +44,8 @@ def tensor(dims: str | Sequence[str | int], values: str = "real", below: str | i
     """A tensor argument, as ``tensor("m k")``. The verifier chooses a size for each name; a number is fixed.
     ``"m 2*k"`` is twice as wide as ``"m k"``.
 
-    ``values`` is "real" (signed, all distinct), "positive", "ties" (few, repeated), "integer", "bool", or
-    "index": integers from 0 up to ``below``, which is a number or a dimension's name.
+    ``values`` is "real" (signed, all distinct), "positive", "ties" (few, repeated), "non-finite" (some are NaN or
+    infinite), "integer", "bool", or "index": integers from 0 up to ``below``, a number or a dimension's name.
     """
     if values not in VALUE_KINDS:
         raise UsageError(f"values must be one of {', '.join(VALUE_KINDS)}, not {values!r}")

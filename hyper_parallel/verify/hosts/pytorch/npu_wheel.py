@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base")
+SHAPE_FUNCTIONS = "op_plugin/meta/_meta_registrations.py"
 
 
 def wheel_folder() -> pathlib.Path | None:
@@ -23,13 +24,19 @@ def wheel_folder() -> pathlib.Path | None:
     return next((folder for folder in folders if (folder / "__init__.py").is_file()), None)
 
 
+def schemas(folder: pathlib.Path) -> dict[str, str]:
+    """Of torch_npu's own operators, by name."""
+    text = (folder / "csrc/aten/npu_native_functions_by_codegen.yaml").read_text("utf-8")
+    custom = re.split(r"\n\w+:", text.partition("\ncustom:")[2])[0]
+    return {schema.partition("(")[0]: schema.strip() for schema in re.findall(r" func: (.*)", custom)}
+
+
 def load_rules(folder: pathlib.Path) -> None:
-    schemas = (folder / "csrc/aten/npu_native_functions_by_codegen.yaml").read_text("utf-8")
     for name, kernel in zip(OPERATORS, (_all_gather_mm, _mm_reduce_scatter)):
         if not hasattr(torch.ops.npu, name):  # it is there if torch_npu itself could be imported
             undecorated = {"m": None, "impl": lambda *_: lambda function: function}
-            shapes = _run(folder / "op_plugin/meta/_meta_registrations.py", (name,), undecorated)
-            torch.library.define(f"npu::{name}", re.findall(rf"func: {name}(\(.*)", schemas)[0].strip())
+            shapes = _run(folder / SHAPE_FUNCTIONS, (name,), undecorated)
+            torch.library.define(f"npu::{name}", schemas(folder)[name].removeprefix(name))
             torch.library.impl(f"npu::{name}", "Meta", shapes[f"{name}_meta"])
         if not getattr(torch.ops.npu, name).default.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU):
             torch.library.impl(f"npu::{name}", "CPU", kernel)
