@@ -1,4 +1,4 @@
-// Needs the Lockable Resources, HTML Publisher and Coverage plugins. docs/ci.md says what to adapt.
+// Needs the Lockable Resources, HTML Publisher and Coverage plugins. docs/guides/ci-owner.md says what to adapt.
 pipeline {
     agent none
     options {
@@ -14,6 +14,7 @@ pipeline {
                 sh 'make clean-reports lint'
                 // A finding must reach the gate, which shows it, so it fails the stage and lets the pipeline go on.
                 catchError(stageResult: 'FAILURE') { sh 'make verify' }
+                catchError(stageResult: 'FAILURE') { sh 'make mutants' }
                 catchError(stageResult: 'FAILURE') { sh 'make test' }
                 stash name: 'cpu', includes: 'reports/**, .coverage', useDefaultExcludes: false, allowEmpty: true
             }

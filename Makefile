@@ -10,15 +10,21 @@ SYSTEM_TARGETS ?= $(if $(filter cpu,$(DEVICE)),examples/ring_kernel.py --num-car
 # Set it to have the gate ask for coverage of the lines that differ from that branch.
 COMPARE_BRANCH ?=
 
-.PHONY: verify test system gate lint docs clean-reports clean
+.PHONY: verify mutants test system gate lint docs install-check clean-reports clean
 
 verify: $(VENV)/.installed
 	$(BIN)/hp-verify run --json reports/verify.json
 
+# Two small meshes and a small effort: each of some 500 mutants is a replay.
+mutants: $(VENV)/.installed
+	$(BIN)/hp-verify layouts mc2 --mutants --mesh 2 --mesh 2x2 --effort 0.03 --json reports/mutants.json
+
 test: $(VENV)/.installed-test $(VENV)/.wheel-torch_npu
+	$(BIN)/python -m compileall -q hyper_parallel  # or each of the tests' many processes may compile it again
 	$(COVERAGE) erase
 	$(COVERAGE) run -m pytest -n 2 --junitxml reports/tests.junit.xml
 	$(COVERAGE) combine --quiet
+	$(BIN)/hp-verify stamp .coverage
 	$(COVERAGE) report
 
 system: $(VENV)/.installed-test $(if $(filter npu,$(DEVICE)),$(VENV)/.installed-npu)
@@ -31,7 +37,7 @@ gate: $(VENV)/.installed
 		--cobertura reports/cobertura.xml --coverage-html reports/coverage
 
 # With the test extras, since they decide which numpy mypy sees.
-lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -39,6 +45,10 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m tests.backend_table
+
+# A wheel and a git+file install, each with its dependencies in a new environment: `make install-check PYTHON=python3.10`.
+install-check:
+	$(PYTHON) -m tests.installing
 
 clean-reports:
 	rm -rf reports
@@ -52,6 +62,12 @@ $(BIN)/python:
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) .
 	touch $@
+
+# Triton comes last and unresolved, since PyPI's Linux build of torch 2.13 pins an older one.
+$(VENV)/.installed-test: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[test-tools,lint]'
+	$(BIN)/python -m pip install --quiet --no-deps 'greenlet>=3' "triton>=3.9,<3.10; python_version >= '3.11'"
+	touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[$*]'

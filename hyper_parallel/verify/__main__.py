@@ -1,3 +1,3 @@
-from .cli import main
+from _hp_verify.command import main
 
 main()

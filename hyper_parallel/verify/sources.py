@@ -1,7 +1,10 @@
 """Reads users' Python files. They are the users' own code, and run with their rights."""
 
 import ast
+import re
 import sys
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from importlib.util import decode_source
 from itertools import count
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -13,19 +16,26 @@ MAX_FILE_BYTES = 4 << 20
 _serial = count()
 
 
-def parsed(path: Path) -> ast.Module:
+def text_of(path: Path, what: str) -> str:
+    """Decoded as Python would, or as the UTF-16 that PowerShell's redirection writes. ``what`` is the kind of file."""
     try:
         if not path.is_file():
             raise UsageError(f"{path} is not a file" if path.exists() else f"{path}: no such file")
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB, the limit for a Python file")
-        source = path.read_bytes()
+            raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB, the limit for {what}")
+        data = path.read_bytes()
+        if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+            return re.sub("\r\n?", "\n", data.decode("utf-16"))
+        return decode_source(re.sub(b"\r\n?", b"\n", data))
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}") from error
+    except (SyntaxError, ValueError, LookupError) as error:
+        raise UsageError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8 ({error})") from error
+
+
+def parsed(path: Path) -> ast.Module:
     try:
-        # Python reads a UTF-8 mark and a coding line itself. PowerShell's redirection writes UTF-16.
-        text = source.decode("utf-16") if source[:2] in (b"\xff\xfe", b"\xfe\xff") else source
-        return ast.parse(text, str(path))
+        return ast.parse(text_of(path, "a Python file"), str(path))
     except (SyntaxError, ValueError) as error:
         raise failed_to_load(path, error) from error
 

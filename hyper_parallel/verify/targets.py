@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .errors import UsageError
+from .fingerprints import name_of
 from .hosts.host import Rule
 from .hosts.user_files import RuleClass, UserFile, registered_rule
 from .sources import imported_modules, parsed, top_level_names
@@ -35,6 +36,8 @@ class Target:
 class Resolved:
     targets: list[Target] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: As a report's.
+    borrowed: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | None = None) -> Resolved:
@@ -49,13 +52,16 @@ def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | No
     for text in texts if given else dict.fromkeys(spec.name for spec in every):
         spec, kernel = find_spec(text, specs), find_spec(text, _KERNELS)
         if spec is not None:
-            resolved.targets.append(Target((spec.name,), spec, registered_rule(spec.name), kernel))
+            resolved.targets.append(_built_in(spec))
         elif kernel is not None:
             resolved.targets.append(Target((kernel.name,), kernel=kernel))
         elif text.lower().endswith((".md", ".markdown")):
             resolved.targets.append(Target((text,), document=Path(text)))
+        elif (family := [each for each in specs if each.family == text]) and not os.path.isfile(text):
+            named = [find_spec(other, specs) for other in texts]
+            resolved.targets += [_built_in(each) for each in family if not any(each is other for other in named)]
         elif os.path.exists(text) or os.sep in text or text.endswith(".py"):
-            resolved.targets += _from_file(Path(text), operator, specs, resolved.notes)
+            resolved.targets += _from_file(Path(text), operator, specs, resolved)
         else:
             raise UsageError(f"{text!r} is neither a file nor an operator.{guess(text, every)}")
     if operator is not None and not any("--as" in target.words or target.document for target in resolved.targets):
@@ -63,7 +69,11 @@ def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | No
     return resolved
 
 
-def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], notes: list[str]) -> list[Target]:
+def _built_in(spec: OpSpec) -> Target:
+    return Target((spec.name,), spec, registered_rule(spec.name), find_spec(spec.name, _KERNELS))
+
+
+def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], resolved: Resolved) -> list[Target]:
     """Kernel and operator files are told by their text, and run only in ranks: they may need a card to load."""
     is_a_name = find_spec(str(path), built_in) or find_spec(str(path), _KERNELS)
     word = f".{os.sep}{path}" if str(path).startswith("-") or is_a_name else str(path)
@@ -79,7 +89,9 @@ def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], notes: 
     ):
         return [_kernel_target(word, path, written.value)]
     file = UserFile(path)
-    targets = rule_targets(word, file, operator, built_in, notes)
+    targets = rule_targets(word, file, operator, built_in, resolved.notes)
+    if borrowed := file.borrowed_rules():
+        resolved.borrowed[name_of(path)] = borrowed
     if "make_cases" in file.namespace and "IMPLEMENTS" not in file.namespace:
         targets.append(Target((word,), operator_file=path))
     elif "IMPLEMENTS" in file.namespace or "custom_op" in file.namespace:

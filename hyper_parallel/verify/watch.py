@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import RankFailure, UsageError
-from .ranks import ForkServer, ProcessRanks
+from .errors import RankFailure
+
+#: What a fork server preloads for kernels that run in Triton's interpreter.
+INTERPRETER = f"{__package__}.sanitizer:preload"
 
 
 class Hazard(NamedTuple):
@@ -68,17 +70,8 @@ def distinct(hazards: list[Hazard]) -> list[Hazard]:
     return list(found.values())
 
 
-def start_ranks(server: ForkServer, size: int, device: str, module: str, triton: bool) -> ProcessRanks:
-    """``module`` is what they will run. Whatever all of them import is imported once, before the fork."""
-    server.preload(module, *([f"{__package__}.sanitizer:preload"] if triton and device == "cpu" else []))
-    return ProcessRanks(server, size, device)
-
-
-def mentions_triton(source: Path | None) -> bool:
-    return source is not None and source.is_file() and b"triton" in source.read_bytes()
-
-
-def reraise_usage(failure: RankFailure) -> None:
-    """A rank that finds bad usage has found no fault in the code under test."""
-    if failure.own_errors and isinstance(failure.own_errors[0], UsageError):
-        raise failure.own_errors[0] from None
+def uses_triton(source: Path | str | None, backend: str | None = None) -> bool:
+    """Of a file; or else of a built-in kernel, by its back end."""
+    if isinstance(source, Path):
+        return source.is_file() and b"triton" in source.read_bytes()
+    return backend == "triton"

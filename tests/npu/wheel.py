@@ -5,16 +5,15 @@ import re
 import runpy
 import sys
 from functools import cache
-from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
+from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
 import torch
 import torch.distributed as dist
-import yaml
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hyper_parallel.platform import npu
+from hyper_parallel.verify.hosts.pytorch import npu_wheel
 from hyper_parallel.verify.ranks.simulated_group import SimulatedGroup
 
 from . import cpu_kernels
@@ -28,15 +27,14 @@ _CODES |= {"float4_e2m1fn_x2": 296, "float4_e1m2fn_x2": 297}
 
 
 def folder():
-    found = PathFinder.find_spec("torch_npu", [str(Path(sys.prefix) / "vendor"), *sys.path])
+    found = npu_wheel.wheel_folder()
     assert found, "the torch_npu wheel is not installed: `make test` installs it"
-    return Path(found.origin).parent
+    return found
 
 
 @cache
 def schemas():
-    text = (folder() / "csrc/aten/npu_native_functions_by_codegen.yaml").read_text()
-    return [entry["func"] for entry in yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["custom"]]
+    return list(npu_wheel.schemas(folder()).values())
 
 
 def communicating_operators():
@@ -53,7 +51,7 @@ def install():
     _module("torch_npu.utils._error_code", ErrCode=SimpleNamespace(PARAM=0, VALUE=0, TYPE=0), ops_error=str)
     _module("torch_npu.npu.utils", get_cann_version=lambda *_: "9.0.0", _is_gte_cann_version=lambda *_: True)
     _module("torch_npu.npu._backends", get_soc_version=lambda: 260 if "950" in CARD.name else 220)
-    shape_functions = runpy.run_path(str(folder() / "op_plugin/meta/_meta_registrations.py"))
+    shape_functions = runpy.run_path(str(folder() / npu_wheel.SHAPE_FUNCTIONS))
     for name, kernel in inspect.getmembers(cpu_kernels, inspect.isfunction):
         if name.startswith("npu_"):
             kernels.impl(name, _held_to_its_shape_function(name, kernel))

@@ -208,6 +208,13 @@ FAULTS = {
         "repeated-calls",
         after="out = state.setdefault((size, out.shape), out).clone()",
     ),
+    "one output buffer": _mismatch(
+        GATHER,
+        _ALONE,
+        "a later call changed",
+        "repeated-calls",
+        after="out = state.setdefault(out.shape, out).copy_(out)",
+    ),
     "another dtype": _mismatch(GATHER, _ALONE, "torch.float32, not torch.bfloat16", "small", after="out = out.float()"),
     "another shape": _mismatch(GATHER, _ALONE, "has shape", "small", after="out = out[1:]"),
     "three outputs": _mismatch(GATHER, _ALONE, "3 outputs", "small", after="out = out, out, out"),
@@ -218,7 +225,7 @@ FAULTS = {
         GATHER, "fusion", "", before="x2 = x2.clone(); dist.broadcast(x2, group=group, group_src=0)"
     ),
     "a narrow wire": _mismatch(
-        SCATTER, "fusion", "", dtype="fp32", between="if size > 1: parts = [part.bfloat16().float() for part in parts]"
+        SCATTER, "fusion", "", dtype="fp32", between="if size > 1: parts = [part.bfloat16().to(x1) for part in parts]"
     ),
     "a tile dropped only when overlapped": _mismatch(
         GATHER, "fusion", "only the last", "aligned", after="if size > 1: out[:, -8:] = 0"
@@ -227,13 +234,6 @@ FAULTS = {
     "one element on one rank": _mismatch(GATHER, None, "only the element at", after="out[-1, -1] += rank == 1"),
     "wrong, with no one-rank run": _mismatch(
         GATHER, None, "cannot be told", before="assert size > 1", after="out += 1"
-    ),
-    "one output buffer": _mismatch(
-        GATHER,
-        None,
-        "a later call changed",
-        "repeated-calls",
-        after="out = state.setdefault(out.shape, out).copy_(out)",
     ),
     # Backward.
     "a gradient not reduced": _mismatch(BACKWARD, _ONE, "gradient of x1", "backward", between="total = local"),
@@ -281,8 +281,20 @@ FAULTS = {
         "save_for_backward",
         "backward",
     ),
+    "saved rows reused by backward": _mismatch(
+        BACKWARD, _ALONE, "a second backward", "backward-twice", between="rows = rows.clone(); ctx.rows.zero_()"
+    ),
     # Other kinds.
-    "an input changed": Seeded(GATHER, {"after": "x2.zero_()"}, "input-modified", None, "changed x2"),
+    "a peer's strides taken for its own": _mismatch(
+        GATHER,
+        _ONE,
+        "every other rank",
+        "strides",
+        move="flip = x1.t().is_contiguous(); sent = (x1.t() if flip else x1).flatten().contiguous(); "
+        + "parts = [torch.empty_like(sent) for _ in parts]; dist.all_gather(parts, sent, group=group); "
+        + "parts = [p.view(x1.t().shape).t() if flip else p.view(x1.shape) for p in parts]",
+    ),
+    "an input changed": Seeded(GATHER, {"after": "x2.zero_()"}, "input-modified", _ALONE, "changed x2"),
     "a shuffled sum": Seeded(GATHER, {"after": _SHUFFLED}, "nondeterministic", _ALONE, "", "determinism"),
     "a shuffled ring": Seeded(
         SCATTER, {"between": "random.shuffle(parts)"}, "nondeterministic", _ONE, "", "determinism", ranks=3

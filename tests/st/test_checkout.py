@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,62 @@ class AlongOne(DistributedOp):
         if not extra_args or layouts[0].tensor_map[extra_args[0]] != -1:
             raise ValueError("only along an unsharded dimension, given by position")
         return super().infer_layout(layouts)
+"""
+
+ONE_FAULT_OF_EACH_STAGE = """
+import torch
+from hyper_parallel import DistributedOp
+
+class Unary(DistributedOp):
+    def preprocess(self, args, kwargs):
+        self._check_partial_inputs([args[0].layout])
+        return (args[0].to_local(), *args[1:]), kwargs, [args[0].layout]
+
+    def infer_layout(self, layouts):
+        return (layouts[0],), None
+
+class ClearsItsInput(Unary):
+    def get_expand_impl(self, func, *_):
+        return lambda x: (func(x), x.detach().zero_())[0]
+
+class DrawsApart(Unary):
+    pass
+
+class DoublesTheGradient(Unary):
+    def get_expand_impl(self, func, *_):
+        return lambda x: func(x).add_(x - x.detach())
+
+class RefusesUntilCached(Unary):
+    def preprocess(self, args, kwargs):
+        self.sharded = set(args[0].layout.tensor_map) != {-1}
+        self.layout = args[0].layout
+        return *super().preprocess(args, kwargs)[:2], ["the same for all"]
+
+    def infer_layout(self, cache_values):
+        if self.sharded:
+            raise ValueError("whole only")
+        return (self.layout,), None
+
+    def wrap_output(self, output, layouts):
+        return super().wrap_output(output, (self.layout,))
+
+class ReadsAPlainLayout(DistributedOp):
+    def infer_layout(self, layouts, extra_args):
+        if any(each.is_partial() or set(each.tensor_map) != {-1} for each in layouts):
+            raise ValueError("whole only")
+        return layouts[0]
+
+class DoublesAPlainInput(DistributedOp):
+    def infer_layout(self, layouts, extra_args):
+        if any(each.is_partial() or set(each.tensor_map) != {-1} for each in filter(None, layouts)):
+            raise ValueError("whole only")
+        return next(filter(None, layouts))
+
+    def get_expand_impl(self, func, layout, layouts, extra_args):
+        return lambda a, b: func(a, b) * (1 + (None in layouts))
+
+ClearsItsInput("neg"), DrawsApart("dropout"), DoublesTheGradient("neg_")
+ReadsAPlainLayout("mm"), DoublesAPlainInput("bmm"), RefusesUntilCached("sin")
 """
 
 # One import of torch for all scripts: each runs in a fork, as the main program.
@@ -111,6 +168,23 @@ def test_seeded_faults_in_a_copy_of_our_layer_are_found_and_shown_on_real_ranks(
     assert shlex.split(report.findings[0].reproduce)[:5] == ["hp-verify", "layouts", "exp", "--host", str(faulty)]
     assert exit_codes(tmp_path, [own for own in report.findings if (own.op, own.fault) in shown], ROOT) == [1, 0] * 4
     assert files_in(faulty) == before
+
+
+def test_a_script_shows_a_fault_of_each_stage_on_real_ranks(tmp_path, write):
+    targets = [write(ONE_FAULT_OF_EACH_STAGE), ROOT / "examples" / "unchecked_group_rule.py"]
+    report = check_layouts(targets, host=ROOT, meshes=["2"], effort=0.015)
+    shown = {
+        ("neg", "input"),
+        ("dropout", "output-draws"),
+        ("neg_", "gradient"),
+        ("sin", "earlier-call"),
+        ("mm", "rule-plain-input"),
+        ("bmm", "output-plain-input"),
+        ("AllGatherMatmul", "output-none"),
+    }
+    assert faults(report) == shown
+    without_the_rule = replace(report.findings[1], script=report.findings[1].script.replace("    load_rule(", "    ("))
+    assert exit_codes(tmp_path, [*report.findings, without_the_rule]) == [1] * len(shown) + [0]
 
 
 def test_the_middle_generation_with_both_protocols_and_fused_operators(tmp_path, write):
@@ -189,6 +263,19 @@ def test_the_march_generation_from_the_command_line(tmp_path, job):
         path.write_text(source + "# edited")
         assert objections() == ["stale-report"]
         path.write_text(source)
+
+
+def test_shards_of_a_checkout_make_one_run_wherever_each_job_keeps_it(tmp_path):
+    roots = [write_small_layer(tmp_path / name, "march") for name in ("first", "second", "edited")]
+    with (roots[2] / "hyper_parallel/core/shard/ops/rules.py").open("a") as rules:
+        rules.write("# edited")
+    first, second, edited = (
+        check_layouts(host=root, meshes=["2"], effort=0.02, shard=shard)
+        for root, shard in zip(roots, ("1/2", "2/2", "2/2"))
+    )
+    operators = ["AddScalar", "Cos", "Sin", "Tile", "distribute_tensor", "exp", "full_tensor", "redistribute", "relu"]
+    assert sorted(check.op for check in first.layouts + second.layouts) == operators
+    assert first.shard.of == second.shard.of != edited.shard.of
 
 
 def test_a_key_without_signs_and_a_wrong_cut_and_gather_are_found(tmp_path):
@@ -271,6 +358,6 @@ def test_a_real_checkout(tmp_path):
     assert exit_codes(tmp_path, report.findings) == [1] * len(report.findings)
     assert files_in(Path(UPSTREAM, "hyper_parallel")) == before
     if "fdd0a80" in report.host:
-        page = (ROOT / "docs" / "faults.md").read_text()
+        page = (ROOT / "docs/reference/confirmed-faults.md").read_text()
         listed = set(re.findall(r"`hp-verify layouts (\S+) --host \$HP` \| `(\S+)`", page))
         assert len(listed) >= 8 and listed <= faults(report)

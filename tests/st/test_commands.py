@@ -57,6 +57,7 @@ def test_a_rule_that_exits_its_process_cannot_pass(job, write):
         (["layouts", "README.md", "--json", "README.md"], "would overwrite a target"),
         (["precision", "--num-cards", "two"], "--num-cards"),
         (["precision", "examples/unchecked_group_rule.py"], "is not a fused kernel"),
+        (["precision", "all_gather_matmul", "--backend", "torch_npu", "--num-cards", 2], "needs an Ascend NPU"),
         (["frobnicate"], "No such command"),
     ],
 )
@@ -94,6 +95,11 @@ def test_list_and_doctor(job, tmp_path):
         row["name"]: row["available"] for row in json.loads((tmp_path / "doctor.json").read_text())["capabilities"]
     }
     assert usable["real ranks"] and usable["cuda (nccl)"] == torch.cuda.is_available()
+
+
+def test_the_gate_says_that_its_only_report_is_missing(tmp_path):
+    done = hp_verify("gate", "absent.json", cwd=tmp_path)
+    assert done.returncode == 1 and "missing-report" in done.stdout and "Traceback" not in done.stderr
 
 
 def test_help_does_not_import_torch():

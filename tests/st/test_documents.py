@@ -63,6 +63,8 @@ def test_a_right_operator_passes_its_self_designed_cases(check, call, reference)
         ("x.exp(), x + 1", "x.exp(), x"),
         ("x.exp()", "x.exp(), x"),
         ("None", EXP),
+        ("torch.fft.fft(x).conj().resolve_conj()", "torch.fft.fft(x)"),
+        ("x.sum().item() + 1", "x.numpy().sum().item()"),
     ],
 )
 def test_a_wrong_operator_fails(check, call, reference):
@@ -117,6 +119,10 @@ def test_a_case_has_the_same_inputs_alone_and_others_with_another_seed(check):
         ({"reference": "x[:0]", "call": "x[:0] + 1"}, "nothing to compare"),
         ({"reference": "None", "call": "print()"}, "nothing to compare"),
         ({"input_range": "0,1e6", "dtypes": "fp16"}, "float16 cannot hold the range"),
+        ({"input_range": "0.2,0.8", "dtypes": "int32"}, "int32 cannot hold the range"),
+        ({"reference": "str(x)"}, "the result is a str, not a tensor"),
+        ({"call": "absent_module.exp(x)"}, "uses absent_module, which nothing defines"),
+        ({"adapter": "def make_inputs(row, dtype): pass"}, "make_inputs returned no inputs"),
     ],
 )
 def test_what_cannot_be_judged_is_not_run(check, options, told):
@@ -173,6 +179,57 @@ def test_an_adapter_gets_each_row_as_written_and_the_document_gives_the_rest(che
     assert "make_inputs raised AssertionError: no such row" in result.cases[6].reason
 
 
+@pytest.mark.parametrize(("off", "status"), [(0, "passed"), (1, "failed")])
+def test_inputs_may_be_numbers_and_the_result_a_dataclass(check, off, status):
+    adapter = f"""
+        from dataclasses import make_dataclass
+        Result = make_dataclass("Result", ["values", "count"])
+        make_inputs = lambda row, dtype: (row[0],)
+        reference = lambda count: Result(torch.arange(count), count)
+        call = lambda count: Result(torch.ones(count).long().cumsum(0) - 1, count + {off})
+    """
+    (case,) = check("TEST_SHAPES = [(4,)]", adapter, cases=OWN).cases
+    assert case.status == status and case.reason.startswith("output 2: " * off)
+
+
+@pytest.mark.parametrize(
+    ("options", "told"),
+    [({"adapter": "make_inputs = 3"}, "make_inputs must be a function"), ({"device": "tpu"}, "the device must be one")],
+)
+def test_bad_usage_that_shows_only_once_a_rank_is_asked(check, options, told):
+    with pytest.raises(UsageError, match=told):
+        check("TEST_SHAPES = [(4,)]", call="x", reference="x", **options)
+
+
+def test_a_refusal_must_be_for_the_value_and_of_the_stated_type(check):
+    tables = "TEST_SHAPES = [(2, 3)]\nBOUNDARY_VALUES = [('a', -1.0, ValueError), ('b', -1.0, KeyError)]"
+    result = check(tables, call="x * math.sqrt(x[1, 2])", reference="x", cases="boundary-*")
+    assert statuses(result) == "passed failed" and "the call raised ValueError" in result.cases[1].reason
+
+
+def test_a_dtype_in_the_documents_own_words_is_not_guessed(check):
+    result = check("SUPPORTED_DTYPES = ['hifloat9']\nTEST_SHAPES = [(4,)]", call="+x", reference="x", cases=OWN)
+    assert statuses(result) == "not-run" and "'hifloat9' is not a dtype" in result.unfinished
+
+
+def test_a_number_where_the_reference_has_nan_fails_and_nan_alone_verifies_nothing(check):
+    tables = "SUPPORTED_DTYPES = [torch.float32]\nBOUNDARY_VALUES = [('negative', -1.0)] * 30"
+    assert statuses(check(tables, call="x.abs().sqrt()", reference="x.sqrt()", cases="boundary-1-*")) == "failed"
+    result = check(tables, call="x**0.5", reference="x.sqrt()")
+    assert not result.passed and result.unfinished == "op: no case has a finite value to compare"
+
+
+def test_an_adapter_that_cannot_be_loaded_again_after_a_crash_leaves_the_rest_not_run(check, tmp_path):
+    adapter = f"""
+        assert not os.path.exists({str(tmp_path / "crashed")!r}) or __import__("absent_driver")
+        def call(x):
+            os.mkdir({str(tmp_path / "crashed")!r})
+            os._exit(1)
+    """
+    result = check("TEST_SHAPES = [1, 2]", adapter, reference="x", cases=OWN)
+    assert statuses(result) == "failed not-run" and "absent_driver" in result.cases[1].reason
+
+
 def test_integers_must_be_equal(check):
     tables = (
         "SUPPORTED_DTYPES = ['int32', torch.uint8, 'bool']\nTEST_SHAPES = [(512,)]\nBOUNDARY_VALUES = [('a', 10**6)]"
@@ -193,8 +250,11 @@ def test_an_operator_that_the_document_registers_is_loaded(check):
     assert check(tables, cases=OWN).passed
 
 
-def test_a_call_that_is_its_own_reference_is_pointed_out(check):
-    result = check("TEST_SHAPES = [(4,)]", call="x.exp()", reference="x.exp( )", cases=OWN)
+@pytest.mark.parametrize(
+    "options", [{"call": "x.exp()", "reference": "x.exp( )"}, {"adapter": "call = reference = torch.exp"}]
+)
+def test_a_call_that_is_its_own_reference_is_pointed_out(check, options):
+    result = check("TEST_SHAPES = [(4,)]", cases=OWN, **options)
     assert "The call is the reference itself, so a pass says nothing about the operator." in result.warnings
 
 

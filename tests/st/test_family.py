@@ -69,6 +69,28 @@ def custom_op(x, expert_ids, weights, num_experts, experts, *, group):
     rows, counts, _, routing = mc2.moe_dispatch(x, expert_ids, num_experts, group)
     return mc2.moe_combine(experts(rows, counts), expert_ids, weights, routing, group)
 """
+LINEAR = """
+IMPLEMENTS = "AllGatherLinear"
+WORKSPACE = {}
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x1, x2, group):
+        ctx.rows, ctx.x2, ctx.group = collectives.all_gather(x1, group, 1).float(), x2.float(), group
+        WORKSPACE[x1.shape] = ctx.rows
+        ctx.key = x1.shape
+        return (ctx.rows @ ctx.x2).to(x1.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        rows, wide = ctx.rows, gradient.float()
+        of_x1 = collectives.reduce_scatter(wide @ ctx.x2.t(), ctx.group, 1)
+        of_x2 = rows.flatten(0, 1).t() @ wide.flatten(0, 1)
+        return of_x1.to(gradient.dtype), of_x2.to(gradient.dtype), None
+
+def custom_op(x1, x2, *, group):
+    return Fused.apply(x1, x2, group)
+"""
 FORWARD_ONLY = "the kernel takes no inputs that require grad: AssertionError"
 CHUNKED_SUM = "sum(a @ b for a, b in zip(x1.split(8, -1), x2.split(8)))"
 
@@ -103,6 +125,18 @@ FAULTS = {
     "prefix sums for counts": (DISPATCH, "]), counts,", "]), counts.cumsum(0),", "tails", "mismatch", "computation"),
     "a token twice": (DISPATCH, "part.flip(0)", "part[:1].expand_as(part)", "one-hot-expert", "mismatch", "computation"),
     "weights of the wrong choice": (COMBINE, "ids, weights, routing", "ids, weights.flip(1), routing", "tails", "mismatch", "computation"),
+    "a linear layer's padding ignored": (SCATTER, "x2.float()", "(x2 if x2.stride(1) != 1 else x2.as_strided(x2.shape, (x2.shape[1], 1))).float()", "strides", "mismatch", "computation"),
+    "a linear layer by way of fp16": (SCATTER, "x2.float())", "x2.float()).half()", "extremes", "mismatch", "computation"),
+    "a linear layer's saved rows overwritten": (LINEAR, "wide = ctx.rows", "wide = WORKSPACE[ctx.key]", "backward", "mismatch", "computation"),
+    "a linear layer's gradient written to": (LINEAR, "        return of_x1", "        gradient.zero_()\n        return of_x1", "backward", "input-modified", "computation"),
+    "the wrong gradient left out": (LINEAR, "        return of_x1", "        of_x2 *= ctx.needs_input_grad[0]\n        return of_x1", "backward-frozen", "mismatch", "computation"),
+    "one element of a gradient's last tile": (LINEAR, "        return of_x1", "        of_x2[128:, 128:] += 1\n        return of_x1", "backward-tiles", "mismatch", "computation"),
+    "a linear layer's gradient taken as contiguous": (
+        LINEAR, "gradient.float()", "gradient.as_strided((gradient.numel(),), (1,)).view(gradient.shape).float()",
+        "backward-strides", "mismatch", "computation",
+    ),
+    "a linear layer's saved rows reused by backward": (LINEAR, "        return of_x1", "        rows.zero_()\n        return of_x1", "backward-twice", "mismatch", "computation"),
+    "a linear layer's backward over the whole job": (LINEAR, "ctx.x2.t(), ctx.group", "ctx.x2.t(), dist.group.WORLD", "backward-sub-groups", "crash", None),
 }  # fmt: skip
 
 
@@ -141,8 +175,18 @@ def test_the_ring_passes_on_sub_groups_and_with_late_ranks():
         (SCATTER.replace("    product =", "    assert not x1.requires_grad\n    product ="), {FORWARD_ONLY}),
         (DISPATCH, {"custom_op takes no keyword quantise"}),
         (COMBINE, set()),
+        (LINEAR, {"custom_op takes no keyword bias"}),
     ],
-    ids=["scatter", "norm", "quantised", "grouped", "forward only", "dispatch in its own order", "combine"],
+    ids=[
+        "scatter",
+        "norm",
+        "quantised",
+        "grouped",
+        "forward only",
+        "dispatch in its own order",
+        "combine",
+        "own backward",
+    ],
 )
 def test_right_kernel_files_pass(write, source, skipped):
     (result,) = check(write(HEADER + source), cases=["fused", "tails"])
@@ -153,12 +197,52 @@ def test_right_kernel_files_pass(write, source, skipped):
 def test_a_seeded_fault_is_caught_and_blamed(write, fault):
     source, right, wrong, case, kind, blame = FAULTS[fault]
     assert source.count(right) == 1
-    size = 4 if case == "sub-groups" else 2
+    size = 4 if case.endswith("sub-groups") else 2
     (result,) = check(write(HEADER + source.replace(right, wrong)), cases=[f"fused/{case}"], num_cards=size)
     assert (kind, blame) in [(each.kind, each.blame) for each in result.findings]
     assert f"--case=fused/{case}" in shlex.split(result.findings[0].reproduce)
     if case in ("tail-m", "tail-n", "large", "nan-and-infinity"):
         assert [each["rank"] for each in result.findings[0].figure["ranks"]] == [0, 1]
+
+
+def test_what_is_right_on_three_ranks_is_no_false_alarm(write):
+    source = SCATTER.replace("x2.float())", "x2.float() + (0 if bias is None else bias.float() / group.size()))")
+    source = source.replace(
+        "return result if bias is None else result + bias", "assert group.size() > 1\n    return result"
+    )
+    (result,) = check(write(HEADER + source), num_cards=3, cases=["fused/bias", "sub-groups", "backward-sub-groups"])
+    assert verdicts(result) == {"passed"}
+
+
+def test_a_sleep_for_a_wait_is_caught(write):
+    gather = """parts = [torch.zeros_like(x1) for _ in range(group.size())]
+        work = dist.all_gather(parts, x1.contiguous(), group, async_op=True)
+        __import__("time").sleep(0.1)
+        ctx.rows, ctx.x2, ctx.group, _ = torch.cat(parts, 1).float(), x2.float(), group, work.wait()
+        #"""
+    (result,) = check(write(HEADER + LINEAR.replace("ctx.rows, ctx.x2, ctx.group =", gather)), cases=["very-late-rank"])
+    assert [(each.kind, each.blame) for each in result.findings] == [("mismatch", "communication")]
+
+
+def test_a_kernel_may_refuse_a_second_backward(write):
+    source = LINEAR.replace("        return of_x1", "        del ctx.rows\n        return of_x1")
+    (result,) = check(write(HEADER + source), cases=["fused/backward", "backward-twice"])
+    (refusal,) = verdicts(result) - {"passed"}
+    assert not result.findings and "does not go backward twice" in refusal and "AttributeError" in refusal
+
+
+def test_a_fault_that_needs_earlier_cases_is_reproduced_with_them(write):
+    cached = "    product[:, KEPT.setdefault(x2.shape, x1.shape[1]) :] = 0\n    result ="
+    path = write(HEADER + "KEPT = {}" + SCATTER.replace("    result =", cached))
+    (finding,) = check(path, cases=["fused/tails", "more-rows"])[0].findings
+    assert finding.reproduce.endswith("--case=fused/tails --case=more-rows") and "earlier calls" in finding.message
+
+
+@pytest.mark.parametrize(("top", "length"), [("", 256), ("import triton", 128)])
+def test_the_large_case_is_smaller_in_tritons_interpreter(write, top, length):
+    source = SCATTER.replace("    product =", f"    assert x2.shape == ({length}, {length})\n    product =")
+    (result,) = check(write(top + HEADER + source), cases=["large"])
+    assert verdicts(result) == {"passed"}
 
 
 def test_a_kernel_that_needs_peers_is_not_run_alone_and_a_standard_can_decide(write, tmp_path):

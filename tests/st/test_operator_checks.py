@@ -103,7 +103,7 @@ UNWRITTEN = {
         ),
     ),
     "the golden's own buffer": (
-        "KEPT = torch.zeros(8, 8)",
+        "KEPT = torch.zeros(4 * dist.get_world_size(), 8)",
         body("golden", "return KEPT.copy_(gathered(x))"),
         body("custom_op", "return KEPT"),
     ),
@@ -116,6 +116,22 @@ UNWRITTEN = {
 def test_old_contents_cannot_pass_for_a_result(operator, name):
     (finding,) = operator(ONE_CASE, *UNWRITTEN[name]).check().findings
     assert "never written" in finding.message
+    is_plan = any("build_plan" in part for part in UNWRITTEN[name])  # which is not run again on one rank
+    assert finding.blame == (None if is_plan else "computation")
+
+
+@pytest.mark.parametrize("alone", ["pass", "assert dist.get_world_size() > 1", "x = torch.empty_like(x)"])
+def test_a_fault_that_needs_peers_is_not_blamed_on_the_computation(operator, alone):
+    custom = body("custom_op", f"if dist.get_world_size() == 1: {alone}", "return gathered(x) + dist.get_rank()")
+    (finding,) = operator(ONE_CASE, GOLDEN, custom).check().findings
+    assert (finding.kind, finding.blame) == ("mismatch", None)
+
+
+def test_a_race_on_a_ranks_own_tensor_is_the_computations(operator, tmp_path):
+    (tmp_path / "neighbour.py").write_text(NEIGHBOUR)
+    custom = body("custom_op", "copy[(2,)](x, x.clone(), 0)", "return gathered(x)")
+    (finding,) = operator("from neighbour import copy", ONE_CASE, GOLDEN, custom).check().findings
+    assert (finding.kind, finding.blame) == ("race", "computation")
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("bool", "True"), ("bool", "False"), ("uint8", "255"), ("int8", "-1")])
@@ -143,14 +159,14 @@ RIGHT = {
     "padded with the poison": (
         "DTYPE = torch.int8",
         body("golden", "return torch.cat([x, x * 0 - 1])"),
-        plan("out[4:] = -1", launch="out[:4].copy_(x)"),
+        plan("out = out[:8]", "out[4:] = -1", launch="out[:4].copy_(x)"),
     ),
     "a result on one rank only": tuple(
         body(name, "return () if dist.get_rank() else (x + 1,)") for name in ("golden", "custom_op")
     ),
     "a stacked gather": (
         GOLDEN,
-        plan(launch="dist.all_gather_single(out.view(2, 4, 8), x)"),
+        plan(launch="dist.all_gather_single(out.view(-1, 4, 8), x)"),
     ),
     "a plan in place": (DOUBLED, plan("out = x", launch="x.mul_(2)")),
     "custom_op in place": (DOUBLED, body("custom_op", "return x.mul_(2)")),
@@ -161,7 +177,7 @@ RIGHT = {
     ),
     "padding set once": (
         body("golden", "return torch.cat([x, x * 0])"),
-        plan("out[4:] = 0", launch="out[:4].copy_(x)"),
+        plan("out = out[:8]", "out[4:] = 0", launch="out[:4].copy_(x)"),
     ),
     "outputs filled in by the launch": (
         body("golden", "return {'y': x * 2, 'count': 3, 'none': None}"),

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from hyper_parallel.verify import UsageError, bench, check_precision, run
+from hyper_parallel.verify.operators.declarations import ShmemConfig, ShmemEngine
 from tests.helpers import ROOT
 from tests.st.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, QUICK, body, plan
 
@@ -212,6 +213,24 @@ MISTAKES = {
         "def build_plan",
         "without call",
     ),
+    "a label with no name": ((cases("[OperatorCase([], {1: 2})]"), GOLDEN, CUSTOM), "def make_cases", "names for keys"),
+    "a label like a column": (
+        (cases("[OperatorCase([], {'custom_min_us': 2})]"), GOLDEN, CUSTOM),
+        "def make_cases",
+        "'custom_min_us', which is a timing column's name",
+    ),
+    "bytes as text": ((cases("[OperatorCase(bytes='4K')]"), GOLDEN, CUSTOM), "def make_cases", "bytes='4K'; write a"),
+    "more cases on one rank": (
+        (cases("[OperatorCase()] * (1 + runtime.rank)"), GOLDEN, CUSTOM),
+        "def make_cases",
+        "rank 0 has 1 cases, and rank 1 has 2",
+    ),
+    "an engine as text": (("SHMEM = ShmemConfig('roce')",), "roce", "engine is 'roce'; write ShmemEngine.MTE"),
+    "a fractional heap": (("SHMEM = ShmemConfig(local_mem_size=1e9)",), "1e9", "a positive whole number of bytes"),
+    "another card": ((CASES, GOLDEN, HEAP, plan("context.shmem_tensor(4, device_id=7)")), "id=7", "device_id is 7"),
+    "a cleanup that was called": ((CASES, GOLDEN, plan("context.defer(print())")), "defer(", "defer was given None"),
+    "a buffer's dtype as text": ((CASES, GOLDEN, plan("context.empty(4, 'fp16')")), "'fp16'", "write a torch dtype"),
+    "outputs of None": ((CASES, GOLDEN, plan("return LaunchPlan(print, None)")), "def build_plan", "outputs is None"),
     "a syntax error": ((CASES, "def golden(x)"), "def golden", "syntax error"),
 }
 
@@ -225,6 +244,13 @@ def test_a_mistake_is_told_with_its_line_and_what_to_write(operator, name):
         file.run()
     assert str(caught.value).startswith(f"{file.path}{f', line {file.line_of(line)}' if line else ''}: ")
     assert file.csv.read_text() == "earlier times"
+
+
+def test_an_engine_may_be_named_in_any_case_and_a_slip_in_another_name_is_pythons_own_error():
+    assert ShmemConfig("udma").engine is ShmemEngine.UDMA
+    assert not hasattr(ShmemEngine, "udma")
+    with pytest.raises(UsageError, match=r"there is no ShmemEngine\.RDMA"):
+        hasattr(ShmemEngine, "RDMA")
 
 
 def test_names_of_the_files_own_are_only_warned_of(operator):

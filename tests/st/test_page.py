@@ -51,10 +51,10 @@ def test_the_page_shows_meshes_heat_maps_and_charts_with_and_without_its_styles(
             find = partial(browser.find_elements, By.CSS_SELECTOR)
             assert ("system-ui" in find("body")[0].value_of_css_property("font-family")) == styled
             assert find("h1")[0].text == "hp-verify: FAILED: 2 findings" and not find("img, script, [src], link")
-            assert len({cell.value_of_css_property("background-color") for cell in find(".glance [bgcolor]")}) == 3
+            assert len({cell.value_of_css_property("background-color") for cell in find(".glance td[bgcolor]")}) == 3
             assert "claimed [0:4, 0:5]" in find(".mesh td")[1].text
             right, wrong = (each.find_elements(By.CSS_SELECTOR, "rect[x]") for each in find("svg[aria-label]"))
             frame = find("svg[aria-label]")[1].rect
             assert not right and wrong[0].rect["x"] > frame["x"] + 0.8 * frame["width"]
-            assert "2.00" in find("svg:not([aria-label])")[0].text
+            assert "2.00" in find("svg:has(title)")[0].text
         server.shutdown()

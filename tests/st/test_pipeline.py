@@ -6,6 +6,9 @@ import re
 import subprocess
 from pathlib import Path
 
+from typer.testing import CliRunner
+
+from hyper_parallel.verify.cli import app
 from tests.helpers import ROOT, hp_verify, needs_program
 from tests.st.kernels import GATHER, source
 
@@ -18,7 +21,7 @@ SPEC = OpSpec("double", lambda x: x + x, [[(4, 6)]], exact=True)
 class Double(DistributedOp):
     def infer_layout(self, layouts, extra=None):
         spare = 1
-        if "max" in layouts[0].partial and False:
+        if "max" in layouts[0].partial and len(layouts) > 5:
             raise ValueError("not this one")
         if any(kind == "prod" for kind in layouts[0].partial):
             raise ValueError("it would be doubled on every rank")
@@ -36,46 +39,46 @@ operators.all_gather_matmul = { lines = 100, ranks = [2] }
 """
 
 
-def test_sharded_jobs_feed_the_gate_which_says_what_to_do_next(write, job, tmp_path):
+def command(*words):
+    done = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    return done.exit_code, done.output
+
+
+def test_sharded_jobs_feed_the_gate_which_says_what_to_do_next(write, job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COVERAGE_RCFILE", raising=False)
+    # The jobs are processes, since they measure coverage, and this one may be measured already.
     environment = {name: value for name, value in job.env.items() if not name.startswith("COVERAGE_")}
     write(RULE, "rule.py")
     kernel = write(
         source(GATHER, after="if rank == 1:\n        out = +out\n    if rank == 5:\n        out = -out"), "k.py"
     )
     write(SETTINGS, "pyproject.toml")
+    options = ["--mesh=2", "--effort=0.1", "--num-cards=2", "--dtype=fp32", "--mutants"]
     for part in (1, 2):
-        options = [
-            "--mesh",
-            2,
-            "--effort",
-            0.1,
-            "--num-cards",
-            2,
-            "--dtype",
-            "fp32",
-            "--shard",
-            f"{part}/2",
-            "--mutants",
-        ]
-        outputs = ["--json", f"part{part}.json", "--coverage", f"part{part}.coverage"]
+        outputs = [f"--shard={part}/2", f"--json=part{part}.json", f"--coverage=part{part}.coverage"]
         done = hp_verify("run", "rule.py", "k.py", *options, *outputs, cwd=tmp_path, env=environment)
         assert done.returncode == 0, done.stdout + done.stderr
     mutants = json.loads((tmp_path / "part1.json").read_text())["layouts"][0]["mutants"]
     assert mutants["caught"] >= 2 and mutants["stricter"] >= 1
     assert "rule.py:Double.infer_layout: 1 -> 0" in [each["id"] for each in mutants["survivors"]]
 
-    shut = hp_verify("gate", "--json", "gate.json", "--junit", "gate.xml", cwd=tmp_path, env=environment)
-    told = {
-        each["op"]: each["details"]["next"] for each in json.loads((tmp_path / "gate.json").read_text())["findings"]
-    }
+    status, output = command("gate", "--json", "gate.json", "--junit", "gate.xml")
+    content = json.loads(Path("gate.json").read_text())
+    told = {each["op"]: each["details"]["next"] for each in content["findings"]}
     unreached = kernel.read_text().splitlines().index("        out = -out") + 1
-    assert shut.returncode == 1 and set(told) == {"double", "AllGatherMatmul"}, shut.stdout + shut.stderr
+    assert status == 1 and set(told) == {"double", "AllGatherMatmul"}, output
     assert told["AllGatherMatmul"].endswith(f"k.py: {unreached}") and "1 -> 0" in told["double"]
+    # Only mutants reach this line.
+    never = RULE.splitlines().index('            raise ValueError("not this one")') + 1
+    assert content["coverage"]["operators"][1]["rule"]["gaps"] == [f"rule.py: {never}"]
 
     write(SETTINGS.replace("95", "10").replace("100", "90"), "pyproject.toml")
-    assert hp_verify("gate", cwd=tmp_path, env=environment).stdout.endswith("PASSED\n")
-    again = hp_verify("report", "gate.json", "--junit", "again.xml", cwd=tmp_path, env=environment)
-    assert again.returncode == 0 and (tmp_path / "again.xml").read_text() == (tmp_path / "gate.xml").read_text()
+    assert command("gate")[1].endswith("PASSED\n")
+    assert command("report", "gate.json", "--junit", "again.xml")[0] == 0
+    assert Path("again.xml").read_text() == Path("gate.xml").read_text()
+    write(RULE.replace("spare = 1", "spare = 2"), "rule.py")
+    assert re.search(r"also .*part1.coverage", command("gate")[1])
 
 
 CALLS = """

@@ -54,7 +54,7 @@ def test_right_kernels_pass_every_layer(target, ranks, dtype, seed):
         (GATHER, {"after": "out = rows @ x2, rows"}),  # torch's own half-precision matmul
         (REDUCE, {}),
         (EXCHANGE, {}),
-        (BACKWARD, {}),
+        (BACKWARD, {"before": "product = torch.matmul"}),
         (SCATTER, {"top": "DETERMINISTIC = False", "between": "random.shuffle(parts)"}),
         (GATHER, {"top": "CONTIGUOUS = True", "before": "assert x1.is_contiguous() and x2.is_contiguous()"}),
         (GATHER, {"top": "MULTIPLE_OF = {'k': 256, 'm': 2}", "before": "assert len(x2) % 256 == len(x1) % 2 == 0"}),
@@ -166,6 +166,11 @@ def test_a_kernel_that_needs_peers_has_its_computation_layer_skipped_with_the_re
 def test_a_backward_that_is_not_implemented_is_no_finding(write):
     result = check(write(source(BACKWARD, before="raise NotImplementedError")), cases=["backward", "small"])
     assert not result.findings and "not implemented" in skipped(result)["backward"]
+
+
+def test_a_kernel_may_refuse_a_second_backward(write):
+    result = check(write(source(BACKWARD, between="del ctx.rows")), cases=["fused/backward", "backward-twice"])
+    assert not result.findings and list(skipped(result)) == ["backward-twice"]
 
 
 def test_dtypes_are_narrowed(write):

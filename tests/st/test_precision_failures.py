@@ -60,6 +60,12 @@ def test_a_hang_that_repeats_is_not_waited_for_again(write):
     assert [layer.status for layer in result.layers if layer.layer == "computation"] == ["passed"] * 2
 
 
+def test_a_crash_while_loading_on_more_ranks_keeps_what_fewer_found(write):
+    path = write(source(GATHER, top="if dist.get_world_size() == 3: os.abort()", after="out += 1"))
+    result = check(path, num_cards=[2, 3], cases=["fused/small"])
+    assert [each.kind for each in result.findings] == ["mismatch", "crash"] and result.layers[2].status == "failed"
+
+
 def test_a_crash_while_loading_is_a_finding(write):
     (finding,) = check(write(source(GATHER, top="os.abort()"))).findings
     assert finding.kind == "crash" and "load the kernel" in finding.title

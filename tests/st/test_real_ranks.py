@@ -5,6 +5,7 @@ import random
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -70,6 +71,16 @@ def test_meshes_over_some_ranks_or_in_another_order():
         return flat.rank_list
 
     assert run_on_ranks(body, 4, real=True) == [(0, 2), (1, 3)] * 2
+
+
+def test_gloos_threads_do_not_preempt_each_other():
+    def policies():
+        names = {
+            thread.id: Path(f"/proc/self/task/{thread.id}/comm").read_text() for thread in psutil.Process().threads()
+        }
+        return {os.sched_getscheduler(thread) for thread, name in names.items() if "gloo" in name}
+
+    assert run_on_ranks(policies, 2, real=True) == [{os.SCHED_BATCH}] * 2
 
 
 def test_ranks_listen_on_loopback_only():

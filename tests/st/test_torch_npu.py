@@ -226,6 +226,63 @@ def test_a2_keeps_a_model_to_one_communicator(on_cards):
     assert [backend for _, backend in watching(on_cards, "A3", 4, calls)[0]] == ["torch_npu"] * 3
 
 
+def _lacking_the_operator():
+    with mock.patch.object(admission.npu, "operator", return_value=None):  # as an older torch_npu does
+        try:
+            gather(backend="torch_npu")
+        finally:
+            dist.barrier()
+
+
+def _on_an_axis_of_one_rank():
+    x = distribute_tensor(drawn("float16", 256, 256), mesh_of(2, 1), [R, S0])
+    mc2.all_gather_matmul(x, x.redistribute(x.device_mesh, [R, R]), "tp", backend="torch_npu")
+
+
+def _with_scales_for_blocks():
+    x, w, scales = drawn("int8", 2, 256), drawn("int8", 256, 4), torch.ones(2, 4)
+    mc2.quant_matmul_all_reduce(x, w, x2_scale=scales, block_size=128, backend="torch_npu")
+
+
+def _dispatched(ids):
+    return mc2.moe_dispatch(drawn("float16", 2, 1024), torch.tensor(ids), 4, backend="torch_npu")
+
+
+def _combining(change):
+    ids = [[0, 1], [2, 3]]
+    rows, _, _, routing = _dispatched(ids)
+    mc2.moe_combine(change(rows), torch.tensor(ids), torch.ones(2, 2), routing)
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda: mc2.all_gather_matmul(*[torch.ones(2, 2, device="meta")] * 2, backend="torch_npu"), "not on an NPU"),
+        (_on_an_axis_of_one_rank, "a mesh axis of one rank has no communicator"),
+        (_lacking_the_operator, "this torch_npu has no npu_all_gather_base_mm"),
+        (_with_scales_for_blocks, "block"),
+        (lambda: _dispatched([[0, 1], [2, 2]]), "differ within a row"),
+        (lambda: _combining(lambda rows: rows.repeat(9, 1)), "rows"),
+        (lambda: _combining(torch.Tensor.float), "float32"),
+    ],
+)
+def test_a_call_that_the_vendor_cannot_take_is_refused_before_it_gets_there(on_cards, call, reason):
+    def on_rank():
+        with pytest.raises(ValueError, match=reason):
+            call()
+
+    assert all("dispatch" in operator for operator in on_cards("A2", 2, on_rank)[1])
+
+
+def test_an_operand_with_no_scale_is_taken_as_it_is(on_cards):
+    def on_rank():
+        operands = drawn("int8", 4, 256), drawn("int8", 256, 8)
+        call = partial(mc2.quant_matmul_all_reduce, *operands, x1_scale=scale("token", 4, 256), output_dtype=torch.half)
+        assert_same(call(backend="torch_npu"), call(backend="portable"))
+
+    assert on_cards("A2", 2, on_rank)[1] == {"npu_mm_all_reduce_base"}
+
+
 def test_with_no_card_the_back_end_says_so():
     with pytest.raises(ImportError, match="needs an Ascend NPU"):
         mc2.all_gather_matmul(torch.ones(2, 2), torch.ones(2, 2), backend="torch_npu")

@@ -1,6 +1,7 @@
 """Code that was written for Ascend runs unchanged on emulated ranks, and what is not emulated says so."""
 
 import importlib.util
+import os
 import subprocess
 import sys
 import sysconfig
@@ -68,6 +69,35 @@ def test_masks_and_values_are_broadcast(ranks):
     assert clean(play(ranks, "language.masks"))[0] == rows
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("bitwise", torch.arange(4) & 2 | 4),
+        ("a new axis", torch.arange(4)),
+        ("a constexpr bound", torch.arange(2, 6)),
+        ("an integer product", torch.arange(100, 104).view(2, 2).matrix_power(2)),
+    ],
+)
+def test_integer_blocks_agree_with_torch(ranks, name, expected):
+    assert clean(play(ranks, "language.evaluate", name))[0] == expected.flatten().tolist()
+
+
+def test_a_kernel_sees_its_makers_variables_and_runs_after_its_hooks(ranks):
+    assert [clean(play(ranks, "language.made_in_a_function", step))[0] for step in (3, 7)] == [112, 114]
+
+
+def test_the_library_adds_floats_atomically(ranks):
+    assert clean(play(ranks, "ascend.float_add")) == [1.5, 0]
+
+
+def test_a_non_blocking_put_arrives_when_nothing_is_watched(ranks):
+    assert [values for values, _ in clean(play(ranks, "ascend.send", "quiet", watched=False))] == [[2.0], [1.0]]
+
+
+def test_a_program_may_make_and_end_an_hccl_group_of_its_own(ranks):
+    assert clean(play(ranks, "host.own_group")) == [(2, False)] * 2
+
+
 def test_the_seed_picks_an_autotuned_configuration_for_all_ranks(ranks):
     assert [clean(play(ranks, "language.tuned", seed=seed)) for seed in range(2)] == [[2, 2], [4, 4]]
 
@@ -84,6 +114,24 @@ def test_the_seed_picks_an_autotuned_configuration_for_all_ranks(ranks):
         ("ascend", "team", UsageError, "`shmem.barrier(3)`: a team other than the world is not supported"),
         ("ascend", "unknown call", UsageError, "putmem_nbi_relay is not supported"),
         ("ascend", "assembly", UsageError, "inline assembly is not supported"),
+        ("ascend", "a block of ranks", TypeError, "a scalar integer is needed"),
+        ("ascend", "a block of pointers", TypeError, "a scalar pointer is needed"),
+        ("ascend", "quiet for no peer", ValueError, "UDMA or ROCE and a pe"),
+        ("language", "an empty range", ValueError, "0 <= start < end, not 4 and 4"),
+        ("language", "an empty block", TypeError, "positive constexpr integers, not [0]"),
+        ("language", "a float length", TypeError, "positive constexpr integers, not [2.0]"),
+        ("language", "a huge block", ValueError, "[2048, 1024] has more than 1048576 elements"),
+        ("language", "integers to libdevice", TypeError, "tanh takes 1 floating-point"),
+        ("language", "a mask for a block pointer", ValueError, "takes boundary_check, and no mask"),
+        ("language", "a bound too many", ValueError, "the block has 1 dimensions"),
+        ("language", "an order too long", ValueError, "order must permute it"),
+        ("language", "bounds for a load", ValueError, "for block pointers; use a mask"),
+        ("language", "bounds for a store", ValueError, "for block pointers; use a mask"),
+        ("language", "a launch in a launch", UsageError, "integers_kernel is launched from inside a kernel"),
+        ("language", "a grid of four", ValueError, "one to three lengths"),
+        ("language", "another device", UsageError, "the argument out is on meta"),
+        ("host", "no cores", UsageError, "HP_VERIFY_AI_CORES must be a whole number from 1 to 64"),
+        ("host", "an event too early", RuntimeError, "must be recorded first"),
         ("host", "a stream", UsageError, "torch.npu.Stream is not supported"),
         ("host", "a vendor operator", UsageError, "torch_npu.npu_rms_norm is not supported"),
         ("host", "a host call", UsageError, "shmem.aclshmem_malloc is not supported"),
@@ -114,6 +162,13 @@ def test_stand_ins_exist_only_in_ranks_and_yield_to_real_packages(triton_server,
     with ProcessRanks(triton_server, 1) as ranks:
         assert ranks.run(body) == [(True, "emulated")]
     assert importlib.util.find_spec("triton_dist") is None
+
+
+def test_a_python_without_memfd_create_runs_kernels_too(triton_server):
+    """conda's are built so."""
+    with ProcessRanks(triton_server, 2) as ranks:
+        ranks.run(lambda: vars(os).pop("memfd_create", None) is None)
+        assert clean(play(ranks, "ascend.lanes"))[0] == [[1, 0, 1, 0], [2, 2, 2, 2]]
 
 
 def test_another_version_of_triton_is_refused(triton_server):

@@ -299,6 +299,9 @@ def printing():
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         mapped(lambda x: (tl.device_print("x", x), x)[1], torch.float32, torch.tensor([1.5, -2]).bfloat16())
     assert "[ 1.5 -2. ]" in printed.getvalue()
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        mapped(lambda x: (tl.device_print("x", x, hex=True), x)[1], torch.float32, torch.tensor([1.5, -2]).bfloat16())
+    assert "[0x3fc0 0xc000]" in printed.getvalue()
 
 
 def unknown_format():

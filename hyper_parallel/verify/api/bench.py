@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UsageError
-from ..fingerprints import fingerprints, name_of, with_neighbours
+from ..fingerprints import fingerprints, name_of, names_of, with_neighbours
 from ..operators import OperatorOptions, check_operator_file
 from ..operators.baseline import Baseline
 from ..ranks import ForkServer
@@ -108,7 +108,9 @@ def bench(
     if chart is not None:
         write_atomically(Path(chart), timing_chart(check.to_dict()))
     code = {check.op: {"kernel": list(map(name_of, with_neighbours(source)))}} if isinstance(source, Path) else {}
-    return Report(seed, environment(), operators=[check], sources=sources, code=code, shard=options.shard)
+    report = Report(seed, environment(), operators=[check], sources=sources, code=code, shard=options.shard)
+    report.targets, report.only = names_of([source]), list(options.cases)
+    return report
 
 
 def _source(target: PathLike) -> Path | str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..checkout_targets import resolve_in_checkout
 from ..errors import RankFailure, UsageError
-from ..fingerprints import fingerprints
+from ..fingerprints import digest, fingerprints, names_of
 from ..geometry import Mesh
 from ..hosts.upstream import limits
 from ..hosts.upstream.layer import CheckoutHost
@@ -20,8 +20,9 @@ from ..ranks.simulated import SimulatedRanks
 from ..results import Report, environment
 from ..specs import OpSpec, moves
 from ..targets import Target
-from .checks import Progress, common_words
+from .checks import Progress, common_words, replay_progress
 from .layout_options import layout_options
+from .shards import shard_on_host
 
 _LEAST, _MOST, _COMBINATIONS_AT_FULL_BUDGET = 0.06, 0.45, 1000
 
@@ -34,6 +35,7 @@ def check_loaded(
     operator: str | None,
     seed: int,
     timeout: float,
+    shard: str | None = None,
     **rest: Any,
 ) -> Report:
     options = layout_options(**rest)
@@ -41,11 +43,15 @@ def check_loaded(
     resolved, not_replayed = resolve_in_checkout(host.checkout, given, operator, bool(options.cases))
     report = Report(seed, environment(), host=tree.described(), notes=resolved.notes, not_replayed=not_replayed)
     report.sources = _sources(tree, given, resolved.targets)
+    report.targets, report.only = names_of(given), list(options.cases)
     is_own = tree.generation == "own"
     report.notes += [] if is_own else host.limits.notes()
+    names = [target.words[0] for target in resolved.targets if given]
+    report.shard = shard_on_host(shard, names, digest(tree.package), options)
     if not given:
         count = len(host.checkout.rules)
-        report.notes.append(f"{count - len(not_replayed)} of the {count} names that it registers were replayed")
+        replayed = "are split over the shards" if report.shard else "were replayed"
+        report.notes.append(f"{count - len(not_replayed)} of the {count} names that it registers {replayed}")
     # As an option's value, the word "torch" is no path, and one with a leading dash is another option.
     word = os.path.join(os.curdir, path) if path == "torch" or path.startswith("-") else path
     rules = [
@@ -56,16 +62,10 @@ def check_loaded(
         for target in resolved.targets
         if target.spec is not None and target.rule is not None
     ]
+    rules = report.shard.take(rules, "targets") if report.shard else rules
     if options.effort is None and given:
         options = replace(options, effort=1)
-    done = 0.0
-
-    def advance(name: str, share: float) -> None:
-        nonlocal done
-        done += share
-        progress(f"layouts: {name}", done / len(rules))
-
-    report.layouts = check_rules(rules, options, advance)
+    report.layouts = check_rules(rules, options, replay_progress(progress, len(rules)))
     for check, (subject, _) in zip(report.layouts, rules):
         for finding in check.findings if subject.rule.source and subject.rule.make is None else ():
             finding.details["rule"] = host.checkout.described(check.op)

@@ -34,6 +34,19 @@ def common_words(seed: int, timeout: float, device: str = "cpu") -> list[str]:
     ]
 
 
+def replay_progress(progress: Progress | None, rules: int) -> Callable[[str, float], None]:
+    """Takes an operator's name, and each share of its rule that has been replayed."""
+    done = 0.0
+
+    def advance(name: str, share: float) -> None:
+        nonlocal done
+        done += share
+        if progress is not None:
+            progress(f"layouts: {name}", done / rules)
+
+    return advance
+
+
 def tolerance_of(
     standard: str | None, rtol: float | None, atol: float | None, threshold: float | None, reason: str | None
 ) -> Tolerance:

@@ -2,33 +2,32 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from .. import documents
+from ..documents.neighbours import neighbours
 from ..errors import UsageError
-from ..fingerprints import fingerprints, name_of, with_neighbours
-from ..fusion import Kernel, KernelCheck, PrecisionOptions
-from ..fusion.family import FamilyCheck, FamilyKernel, Pool
+from ..fingerprints import fingerprints, name_of, names_of, with_neighbours
+from ..fusion import Kernel, PrecisionOptions, check_batch, in_batches
+from ..fusion.cases import LAYERS
 from ..hosts.code import kernel_files, rule_files
 from ..hosts.kernels import BACKENDS, has_kernel
 from ..hosts.native import NativeHost
 from ..hosts.patching import install
 from ..layouts import LayoutOptions, check_rules
-from ..layouts.mutation import score_mutants
+from ..layouts.mutation import Scored, score_mutants
 from ..layouts.replay import Subject
 from ..operators import OperatorOptions, check_operator_file
-from ..ranks import ForkServer
+from ..ranks import ForkServer, joined_ranks
 from ..report import documents as document_reports
 from ..report.files import require_writable, write_atomically
 from ..results import Report, environment
 from ..specs import OpSpec
-from ..specs.family import FamilySpec
 from ..targets import Resolved, Target, resolve
 from .checks import Progress, check_seed_and_timeout, common_words, group_sizes
+from .measuring import unmeasured
 from .request import PrecisionRequest
 from .shards import parse_shard
 
@@ -36,6 +35,8 @@ Step = Callable[[ForkServer], None]
 
 #: For the progress bar: how many replays the mutants of a rule take as long as.
 _MUTANTS_WEIGHT = 30
+#: The default numbers of ranks are powers of two, which hide faults of a ring's arithmetic.
+_ODD_SIZE = 3
 
 
 class Job:
@@ -48,7 +49,9 @@ class Job:
         progress: Progress | None,
         request: PrecisionRequest,
         shard: str | None = None,
+        about: Sequence[object] = (),
     ) -> None:
+        """``about`` is what else all the shards of one run have in common."""
         check_seed_and_timeout(seed, timeout)
         given = [given] if isinstance(given, str | os.PathLike | OpSpec) else given
         self._named = bool(given)
@@ -59,8 +62,11 @@ class Job:
         self._seed, self._timeout, self._progress = seed, timeout, progress
         self._done, self._total = 0.0, 1
         names = [target.words[0] for target in self._targets if self._named]
-        about = (request.device, request.backend, list(request.dtypes), request.num_cards)
+        about = (*about, request.device, request.backend, list(request.dtypes), request.num_cards, list(request.cases))
         self.report = Report(seed, environment(), notes=resolved.notes, shard=parse_shard(shard, names, *about))
+        self.report.borrowed = resolved.borrowed
+        # A whole layer is like a dtype or a group size: the gate has a threshold for it.
+        self.report.only = [] if set(request.cases) <= set(LAYERS) else list(request.cases)
 
     def choose(self, suits: Callable[[Target], bool] = lambda target: True, complaint: str = "") -> None:
         """Keep what this command checks. A named target that it cannot check must not pass unnoticed beside others."""
@@ -75,6 +81,7 @@ class Job:
         files = [*(target.words[0] for target in self._targets if self._named), *filter(None, [self._request.adapter])]
         rule_sources = [each.rule.source for each in self.rules if each.rule and each.rule.source]
         self.report.sources = fingerprints([*files, *rule_sources])
+        self.report.targets = names_of([*files, *rule_sources])
 
     def expect(self, units: int) -> None:
         self._total = max(units, 1)
@@ -88,16 +95,24 @@ class Job:
             for target in self.rules
             if target.rule is not None and target.spec is not None
         ]
+        self.report.only += options.cases
         if options.effort is None and self._named:
             options = replace(options, effort=1)
         self._total += len(rules) * _MUTANTS_WEIGHT * mutants
         self.report.layouts = check_rules(rules, options, lambda name, share: self._advance(f"layouts: {name}", share))
+        sound = []
         for (subject, _), check in zip(rules, self.report.layouts):
             files = rule_files(check.op, subject.rule)
             self._note_code(check.op, "rule", files)
             if mutants and not check.findings:
-                advance = partial(self._advance, f"mutants: {check.op}", of=1 / _MUTANTS_WEIGHT)
-                check.mutants = score_mutants(subject, files, install, options, advance)
+                sound.append((check, Scored(subject, files)))
+
+        def advance(name: str, share: float) -> None:
+            self._advance(f"mutants: {name}", share, of=1 / _MUTANTS_WEIGHT)
+
+        scores = score_mutants([rule for _, rule in sound], unmeasured(install), options, advance)
+        for (check, _), score in zip(sound, scores):
+            check.mutants = score
 
     def _note_code(self, op: str, part: str, files: Sequence[Path]) -> None:
         known = self.report.code.setdefault(op, {}).setdefault(part, [])
@@ -126,17 +141,16 @@ class Job:
         request, backend = self._request, self._request.backend or BACKENDS[0]
         if backend not in BACKENDS:
             raise UsageError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
-        kernels: dict[tuple[str, Path | None], Kernel | FamilyKernel] = {}
+        kernels: dict[tuple[str, Path | None], Kernel] = {}
         for target in self._targets:
             if target.kernel is None:
                 continue
             name, source = target.kernel.name, target.kernel_file
-            kind: Any = FamilyKernel if isinstance(target.kernel, FamilySpec) else Kernel
             if source is not None:
-                kernels[name, source] = kind(target.kernel, source, backend, self._command(target.words))
+                kernels[name, source] = Kernel(target.kernel, source, backend, self._command(target.words))
             elif has_kernel(name, backend):
                 words = [name, "--backend", backend] if request.backend else [name]
-                kernels[name, source] = kind(target.kernel, None, backend, self._command(words))
+                kernels[name, source] = Kernel(target.kernel, None, backend, self._command(words))
             elif self._named:
                 raise UsageError(f"{name} has no {backend} kernel")
         for name, source in kernels:
@@ -146,6 +160,7 @@ class Job:
             require_writable(Path(request.save, "case"))
         if not kernels and not self.rules:
             return []
+        by_default = not (request.num_cards or request.cases or joined_ranks())
         options = PrecisionOptions(
             sizes,
             request.dtypes,
@@ -156,24 +171,14 @@ class Job:
             request.cases,
             survey,
             save,
+            _ODD_SIZE if by_default and max(sizes) > _ODD_SIZE else None,
         )
-        family = [kernel for kernel in kernels.values() if isinstance(kernel, FamilyKernel)]
-        sharing = [[each for each in family if each.source is None], *([each] for each in family if each.source)]
-        return [
-            *[partial(self._check_kernel, each, options) for each in kernels.values() if isinstance(each, Kernel)],
-            *[partial(self._check_family, own, options) for own in sharing if own],
-        ]
+        return [partial(self._check_kernels, batch, options) for batch in in_batches(kernels.values())]
 
-    def _check_family(self, kernels: Sequence[FamilyKernel], options: PrecisionOptions, server: ForkServer) -> None:
-        """The kernels share their ranks."""
-        with closing(Pool(server, options)) as pool:
-            for kernel in kernels:
-                advance = partial(self._advance, f"precision: {kernel.spec.name}", of=len(kernels))
-                self.report.precision.append(FamilyCheck(kernel, options, pool).run(advance))
-
-    def _check_kernel(self, kernel: Kernel, options: PrecisionOptions, server: ForkServer) -> None:
-        advance = partial(self._advance, f"precision: {kernel.spec.name}")
-        self.report.precision.append(KernelCheck(kernel, options, server).run(advance))
+    def _check_kernels(self, batch: Sequence[Kernel], options: PrecisionOptions, server: ForkServer) -> None:
+        self.report.precision += check_batch(
+            batch, options, server, lambda name, share: self._advance(f"precision: {name}", share, of=len(batch))
+        )
 
     def _check_operator_file(self, path: Path, words: Sequence[str], size: int, server: ForkServer) -> None:
         request = self._request
@@ -200,6 +205,7 @@ class Job:
         )
 
     def _check_document(self, path: Path | None, options: documents.DocumentOptions, server: ForkServer) -> None:
+        self.report.sources = fingerprints(neighbours(path, options)) | self.report.sources
         check = documents.check_document(path, options, server, partial(self._advance, "precision: case document"))
         self.report.documents.append(check)
         document_reports.write(check)

@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..report.files import write_atomically
 from ..results import KnownFinding, Report
 from ..results.identity import scope_in
+from ..results.report import strict_json
 
 VERSION = 1
 MAX_BYTES = 4 << 20
@@ -35,7 +36,7 @@ def write_known(report: Report, known: str | os.PathLike[str]) -> Report:
             entries[identity] = replace(entry, count=max(entry.count, count))
     rows = [asdict(entries[identity]) for identity in sorted(entries)]
     rows = [{name: value for name, value in row.items() if value not in (1, "")} for row in rows]
-    write_atomically(path, json.dumps({"version": VERSION, "findings": rows}, indent=2, ensure_ascii=False) + "\n")
+    write_atomically(path, strict_json({"version": VERSION, "findings": rows}, ensure_ascii=False))
     added = len(entries) - before
     report.notes.append(
         f"{path} lists {len(entries)} findings, {added} of them new" + "; give each a reason" * (added > 0)
@@ -104,4 +105,4 @@ def _entry(row: Any, where: str) -> KnownFinding:
     count = row.get("count", 1)
     if type(count) is not int or count < 1:
         raise UsageError(f'{where}: "count" must be a whole number from 1, not {count!r}')
-    return KnownFinding(row["id"].strip(), row["reason"].strip(), str(row.get("title", "")), count)
+    return KnownFinding(row["id"].strip(), row["reason"].strip(), str(row.get("title") or ""), count)

@@ -2,12 +2,15 @@
 
 import os
 import re
+import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from ..fingerprints import PACKAGE, with_neighbours
+from ..fingerprints import PACKAGE, fingerprints, with_imports
+from ..gating.stamps import stamp
 from ..report.files import write_atomically
 
 _SETTINGS = """\
@@ -29,7 +32,9 @@ def measured(output: Path, targets: Iterable[Path]) -> Iterator[None]:
     """The operator layer and the targets are measured, and the verifier is not."""
     import coverage
 
-    files = [_pattern(file) for path in targets if path.is_file() for file in with_neighbours(path)]
+    paths = [path for path in targets if path.is_file()]
+    files = [_pattern(file) for path in paths for file in with_imports(path)]
+    sources = fingerprints(path for path in paths if path.suffix == ".py")
     environment = dict(os.environ)
     with tempfile.TemporaryDirectory(prefix="hp-verify-") as folder:
         settings = Path(folder, "settings")
@@ -50,7 +55,19 @@ def measured(output: Path, targets: Iterable[Path]) -> Iterator[None]:
             part = coverage.CoverageData(str(path))
             part.read()
             whole.update(part)
+        stamp(whole, sources)
         write_atomically(output, Path(folder, "whole").read_bytes())
+
+
+def unmeasured(install: Callable[..., None]) -> Callable[..., None]:
+    """For a mutant's process. It runs under the rule's file name, and may reach lines that the rule never does."""
+
+    def stop_and_install(*arguments: Any) -> None:
+        while "coverage" in sys.modules and (measurement := sys.modules["coverage"].Coverage.current()):
+            measurement.stop()
+        install(*arguments)
+
+    return stop_and_install
 
 
 def _pattern(path: Path) -> str:

@@ -5,15 +5,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
-from ..fingerprints import fingerprints
+from ..fingerprints import fingerprints, names_of
 from ..geometry import Mesh
 from ..layouts import check_rules
 from ..layouts.replay import Subject
 from ..pytorch_targets import resolve_for_pytorch
 from ..results import Report, environment
 from ..specs import OpSpec
-from .checks import Progress, check_seed_and_timeout, common_words
+from .checks import Progress, check_seed_and_timeout, common_words, replay_progress
 from .layout_options import layout_options
+from .shards import shard_on_host
 
 if TYPE_CHECKING:
     from .verifying import Meshes, Targets
@@ -29,6 +30,7 @@ def check_pytorch(
     operator: str | None,
     meshes: "Meshes",
     missed: bool,
+    shard: str | None,
     seed: int,
     timeout: float,
     progress: Progress | None,
@@ -52,17 +54,13 @@ def check_pytorch(
         seed, environment(), host="; ".join(titles), notes=resolved.notes, not_replayed=resolved.not_replayed
     )
     report.sources = fingerprints(each for each in given if not isinstance(each, OpSpec))
-    done = 0.0
-
-    def advance(name: str, share: float) -> None:
-        nonlocal done
-        done += share
-        if progress is not None:
-            progress(f"layouts: {name}", done / len(rules))
-
-    report.layouts = check_rules(
-        rules, replace(options, effort=1) if given and options.effort is None else options, advance
-    )
+    report.targets, report.only = names_of(given), list(options.cases)
+    names = [target.words[0] for target in resolved.targets if given]
+    report.shard = shard_on_host(shard, names, "torch", options)
+    rules = report.shard.take(rules, "targets") if report.shard else rules
+    if given and options.effort is None:
+        options = replace(options, effort=1)
+    report.layouts = check_rules(rules, options, replay_progress(progress, len(rules)))
     if not given:  # that PyTorch lacks one of our operators is no fault
         for check in [own for own in report.layouts if [each.kind for each in own.findings] == ["nothing-checked"]]:
             report.not_replayed[check.op] = check.findings[0].details["true"]

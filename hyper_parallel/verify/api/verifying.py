@@ -37,7 +37,7 @@ def run(
     from .layout_options import layout_options
 
     request = PrecisionRequest(**options)
-    job = Job(targets, operator, seed, timeout, progress, request, shard)
+    job = Job(targets, operator, seed, timeout, progress, request, shard, ("run", list(meshes), effort, mutants))
     job.choose()
     replay = layout_options(meshes, effort, jobs)
     steps = job.precision_steps(survey=not targets)
@@ -74,10 +74,9 @@ def check_layouts(
     if mutants and (cases or host is not None):
         raise UsageError("--mutants is for a whole rule on this project's layer, without --case and --host")
     if host is not None:
-        if shard is not None:
-            raise UsageError("--shard does not split another host's operators; name some in each job")
         common: dict[str, Any] = {"operator": operator, "meshes": meshes, "effort": effort, "cases": cases}
-        common |= {"missed": missed, "seed": seed, "timeout": timeout, "jobs": jobs, "progress": progress}
+        common |= {"missed": missed, "shard": shard, "seed": seed, "timeout": timeout}
+        common |= {"jobs": jobs, "progress": progress}
         if host == "torch":
             from .pytorch import check_pytorch
 
@@ -88,7 +87,8 @@ def check_layouts(
     from .job import Job
     from .layout_options import layout_options
 
-    job = Job(targets, operator, seed, timeout, progress, PrecisionRequest(), shard)
+    about = ("layouts", list(meshes), effort, mutants, list(cases))
+    job = Job(targets, operator, seed, timeout, progress, PrecisionRequest(), shard, about)
     job.choose(lambda target: target.rule is not None, "has no layout rule; check it with `hp-verify precision`")
     job.expect(len(job.rules))
     job.check_layouts(layout_options(meshes, effort, jobs, cases=cases, missed=missed), mutants)

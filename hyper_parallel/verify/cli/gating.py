@@ -57,6 +57,16 @@ def report(
     terminal.show_stored(stored)
 
 
+def stamp(
+    files: Annotated[list[Path], typer.Argument(metavar="COVERAGE...", help="As `coverage run` has just written it.")],
+) -> None:
+    """Record in coverage.py's data which code it was measured on, so that the gate can tell when it is stale."""
+    from ..gating.coverage_files import stamp_file
+
+    for path in files:
+        typer.echo(f"{path}: stamped with {stamp_file(path)} files as they are now")
+
+
 def _finish(stored: StoredReport, outputs: Formats) -> NoReturn:
     try:
         write_formats(stored.content, outputs.paths())

@@ -14,7 +14,7 @@ Targets = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[TARGET]...",
-        help="Operator names; rule, kernel or operator files; case documents. Default: all built in.",
+        help="Operators, or families as mc2; rule, kernel or operator files; case documents. Default: all built in.",
     ),
 ]
 As = Annotated[str | None, option("--as", "NAME", "The operator, where the file does not name its own.")]

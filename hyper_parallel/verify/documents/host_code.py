@@ -28,17 +28,27 @@ _LEVELS = 5  # csrc/register.cpp is three above csrc/ops/<op>/test
 def disagreements(document: Document, dtypes: Sequence[str], say: Phrasebook) -> Iterator[str]:
     if document.path is None:
         return
-    folders = list(document.path.resolve().parents)[:_LEVELS]
-    register = next((path for folder in folders if (path := folder / "register.cpp").is_file()), None)
-    host = next((path for folder in folders[:2] if (path := folder / "op_host").is_dir()), None)
+    register, files = register_of(document.path), code_beside(document.path, "op_host")
     if register is not None:
         yield from _of_names(document, _code(register), say)
-    if host is not None:
-        files = sorted(path for path in host.rglob("*") if path.suffix in (".cpp", ".cc", ".h", ".hpp"))
+    if files:
         code = "\n".join(map(_code, files))
-        if files and _plain(document.operator) not in _plain(code + " ".join(path.stem for path in files)):
+        if _plain(document.operator) not in _plain(code + " ".join(path.stem for path in files)):
             yield say("host-name", op=document.operator, files=", ".join(path.name for path in files[:4]))
         yield from _of_dtypes(set(dtypes), code, say)
+
+
+def register_of(document: Path) -> Path | None:
+    folders = document.resolve().parents[:_LEVELS]
+    return next((path for folder in folders if (path := folder / "register.cpp").is_file()), None)
+
+
+def code_beside(document: Path, name: str) -> list[Path]:
+    """The C++ in the operator's folder of this name."""
+    folders = [path for folder in document.resolve().parents[:2] if (path := folder / name).is_dir()]
+    return sorted(
+        path for own in folders[:1] for path in own.rglob("*") if path.suffix in (".cpp", ".cc", ".h", ".hpp")
+    )
 
 
 def _of_names(document: Document, code: str, say: Phrasebook) -> Iterator[str]:

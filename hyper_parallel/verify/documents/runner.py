@@ -1,10 +1,10 @@
 """Steers the rank on which a document's code runs, and replaces it when that code kills or hangs it."""
 
-import time
 from typing import Any
 
 from ..errors import RankFailure, UsageError
 from ..ranks import ForkServer, ProcessRanks
+from ..ranks.crew import Patience
 from ..results.documents import FAILED, DocumentCase, Phrasebook
 from .document import Document
 from .findings import Fault, Loaded, Outcome, Survey
@@ -32,7 +32,8 @@ class Runner:
     def __init__(self, document: Document, options: DocumentOptions, server: ForkServer, say: Phrasebook) -> None:
         self._document, self._options, self._server, self._say = document, options, server, say
         self._ranks: ProcessRanks | None = None
-        self._slowest, self._hangs_in_a_row, self._has_hung = 0.0, 0, False
+        self._patience = Patience(options.timeout, _SHORT_WAIT, _SHORT_FACTOR)
+        self._hangs_in_a_row, self._has_hung = 0, False
         self._no_device: str | None = None
 
     def survey(self) -> Survey:
@@ -65,9 +66,9 @@ class Runner:
         try:
             part = self._ask("begin", case.id)
             while isinstance(part, str):
-                wait, started = self._wait(), time.monotonic()
-                part = self._ask("proceed", timeout=None if part == "comparison" else wait)
-                self._slowest = max(self._slowest, time.monotonic() - started)
+                wait = self._patience.limit(briefly=self._has_hung)
+                with self._patience.learning():
+                    part = self._ask("proceed", timeout=None if part == "comparison" else wait)
         except RankFailure as failure:
             return self._ended(case, str(part), failure, wait)
         if part.case.device is not None:  # the call was made, and returned
@@ -86,10 +87,6 @@ class Runner:
             case.reason = self._say(f"call-{failure.kind}", error=_told(failure), seconds=wait)
             return Outcome(case, Fault(failure.kind, f"title-{failure.kind}", picture=failure.detail))
         return Outcome(case)
-
-    def _wait(self) -> float:
-        short = max(_SHORT_WAIT, _SHORT_FACTOR * self._slowest)
-        return min(self._options.timeout, short) if self._has_hung else self._options.timeout
 
     def _open(self) -> None:
         try:

@@ -1,16 +1,15 @@
 """Whether the reports are all there, and are about the code as it is now."""
 
 import glob
-import shlex
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..fingerprints import PACKAGE_NAME, digest, name_of, path_of
+from ..fingerprints import PACKAGE_NAME, digest, digest_of_data, path_of
+from ..report import outline
 from ..results import Finding
 from ..results.report import SECTIONS
-from ..results.stored import read_report
+from ..results.stored import read_report, shards_of
 from .objections import objection, some
 
 Json = dict[str, Any]
@@ -23,37 +22,68 @@ def matching(pattern: str) -> list[Path]:
     return [Path(pattern)] if Path(pattern).exists() else sorted(map(Path, glob.glob(pattern, recursive=True)))
 
 
+def python_files(path: Path) -> list[Path]:
+    """Those in a folder, or the file itself."""
+    return sorted(path.rglob("*.py")) if path.is_dir() else [path] * path.exists()
+
+
+def changed_since(sources: Mapping[str, str]) -> list[str]:
+    return [name for name, recorded in sources.items() if digest(path_of(name)) != recorded]
+
+
+def stale(path: Path, what: str, changed: Sequence[str]) -> Finding:
+    remedy = "run its job again"
+    if PACKAGE_NAME in changed:
+        remedy += ", with the same version of hyper_parallel as here"
+    elif not any(path_of(name).exists() for name in changed):
+        remedy += ", or run the gate in the folder in which that job ran"
+    true = f"since it was written, this has changed or gone: {some(changed)}"
+    return objection(str(path), "stale-report", f"{what} is stale", true, remedy)
+
+
 def gather_reports(patterns: Sequence[str], objections: list[Finding]) -> list[Json]:
     """A stale report is still read: its findings count."""
-    reports, current = [], cache(lambda name: digest(path_of(name)))
-    for pattern in patterns:
-        if not matching(pattern):
+    reports: dict[Path, Json] = {}
+    for pattern in dict.fromkeys(patterns):
+        found = {path: reports.get(path.resolve()) or _read(path) for path in matching(pattern)}
+        # A pattern may catch the gate's own verdict of last time, which is no job's report.
+        found = {path: own for path, own in found.items() if not own.get("coverage") or Path(pattern) == path}
+        if not found:
             objections.append(
                 objection(pattern, "missing-report", "there is no such report", "no file matches", _RERUN)
             )
-    for path in {path.resolve(): path for pattern in patterns for path in matching(pattern)}.values():
-        if path.is_file() and path.stat().st_size < 64 and not path.read_bytes().strip(b" \r\n\t{}"):
-            objections.append(
-                objection(str(path), "missing-report", "the report is empty", "it has no content", _RERUN)
-            )
-            continue
-        report = read_report(path)
-        reports.append(report)
-        objections += _unfinished(path, report)
-        sources = report.get("sources", {})
-        changed = [name for name, recorded in sources.items() if current(name) != recorded]
-        if changed or PACKAGE_NAME not in sources:
-            why = f"since it was written, this has changed or gone: {some(changed)}"
-            true = why if changed else "it does not record what it checked"
-            objections.append(objection(str(path), "stale-report", "the report is stale", true, "run its job again"))
-    objections += _missing_shards(reports)
-    return reports
+        for path, report in found.items():
+            if not report:
+                objections.append(objection(str(path), "missing-report", "the report is empty", "it is blank", _RERUN))
+            elif path.resolve() not in reports:
+                reports[path.resolve()] = report
+                objections += [*_unfinished(path, report), *_outdated(path, report)]
+    objections += _missing_shards(list(reports.values()))
+    return list(reports.values())
+
+
+def _read(path: Path) -> Json:
+    is_blank = path.is_file() and path.stat().st_size < 64 and not path.read_bytes().strip(b" \r\n\t{}")
+    return {} if is_blank else read_report(path)
+
+
+def _outdated(path: Path, report: Json) -> Iterator[Finding]:
+    # Tensor files often stay behind on the job's machine, so only those that are here can be told to differ.
+    data = [name for name, own in report.get("data", {}).items() if digest_of_data(path_of(name)) not in (own, None)]
+    if changed := [*changed_since(report.get("sources", {})), *data]:
+        yield stale(path, "the report", changed)
+    elif PACKAGE_NAME not in report.get("sources", {}):
+        true = "it does not record what it checked"
+        yield objection(str(path), "stale-report", "the report is stale", true, "run its job again")
 
 
 def _unfinished(path: Path, report: Json) -> Iterator[Finding]:
+    reasons = [check["unfinished"] for check in report.get("documents", ()) if check.get("unfinished")]
     is_empty = not any(report.get(section) for section in SECTIONS)
-    if is_empty or (not report["passed"] and all(finding.get("known") for finding in report["findings"])):
-        reasons = [check["unfinished"] for check in report.get("documents", ()) if check.get("unfinished")]
+    told = {outline.scope_of(finding) for finding in report["findings"]}
+    idle = [unit.op for unit in outline.units(report) if unit.name == outline.AS_A_WHOLE and unit.scope not in told]
+    reasons += [f"no case of {some(idle)} was run"] * bool(idle)
+    if reasons or is_empty or (not report["passed"] and all(finding.get("known") for finding in report["findings"])):
         title = "the report is incomplete" if reasons else "the report is empty"
         true = "; ".join(reasons) or "its run checked nothing"
         yield objection(str(path), "missing-report", title, true, "run its job where every case can run")
@@ -61,20 +91,10 @@ def _unfinished(path: Path, report: Json) -> Iterator[Finding]:
 
 def _missing_shards(reports: Sequence[Json]) -> Iterator[Finding]:
     runs: dict[tuple[str, int], set[int]] = {}
-    for shard in (report["shard"] for report in reports if report.get("shard")):
-        runs.setdefault((shard["of"], shard["count"]), set()).add(shard["index"])
+    for shard in (shard for report in reports for shard in shards_of(report)):
+        runs.setdefault((shard["of"], int(shard["count"])), set()).add(shard["index"])
     for (of, count), present in runs.items():
         absent = (f"{index}/{count}" for index in range(1, min(count, 10_000) + 1) if index not in present)
         if names := some(absent):
-            yield objection(of, "missing-report", "a shard has no report", f"missing: {names}", _RERUN)
-
-
-def unchecked_files(patterns: Sequence[str], report: Json) -> Iterator[Finding]:
-    for pattern in patterns:
-        if not matching(pattern):
-            yield objection(pattern, "untested", "no file matches this target", "targets lists it", "correct targets")
-        for name in (name_of(path) for path in matching(pattern) if path.name != "__init__.py"):
-            if name not in report.get("sources", {}):
-                true = f"it matches the target {pattern!r}, and no report rests on it"
-                command = shlex.join(["hp-verify", "run", name])
-                yield objection(name, "untested", "no job checks this file", true, "add it to a job's targets", command)
+            remedy = f"{_RERUN}; the shards of a run have the same targets and options"
+            yield objection(of, "missing-report", "a shard has no report", f"missing: {names}", remedy)

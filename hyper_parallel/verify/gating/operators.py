@@ -1,5 +1,6 @@
 """What the reports show of each operator, and whether that meets its thresholds."""
 
+import difflib
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from ..report.widgets import percent
 from ..results import Finding
+from ..results.report import SECTIONS
 from .code_coverage import CodeCoverage
 from .objections import objection, some
 from .settings import OperatorThresholds
@@ -19,20 +21,24 @@ _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 
 
 def summarise(report: Json, code: CodeCoverage | None, equivalent: Mapping[str, str]) -> list[Json]:
-    """Only what passed counts as checked. Those with kernels come first."""
+    """Only what passed counts as checked, and nothing that was narrowed to chosen cases. Kernels come first."""
     by_op: dict[str, Json] = defaultdict(
         lambda: {"layouts": None, "mutants": None, "gradients": False, **{name: set() for name in _LISTS}}
     )
-    for check in report.get("layouts", ()):
-        _add_layouts(by_op[f"{check['host']}/{check['op']}" if check.get("host") else check["op"]], check, equivalent)
-    for check in report.get("precision", ()):
+    whole = {section: [check for check in report.get(section, ()) if not check.get("only")] for section in SECTIONS}
+    replays: dict[str, list[Json]] = defaultdict(list)
+    for check in whole["layouts"]:
+        replays[f"{check['host']}/{check['op']}" if check.get("host") else check["op"]].append(check)
+    for op, checks in replays.items():
+        by_op[op] |= _of_rules(checks, equivalent)
+    for check in whole["precision"]:
         own = by_op[check["op"]]
         for row in (row for row in check["layers"] if row["status"] == "passed"):
             _add(own, dtypes=row["dtype"], ranks=row["ranks"], layers=row["layer"], devices=check.get("device", "cpu"))
             own["gradients"] |= row.get("cases", {}).get("backward") == "passed"
-    for check in report.get("operators", ()):
+    for check in whole["operators"]:
         _add(by_op[check["op"]], **({"ranks": check["ranks"], "devices": check["device"]} if check["passed"] else {}))
-    for check in report.get("documents", ()):
+    for check in whole["documents"]:
         for case in (case for case in check["cases"] if case["status"] == "passed"):
             device = (case.get("device") or "cpu").partition(":")[0]
             _add(by_op[check["op"]], dtypes=_SHORT_DTYPES.get(case["dtype"], case["dtype"]), devices=device)
@@ -44,31 +50,55 @@ def summarise(report: Json, code: CodeCoverage | None, equivalent: Mapping[str, 
     return sorted(({"op": op, **own} for op, own in by_op.items()), key=lambda own: not own["ranks"])
 
 
+def devices_used(report: Json) -> set[str]:
+    """Those on whose real ranks any case passed."""
+    checks = {section: [{**check, "only": []} for check in report.get(section, ())] for section in SECTIONS}
+    return {device for own in summarise(checks, None, {}) for device in own["devices"]}
+
+
 def _add(own: Json, **values: Any) -> None:
     for name, value in values.items():
         own[name].add(value)
 
 
-def _add_layouts(own: Json, check: Json, equivalent: Mapping[str, str]) -> None:
-    """Jobs may replay the same combinations, so the widest run counts and not their sum."""
-    meshes = check["meshes"]
-    share = [
-        sum(mesh["accepted"] + mesh["refused"] + mesh["crashed"] for mesh in meshes),
-        sum(mesh["combinations"] for mesh in meshes),
-    ]
-    own["layouts"] = max(share, own["layouts"] or share)
-    own["gradients"] |= check["passed"] and any(mesh["gradients"] for mesh in meshes)
-    if mutants := check.get("mutants"):
-        survivors = [each for each in mutants["survivors"] if each["id"] not in equivalent]
-        scored = {**mutants, "survivors": survivors, "score": [mutants["caught"], mutants["caught"] + len(survivors)]}
-        own["mutants"] = max(scored, own["mutants"] or scored, key=lambda each: each["caught"])
+def _of_rules(checks: Sequence[Json], equivalent: Mapping[str, str]) -> Json:
+    """Jobs may replay the same combinations, so a rule's best run counts. Of an operator's rules, the worst does."""
+    shares: dict[str, list[list[int]]] = defaultdict(list)
+    scores: dict[str, list[Json]] = defaultdict(list)
+    for check in checks:
+        rule, meshes = check.get("scope", ""), check["meshes"]
+        judged = sum(mesh["accepted"] + mesh["refused"] + mesh["crashed"] for mesh in meshes)
+        # A rule that refuses everything has had nothing judged, even if that finding is known.
+        judged *= any(mesh["accepted"] for mesh in meshes)
+        shares[rule].append([judged, max(sum(mesh["combinations"] for mesh in meshes), 1)])
+        if mutants := check.get("mutants"):
+            survivors = [each for each in mutants["survivors"] if each["id"] not in equivalent]
+            score = [mutants["caught"], mutants["caught"] + len(survivors)]
+            scores[rule].append({**mutants, "survivors": survivors, "score": score})
+    best = [max(own, key=lambda each: each["caught"]) for own in scores.values()]
+    return {
+        "layouts": min(map(max, shares.values()), key=_ratio),
+        "mutants": min(best, key=lambda each: _ratio(each["score"]), default=None),
+        "gradients": any(check["passed"] and mesh["gradients"] for check in checks for mesh in check["meshes"]),
+    }
+
+
+def _ratio(share: Sequence[int]) -> float:
+    return share[0] / share[1] if share[1] else 1
 
 
 def missed_thresholds(operators: Sequence[Json], wanted: Mapping[str, OperatorThresholds]) -> Iterator[Finding]:
     for pattern, thresholds in wanted.items():
         chosen = [own for own in operators if fnmatchcase(_folded(own["op"]), _folded(pattern))]
         if not chosen:
-            true, remedy = "it has thresholds, and is in no report", "add it to a job, or correct the name"
+            names = {_folded(own["op"]): own["op"] for own in operators}
+            near = "".join(
+                f". Did you mean {names[name]}?" for name in difflib.get_close_matches(_folded(pattern), names, 1)
+            )
+            true, remedy = (
+                "it has thresholds, and is in no report",
+                f"add it to a job without --case, or correct the name{near}",
+            )
             yield objection(pattern, "untested", "no job checks this operator", true, remedy)
         for own in chosen:
             yield from _missed(own, thresholds)
@@ -97,7 +127,7 @@ def _missed(own: Json, wanted: OperatorThresholds) -> Iterator[Finding]:
         yield objection(op, "threshold", "too few layouts are replayed", true, "raise --effort, or choose fewer meshes")
     mutants = own["mutants"]
     if wanted.mutants is not None and not mutants:
-        remedy = "add --mutants to a job that replays it"
+        remedy = "add --mutants to a job that replays it, and mend its findings if it has any"
         yield objection(op, "threshold", "it has no mutation score", f"{wanted.mutants:g}% is required", remedy)
     elif mutants and _is_below(mutants["score"], wanted.mutants):
         survivors = some((f'"{each["id"]}" (line {each["line"]})' for each in mutants["survivors"]), "; ")
@@ -106,11 +136,13 @@ def _missed(own: Json, wanted: OperatorThresholds) -> Iterator[Finding]:
             op, "threshold", "too many mutants survive", _short_of(mutants["score"], wanted.mutants), remedy
         )
     if wanted.gradients and not own["gradients"]:
-        yield objection(op, "threshold", "no gradient was checked", "gradients are required", "give it a backward")
+        remedy = "mend its findings, since only a check that passes counts; if it has none, give it a backward"
+        yield objection(op, "threshold", "no gradient was checked", "gradients are required", remedy)
     for name, flag in _LISTS.items():
         if absent := [str(each) for each in getattr(wanted, name) if _SHORT_DTYPES.get(each, each) not in own[name]]:
             true = f"it passed on {', '.join(map(str, own[name])) or 'none'}, and not on {', '.join(absent)}"
-            remedy = f"run it with {shlex.join(word for each in absent for word in (flag, each))}"
+            words = shlex.join(word for each in absent for word in (flag, _SHORT_DTYPES.get(each, each)))
+            remedy = f"run it on real ranks, with {words}"
             yield objection(op, "threshold", f"some required {name} were not checked", true, remedy)
 
 

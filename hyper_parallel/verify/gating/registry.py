@@ -1,25 +1,47 @@
 """Holds the layer's registered operators to the specs and the reports."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from ..fingerprints import name_of
 from ..hosts.code import registered_operators
+from ..hosts.kernels import BACKENDS, has_kernel
 from ..results import Finding
 from ..specs import built_in_specs
+from ..specs.family import FAMILY_SPECS, FamilySpec
+from ..specs.kernels import KERNEL_SPECS, KernelSpec
 from .objections import objection, some
 
+Json = dict[str, Any]
 
-def unspecified_operators(checked: Collection[str], all_must_be_checked: bool) -> Iterator[Finding]:
+
+def unspecified_operators(report: Json) -> Iterator[Finding]:
     """An operator that a report has was replayed by a spec, even if that is in a user's file."""
-    specified = {spec.name for spec in built_in_specs()}
-    registered = registered_operators()
-    for name in sorted(registered.keys() - specified - set(checked)):
-        path = registered[name]
-        true = f"{name_of(path) if path else 'this program'} registers a rule for it, and nothing says what it computes"
-        remedy = (
-            "add an OpSpec with its golden and samples to hyper_parallel/verify/specs; hp-verify scaffold writes one"
-        )
-        yield objection(name, "no-spec", "a registered operator has no spec, so nothing checks it", true, remedy)
-    if all_must_be_checked and (absent := sorted(registered.keys() & specified - set(checked))):
-        title = "some built-in operators are in no report"
-        yield objection("built-in", "untested", title, some(absent), "run a job with no target", "hp-verify run")
+    specified = {spec.name for spec in built_in_specs()} | {check["op"] for check in _on_this_layer(report)}
+    for name, path in sorted(registered_operators().items()):
+        if name not in specified:
+            who = name_of(path) if path else "this program"
+            true = f"{who} registers a rule for it, and nothing says what it computes"
+            remedy = "add its OpSpec, with a golden and samples, to hyper_parallel/verify/specs; see hp-verify scaffold"
+            yield objection(name, "no-spec", "a registered operator has no spec, so nothing checks it", true, remedy)
+
+
+def unchecked_built_ins(report: Json) -> Iterator[Finding]:
+    """A user's rule or kernel for an operator says nothing of the built-in one."""
+    kernels: list[KernelSpec | FamilySpec] = [*KERNEL_SPECS, *FAMILY_SPECS]
+    wanted = {
+        "rules": registered_operators().keys() & {spec.name for spec in built_in_specs()},
+        "kernels": {spec.name for spec in kernels if has_kernel(spec.name, BACKENDS[0])},
+    }
+    checks = {
+        "rules": [check for check in _on_this_layer(report) if check["rule"] == "built-in"],
+        "kernels": [check for check in report.get("precision", ()) if check["kernel"].startswith("built-in")],
+    }
+    for what, names in wanted.items():
+        if absent := sorted(names - {check["op"] for check in checks[what] if not check.get("only")}):
+            title = f"some built-in {what} are in no report"
+            yield objection("built-in", "untested", title, some(absent), "run a job with no target", "hp-verify run")
+
+
+def _on_this_layer(report: Json) -> list[Json]:
+    return [check for check in report.get("layouts", ()) if not check.get("host")]

@@ -1,20 +1,21 @@
 """``[tool.hp-verify.gate]`` in pyproject.toml. A misspelt key would switch a check off, so it is an error."""
 
 import difflib
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import UsageError
+from ..hosts.devices import BACKENDS
+from ..sources import text_of
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
-
-_MAX_BYTES = 4 << 20
 
 T = TypeVar("T")
 
@@ -35,15 +36,12 @@ def _text() -> Any:
     return _key("text", lambda value: isinstance(value, str) and bool(value))
 
 
-def _list(kind: type = str, among: tuple[str, ...] = ()) -> Any:
+def _list(kind: type = str, among: Collection[str] = ()) -> Any:
     def is_valid(value: Any) -> bool:
         return isinstance(value, list) and all(type(each) is kind and (not among or each in among) for each in value)
 
     what = f"some of {', '.join(among)}" if among else {str: "text", int: "whole numbers"}[kind]
     return _key(f"a list of {what}", is_valid, default_factory=list)
-
-
-DEVICES = ("cpu", "cuda", "npu")
 
 
 @dataclass
@@ -58,7 +56,7 @@ class OperatorThresholds:
     dtypes: list[str] = _list()
     ranks: list[int] = _list(int)
     layers: list[str] = _list(among=("computation", "communication", "fused"))
-    devices: list[str] = _list(among=DEVICES)
+    devices: list[str] = _list(among=BACKENDS)
 
 
 @dataclass
@@ -68,7 +66,7 @@ class Settings:
     coverage_config: str | None = _text()
     source: list[str] = _list()
     targets: list[str] = _list()
-    devices: list[str] = _list(among=DEVICES)
+    devices: list[str] = _list(among=BACKENDS)
     lines: float | None = _percentage()
     branches: float | None = _percentage()
     changed_lines: float | None = _percentage()
@@ -94,18 +92,12 @@ def read_settings(path: Path | None) -> Settings:
     if path is None and not file.exists():
         return Settings()
     try:
-        if file.stat().st_size > _MAX_BYTES:
-            raise UsageError(f"{file} is larger than {_MAX_BYTES >> 20} MB, the limit for settings")
-        data = file.read_bytes()
-        whole = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"{file} cannot be read: {error.strerror}") from error
+        whole = tomllib.loads(text_of(file, "settings"))
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is not TOML in UTF-8: {error}") from error
+        raise UsageError(f"{file} is not TOML: {error}") from error
     tools = _table(whole.get("tool", {}), f"{file}: tool")
-    for near in set(difflib.get_close_matches("hp-verify", [name.lower() for name in tools], cutoff=0.8)):
-        if near != "hp-verify" or near not in tools:
-            raise UsageError(f"{file}: [tool.{near}] is not read; write [tool.hp-verify.gate]")
+    for table in _misplaced(whole):
+        raise UsageError(f"{file}: [{table}] is not read; write [tool.hp-verify.gate]")
     ours = _table(tools.get("hp-verify", {}), f"{file}: tool.hp-verify")
     for name in ours.keys() - {"gate"}:
         raise UsageError(f"{file}: [tool.hp-verify] has no key {name!r}; thresholds go under [tool.hp-verify.gate]")
@@ -117,6 +109,16 @@ def read_settings(path: Path | None) -> Settings:
         for pattern, own in settings.operators.items()
     }
     return settings
+
+
+def _misplaced(whole: Mapping[str, Any]) -> Iterator[str]:
+    """Tables that were meant to be ours. Another tool's may have a name much like it, but has no gate."""
+    for above, table in [("", whole), *((f"{name}.", own) for name, own in whole.items() if isinstance(own, dict))]:
+        for name, own in table.items() if above.lower() in ("", "tool.", "tools.") else ():
+            is_alike = "verify" in name.lower() or difflib.get_close_matches(name.lower(), ["hp-verify"], cutoff=0.7)
+            is_ours = re.sub("[-_ ]", "", name.lower()) == "hpverify" or (isinstance(own, dict) and "gate" in own)
+            if is_alike and is_ours and above + name != "tool.hp-verify":
+                yield above + name
 
 
 def _table(value: Any, where: str) -> Mapping[str, Any]:

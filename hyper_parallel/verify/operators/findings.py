@@ -36,6 +36,7 @@ class Ledger:
         details = {
             "true": f"{when}{mismatch.path} on rank {ranks[0]} {mismatch.text}{others}",
             "pattern": mismatch.pattern,
+            "because": "it happens with no other rank, too" * (mismatch.blame == "computation"),
             "fix": mismatch.fix or (_RESET if when else ""),
         }
         title = "the result is right at first, and wrong later" if when else "the result differs from the golden"
@@ -45,11 +46,8 @@ class Ledger:
             self._first[key].with_error_maps(maps)
 
     def hazard(self, case: CaseResult, hazard: Hazard) -> None:
-        blame = (
-            hazard.blame(alone=self._check.ranks == 1)
-            if self._check.ranks == 1 or hazard.kind in ("race", "hang")
-            else None
-        )
+        alone = self._check.ranks == 1 or hazard.local  # no peer has a part in a race on a rank's own tensor
+        blame = hazard.blame(alone) if alone or hazard.kind in ("race", "hang") else None
         self._add((hazard.kind, hazard.key), case, hazard.kind, blame, hazard.title, hazard.details)
 
     def failure(self, case: CaseResult | None, failure: RankFailure) -> None:

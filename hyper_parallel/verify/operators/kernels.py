@@ -73,7 +73,7 @@ def _cases(
     for shape in shapes or _SHAPES["".join(spec.dims)]:
         if len(shape) != len(spec.dims):
             raise UsageError(
-                f"a shape of {spec.name} is {'x'.join(spec.dims).upper()}, not {'x'.join(map(str, shape))}"
+                f"a shape of {spec.name} is {'x'.join(map(str.upper, spec.dims))}, not {'x'.join(map(str, shape))}"
             )
         sizes = dict(zip(spec.dims, shape))
         if spec.scattered and not shapes:

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -14,10 +15,11 @@ from ..ranks import ForkServer
 from ..results.operators import CaseResult, OperatorCheck, Timing
 from ..results.report import Shard
 from ..tolerance import Tolerance
-from ..watch import distinct, hazards_of, mentions_triton
+from ..watch import distinct, hazards_of, uses_triton
+from . import alone
 from .baseline import INCONCLUSIVE, LEAST_SAMPLES, Baseline, judge_change
 from .findings import Ledger
-from .messages import FIXED_TOLERANCE, Checked, FileInfo
+from .messages import FIXED_TOLERANCE, Checked, FileInfo, Mismatch
 from .rates import rates
 from .selection import select
 from .workers import Workers
@@ -64,8 +66,9 @@ def check_operator_file(
 ) -> OperatorCheck:
     """``target`` is an operator file, a kernel file, or the name of a built-in operator."""
     workers = Workers(server, target, options.built_in, options.size, options.device, options.seed, options.timeout)
+    lone = partial(Workers, server, target, options.built_in, 1, options.device, options.seed, alone.PATIENCE)
     with closing(workers):
-        return _Launch(target, options, command, workers, advance).run()
+        return _Launch(target, options, command, workers, lone, advance).run()
 
 
 class _Launch:
@@ -75,9 +78,13 @@ class _Launch:
         options: OperatorOptions,
         command: Sequence[str],
         workers: Workers,
+        lone: Callable[[], Workers],
         advance: Callable[[float], None],
     ) -> None:
-        self._options, self._workers, self._advance = options, workers, advance
+        self._options, self._workers, self._lone, self._advance = options, workers, lone, advance
+        #: Each mismatch that was looked for on one rank, and whether it was there.
+        self._on_one_rank: dict[tuple[str, int], bool] = {}
+        self._has_plan = False
         own = options.tolerance
         limits = (
             f"{name} {FIXED_TOLERANCE if getattr(own, name) is None else getattr(own, name):g}"
@@ -96,7 +103,7 @@ class _Launch:
         self._ledger = Ledger(self._check, command)
         self._blind: dict[str, list[str]] = {}
         self._elements = 0
-        interpreted = options.device == "cpu" and isinstance(target, Path) and mentions_triton(target)
+        interpreted = options.device == "cpu" and uses_triton(target)
         self._launches = _LAUNCHES_WITH_BUFFERS if interpreted else _LAUNCHES
 
     def run(self) -> OperatorCheck:
@@ -120,7 +127,7 @@ class _Launch:
     def _phases(self, info: FileInfo) -> None:
         check, options = self._check, self._options
         check.op, check.hardware, check.label_names = info.name, info.hardware, list(info.cases[0].labels)
-        check.dtype, check.warnings = info.dtype, info.warnings
+        check.dtype, check.warnings, self._has_plan = info.dtype, info.warnings, info.has_plan
         if info.has_heap:
             self._launches = _LAUNCHES_WITH_BUFFERS
         check.cases = [
@@ -210,7 +217,19 @@ class _Launch:
             asked = [(goldens if rank == ranks[0] else None,) for rank in range(len(verdicts))]
             told = self._workers.ask_each("diagnose", asked)[ranks[0]]
             maps = {rank: own.error_map for rank, own in wrong.items() if own.path == told.path}
+            is_open = not (told.blame or after_timing or any(verdict.hazards for verdict in verdicts))
+            if is_open and self._needs_no_peer(case, wrong[ranks[0]]):
+                told = replace(told, blame="computation")
             self._ledger.mismatch(case, ranks, told, after_timing, maps)
+
+    def _needs_no_peer(self, case: CaseResult, seen: Mismatch) -> bool:
+        """A plan is not built again: its resources and cleanups belong to the job that the user asked for."""
+        options, key = self._options, (seen.path, seen.launch)
+        if options.size == 1 or self._has_plan:
+            return options.size == 1
+        if key not in self._on_one_rank:
+            self._on_one_rank[key] = alone.fails_alike(self._lone(), case, seen, options.tolerance, self._launches)
+        return self._on_one_rank[key]
 
     def _time_case(self, case: CaseResult, info: FileInfo, share: float) -> None:
         self._workers.ask("open_for_timing", case.number)

@@ -29,6 +29,7 @@ class FileInfo:
     dtype: str
     warnings: list[str]
     has_heap: bool
+    has_plan: bool
 
 
 @dataclass

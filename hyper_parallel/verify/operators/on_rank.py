@@ -77,7 +77,10 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
     hardware = getattr(torch, device).get_device_name(place) if device != "cpu" else platform.machine()
     where, dtype = str(file.mistake("make_cases", "")), str(file.dtype).removeprefix("torch.")
     parts, has_heap = list(file.parts), file.shmem is not None
-    return FileInfo(file.name, described, where, file.collective, parts, hardware, dtype, file.warnings, has_heap)
+    has_plan = file.build_plan is not None
+    return FileInfo(
+        file.name, described, where, file.collective, parts, hardware, dtype, file.warnings, has_heap, has_plan
+    )
 
 
 def begin(numbers: list[int]) -> None:

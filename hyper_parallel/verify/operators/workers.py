@@ -1,17 +1,17 @@
 """The ranks that run one operator file. They are started anew only after a crash or a hang."""
 
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..errors import RankFailure, UsageError
-from ..ranks import ForkServer, ProcessRanks
-from ..watch import mentions_triton, reraise_usage, start_ranks
+from ..ranks import ForkServer
+from ..ranks.crew import Crew, Patience
+from ..watch import INTERPRETER, uses_triton
 from .messages import FileInfo
 
 _ON_RANK = f"{__package__}.on_rank"
-_LOAD_TIMEOUT = 120
-_LEAST_PATIENCE, _PATIENCE_FACTOR = 3, 20
 _MAX_OUTPUT_LINES = 100
 
 
@@ -26,11 +26,10 @@ class Workers:
         seed: int,
         timeout: float,
     ) -> None:
-        self._server, self._size, self._device, self._timeout = server, size, device, timeout
-        self._load = (target, built_in, device, seed)
-        self._triton = mentions_triton(target) if isinstance(target, Path) else built_in["backend"] == "triton"
-        self._ranks: ProcessRanks | None = None
-        self._slowest = 0.0
+        self._crew = Crew(server, size, device, Patience(timeout))
+        self._loading = (target, built_in, device, seed)
+        interpreted = device == "cpu" and uses_triton(target, built_in.get("backend"))
+        self._modules = [_ON_RANK, *[INTERPRETER] * interpreted]
         self.hangs = 0
         self.chosen: list[int] | None = None
         #: What the ranks printed: each line, and who printed it first.
@@ -38,11 +37,12 @@ class Workers:
 
     @property
     def alive(self) -> bool:
-        return self._ranks is not None and self._ranks.alive
+        return self._crew.alive
 
     def start(self) -> FileInfo:
-        self._ranks = start_ranks(self._server, self._size, self._device, _ON_RANK, self._triton)
-        infos = self._ask("load", [self._load] * self._size, max(self._timeout, _LOAD_TIMEOUT))
+        self._crew.start(self._modules)
+        with self._noting():
+            infos = self._crew.load(_serve, "load", *self._loading)
         for rank, info in enumerate(infos):
             if difference := _difference(infos[0], info, rank):
                 raise UsageError(f"{info.where}{difference}; make_cases must return the same cases on every rank")
@@ -52,36 +52,32 @@ class Workers:
 
     def begin(self, chosen: list[int]) -> None:
         self.chosen = chosen
-        self._ask("begin", [(chosen,)] * self._size, max(self._timeout, _LOAD_TIMEOUT))
+        with self._noting():
+            self._crew.load(_serve, "begin", chosen)
 
     def ask(self, request: str, *arguments: Any) -> list[Any]:
-        return self.ask_each(request, [arguments] * self._size)
+        return self.ask_each(request, [arguments] * self._crew.size)
 
     def ask_each(self, request: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
-        """Once the ranks have hung, the wait is only many times as long as any request has taken."""
         if not self.alive:
             self.start()
-        began, patience = time.monotonic(), round(max(_LEAST_PATIENCE, _PATIENCE_FACTOR * self._slowest))
-        answers = self._ask(request, arguments, min(self._timeout, patience) if self.hangs else self._timeout)
-        self._slowest = max(self._slowest, time.monotonic() - began)
-        return answers
+        with self._noting():
+            return self._crew.ask(_serve, [(request, *own) for own in arguments], briefly=self.hangs > 0)
 
     def close(self) -> None:
-        if self._ranks is not None:
-            self._ranks.close()
+        self._crew.close()
 
-    def _ask(self, request: str, arguments: list[tuple[Any, ...]], timeout: float) -> list[Any]:
-        assert self._ranks is not None
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        """Count a request's hang, or keep what it printed."""
         try:
-            answers = self._ranks.run_each(_serve, [(request, *own) for own in arguments], timeout)
+            yield
         except RankFailure as failure:
-            reraise_usage(failure)
             self.hangs += failure.kind == "hang"
             raise
-        for rank, text in enumerate(self._ranks.output()):
+        for rank, text in enumerate(self._crew.output()):
             for line in text.splitlines()[: max(_MAX_OUTPUT_LINES - len(self.output), 0)]:
                 self.output.setdefault(line, rank)
-        return answers
 
 
 def _serve(request: str, *arguments: Any) -> Any:

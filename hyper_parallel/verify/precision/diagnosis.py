@@ -190,8 +190,6 @@ def locate(wrong: Tensor, telling: Tensor | None = None) -> str | None:
         first, last, steps = int(lines[0]), int(lines[-1]), lines.diff().unique().tolist()
         count = last - first + 1
         name = _axis_name(dim, wrong.ndim, count)
-        if count == length and len(steps) == 1 and steps[0] == 1:
-            continue
         if len(steps) == 1 and steps[0] > 1 and len(lines) > 2:
             spans.append(f"one {_axis_name(dim, wrong.ndim, 1)} in every {steps[0]}, from {first}")
         elif len(lines) < 0.75 * count or count > 0.999 * length:

@@ -159,6 +159,16 @@ def absence(logs: Sequence[Sequence[Entry]]) -> str | None:
     return "; ".join(unmatched[:4]) or None
 
 
+def skipped(logs: Sequence[Sequence[Entry]]) -> str | None:
+    """A collective that a rank left out on its way to a later call. Unlike an absence, no crash explains that."""
+    for place in _places(logs):
+        entry = next(filter(None, place.values()))
+        gone = [rank for rank, own in place.items() if not own and any(each.call > entry.call for each in logs[rank])]
+        if gone:
+            return f"{name_ranks(gone)} skipped the {entry.name} that the others entered, and went on to the next call"
+    return None
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     *others, last = map(str, ranks)
     return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"

@@ -19,7 +19,7 @@ from .fork_server import ForkServer
 from .local import LocalRank
 from .torchrun import Steering
 
-_MOST_HERE, _MOST_JOINED = 8, 32
+_MOST_HERE, MOST_JOINED = 8, 32
 
 _START_TIMEOUT = 180  # an NPU's first communicator is slow
 _GRACE = 1  # after an error: for peers to clean up, and for a dead rank's exit status to arrive
@@ -36,7 +36,7 @@ def joined_ranks() -> int | None:
 
 def most_ranks() -> int:
     """Beyond 32, too few integers have sums that bf16 holds."""
-    return min(joined_ranks() or _MOST_HERE, _MOST_JOINED)
+    return min(joined_ranks() or _MOST_HERE, MOST_JOINED)
 
 
 class ProcessRanks:
@@ -78,6 +78,7 @@ class ProcessRanks:
         if not self._ranks:
             raise UsageError("these ranks have ended")
         requests = [cloudpickle.dumps((function, args)) for args in arguments]
+        self._all_answered = False
         try:
             for process, channel, request in zip(self._ranks, self._channels, requests):
                 process.forget()
@@ -87,7 +88,8 @@ class ProcessRanks:
         except BaseException as error:
             if isinstance(error, RankFailure):
                 error.collectives = [process.collectives() for process in self._ranks]
-            self.close(politely=False)
+            # Ranks that have all answered end by themselves, and a kill would lose what --coverage has measured.
+            self.close(politely=self._all_answered)
             raise
 
     @property
@@ -119,6 +121,7 @@ class ProcessRanks:
                 self._raise_if_dead(errors)
         if len(results) == self.size:
             return [results[rank] for rank in range(self.size)]
+        self._all_answered = len(results) + len(errors) == self.size
         self._raise_if_dead(errors)
         if errors:
             # The first to raise is the cause, unless all it says is that it was left waiting.

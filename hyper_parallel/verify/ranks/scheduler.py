@@ -5,13 +5,17 @@ then repeatable, a deadlock is seen at once, and process-wide state can be excha
 """
 
 import ctypes
+import os
 import sys
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 from typing import Protocol
+
+import torch
 
 from ..errors import RankFailure
 
@@ -26,6 +30,13 @@ class Waitable(Protocol):
 
 class _Stopped(BaseException):
     """Unwinds a rank whose run is over."""
+
+
+def _callers(frame: FrameType) -> str:
+    """The last few frames, less torch's and the ranks' own: a loop is mostly caught deep inside what it calls."""
+    folders = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+    frames = [each for each in traceback.extract_stack(frame) if not each.filename.startswith(folders)]
+    return "".join(traceback.format_list(frames[-4:]))
 
 
 class Scheduler:
@@ -73,7 +84,7 @@ class Scheduler:
             while not self._finished.wait(min(timeout, 0.25)):
                 if time.monotonic() - self._last_progress > timeout:
                     frame = sys._current_frames().get(threads[self.current].ident or 0)
-                    stack = "".join(traceback.format_stack(frame, limit=4)) if frame else ""
+                    stack = _callers(frame) if frame else ""
                     summary = f"rank {self.current} did not finish in {timeout:g} s"
                     raise RankFailure("hang", summary, stack, self.steps[self.current])
         finally:

@@ -135,6 +135,8 @@ def join_job(rank: int, size: int, device: str, meeting: str | tuple[Any, str]) 
         devices.listen_on_loopback()
     devices.claim(device, devices.local_rank())
     torch.set_num_threads(1)
+    if device == "cpu":
+        _wake_without_preempting()
     # The launcher has the clock; the back end must not give up first.
     dist.init_process_group(
         devices.BACKENDS[device],
@@ -143,3 +145,13 @@ def join_job(rank: int, size: int, device: str, meeting: str | tuple[Any, str]) 
         world_size=size,
         timeout=timedelta(days=1),
     )
+
+
+def _wake_without_preempting() -> None:
+    """gloo's I/O thread spins while a sender holds its lock. If it took the sender's core, it spins for a time slice.
+
+    Threads that start later inherit the policy, which changes nobody's share of the CPU.
+    """
+    with suppress(AttributeError, OSError):  # only Linux has it, and a sandbox may forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

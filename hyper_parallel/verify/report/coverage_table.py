@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from .outline import Json
 from .widgets import percent
 
+_SHORT = {"computation": "comp.", "communication": "comm."}
+
 
 def coverage_table(coverage: Json) -> list[list[str]]:
     """The headers, the totals, then each operator. Columns that nobody has are left out."""
@@ -24,7 +26,9 @@ def coverage_table(coverage: Json) -> list[list[str]]:
                 "mutants": _share(mutants and mutants["score"]),
                 "gradients": "yes" * own["gradients"],
                 **{name: " ".join(map(str, own[name])) for name in ("dtypes", "ranks", "devices")},
-                "layers": "all 3" if len(own["layers"]) == 3 else " ".join(own["layers"]),
+                "layers": "all 3"
+                if len(own["layers"]) == 3
+                else " ".join(_SHORT.get(each, each) for each in own["layers"]),
             }
         )
     order = ("operator", "lines", "branches", "kernel lines", "kernel branches", "layouts", "mutants", "gradients")

@@ -3,6 +3,7 @@
 
 from ..results.documents import DocumentCase, DocumentCheck, Phrasebook
 from ..standards.limits import DESCRIPTIONS
+from .widgets import spans
 
 _PHRASES = {
     "title": ("{op} precision report", "{op} 精度验证报告"),
@@ -93,7 +94,7 @@ def not_run(check: DocumentCheck) -> list[str]:
     say, told = words_for(check), []
     for reason, cases in check.grouped(lambda case: case.reason if case.status == "not-run" else None).items():
         lines = sorted({case.line for case in cases if case.line and case.origin == "document"})
-        where = say("lines", lines=_spans(lines)) if lines else ""
+        where = say("lines", lines=", ".join(spans(lines))) if lines else ""
         told.append(f"{say('count', count=len(cases))}{where}: {reason}")
     return told
 
@@ -106,9 +107,3 @@ def threshold(limits: dict[str, float] | None, say: Phrasebook) -> str:
 
 def figure(value: float | None, digits: str = ".2e") -> str:
     return "-" if value is None else format(value, digits)
-
-
-def _spans(lines: list[int]) -> str:
-    starts = [line for line in lines if line - 1 not in lines]
-    ends = [line for line in lines if line + 1 not in lines]
-    return ", ".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends))

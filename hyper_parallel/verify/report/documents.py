@@ -1,6 +1,5 @@
 """A case document's results: in the terminal, and as the two report files."""
 
-import json
 from dataclasses import asdict
 
 from rich.console import Console
@@ -8,6 +7,7 @@ from rich.text import Text
 
 from ..results import SCHEMA, environment
 from ..results.documents import FAILED, DocumentCheck, Tally
+from ..results.report import strict_json
 from . import document_markdown
 from . import document_words as words
 from .files import require_writable, write_atomically
@@ -26,7 +26,7 @@ def write(check: DocumentCheck) -> None:
         "findings": [asdict(finding) for finding in check.findings],
         **check.to_dict(),
     }
-    data = json.dumps(whole, indent=2, allow_nan=False, ensure_ascii=False) + "\n"
+    data = strict_json(whole, ensure_ascii=False)
     for path in check.report_files:
         require_writable(path)
     for path, text in zip(check.report_files, (document_markdown.render(check), data)):

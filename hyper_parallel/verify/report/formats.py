@@ -1,9 +1,9 @@
 """Writes a report in each format that was asked for. All are drawn from its JSON form."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..results.report import strict_json
 from .files import write_atomically
 from .html import html_report
 from .junit import junit_xml
@@ -11,7 +11,7 @@ from .markdown import markdown_summary
 from .outline import Json
 
 _RENDERERS = {
-    "json": lambda report, folder: json.dumps(report, indent=2, allow_nan=False) + "\n",
+    "json": lambda report, folder: strict_json(report),
     "html": html_report,
     "junit": lambda report, folder: junit_xml(report),
     "markdown": lambda report, folder: markdown_summary(report),

@@ -24,7 +24,7 @@ _MOST_ROWS, _MOST_CHARACTERS = 4000, 4000
 def html_report(report: Json, folder: Path) -> str:
     """``folder`` is where the file will lie, for its links. A large report shows less, failures first."""
     units = outline.units(report)
-    glance = outline.glance(units)
+    glance = outline.glance(units, report["findings"])
     coverage = report.get("coverage")
     headers, *coverage_rows = coverage_table(coverage) if coverage else [[]]
     findings = sorted(report["findings"], key=lambda finding: bool(finding.get("known")))

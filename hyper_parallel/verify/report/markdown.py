@@ -36,7 +36,7 @@ def _parts(report: Json) -> Iterator[str]:
         if finding["reproduce"]:
             yield code(finding["reproduce"])
     yield from _more(len(findings) - _MAX_FINDINGS, "findings")
-    glance = outline.glance(units)
+    glance = outline.glance(units, report["findings"])
     columns = [column for column in outline.COLUMNS if any(column in row for row in glance.values())]
     if glance:
         rows = [
@@ -49,6 +49,8 @@ def _parts(report: Json) -> Iterator[str]:
         headers, *rows = coverage_table(report["coverage"])
         yield from ("### Coverage", table(headers, rows[:_MAX_ROWS]))
         yield from _more(len(rows) - _MAX_ROWS, "rows")
+    if notes := list(dict.fromkeys(report.get("notes", ()))):
+        yield from ("### Notes", bullets(note[:_MAX_TEXT] for note in notes[:_MAX_ROWS]))
 
 
 def _more(count: int, what: str) -> Iterator[str]:

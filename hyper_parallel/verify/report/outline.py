@@ -15,7 +15,10 @@ COLUMNS = (
     "case document",
     "saved tensor",
     "limits",
+    "gate",
 )
+#: The name of a unit for a check that did not pass, though no case of it failed.
+AS_A_WHOLE = "as a whole"
 _WORST_FIRST = ("failed", "known", "passed", "skipped")
 
 
@@ -50,11 +53,13 @@ def worst(statuses: Iterable[str]) -> str:
     return min(statuses, key=_WORST_FIRST.index)
 
 
-def glance(every: Iterable[Unit]) -> dict[str, dict[str, Counter[str]]]:
+def glance(every: Iterable[Unit], findings: Iterable[Json]) -> dict[str, dict[str, Counter[str]]]:
     """By operator and column, the count of each status. Operators that fail come first."""
     table: dict[str, dict[str, Counter[str]]] = {}
     for unit in every:
         table.setdefault(unit.op, {}).setdefault(unit.column, Counter())[unit.status] += 1
+    for finding in (each for each in findings if scope_of(each).startswith("gate/")):
+        table.setdefault(finding["op"], {}).setdefault("gate", Counter())["failed"] += 1
     order = {op: (_WORST_FIRST.index(worst(map(worst, row.values()))), -len(row)) for op, row in table.items()}
     return dict(sorted(table.items(), key=lambda item: order[item[0]]))
 
@@ -77,7 +82,7 @@ def _section(report: Json, section: str, read: Any) -> Iterator[Unit]:
         own = [Unit(op, column, scope, name, status, note, where) for column, name, status, note in read(check)]
         # A rank that crashes while it loads a file fails the check, and no case of it.
         if not check["passed"] and not check.get("unfinished") and all(unit.status != "failed" for unit in own):
-            own.append(Unit(op, own[0].column if own else _FIRST[section], scope, "as a whole", "failed", "", where))
+            own.append(Unit(op, own[0].column if own else _FIRST[section], scope, AS_A_WHOLE, "failed", "", where))
         yield from own
 
 
@@ -121,4 +126,4 @@ _READERS = {
     "comparisons": _comparisons,
     "limits": _limits,
 }
-_FIRST = dict(zip(_READERS, ("layouts", "fused", *COLUMNS[-4:])))
+_FIRST = dict(zip(_READERS, ("layouts", "fused", *COLUMNS[-5:-1])))

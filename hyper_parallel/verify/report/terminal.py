@@ -78,7 +78,8 @@ def show_stored(report: StoredReport) -> None:
     if content.get("coverage"):
         headers, *rows = coverage_table(content["coverage"])
         table = new_table(*(header.replace(" ", "\n") for header in headers))
-        table.columns[0].no_wrap = True
+        for first in table.columns[:1]:  # with no report there is none
+            first.no_wrap = True
         for row in rows[:_MAX_COVERAGE_ROWS]:
             table.add_row(*map(Text, row))
         console.print(table if rows else "")
@@ -86,7 +87,11 @@ def show_stored(report: StoredReport) -> None:
             line(console, Text(f"{len(rows) - _MAX_COVERAGE_ROWS} more operators are in --json and --html"))
     for number, finding in enumerate([each for each in report.findings if not each.known], 1):
         _finding(console, number, finding)
-    line(console, Text(outline.verdict(content), "bold green" if report.passed else "bold red"))
+    for note in dict.fromkeys(content.get("notes", ())):
+        line(console, Text.assemble(("Note ", "yellow"), printable(note)))
+    known = sum(bool(finding.known) for finding in report.findings)
+    verdict = Text(outline.verdict(content), "bold green" if report.passed else "bold red")
+    line(console, verdict + (f" ({known} known)" if known else ""))
 
 
 def as_text(findings: Sequence[Finding]) -> str:

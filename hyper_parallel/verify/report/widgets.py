@@ -31,3 +31,10 @@ def verdict(passed: bool) -> Text:
 def percent(share: float) -> str:
     """Never rounded up to 100%, nor down to 0%."""
     return f"{int(share * 100)}%" if share >= 0.01 or not share else "<1%"
+
+
+def spans(lines: Collection[int]) -> list[str]:
+    """Line numbers, with those that follow each other as one range."""
+    own = set(lines)
+    starts, ends = (sorted(line for line in own if line + step not in own) for step in (-1, 1))
+    return [f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends)]

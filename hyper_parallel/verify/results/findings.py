@@ -10,7 +10,7 @@ class Finding:
     """One fault, however many cases show it."""
 
     op: str
-    kind: str  # docs/reference.md lists the kinds
+    kind: str  # docs/reference/reports.md lists the kinds
     blame: str | None  # layout, communication, computation, fusion, or None where it cannot be told
     message: str  # the whole story, as one paragraph
     reproduce: str  # a shell command

@@ -23,6 +23,10 @@ SECTIONS = ("layouts", "precision", "operators", "documents", "comparisons", "li
 T = TypeVar("T")
 
 
+def strict_json(content: object, ensure_ascii: bool = True) -> str:
+    return json.dumps(content, indent=2, allow_nan=False, ensure_ascii=ensure_ascii) + "\n"
+
+
 @dataclass(frozen=True)
 class Shard:
     """One job's part of a run that was split."""
@@ -60,6 +64,14 @@ class Report:
     #: By operator, the files of its "rule" and of its "kernel".
     code: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     shard: Shard | None = None
+    #: The files that were checked, and not merely imported.
+    targets: list[str] = field(default_factory=list)
+    #: The cases to which the run was narrowed. It then vouches for no file or operator as a whole.
+    only: list[str] = field(default_factory=list)
+    #: The digest of each tensor file that was compared.
+    data: dict[str, str] = field(default_factory=dict)
+    #: By rule file and operator, the imported classes that loading it registered. They were not checked with it.
+    borrowed: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
     def findings(self) -> list[Finding]:
@@ -102,17 +114,23 @@ class Report:
             "findings": [{"id": identity, **asdict(each)} for own in self.identified() for identity, each in own],
             "stale": [asdict(entry) for entry in self.stale],
             **{
-                section: [{**check.to_dict(), "scope": scope_of(section, check)} for check in getattr(self, section)]
+                section: [
+                    {**check.to_dict(), "scope": scope_of(section, check), "only": self.only}
+                    for check in getattr(self, section)
+                ]
                 for section in SECTIONS
             },
             "notes": self.notes,
             "shard": self.shard and asdict(self.shard),
             "sources": self.sources,
+            "targets": [] if self.only else self.targets,
+            "borrowed": self.borrowed,
+            "data": self.data,
             "code": self.code,
         }
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+        return strict_json(self.to_dict())
 
     def _checks(self) -> list[Any]:
         return [check for section in SECTIONS for check in getattr(self, section)]

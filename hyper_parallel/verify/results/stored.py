@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ..errors import UsageError
 from .findings import Finding
-from .report import SCHEMA, SECTIONS
+from .report import SCHEMA, SECTIONS, strict_json
 
 MAX_BYTES = 512 << 20
 SCHEMA_FILE = Path(__file__).parent.parent / "report.schema.json"
@@ -34,7 +34,7 @@ class StoredReport:
         return self.content
 
     def to_json(self) -> str:
-        return json.dumps(self.content, indent=2, allow_nan=False) + "\n"
+        return strict_json(self.content)
 
 
 def read_report(path: Path) -> dict[str, Any]:
@@ -69,16 +69,33 @@ def merged(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "host": values("host", list(reports)) or None,
         "code": {},
     }
-    for name in ("findings", *SECTIONS, "notes", "stale"):
+    for name in ("findings", *SECTIONS, "notes", "stale", "targets"):
         whole[name] = [each for report in reports for each in report.get(name, ())]
-    for name in ("not_replayed", "sources"):
-        whole[name] = {key: value for report in reports for key, value in report.get(name, {}).items()}
+    whole["not_replayed"] = {key: why for report in reports for key, why in report.get("not_replayed", {}).items()}
+    whole["shards"] = [shard for report in reports for shard in shards_of(report)]
+    whole["sources"] = _digests(reports, "sources") if all(report.get("sources") for report in reports) else {}
+    whole["data"] = _digests(reports, "data")
+    whole["borrowed"] = {}
+    for file, rules in (item for report in reports for item in report.get("borrowed", {}).items()):
+        whole["borrowed"].setdefault(file, {}).update(rules)
     for op, parts in (item for report in reports for item in report.get("code", {}).items()):
         own = whole["code"].setdefault(op, {})
         own |= {part: list(dict.fromkeys([*own.get(part, ()), *files])) for part, files in parts.items()}
     if len(seeds := dict.fromkeys(str(report["seed"]) for report in reports)) > 1:
         whole["notes"].append(f"The jobs had the seeds {', '.join(seeds)}")
     return whole
+
+
+def shards_of(report: dict[str, Any]) -> list[dict[str, Any]]:
+    return [report["shard"]] if report.get("shard") else report.get("shards", [])
+
+
+def _digests(reports: Sequence[dict[str, Any]], name: str) -> dict[str, str]:
+    """Where the jobs saw different versions of a file, no version of it is the right one."""
+    digests: dict[str, str] = {}
+    for file, digest in (item for report in reports for item in report.get(name, {}).items()):
+        digests[file] = digest if digests.get(file, digest) == digest else "several versions"
+    return digests
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -3,6 +3,7 @@
 It is one anonymous file, which peers open through ``/proc``, so a killed job leaves nothing behind.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -13,6 +14,7 @@ import torch.distributed as dist
 _STORE_KEY = "hp-verify/sanitizer"
 _MAILBOX = 1 << 36  # the file is sparse
 _ROWS = 9
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class Board:
@@ -64,7 +66,10 @@ class Board:
 
 
 def _new_file(name: str, length: int) -> int:
-    file = os.memfd_create(name)
+    # conda's Pythons are built without os.memfd_create.
+    file = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), "no file can be made in memory")
     os.ftruncate(file, length)
     return file
 

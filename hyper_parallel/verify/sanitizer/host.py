@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from functools import cache
+from math import prod
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -104,17 +105,20 @@ class Host(TorchDispatchMode):
         """Find the elements in question by doing the same to a stand-in."""
         tensor = args[0]
         buffer = self._watcher.buffers.of(tensor, create=False) if is_plain(tensor) else None
-        if buffer is None or (buffer.key is None and buffer.shadow is None) or 0 in tensor.stride():
+        if buffer is None or (buffer.key is None and buffer.shadow is None):
             return
+        stored = [length if stride else 1 for length, stride in zip(tensor.shape, tensor.stride())]  # less expansions
         if name.endswith("_"):
             ones = [
                 _one(each) if key in ("values", "value", "src", "source") else each
                 for key, each in zip(parameters, args)
             ]
-            touched = func(torch.zeros(tensor.shape), *ones[1:], **kwargs)
+            touched = func(torch.zeros(tensor.shape), *ones[1:], **kwargs).abs().sum_to_size(stored)
             self.access(tensor, WRITE, name, chosen=touched.flatten().nonzero().flatten().numpy())
-        elif "out" not in kwargs:
-            numbers = func(torch.arange(tensor.numel()).view(tensor.shape), *args[1:], **kwargs)
+        else:
+            options = {key: value for key, value in kwargs.items() if key != "out"}
+            places = torch.arange(prod(stored)).view(stored).expand(tensor.shape)
+            numbers = func.overloadpacket(places, *args[1:], **options)
             self.access(tensor, READ, name, chosen=numbers.flatten().numpy())
 
 

@@ -88,7 +88,7 @@ def _record(
     watcher = program.launch.watcher
     access = watcher.describe(program, kind, verb, line, pointers.name, pointers.width, span)
     watcher.record(buffer, access, program, where)
-    if kind == WRITE and buffer.key and len(span) > pointers.width:
+    if kind == WRITE and buffer.key and len(span) > pointers.width:  # one element alone is taken for a flag
         program.unfenced = line
     return access
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..fingerprints import fingerprints
+from ..fingerprints import digest_of_data, fingerprints, name_of
 from ..results import Finding, Report, environment
 from ..results.comparisons import TensorComparison, printable
 from ..standards import Comparison, canonical_standard, compare
@@ -72,6 +72,8 @@ def compare_files(
 
     report = Report(seed, environment(), notes=_notes(sets), sources=fingerprints())
     names = _chosen(sets, [tensors] if isinstance(tensors, str) else tensors)
+    files = dict.fromkeys(each.entries[name].file for each in sets for name in names if name in each.entries)
+    report.data = {name_of(file): digest for file in files if (digest := digest_of_data(file))}
     for done, name in enumerate(names):
         if progress is not None:
             progress(printable(name), done / len(names))

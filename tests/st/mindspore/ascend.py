@@ -9,8 +9,9 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import Tensor, communication, ops
+from mindspore.mint import distributed as dist
 
-from hyper_parallel import DTensor, Partial, init_device_mesh
+from hyper_parallel import DTensor, Partial, init_device_mesh, mc2
 from hyper_parallel.platform.mindspore.emulation import ascend_over_gloo
 from hyper_parallel.platform.mindspore.groups import PLATFORM
 from hyper_parallel.platform.rank_local import RankLocalDict
@@ -55,6 +56,40 @@ def launchers(like):
         init.assert_called_once_with("hccl")
         with pytest.raises(RuntimeError, match="torchrun, not msrun"):
             PLATFORM.join_launcher("cpu")
+
+
+def groups_and_norms(like):
+    rank, x = like.rank, ops.ones((2, 2), ms.float16)
+    with on_ascend(like) as (mesh, _):
+        communication.create_group("mine", [0, 1])
+        assert mc2.matmul_reduce_scatter(x, x, "mine").tolist() == [[4, 4]]
+        with pytest.raises(ValueError, match="no MindSpore group called 'theirs'"):
+            mc2.matmul_reduce_scatter(x, x, "theirs")
+        assert (PLATFORM.split_group([(0,)]) is None) == (rank == 1)
+        norm = PLATFORM.differentiable_all_reduce(Tensor([3.0 + rank]), "norm2", mesh.get_group())
+        assert norm.tolist() == pytest.approx([5])
+
+
+def emulated_primitives(like):
+    """What a card would do with each call: deliver it, or fail."""
+    rank, x, world = like.rank, ops.ones((2, 2), ms.float16), "hccl_world_group"
+    with on_ascend(like):
+        sent, received = Tensor([10.0 + rank]), Tensor([0.0])
+        pair = [dist.P2POp(dist.isend, sent, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)]
+        for work in dist.batch_isend_irecv(pair):
+            work.wait()
+        assert received.tolist() == [11 - rank]
+        work = dist.all_gather_into_tensor(Tensor([0.0, 0.0]), sent, async_op=True)
+        sent.zero_()
+        with pytest.raises(RuntimeError, match="written to while a collective was sending it"):
+            work.wait()
+        for error, cause, arguments, options in [
+            (RuntimeError, "no group called 'theirs'", ("theirs", 2), {}),
+            (ValueError, "world_size is 4, but group", (world, 4), {}),
+            (ValueError, "only the defaults", (world, 2), {"comm_turn": 1}),
+        ]:
+            with pytest.raises(error, match=cause):
+                ops.all_gather_matmul(x, x, *arguments, **options)
 
 
 def _gather_shapes(x1, x2, size, keep, trans_x2):

@@ -162,6 +162,8 @@ def local_parts(mesh):
     close(average, np.full((4, 6), 0.5))
     x = distributed(whole, mesh, [R])
     close(ms.grad(lambda x: (x.to_local(grad_placements=[P]) * (mesh.rank + 1)).sum())(x), np.full((4, 6), 3))
+    for made in (type(x)(shard, mesh, [S0]), DTensor.from_local_with_layout(shard, made_outside.layout)):
+        close(made.full_tensor(), whole)
     with pytest.raises(ValueError, match="disagree"):
         DTensor.from_local(Tensor(values(2 + mesh.rank, 3)), mesh, [S0], run_check=True)
 
@@ -200,6 +202,14 @@ def refusals(mesh):
         (RefusalError, "Partial", lambda: ops.RealDiv()(x.astype(ms.int32).sum(0), 2)),
         (RefusalError, "not supported on DTensors", lambda: ops.ReduceSum(skip_mode=True)(x, ())),
         (NoRuleError, "has no layout rule", lambda: ops.dropout(x)),
+        (RefusalError, "must be a number, or a plain tensor", lambda: ops.Addcmul()(x, x, x, Tensor(values(6)))),
+        (RefusalError, "takes a 2-D DTensor", lambda: ops.bias_add(x.unsqueeze(2), Tensor(values(6)))),
+        (RefusalError, "does not divide into 4", lambda: ops.Split(1, 4)(x)),
+        (TypeError, "both be MindSpore tensors", lambda: mc2.all_gather_matmul(x, values(6, 4))),
+        (ValueError, "same dtype", lambda: mc2.all_gather_matmul(x.to_local(), Tensor(values(6, 4)).half())),
+        (ValueError, "the device chooses the back end", lambda: mc2.all_gather_matmul(x, w, backend="ring")),
+        (ValueError, "only an operator can leave", lambda: x.redistribute(mesh, [Partial("norm2")])),
+        (TypeError, "takes a mindspore.Tensor, not numpy", lambda: type(x)(values(4, 6), mesh, [R])),
         (NoRuleError, "__setitem__", lambda: x.__setitem__(0, 1.0)),
         (ValueError, "call full_tensor", x.asnumpy),
         (ValueError, "call full_tensor", lambda: float(x.sum())),
@@ -236,6 +246,10 @@ def upstream_style(mesh):
             ms.grad(lambda a: platform.differentiable_all_reduce(a, "sum", group).sum())(Tensor([1.0])), np.array([2])
         )
 
+        close(mc2.matmul_reduce_scatter(ops.ones((2, 1)), ops.ones((1, 1)), str(group)), np.array([[2]]))
+        with pytest.raises(NotImplementedError, match="gradient for sum and avg, not for max"):
+            ms.grad(lambda a: platform.differentiable_all_reduce(a, "max", group).sum())(Tensor([1.0]))
+
         class Flip(DistributedOp):
             def infer_layout(self, layouts, extra_args):
                 assert list(extra_args[0]) == [1]
@@ -250,7 +264,7 @@ def upstream_style(mesh):
 
 def example_and_manual(mesh):
     (snippet,) = re.findall(
-        r"^```py\n(.*?)^```", (ROOT / "docs" / "mindspore.md").read_text(), re.DOTALL | re.MULTILINE
+        r"^```py\n(.*?)^```", (ROOT / "docs/reference/mindspore.md").read_text(), re.DOTALL | re.MULTILINE
     )
     with mindspore_platform():
         mindspore_mlp.main()

@@ -176,6 +176,12 @@ def test_what_a_cpu_lacks_is_no_finding(check, new, message):
         check(SCATTER, "x1 @ x2", new, cases=["fused/small"])
 
 
+def test_a_collective_outside_the_custom_function_has_no_emulated_gradient(check):
+    outside = "return ops.AllReduce('max', group)(x1).sum() * 0 + Scatter"
+    with pytest.raises(UsageError, match="the gradient through AllReduce is not emulated"):
+        check(BACKWARD, "return Scatter", outside, cases=["fused/backward"])
+
+
 @pytest.mark.parametrize(
     ("source", "framework"),
     [

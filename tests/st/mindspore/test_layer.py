@@ -96,3 +96,8 @@ def test_mindspores_shape_inference_accepts_each_call_and_agrees(on_ranks):
 
 def test_msrun_is_joined_on_ascend_and_refused_on_a_cpu(on_ranks):
     on_ranks((2,), "ascend.launchers")
+
+
+@pytest.mark.parametrize("program", ["groups_and_norms", "emulated_primitives"])
+def test_on_two_cards(on_ranks, program):
+    on_ranks((2,), f"ascend.{program}")

@@ -216,6 +216,18 @@ def atomics(heap):
 
 
 @triton.jit
+def float_add_kernel(total):
+    shmem.atomic_op(total, dl.rank() + 0.25, 0, shmem.ACLSHMEMAtomicOp.ADD)
+
+
+def float_add(heap):
+    total = zeros(heap, 1, torch.float32)
+    float_add_kernel[1, 1, 1](total)
+    dist.barrier()
+    return total.item()
+
+
+@triton.jit
 def misuse_kernel(private, shared, HOW: tl.constexpr):
     if HOW == "private":
         dl.symm_at(private, 0)
@@ -235,6 +247,12 @@ def misuse_kernel(private, shared, HOW: tl.constexpr):
         shmem.putmem_nbi_relay(shared, shared, 4, 0, 1)
     elif HOW == "assembly":
         tl.inline_asm_elementwise("nop", "=r", [], tl.int32, True, 1)
+    elif HOW == "a block of ranks":
+        dl.symm_at(shared, tl.arange(0, 2))
+    elif HOW == "a block of pointers":
+        dl.symm_at(shared + tl.arange(0, 2), 0)
+    elif HOW == "quiet for no peer":
+        shmem.quiet_lowlevel(transport=shmem.ACLSHMEM_TRANSPORT_UDMA)
 
 
 def misuse(heap, how):

@@ -1,5 +1,7 @@
 """An all-gather over two buffers in turn, in which the ranks count their arrivals."""
 
+import gc
+
 import torch
 import torch.distributed as dist
 import triton
@@ -64,6 +66,7 @@ def gather(heap, how, calls=3):
 def remembered(heap):
     """How many waits, adds and pairs of accesses are kept after 30 calls, which make 90 adds to each counter."""
     gather(heap, "data first", 30)
+    gc.collect()  # the waits are held weakly, so those in dead cycles would count too
     watcher = session._rank.emulator.watcher
     waits = [count for count in watcher.counts.values() if count.waits[0].launch > watcher.launches - 60]
     return len(waits), max(len(count.adds) for count in waits), len(watcher._doubts)

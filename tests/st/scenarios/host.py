@@ -1,5 +1,8 @@
 """Host code as it is written for Ascend."""
 
+import os
+from unittest import mock
+
 import shmem as ash
 import torch
 import torch.distributed as dist
@@ -53,6 +56,18 @@ def devices(heap):
     return {each.device.type for each in tensors}, cores, torch.npu.device_count(), start.elapsed_time(end) >= 0
 
 
+def own_group(heap):
+    group, total = dist.new_group([0, 1], None, "hccl"), torch.ones(1)
+    dist.all_reduce(total, group=group)
+    dist.destroy_process_group(group)
+    return total.item(), group in dist.distributed_c10d._world.pg_map
+
+
+def _with_cores(text):
+    with mock.patch.dict(os.environ, HP_VERIFY_AI_CORES=text):
+        driver.active.utils.get_aicore_num()
+
+
 def _twice():
     ash.aclshmem_init(attributes())
     try:
@@ -73,6 +88,8 @@ MISUSES = {
     "another place": lambda: ash.aclshmem_init(attributes(n_ranks=7)),
     "too large": lambda: ash.aclshmem_init(attributes(local_mem_size=41 << 30)),
     "twice": _twice,
+    "no cores": lambda: _with_cores("0"),
+    "an event too early": lambda: torch.npu.Event().elapsed_time(torch.npu.Event()),
     "outside a kernel": dl.rank,
 }
 

@@ -81,3 +81,65 @@ def tuned(heap):
     tuned_kernel.cache.clear()
     tuned_kernel[(1,)](out)
     return out.item()
+
+
+@triton.jit
+def expression_kernel(x, out, EXPRESSION: tl.constexpr):
+    tl.store(out + tl.arange(0, 4), tl.reshape(EXPRESSION(x, tl.arange(0, 4)), [4]))
+
+
+def _block(x, order=(0,)):
+    return tl.make_block_ptr(x, (4,), (1,), (0,), (4,), order)
+
+
+#: Of a pointer and the numbers 0 to 3.
+EXPRESSIONS = {
+    "bitwise": lambda x, each: each & 2 | 4,
+    "a new axis": lambda x, each: each[None],
+    "a constexpr bound": lambda x, each: tl.arange(2, tl.constexpr(6)),
+    "an integer product": lambda x, each: tl.dot(*[(each + 100).to(tl.int8).reshape(2, 2)] * 2),
+    "an empty range": lambda x, each: tl.arange(4, 4),
+    "an empty block": lambda x, each: tl.zeros([0], tl.int32),
+    "a float length": lambda x, each: tl.block_type(tl.int32, [2.0]),
+    "a huge block": lambda x, each: tl.arange(0, 2048)[:, None] + tl.arange(0, 1024)[None, :],
+    "integers to libdevice": lambda x, each: libdevice.tanh(each),
+    "a mask for a block pointer": lambda x, each: tl.load(_block(x), each < 2),
+    "a bound too many": lambda x, each: tl.load(_block(x), boundary_check=(0, 1)),
+    "an order too long": lambda x, each: _block(x, (1, 0)),
+    "bounds for a load": lambda x, each: tl.load(x + each, boundary_check=(0,)),
+    "bounds for a store": lambda x, each: tl.store(x + each, each, boundary_check=(0,)),
+    "a launch in a launch": lambda x, each: integers_kernel[(1,)](x, 0),
+}
+LAUNCHES = {
+    "a grid of four": lambda: integers_kernel[1, 1, 1, 1](torch.zeros(1), 0),
+    "another device": lambda: integers_kernel[(1,)](torch.zeros(1, device="meta"), 0),
+}
+
+
+def evaluate(heap, name):
+    out = torch.empty(4, dtype=torch.int32)
+    expression_kernel[(1,)](torch.zeros(4), out, EXPRESSIONS[name])
+    return out.tolist()
+
+
+def misuse(heap, how):
+    try:
+        LAUNCHES[how]() if how in LAUNCHES else evaluate(heap, how)
+    except Exception as error:
+        return error
+
+
+def made_in_a_function(heap, step):
+    """A kernel that reads a variable of its maker's, counts in a plain loop, and has a hook."""
+    stride, out = tl.constexpr(step), torch.zeros(1)
+
+    @triton.jit
+    def kernel(out, limit):
+        total = 0
+        while total < limit:
+            total += stride
+        tl.store(out, tl.load(out) + total)
+
+    kernel.add_pre_run_hook(lambda out, limit: out.fill_(100))
+    kernel[(1,)](out, 10)
+    return out.item()

@@ -2,6 +2,9 @@
 
 import threading
 
+import pytest
+
+from hyper_parallel.verify import UsageError
 from hyper_parallel.verify.ranks.cards import Reservation
 
 NAME = "ASCEND_RT_VISIBLE_DEVICES"
@@ -22,3 +25,15 @@ def test_jobs_take_different_cards_and_one_waits_until_enough_are_free(tmp_path,
     waiting.join()
     second.release()
     assert len(given[0][NAME].split(",")) == 3
+
+
+def test_a_job_says_once_that_it_waits_and_does_not_wait_for_ever(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HP_VERIFY_LOCKS", str(tmp_path / "locks"))
+    monkeypatch.setenv(NAME, "3")
+    monkeypatch.setattr("hyper_parallel.verify.ranks.cards._PATIENCE", 0.15)
+    holder = Reservation()
+    holder.variables("npu", 1)
+    with pytest.raises(UsageError, match="other hp-verify jobs have held the cards"):
+        Reservation().variables("npu", 1)
+    holder.release()
+    assert capsys.readouterr().err.count("waiting for 1 free cards") == 1

@@ -167,7 +167,12 @@ def test_only_and_bad_arguments():
         mc2.all_gather_matmul(spread(mesh, (2, 4, 3), S1).sin(), spread(mesh, (3, 2), S1))
 
     assert verdict(program, only=["all_gather_matmul"]).calls == {"AllGatherLinear": 1}
-    for options, message in [({}, "any operator"), ({"only": "sine"}, "sine"), ({"slack": 0}, "positive")]:
+    for options, message in [
+        ({}, "any operator"),
+        ({"only": "sine"}, "sine"),
+        ({"slack": 0}, "positive"),
+        ({"specs": [torch.sin]}, "list of OpSpec"),
+    ]:
         with pytest.raises(UsageError, match=message), checking(**options):
             torch.ones(1).sin()
 
@@ -268,3 +273,114 @@ def test_a_backward_that_crashes_fails():
     with mock.patch("hyper_parallel.mc2.gradients._of_weight", lambda *_: torch.ones(3, 3)):
         failure = verdict(program)
     assert failure.finding.kind == "crash" and "invalid gradient" in failure.finding.details["found"]
+
+
+def test_a_fused_call_on_meta_tensors_runs_and_counts_as_no_check():
+    def program(mesh):
+        x1, x2 = torch.ones(2, 3, device="meta"), torch.ones(3, 4, device="meta")
+        with pytest.raises(UsageError, match="nothing was checked"), checking():
+            product = mc2.matmul_all_reduce(x1, x2, mesh.get_group(0))
+        return product.shape
+
+    assert on_mesh((2,), program) == [(2, 4)] * 2
+
+
+def wrapped_by(wrap):
+    """An operator that doubles, and whose rule wraps the result by itself."""
+
+    class Wraps(DistributedOp):
+        def wrap_output(self, output, layouts):
+            return wrap(output, layouts[0].mesh)
+
+    Wraps("Double")
+    return distributed_operator("Double")(lambda x: x * 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "found"),
+    [
+        (
+            lambda: wrapped_by(lambda local, mesh: DTensor.from_local(local, mesh, [S1 if mesh.rank else S0])),
+            "disagree on its dtype, shape or placements",
+        ),
+        (lambda: like_its_input("Mine", lambda x: x.sum(1)), "it is 1-D, and its layout is for 2-D"),
+        (
+            lambda: wrapped_by(lambda local, mesh: [DTensor.from_local(local, mesh, [S0])] * 2),
+            "2 tensors, and on one device 1",
+        ),
+    ],
+)
+def test_outputs_that_make_no_tensor_of_one_devices_form_fail(make, found):
+    operator = make()
+    assert found in str(verdict(lambda mesh: operator(spread(mesh, (4, 4), S0))))
+
+
+def test_an_input_whose_part_was_resized_fails():
+    def program(mesh):
+        x = DTensor.from_local(torch.ones(2, 4), mesh, [S0])
+        x.to_local().resize_(2 - mesh.rank, 4)
+        x.sin()
+
+    assert "rank 1 holds (1, 4), where the claim gives it (2, 4)" in str(verdict(program))
+
+
+@pytest.mark.parametrize(
+    ("values", "passes"), [([1.0, 1 + 2**-23], True), ([1.0, 1.001], False), ([10**9, 10**9 + 1], False)]
+)
+def test_replicas_may_differ_by_a_rounding_but_integers_not_at_all(values, passes):
+    found = verdict(lambda mesh: -DTensor.from_local(torch.full((4,), values[mesh.rank]), mesh, [R]))
+    assert found.calls == {"neg": 1} if passes else "claimed to be replicas" in str(found)
+
+
+def test_one_byte_floats_that_move_to_the_wrong_place_fail():
+    flip = like_its_input("Flip", lambda x: x.view(torch.uint8).flip(0).view(x.dtype))
+    failure = verdict(lambda mesh: flip(distribute_tensor(torch.arange(4.0).to(torch.float8_e5m2), mesh, [S0])))
+    assert failure.finding.kind == "mismatch"
+
+
+def test_a_golden_may_take_any_number_of_arguments():
+    operator = like_its_input("Total", lambda x, y: x + y)
+    spec = OpSpec("Total", lambda *terms: sum(terms), [[(4,), (4,)]])
+    checked = verdict(lambda mesh: operator(spread(mesh, (4,), S0), spread(mesh, (4,), S0, seed=1)), specs=[spec])
+    assert checked.calls == checked.gradients == {"Total": 1}
+
+
+def test_an_operator_with_no_backward_is_checked_forward_and_its_gradient_is_skipped():
+    class Forward(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+
+    operator = like_its_input("Mine", lambda x: Forward.apply(x))
+    with mock.patch.object(warnings, "warn"):
+        checked = verdict(lambda mesh: operator(spread(mesh, (4,), S0)))
+    assert checked.calls == {"Mine": 1} and checked.skipped == {"Mine: a gradient that the operator refuses": 1}
+
+
+def test_a_gather_that_keeps_no_rows_passes_on_plain_tensors():
+    def program(mesh):
+        mc2.all_gather_matmul(torch.full((2, 3), 1.0 + mesh.rank), torch.ones(3, 4), gather_output=False)
+
+    assert verdict(program).calls == {"AllGatherMatmul": 1}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "found"),
+    [
+        (lambda x1, x2, group: portable.matmul_all_reduce(x1.mul_(2), x2 / 2, group), "it changes an input"),
+        (
+            lambda x1, x2, group: portable.matmul_all_reduce(x1, x2, group)[:1],
+            "its shape is (1, 4), and should be (2, 4)",
+        ),
+    ],
+)
+def test_a_fused_call_on_plain_tensors_must_keep_its_inputs_and_its_shape(kernel, found):
+    with mock.patch.dict(backends.LOADERS, faulty=lambda: SimpleNamespace(matmul_all_reduce=kernel)):
+        failure = verdict(lambda mesh: mc2.matmul_all_reduce(torch.ones(2, 3), torch.ones(3, 4), backend="faulty"))
+    assert found in str(failure)
+
+
+def test_ranks_that_call_different_fused_operators_fail_although_their_collectives_match():
+    def program(mesh):
+        x, w = torch.ones(2, 4), torch.ones(4, 4)
+        mc2.matmul_all_reduce_add_rms_norm(x, w, x, w[0]) if mesh.rank else mc2.matmul_all_reduce(x, w)
+
+    assert verdict(program).finding.details["calls"] == "MatmulAllReduce, MatmulAllReduceAddRmsNorm"

@@ -77,6 +77,10 @@ def values(opened, monkeypatch):
         + fence("def f(t):\n    return t * 3")
         + "NPU 调用方式："
         + fence("def f(t):\n    return t * 2"),
+        fence("NPU_CALL = x * 2\nCPU_REF = x * 3") + "```cpp\nNPU_CALL = x * 7;\n```\n",
+        fence("NPU_CALL = x * 2  ＃ “加倍\ndef CPU_REF(x):\n    “““三倍（参考）”””\n    return x * 3"),
+        fence("k: int\nNPU_CALL = x * 2\ndef CPU_REF(x, *rest, k=3):\n    return x * k"),
+        fence("for NPU_CALL in ():\n    pass\nNPU_CALL = x * 2\nCPU_REF = x * 3"),
         "PyTorch reference: `torch.neg`" + fence("def f(t):\n    return t * 3") + "NPU call:" + fence("y = input * 2"),
     ],
 )
@@ -100,6 +104,8 @@ def test_labelled_calls_and_references(values, text):
         fence("K = int('3')") + "Then:" + fence("def stretch(x):\n    return x * K"),
         fence("def twice(x):\n    return x * 2\ny = twice(x) + x"),
         fence("from math import *\nT = {}\nT['k'] = 9\ndef scale(x):\n    return x * sqrt(T['k'])"),
+        fence("def scale(x):\n    return x * 3\nsee the design"),
+        fence("K = 3\nL = K") + "Then:" + fence("def stretch(x):\n    return x * K * L / 3\nand so on"),
         fence("def scale(x):\n    return x * 3") + fence("y = torch.ops.npu.scale(x, <the factor>)"),
     ],
 )
@@ -126,6 +132,8 @@ def test_options_replace_the_adapter_and_the_adapter_the_document(values, write)
         ("NPU_CALL: `x`\n" + fence("def scale(x, factor):\n    return x"), r"takes \(x, factor\).*make_inputs"),
         ("CPU_REF: `x`\n\nNPU_CALL: `x * weight`\n## Usage" + fence("weight = 2"), "uses weight, which nothing"),
         ("CPU_REF: `x`\n\nNPU call:" + fence("a = torch.ones(1)\nb = a * 2"), "does not use the case's input"),
+        ("NPU_CALL: `x`\n" + fence("FACTOR = 3 +") + fence("def scale(x):\n    return x * FACTOR"), "line 6 is not"),
+        ("NPU_CALL: `x`\n## Usage" + fence("y = x * 3"), "gives no reference"),
         ("CPU_REF: `x`\n" + fence("y = torch.ops.npu.scale(x)"), "torch.ops.npu.scale is not registered here"),
     ],
 )
@@ -195,6 +203,8 @@ def own_cases(opened, content):
         ('`SUPPORTED_DTYPES = [float16]`；\n\nTEST_SHAPES（常规）：\n- ("a", (3,))\n- `(2, 2)`  # why\n', [4, 5]),
         ("SUPPORTED_DTYPES：[torch.half]\n\n## 常规形状\n\n|#|名称|Shape|\n|-|-|-|\n|1|a|(3,)|\n|2|b c|2,2|\n", [7, 8]),
         ("SUPPORTED_DTYPES = ['float16']\nTEST_SHAPES = [\n(3,),\n(2, 2)]\n", [3, 4]),
+        (fence("SUPPORTED_DTYPES = torch.half\nTEST_SHAPES = {'a': (3,), 'b': (2, 2)}"), [4, 4]),
+        ("### TEST_SHAPES\n- SUPPORTED_DTYPES = [float16]\n- TEST_SHAPES = [(3,), (2, 2)]\n", [3, 3]),
         ("### SUPPORTED_DTYPES\n- float16\n### TEST_SHAPES" + fence("[(3,), (2, 2)]"), [5, 5]),
         ("- in a list:\n\n  ~~~\n  SUPPORTED_DTYPES = ['FP16']\n  GENERAL_SHAPES = [(3,), (2, 2)]\n  ~~~\n", [5, 5]),
     ],
@@ -209,6 +219,7 @@ def test_tables_in_each_form_keep_their_lines(opened, text, lines):
         fence("INPUT_LOW, INPUT_HIGH = -1.5, 2 * 10"),
         "Inputs: `INPUT_LOW = -1.5` and INPUT_HIGH = 2e1.\n",
         "- **INPUT_LOW**：-1.5 at least\n- `INPUT_HIGH`: `20`\n",
+        "INPUT_LOW: see below.\n\nINPUT_LOW = -1.5, INPUT_HIGH = 20\n",
         "| setting | value |\n|---|---|\n| INPUT_LOW | -1.5 |\n| INPUT_HIGH | 20.0 |\n",
     ],
 )
@@ -253,6 +264,11 @@ def test_a_file_as_it_is_really_saved_reads_like_a_clean_one(opened, saved):
         (fence("TEST_SHAPES = [(1,)]\nBOUNDARY_VALUES = [\n('a', 1),\n('b' 2),\n]"), "line 6: BOUNDARY_VALUES is not"),
         (fence("TEST_SHAPES = load_them()"), "line 3: TEST_SHAPES cannot be evaluated"),
         (fence("TEST_SHAPES = []"), "no rows"),
+        (b"TEST_SHAPES = [(1,), (2,)", "line 1: TEST_SHAPES is not valid Python"),
+        (
+            fence("TEST_SHAPES = [(1,)]\nif not TEST_SHAPES:\n    INPUT_LOW = 1"),
+            "line 4: INPUT_LOW is changed before it is",
+        ),
         (fence("TEST_SHAPES = [(1,)] * 5000"), "over 2000 rows"),
         (fence("TEST_SHAPES = [(1,)]\nINPUT_LOW = 2\nINPUT_HIGH = 1"), "line 4: INPUT_LOW and INPUT_HIGH must be"),
     ],
@@ -307,6 +323,44 @@ def test_the_document_is_held_against_the_cpp(opened, tmp_path, registered, acce
     found = list(disagreements(document, ["float16", "float32"], english))
     assert len(found) == len(warnings)
     assert all(part in whole for part, whole in zip(warnings, found))
+
+
+@pytest.mark.parametrize(
+    ("name", "warning"), [("scale", "op_host accepts int32, which"), ("other", "op_host (other.cpp) does not mention")]
+)
+def test_a_graph_operators_definition_is_held_against_the_document(opened, tmp_path, name, warning):
+    document, _ = opened(CONFIGURATION, "scale/test/scale-test-cases.md")
+    (tmp_path / "register.cpp").write_text('TORCH_LIBRARY(npu, m) { m.def("scale(Tensor x) -> Tensor"); }')
+    (tmp_path / "scale/op_host").mkdir()
+    (tmp_path / f"scale/op_host/{name}.cpp").write_text('Input("x").DataType({ge::DT_FLOAT, ge::DT_INT32});')
+    assert warning in next(disagreements(document, ["float32"], english))
+
+
+def test_a_table_of_an_unknown_name_is_pointed_out(opened):
+    text = fence("SMALL_SHAPES = [(2,)]\nTEST_SHAPES = SMALL_SHAPES * 10\nLARGE_SHAPES = [(9,)]")
+    warnings = Bench(*opened(text, dtypes=["fp16", "bf16", "fp32"])).survey().warnings
+    assert warnings == ["LARGE_SHAPES (line 5) is not a known table, and is not run."]
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [("torch.acosh(x.float()).to(dtype)", "acosh"), ("abs(x).half()", "abs"), ("x.float()", "op"), (None, "rms_norm")],
+)
+def test_with_no_document_the_call_or_the_adapter_names_the_operator(write, call, name):
+    assert read(None, DocumentOptions(call=call, adapter=write("", "rms_norm_adapter.py"))).operator == name
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "told"),
+    [
+        ("absent.md", None, "no such file. Without a case document, give both"),
+        ("absent/op.md", "x", "absent: no such folder"),
+        (".", "x", "is not a file"),
+    ],
+)
+def test_a_path_with_no_document(tmp_path, name, reference, told):
+    with pytest.raises(UsageError, match=told):
+        read(tmp_path / name, DocumentOptions(call="x", reference=reference))
 
 
 def test_both_languages_fill_in_the_same_fields():

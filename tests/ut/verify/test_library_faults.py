@@ -1,5 +1,7 @@
 """One seeded fault of each kind in public bug reports, as a rule file: caught, once, with the right fix."""
 
+import shlex
+
 import pytest
 
 from hyper_parallel.verify import check_layouts
@@ -297,6 +299,28 @@ def test_a_seeded_fault_is_one_finding_with_the_right_fix(write, name):
     source, words = FAULTS[name]
     findings = check_layouts([write(HEADER + source)], effort=0.5).findings
     assert [(finding.blame, words in finding.message) for finding in findings] == [("layout", True)]
+
+
+@pytest.mark.parametrize(
+    ("key", "passes"), [("values[1].tensor_map", False), ("values[1].mesh_shape, values[1].tensor_map", True)]
+)
+def test_what_a_rule_keeps_must_hold_on_another_mesh_of_the_job(write, key, passes):
+    count = "values[1].get_dim_split_num(1)"
+    source = RIGHT["a bias divided by the axis size"].replace(count, f"vars(self).setdefault(str([{key}]), {count})")
+    path = write(HEADER + source)
+    report = check_layouts([path], meshes=["2x2", "2", "4x1"], effort=0.3)
+    assert report.passed == passes
+    for finding in report.findings:
+        cases = [word for word in shlex.split(finding.reproduce)[3:] if word != "--case"]
+        assert [case[:3] for case in cases] == ["2x2", "4x1"] and not check_layouts([path], cases=cases).passed
+
+
+def test_an_operator_that_is_linear_on_finite_values_only_is_no_lucky_pass(write):
+    source = "class Mine(Rule):\n    def infer_layout(self, values):\n"
+    source += "        if set(values[0].partial) - {None, 'sum'}: raise ValueError\n"
+    source += "        return (values[0],), None\nMine('nan_to_num')"
+    (finding,) = check_layouts([write(HEADER + source)], meshes=["2"], effort=0.1).findings
+    assert "does not commute" in finding.message
 
 
 def test_two_faults_are_two_findings(write):

@@ -61,6 +61,7 @@ def test_each_side_of_a_limit(operator, inside, outside, reason, monkeypatch):
         ("all_gather_matmul", {"sizes": {"m": 1}}, "each of m, k, n"),
         ("all_gather_matmul", {"num_cards": 0}, "positive"),
         ("all_gather_matmul", {"scales": "mx"}, "not quantised"),
+        ("all_gather_quant_matmul", {"scales": "row"}, "the scales must be one of"),
         ("matmul_reduce_scatter", {"m": 9}, "m, 9, does not divide among 8 ranks"),
         ("matmul_all_to_all", {"n": 9}, "n, 9, does not divide"),
         ("all_gather_quant_matmul", {"backward": True}, "inference only"),
@@ -70,6 +71,11 @@ def test_each_side_of_a_limit(operator, inside, outside, reason, monkeypatch):
 def test_a_case_that_is_no_call_is_bad_input(operator, options, message):
     with pytest.raises(UsageError, match=message):
         breaches(operator, **options)
+
+
+def test_no_chip_is_no_pass():
+    with pytest.raises(UsageError, match="name a chip: A2"):
+        check_limits("all_gather_matmul", chips=[], num_cards=8, sizes=MKN)
 
 
 def test_the_command_its_report_and_its_reproducer(tmp_path):

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from hyper_parallel.verify import UsageError, check_layouts, run_on_ranks
+from hyper_parallel.verify import OpSpec, Sample, UsageError, check_layouts, run_on_ranks, tensor
 from hyper_parallel.verify.geometry import Layout, Mesh, all_layouts, blocks
 from hyper_parallel.verify.hosts.pytorch import placements
 from hyper_parallel.verify.hosts.pytorch.host import PyTorchHost
@@ -20,8 +20,8 @@ from hyper_parallel.verify.layouts.replay import Subject
 from hyper_parallel.verify.layouts.sweep import sweep
 from hyper_parallel.verify.pytorch_targets import resolve_for_pytorch
 from hyper_parallel.verify.report import terminal
-from hyper_parallel.verify.specs import built_in_specs, examples
-from hyper_parallel.verify.specs.moves import REDISTRIBUTE
+from hyper_parallel.verify.specs import built_in_specs, examples, find_spec
+from hyper_parallel.verify.specs.moves import GATHER, REDISTRIBUTE
 from hyper_parallel.verify.specs.source import SourceWriter, Unwritable
 from tests.helpers import ROOT
 
@@ -116,9 +116,10 @@ def test_right_rules_pass_and_the_added_communication_is_reported(capsys):
         ("x.relu()", "[(S0, S0), (Partial(), Partial())]", ["result-partial"]),
         ("x.mean(0)", "[(S0, Partial('avg'))]", ["result-uneven"]),
         ("x.clone()", "[(S0, [S0][5])]", ["crash"]),
+        ("x.sum(0)", "[(S1, S1)]", ["result"]),
         ("x.cumsum(int(flag))", "[(S0, S0) if flag else (S1, S1)]", ["earlier-call"]),
     ],
-    ids=["right", "shard", "partial", "uneven", "crash", "key"],
+    ids=["right", "shard", "partial", "uneven", "crash", "no such dimension", "key"],
 )
 def test_rules_from_a_file(rule, kernel, pairs, expected):
     before, path = _entries(), rule(kernel, pairs)
@@ -128,6 +129,82 @@ def test_rules_from_a_file(rule, kernel, pairs, expected):
         compile(finding.script, "script", "exec")
         assert finding.details["fix"].startswith(f"correct {path}, line") == (finding.fault == "crash")
         assert faults(check(path, cases=cases_of(finding), seed=3)) == expected
+
+
+def raising(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    "call, expected, gradients",
+    [
+        (lambda x: x.full_tensor() * 2, [], 1),
+        (lambda x: raising(NotImplementedError("inference only")) if x.requires_grad else x * 2, [], 0),
+        (lambda x: raising(KeyError("saved")) if x.requires_grad else x * 2, ["backward"], 0),
+        (lambda x: x * (2 + x.requires_grad), ["gradient"], 0),
+        (lambda x: (dist.get_rank() or dist.barrier(), x * 2)[1], ["hang"], 0),
+        (lambda x: x * torch.full(x.shape, 2), [None], 0),
+    ],
+    ids=["plain result", "refuses training", "crashes in training", "differs in training", "hangs", "mixes tensors"],
+)
+def test_a_function_of_dtensors(call, expected, gradients):
+    report = check(OpSpec("twice", lambda x: x * 2, [Sample(tensor("a b"))], call=call), cases=["2/0/even/_/tp,_"])
+    if expected == [None]:
+        assert report.layouts[0].total("refused") == 1 and not report.findings
+    else:
+        assert faults(report) == expected and report.layouts[0].total("gradients") == gradients
+
+
+@pytest.mark.parametrize("name, case", [("embedding", "2/0/even/_/_,_/tp,_"), ("vector_norm", "2/0/even/_/tp,_")])
+def test_a_partial_of_pytorchs_own_kind_is_judged_by_what_it_stands_for(name, case):
+    functions = {"embedding": torch.nn.functional.embedding, "vector_norm": lambda x: torch.linalg.vector_norm(x, 3)}
+    ids = [tensor("a b", "index", below="v")] * (name == "embedding")
+    spec = OpSpec(name, functions[name], [Sample(*ids, tensor("v d"))], differentiable=False)
+    assert check(spec, cases=[case]).layouts[0].total("sound") == 1
+
+
+def test_a_case_that_pytorch_cannot_express_is_counted_and_is_no_pass():
+    report = check("neg", cases=["2x2/0/even/_/_,_,max@dp,sum@tp"], operator="abs")
+    assert not report.passed and report.layouts[0].meshes[0].skipped == {"the host cannot express these inputs": 1}
+    assert report.notes == ["--as abs was not used: it picks one of the rules of a file"]
+
+
+def test_a_script_has_the_placements_that_were_replayed():
+    written = placements.written(Layout(((1, 0),), (None, None, "prod", None)), Mesh((2, 3, 2, 2)))
+    assert eval(written) == [_StridedShard(0, split_factor=3), Shard(0), Partial("product"), Replicate()]
+
+
+REGISTERS = """
+import torch
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.experimental import register_sharding
+from hyper_parallel.verify import OpSpec
+
+library = torch.library.Library("tests", "FRAGMENT")
+library.define("no_kernel(Tensor x) -> Tensor") if not hasattr(torch.ops.tests, "no_kernel") else None
+OTHER, MINE = OpSpec("other", torch.sin, [(3,)]), OpSpec("mine", torch.neg, [(4, 6)])
+for operator in {}:
+    register_sharding(operator)(lambda *args: [([Replicate()], [Replicate()])])
+"""
+
+
+def test_as_picks_one_rule_with_its_own_spec_and_pytorchs_rule_gives_way(write):
+    path = write(REGISTERS.format("(torch.ops.aten.linear.default, torch.ops.aten.neg.default)"))
+    resolved = resolve_for_pytorch([path], "aten.neg")
+    (target,) = resolved.targets
+    assert target.words == (str(path), "--as", "aten.neg") and target.spec.golden is torch.neg
+    assert "ignores your rule for aten.neg.default" in resolved.notes[0]
+    report = check(path, operator="aten.neg", cases=["2/0/even/_/tp,_"])
+    assert report.passed and report.layouts[0].meshes[0].communication == {"all_gather": 1}
+
+
+@pytest.mark.parametrize(
+    "operator, cause",
+    [("aten.linear", "decomposed before DTensor sees it"), ("tests.no_kernel", "no arguments are known on which")],
+)
+def test_a_rule_that_could_never_be_asked_is_refused(write, operator, cause):
+    with pytest.raises(UsageError, match=cause):
+        check(write(REGISTERS.format(f"[torch.ops.{operator}.default]")))
 
 
 def test_a_custom_operator_needs_no_spec():
@@ -199,6 +276,27 @@ def test_the_default_effort_tries_every_pair_of_layouts_even_and_uneven():
         assert {(source, target, False), (source, target, any(source.dims + target.dims))} <= tried
 
 
+@pytest.mark.parametrize("name, shape", [("mm", (2, 2)), ("redistribute", (2,) * 4), ("full_tensor", (2,) * 4)])
+def test_where_combinations_are_too_many_to_list_every_kind_of_layout_is_drawn(name, shape):
+    spec, mesh = find_spec(name, [*built_in_specs(), REDISTRIBUTE, GATHER]), Mesh(shape)
+    subject = Subject(spec, None, PyTorchHost())
+    cases = [case for case, _ in sweep(subject, mesh, [mesh], 5)[0]]
+    firsts = [case.combination.layouts[0] for case in cases]
+    assert all(map(subject.admits, cases)) and len({case.sizing for case in cases}) > 1
+    assert any(any(own.partial) for own in firsts) and any(len(axes) > 1 for own in firsts for axes in own.dims)
+    assert any(any(case.combination.layouts[-1].partial) for case in cases) == (spec is not REDISTRIBUTE)
+
+
+def test_a_survey_skips_costly_meshes_and_what_pytorch_lacks_is_no_fault(monkeypatch):
+    lacking = OpSpec("lacking", torch.neg, [(4,)], call=lambda x: raising(NotImplementedError("no strategy")))
+    library, seen = [find_spec("neg", built_in_specs()), lacking], []
+    monkeypatch.setattr("hyper_parallel.verify.pytorch_targets.built_in_specs", lambda: library)
+    monkeypatch.setattr("hyper_parallel.verify.hosts.pytorch.npu_wheel.wheel_folder", lambda: None)
+    report = check(meshes=["2", "2x2x2"], effort=0.001, progress=lambda what, done: seen.append(done))
+    assert report.passed and report.layouts[-1].op == "neg" and "no strategy" in report.not_replayed["lacking"]
+    assert report.layouts[-1].meshes[1].replays == 0 and seen[-1] == pytest.approx(1)
+
+
 def test_torch_npus_rules_fail_the_cache_check():
     before = _entries()
     report = check("torch_npu", effort=0.004)
@@ -219,6 +317,8 @@ def test_no_target_means_everything_and_says_what_was_left_out(monkeypatch):
     [
         ("matmull", {}, "Did you mean matmul"),
         ("dropout", {}, "only on accelerators"),
+        ("MatmulAllReduce", {}, "torch_npu has no DTensor rule for it"),
+        ("bernoulli", {}, "none of the OpInfo samples of bernoulli gives repeatable"),
         ("mm", {"missed": True}, "--missed is for"),
         ("mm", {"meshes": ["2x2x2x2x2"]}, "past the limit"),
         (ROOT / "examples" / "unchecked_group_rule.py", {}, "registers no rule with PyTorch"),

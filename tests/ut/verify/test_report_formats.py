@@ -113,3 +113,10 @@ def test_the_page_and_the_summary_stay_small_with_100_000_cases(tmp_path):
     write_report(type("Large", (), {"to_dict": lambda: content}), html=tmp_path / "a.html", markdown=tmp_path / "a.md")
     assert (tmp_path / "a.html").stat().st_size < 5_000_000 and (tmp_path / "a.md").stat().st_size < 65_000
     assert "100,000 failed" in (tmp_path / "a.html").read_text()
+
+
+def test_an_objection_of_the_gate_shows_at_a_glance_beside_checks_that_passed(tmp_path):
+    texts = written(load_report(ROOT / "tests" / "stored" / "gate-report-1.json"), tmp_path)
+    row = next(line for line in texts["markdown"].splitlines() if line.startswith("| double "))
+    assert row.startswith("| double | passed |") and row.endswith("| failed |")
+    assert "nothing ran on a card" in texts["markdown"]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shlex
 import zipfile
 from pathlib import Path
@@ -289,3 +290,37 @@ def test_a_long_table_keeps_every_failure_and_no_control_character():
     golden = {f"t{index}": GOLDEN for index in range(50)} | {"z\x1b[2J": GOLDEN}
     done = command(save("a.pt", golden | {"z\x1b[2J": spoiled()}), save("g.pt", golden))
     assert "11 more passed" in done.output and r"'z\x1b[2J'" in done.output and "\x1b" not in done.output
+
+
+def test_a_reference_that_lacks_a_tensor_is_bad_input():
+    both = {"a": GOLDEN, "b": GOLDEN}
+    with pytest.raises(UsageError, match=r"r\.pt has no tensor named 'b'"):
+        compare_files(save("a.pt", both), save("g.pt", both), standard="l0", reference=save("r.pt", {"a": GOLDEN}))
+
+
+def test_two_tensors_of_one_name_are_bad_input():
+    save("run/layer/out.npy"), save("run/layer.pt", {"out": GOLDEN, "other": GOLDEN})
+    with pytest.raises(UsageError, match="has two tensors named 'layer/out'"):
+        compare_files("run", "run")
+
+
+def test_a_pipe_is_not_waited_on():
+    os.mkfifo("pipe.npy")
+    with pytest.raises(UsageError, match="is not a regular file"):
+        compare_files("pipe.npy", save("g.npy"))
+
+
+@pytest.mark.parametrize(
+    ("golden", "dtype"), [(GOLDEN, torch.float16), ((GOLDEN * 100).int() | 1, torch.int32)], ids=["wider", "integers"]
+)
+def test_the_pattern_is_read_from_integers_and_beside_a_wider_golden(golden, dtype):
+    actual = golden.to(dtype, copy=True)
+    actual[-2:] = 0
+    report = compare_files(save("a.npy", actual), save("g.npy", golden), wide_golden=True)
+    pattern = report.comparisons[0].findings[0].details["pattern"]
+    assert pattern == "every wrong value is zero, as if never written; the error is in only the last 2 rows"
+
+
+def test_hifloat32_is_held_to_the_one_standard_that_names_it():
+    (result,) = compare_files(save("a.npy"), save("g.npy"), format="hf32").comparisons
+    assert result.comparison.standard == "cann"

@@ -1,5 +1,6 @@
 import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -114,6 +115,16 @@ def test_an_endless_loop_is_stopped():
     with pytest.raises(RankFailure, match=r"(?s)rank 1 did not finish.*spin"):
         run_on_ranks(spin, 3, timeout=1)
     assert threading.active_count() == before and not dist.is_initialized()
+
+
+def test_a_hang_deep_inside_torch_still_shows_its_caller():
+    def wait_in_a_hook():
+        layer = torch.nn.Identity()
+        layer.register_forward_hook(lambda *_: [time.sleep(0.01) for _ in range(6000)])
+        torch.nn.Sequential(torch.nn.Sequential(layer))(torch.ones(1))
+
+    with pytest.raises(RankFailure, match=r"(?s)did not finish.*in wait_in_a_hook"):
+        run_on_ranks(wait_in_a_hook, 1, timeout=1)
 
 
 def test_a_failed_step_does_not_spoil_the_next():

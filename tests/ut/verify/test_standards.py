@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from hyper_parallel.verify import UsageError
+from hyper_parallel import distribute_tensor
+from hyper_parallel.verify import UsageError, standards
 from hyper_parallel.verify.standards import STANDARDS, assert_meets, canonical_standard, compare, compare_precision
+from tests.helpers import S0, mesh_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -281,3 +283,32 @@ def test_assert_meets_raises_the_summary():
         AssertionError, match=r"fails cann \(float32\): MERE 1 \(limit 0.000122\), MARE 1 \(limit 0.00122"
     ):
         assert_meets(f32(2), f32(1), "cann")
+
+
+def test_a_tensor_that_holds_no_plain_numbers_is_bad_usage():
+    with pytest.raises(UsageError, match=r"is a distributed tensor; pass its full_tensor\(\)"):
+        compare(distribute_tensor(torch.ones(4), mesh_of(2), [S0]), torch.ones(2))
+    with pytest.raises(UsageError, match="has dtype bits8"):
+        compare(torch.empty(2, dtype=torch.bits8), torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_quantised_tensor_is_compared_by_its_values():
+    values = torch.tensor([-1.5, 0, 2])
+    stored = torch.quantize_per_tensor(values, 0.5, 3, torch.qint8)
+    assert compare(stored, values, "exact").passed and not compare(stored, values + 0.5, "exact").passed
+
+
+def test_a_format_with_no_published_limits_takes_the_users_own_with_a_reason():
+    golden = torch.tensor([1.0, 2.0]).to(torch.float8_e4m3fn)
+    actual, options = (golden.float() + 0.25).to(golden.dtype), {"rtol": 0, "reason": "one step of fp8"}
+    assert [compare(actual, golden, "allclose", atol=atol, **options).passed for atol in (0.25, 0.2)] == [True, False]
+
+
+def test_tensors_of_zeros_that_are_read_in_parts_agree():
+    zeros = np.zeros(1 << 21, np.float32)
+    assert compare(zeros, zeros).passed and not compare(zeros, zeros + 1).passed
+
+
+def test_a_name_that_the_package_lacks_is_an_attribute_error():
+    assert not hasattr(standards, "compare_nothing")

@@ -54,6 +54,14 @@ def test_a_file_may_import_its_neighbours(write, statement):
     ]
 
 
+def test_a_file_may_hold_a_rule_and_an_operator(write):
+    path = write(IMPORT + "class Mine(Base): pass\ndef make_cases(runtime): pass")
+    rule, operator = resolve([path], "AllGatherMatmul").targets
+    assert (rule.spec.name, operator.operator_file) == ("AllGatherMatmul", path)
+    with pytest.raises(UsageError, match=r"--as AllGatherMatmull: no such operator\. Did you mean AllGatherMatmul"):
+        resolve([path], "AllGatherMatmull")
+
+
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("gbk", "\r")])
 def test_a_file_is_read_as_editors_save_it(tmp_path, encoding, newline):
     coding = "# coding: gbk\n" if encoding == "gbk" else ""

@@ -6,12 +6,10 @@ import triton
 import triton.language as tl
 
 from ...errors import UsageError
-from ..standins import HOW_TO_INSTALL
+from ..standins import HOW_TO_INSTALL, SUPPORTED
 
 if TYPE_CHECKING:
     from ..emulator import Emulator
-
-SUPPORTED = "3.9"
 
 
 def patch(emulator: "Emulator") -> None:

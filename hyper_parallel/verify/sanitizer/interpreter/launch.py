@@ -30,9 +30,7 @@ def install(emulator: "Emulator") -> None:
     def switch(index: Index) -> None:
         builder.grid_idx = index
 
-    def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        if warmup:
-            return
+    def launch(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
         if Launch.running is not None:
             raise UsageError(f"{kernel.__name__} is launched from inside a kernel")
         signature, constants = _parameters(kernel.fn)
@@ -61,7 +59,7 @@ def install(emulator: "Emulator") -> None:
 
     # Whatever wraps ``run`` stays in place.
     interpreter.GridExecutor = lambda kernel, names, grid, hooks: (
-        lambda *args, **kwargs: launch(kernel, *args, grid=grid, warmup=False, **kwargs)
+        lambda *args, **kwargs: launch(kernel, *args, grid=grid, **kwargs)
     )
     interpreter.InterpretedFunction.rewrite = lambda kernel: kernel
     interpreter.InterpretedFunction.__call__ = call

@@ -1,0 +1,91 @@
+"""What a Python file holds for a job to check. It is told from the text, since the gate runs no user's code."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import UsageError
+from ..fingerprints import with_imports
+from ..sources import parsed, top_level_names
+
+_SUFFIX = "DistributedOp"
+
+
+class Registration(NamedTuple):
+    #: None where the name is computed.
+    operator: str | None
+    rule: str
+    is_own_class: bool
+
+
+class Declarations(NamedTuple):
+    is_kernel: bool
+    #: The rules that it instantiates, and so registers.
+    registrations: list[Registration]
+    #: Those of its own classes that only its functions instantiate.
+    deferred: list[Registration]
+    #: The operators for which its classes are named. Upstream registers such a class from YAML.
+    named_for: list[str]
+    #: The name of each OpSpec that it, or a file that it imports, declares. None where it is computed.
+    specs: list[str | None]
+
+
+def declarations_of(path: Path) -> Declarations:
+    trees = list(map(_tree, with_imports(path))) if path.suffix == ".py" else [ast.Module([], [])]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    names, rules = top_level_names(trees[0]), _rule_classes(nodes)
+    own = [name for name, node in names.items() if isinstance(node, ast.ClassDef) and name in rules]
+
+    def registrations(nodes: Iterable[ast.AST]) -> list[Registration]:
+        calls = (node for node in nodes if isinstance(node, ast.Call) and _name(node.func) in rules)
+        return [Registration(_first_text(call), _name(call.func), _name(call.func) in own) for call in calls]
+
+    made = registrations(_calls_on_import(trees[0]))
+    return Declarations(
+        bool({"IMPLEMENTS", "make_cases"} & names.keys() and {"custom_op", "build_plan"} & names.keys()),
+        made,
+        [each for each in registrations(ast.walk(trees[0])) if each.is_own_class and each not in made],
+        [name.removesuffix(_SUFFIX) for name in own if name.endswith(_SUFFIX)],
+        [_first_text(node) for node in nodes if isinstance(node, ast.Call) and _name(node.func) == "OpSpec"],
+    )
+
+
+def _tree(path: Path) -> ast.Module:
+    with suppress(UsageError):  # its job says what is wrong with it
+        return parsed(path)
+    return ast.Module([], [])
+
+
+def _rule_classes(nodes: list[ast.AST]) -> set[str]:
+    """The layer's own, under whichever name they are imported, and all that derive from those."""
+    rules = {_SUFFIX} | {
+        alias.asname or alias.name
+        for node in nodes
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+        if alias.name.endswith(_SUFFIX)
+    }
+    bases = {node.name: {*map(_name, node.bases)} for node in nodes if isinstance(node, ast.ClassDef)}
+    rules |= {name for own in bases.values() for name in own if name.endswith((_SUFFIX, "Rule")) and name not in bases}
+    while heirs := {name for name, own in bases.items() if own & rules} - rules:
+        rules |= heirs
+    return rules
+
+
+def _calls_on_import(node: ast.AST) -> Iterator[ast.Call]:
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            yield from [child] if isinstance(child, ast.Call) else ()
+            yield from _calls_on_import(child)
+
+
+def _name(node: ast.expr) -> str:
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def _first_text(call: ast.Call) -> str | None:
+    keywords = sorted(call.keywords, key=lambda each: each.arg not in ("name", "op_name"))
+    first = next(iter([*call.args, *(each.value for each in keywords)]), None)
+    return first.value if isinstance(first, ast.Constant) and isinstance(first.value, str) else None
