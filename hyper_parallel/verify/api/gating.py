@@ -116,8 +116,9 @@ def _coverage_files(settings: Settings, objections: list[Finding]) -> list[Cover
     found = {pattern: evidence.matching(pattern) for pattern in settings.coverage}
     for pattern in (pattern for pattern, paths in found.items() if not paths):
         objections.append(objection(pattern, "missing-report", "coverage data is missing", "no file matches", remedy))
+    current = evidence.CurrentCode()
     for path in dict.fromkeys(chain(*found.values())):
-        file = CoverageFile(path) if path.stat().st_size else None
+        file = CoverageFile(path, current) if path.stat().st_size else None
         if file and file.changed:
             objections.append(evidence.stale(path, "the coverage data", file.changed))
         if file and any(map(file.data.lines, file.places)):

@@ -12,14 +12,14 @@ from ..errors import UsageError
 from ..fingerprints import PACKAGE, PACKAGE_NAME, digest, fingerprints, name_of, path_of
 from ..sources import text_of
 from .changes import tracked_tests
-from .evidence import changed_since
+from .evidence import CurrentCode
 from .stamps import stamp, stamps_in
 
 _NO_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
 
 
 class CoverageFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, current: CurrentCode) -> None:
         self.path, self.data = path, coverage.CoverageData(str(path))
         with as_usage_error():
             self.data.read()
@@ -30,10 +30,9 @@ class CoverageFile:
         # A file outside the project, such as one that a test wrote and then changed, says nothing of the data's age.
         unfit = map(name_of, {*found.values()} - {*self.places.values()})
         misfits = sorted(name for name in unfit if not Path(name).is_absolute())
+        edited = [name for own in self.stamps for name in current.changed_since(own.sources)]
         #: The files that have changed since, as far as can be told.
-        self.changed = [
-            *dict.fromkeys([*(name for own in self.stamps for name in changed_since(own.sources)), *misfits])
-        ]
+        self.changed = list(dict.fromkeys([*edited, *misfits]))
 
     def _is_of(self, name: str, file: Path) -> bool:
         """A stamp tells exactly, so the lines are asked only where there is none."""

@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,14 @@ def python_files(path: Path) -> list[Path]:
     return sorted(path.rglob("*.py")) if path.is_dir() else [path] * path.exists()
 
 
-def changed_since(sources: Mapping[str, str]) -> list[str]:
-    return [name for name, recorded in sources.items() if digest(path_of(name)) != recorded]
+class CurrentCode:
+    """The files as they are now. Each is read once, since every job's evidence rests on the whole package."""
+
+    def __init__(self) -> None:
+        self._digest = cache(lambda name: digest(path_of(name)))
+
+    def changed_since(self, sources: Mapping[str, str]) -> list[str]:
+        return [name for name, recorded in sources.items() if self._digest(name) != recorded]
 
 
 def stale(path: Path, what: str, changed: Sequence[str]) -> Finding:
@@ -44,6 +51,7 @@ def stale(path: Path, what: str, changed: Sequence[str]) -> Finding:
 def gather_reports(patterns: Sequence[str], objections: list[Finding]) -> list[Json]:
     """A stale report is still read: its findings count."""
     reports: dict[Path, Json] = {}
+    current = CurrentCode()
     for pattern in dict.fromkeys(patterns):
         found = {path: reports.get(path.resolve()) or _read(path) for path in matching(pattern)}
         # A pattern may catch the gate's own verdict of last time, which is no job's report.
@@ -57,7 +65,7 @@ def gather_reports(patterns: Sequence[str], objections: list[Finding]) -> list[J
                 objections.append(objection(str(path), "missing-report", "the report is empty", "it is blank", _RERUN))
             elif path.resolve() not in reports:
                 reports[path.resolve()] = report
-                objections += [*_unfinished(path, report), *_outdated(path, report)]
+                objections += [*_unfinished(path, report), *_outdated(path, report, current)]
     objections += _missing_shards(list(reports.values()))
     return list(reports.values())
 
@@ -67,10 +75,10 @@ def _read(path: Path) -> Json:
     return {} if is_blank else read_report(path)
 
 
-def _outdated(path: Path, report: Json) -> Iterator[Finding]:
+def _outdated(path: Path, report: Json, current: CurrentCode) -> Iterator[Finding]:
     # Tensor files often stay behind on the job's machine, so only those that are here can be told to differ.
     data = [name for name, own in report.get("data", {}).items() if digest_of_data(path_of(name)) not in (own, None)]
-    if changed := [*changed_since(report.get("sources", {})), *data]:
+    if changed := [*current.changed_since(report.get("sources", {})), *data]:
         yield stale(path, "the report", changed)
     elif PACKAGE_NAME not in report.get("sources", {}):
         true = "it does not record what it checked"
