@@ -3,11 +3,9 @@
 import ast
 import glob
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from .errors import UsageError
-from .sources import parsed
+from .sources import last_name, parsed_or_empty
 
 _IMPORTERS = ("import_module", "__import__", "run_module")
 _PATH_JOINERS = ("join", "joinpath", "Path")
@@ -26,7 +24,7 @@ def imports_in(file: Path) -> Iterator[tuple[str, Path | None]]:
             yield from ((alias.name, None) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from ((f"{node.module or ''}.{alias.name}", start(node.level)) for alias in node.names)
-        elif isinstance(node, ast.Call) and _callee(node) in _IMPORTERS and node.args:
+        elif isinstance(node, ast.Call) and last_name(node.func) in _IMPORTERS and node.args:
             name = node.args[0].value if isinstance(node.args[0], ast.Constant) else None
             if isinstance(name, str) and name.replace(".", "_").isidentifier():
                 yield name, start(len(name) - len(name.lstrip(".")))
@@ -37,7 +35,7 @@ def path_patterns_in(file: Path) -> set[str]:
     nodes = _nodes(file)
     texts = {text for text in map(_pattern, nodes) if len(text) <= _LONGEST_PATH and text.isprintable()}
     patterns = {text for text in texts if text.endswith(_SOURCE_SUFFIXES)}
-    importers = [node for node in nodes if isinstance(node, ast.Call) and _callee(node) in _IMPORTERS]
+    importers = [node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in _IMPORTERS]
     if not all(call.args and isinstance(call.args[0], ast.Constant) for call in importers):
         modules = (text.strip(".") for text in texts if text.replace(".", "_").replace("*", "_").isidentifier())
         patterns |= {module.replace(".", "/") + end for module in modules for end in (".py", "/__init__.py")}
@@ -47,13 +45,7 @@ def path_patterns_in(file: Path) -> set[str]:
 
 
 def _nodes(file: Path) -> list[ast.AST]:
-    with suppress(UsageError):  # the check itself says what is wrong with it
-        return list(ast.walk(parsed(file))) if file.suffix == ".py" else []
-    return []
-
-
-def _callee(call: ast.Call) -> str:
-    return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+    return list(ast.walk(parsed_or_empty(file))) if file.suffix == ".py" else []
 
 
 def _pattern(node: ast.AST, depth: int = 0) -> str:
@@ -65,7 +57,7 @@ def _pattern(node: ast.AST, depth: int = 0) -> str:
         parts = node.values
     elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Div):
         separator, parts = "/" * isinstance(node.op, ast.Div), [node.left, node.right]
-    elif isinstance(node, ast.Call) and _callee(node) in _PATH_JOINERS:
+    elif isinstance(node, ast.Call) and last_name(node.func) in _PATH_JOINERS:
         separator, parts = "/", node.args
     text = separator.join(_pattern(part, depth + 1) for part in parts) if parts and depth < 20 else "*"
     while "**" in text:

@@ -40,6 +40,19 @@ def parsed(path: Path) -> ast.Module:
         raise failed_to_load(path, error) from error
 
 
+def parsed_or_empty(path: Path) -> ast.Module:
+    """For a look at a file whose own check says what is wrong with it."""
+    try:
+        return parsed(path)
+    except UsageError:
+        return ast.Module([], [])
+
+
+def last_name(node: ast.expr) -> str:
+    """``c`` of ``c`` and of ``a.b.c``. Any other expression has none."""
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
 def compiled(path: Path) -> CodeType:
     try:
         return compile(parsed(path), str(path), "exec", dont_inherit=True)

@@ -2,13 +2,11 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import UsageError
 from ..fingerprints import with_imports
-from ..sources import parsed, top_level_names
+from ..sources import last_name, parsed_or_empty, top_level_names
 
 _SUFFIX = "DistributedOp"
 
@@ -33,14 +31,14 @@ class Declarations(NamedTuple):
 
 
 def declarations_of(path: Path) -> Declarations:
-    trees = list(map(_tree, with_imports(path))) if path.suffix == ".py" else [ast.Module([], [])]
+    trees = list(map(parsed_or_empty, with_imports(path))) if path.suffix == ".py" else [ast.Module([], [])]
     nodes = [node for tree in trees for node in ast.walk(tree)]
     names, rules = top_level_names(trees[0]), _rule_classes(nodes)
     own = [name for name, node in names.items() if isinstance(node, ast.ClassDef) and name in rules]
 
     def registrations(nodes: Iterable[ast.AST]) -> list[Registration]:
-        calls = (node for node in nodes if isinstance(node, ast.Call) and _name(node.func) in rules)
-        return [Registration(_first_text(call), _name(call.func), _name(call.func) in own) for call in calls]
+        calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in rules)
+        return [Registration(_first_text(call), last_name(call.func), last_name(call.func) in own) for call in calls]
 
     made = registrations(_calls_on_import(trees[0]))
     return Declarations(
@@ -48,14 +46,8 @@ def declarations_of(path: Path) -> Declarations:
         made,
         [each for each in registrations(ast.walk(trees[0])) if each.is_own_class and each not in made],
         [name.removesuffix(_SUFFIX) for name in own if name.endswith(_SUFFIX)],
-        [_first_text(node) for node in nodes if isinstance(node, ast.Call) and _name(node.func) == "OpSpec"],
+        [_first_text(node) for node in nodes if isinstance(node, ast.Call) and last_name(node.func) == "OpSpec"],
     )
-
-
-def _tree(path: Path) -> ast.Module:
-    with suppress(UsageError):  # its job says what is wrong with it
-        return parsed(path)
-    return ast.Module([], [])
 
 
 def _rule_classes(nodes: list[ast.AST]) -> set[str]:
@@ -67,7 +59,7 @@ def _rule_classes(nodes: list[ast.AST]) -> set[str]:
         for alias in node.names
         if alias.name.endswith(_SUFFIX)
     }
-    bases = {node.name: {*map(_name, node.bases)} for node in nodes if isinstance(node, ast.ClassDef)}
+    bases = {node.name: {*map(last_name, node.bases)} for node in nodes if isinstance(node, ast.ClassDef)}
     rules |= {name for own in bases.values() for name in own if name.endswith((_SUFFIX, "Rule")) and name not in bases}
     while heirs := {name for name, own in bases.items() if own & rules} - rules:
         rules |= heirs
@@ -79,10 +71,6 @@ def _calls_on_import(node: ast.AST) -> Iterator[ast.Call]:
         if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             yield from [child] if isinstance(child, ast.Call) else ()
             yield from _calls_on_import(child)
-
-
-def _name(node: ast.expr) -> str:
-    return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
 def _first_text(call: ast.Call) -> str | None:

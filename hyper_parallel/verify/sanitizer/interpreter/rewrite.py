@@ -14,6 +14,7 @@ from typing import Any
 from triton.runtime import interpreter
 
 from ...errors import UsageError
+from ...sources import last_name
 from ..scheduler import KERNEL_CODE
 from . import helpers
 
@@ -96,7 +97,7 @@ class _Rewriter(interpreter.ASTTransformer):
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.iter, ast.Call) and _name(node.iter) == "range":
+        if isinstance(node.iter, ast.Call) and last_name(node.iter.func) == "range":
             node.iter.func = _member("counted")
         return node
 
@@ -123,7 +124,7 @@ class _Rewriter(interpreter.ASTTransformer):
 
 
 def _say_it_is_blind(call: ast.expr) -> None:
-    if isinstance(call, ast.Call) and _name(call).startswith("atomic_"):
+    if isinstance(call, ast.Call) and last_name(call.func).startswith("atomic_"):
         call.func = _helper("blind", call.func, at=call.func)
 
 
@@ -174,16 +175,12 @@ def _calls(nodes: Iterable[ast.AST]) -> list[ast.Call]:
     return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
 
 
-def _name(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-
-
 def _reads(call: ast.Call) -> bool:
-    return _name(call) == "load" or _name(call).startswith("atomic_")
+    return last_name(call.func) == "load" or last_name(call.func).startswith("atomic_")
 
 
 def _may_read(call: ast.Call) -> bool:
-    return _reads(call) or _name(call) not in helpers.PURE
+    return _reads(call) or last_name(call.func) not in helpers.PURE
 
 
 def _member(name: str) -> ast.expr:
