@@ -126,4 +126,12 @@ _READERS = {
     "comparisons": _comparisons,
     "limits": _limits,
 }
-_FIRST = dict(zip(_READERS, ("layouts", "fused", *COLUMNS[-5:-1])))
+#: The column of a check that has no unit of its own.
+_FIRST = {
+    "layouts": "layouts",
+    "precision": "fused",
+    "operators": "operator file",
+    "documents": "case document",
+    "comparisons": "saved tensor",
+    "limits": "limits",
+}
