@@ -71,7 +71,7 @@ def test_cancelling_integers_are_exact_in_fp32_and_show_a_narrow_sum_wherever_it
     assert dtype == torch.float32 or not torch.equal(first.to(dtype).double(), first)
 
 
-@given(RANKS, st.integers(1, 600), DTYPES, st.booleans(), SEEDS)
+@given(RANKS, st.integers(1, 2000), DTYPES, st.booleans(), SEEDS)
 def test_a_right_ring_stays_within_the_bound_and_one_without_a_rank_does_not(ranks, k, dtype, signed, generator):
     x1, x2 = (
         inputs.signed_random(shape, dtype, generator) if signed else inputs.well_conditioned(shape, k, dtype, generator)
