@@ -28,13 +28,16 @@ def call(*words, cwd, status=0):
 
 def repository(folder):
     """A new one, whose only commit is the working tree as it is now. A build there meets no stale ``build/``."""
-    listed = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout
+    call("git", "init", folder, cwd=ROOT)
+    # An exported tree has no repository, and the new one reads its .gitignore as well.
+    listing = [] if (ROOT / ".git").exists() else ["--git-dir", folder / ".git", "--work-tree", ROOT]
+    listed = call("git", *listing, "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout
     for name in listed.split("\0"):
         if (ROOT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
     git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
-    for words in (["init"], ["add", "."], ["commit", "--no-verify", "--message", "The working tree"]):
+    for words in (["add", "."], ["commit", "--no-verify", "--message", "The working tree"]):
         call(*git, *words, cwd=folder)
     return folder
 

@@ -15,14 +15,12 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.installing import ROOT, SMALL, call, repository, run_and_gate
+from tests.installing import SMALL, call, repository, run_and_gate
 
 #: torch may bring Triton along, and the project must do without it all the same.
 OPTIONAL = {"greenlet", "mindspore", "pytest", "torch-npu", "triton"}
 PIP = (sys.executable, "-m", "pip")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
-
-pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="git says which files are the project's")
 
 
 def required_by(distribution, extras=(), seen=None):
