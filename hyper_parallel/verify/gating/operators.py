@@ -71,7 +71,8 @@ def _of_rules(checks: Sequence[Json], equivalent: Mapping[str, str]) -> Json:
         # A rule that refuses everything has had nothing judged, even if that finding is known.
         judged *= any(mesh["accepted"] for mesh in meshes)
         shares[rule].append([judged, max(sum(mesh["combinations"] for mesh in meshes), 1)])
-        if mutants := check.get("mutants"):
+        mutants = check.get("mutants")
+        if mutants and (mutants["caught"] or mutants["stricter"] or mutants["survivors"]):  # or nothing was measured
             survivors = [each for each in mutants["survivors"] if each["id"] not in equivalent]
             score = [mutants["caught"], mutants["caught"] + len(survivors)]
             scores[rule].append({**mutants, "survivors": survivors, "score": score})
@@ -127,7 +128,10 @@ def _missed(own: Json, wanted: OperatorThresholds) -> Iterator[Finding]:
         yield objection(op, "threshold", "too few layouts are replayed", true, "raise --effort, or choose fewer meshes")
     mutants = own["mutants"]
     if wanted.mutants is not None and not mutants:
-        remedy = "add --mutants to a job that replays it, and mend its findings if it has any"
+        remedy = (
+            "add --mutants to a job that replays it, and mend its findings if it has any; "
+            "or drop this threshold, if its rule has no code of its own to change"
+        )
         yield objection(op, "threshold", "it has no mutation score", f"{wanted.mutants:g}% is required", remedy)
     elif mutants and _is_below(mutants["score"], wanted.mutants):
         survivors = some((f'"{each["id"]}" (line {each["line"]})' for each in mutants["survivors"]), "; ")

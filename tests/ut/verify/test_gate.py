@@ -230,6 +230,17 @@ def test_each_rule_of_an_operator_is_held_to_its_thresholds_by_its_best_run():
     assert "1 of 100" in too_few and "1 of 2" in surviving
 
 
+def test_a_rule_of_which_no_mutant_was_made_has_no_score():
+    settings = "operators.Scale.mutants = 95"
+    store(layouts=[layouts(mutants=Mutants())])
+    assert "no mutation score" in decide(settings)[0]
+    assert gate("a.json").to_dict()["coverage"]["operators"][0]["mutants"] is None
+    store(layouts=[layouts(mutants=Mutants(0, 2))])
+    assert decide(settings) == []
+    store(layouts=[layouts(mutants=Mutants(0, 0, [Survivor("x", "rules/scale.py", 1, "", "")]))])
+    assert decide(f'{settings}\nequivalent-mutants.x = "it changes nothing"') == []
+
+
 def test_what_several_operators_miss_alike_is_told_once():
     store(layouts=[layouts(), layouts("Scatter")], precision=[])
     (told,) = decide('operators."Sca*".gradients = false\noperators."S*".layouts = 60\noperators."*".layouts = 60')
