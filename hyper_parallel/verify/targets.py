@@ -11,6 +11,7 @@ from .errors import UsageError
 from .fingerprints import name_of
 from .hosts.host import Rule
 from .hosts.user_files import RuleClass, UserFile, registered_rule
+from .results import Unchecked
 from .sources import imported_modules, parsed, top_level_names
 from .specs import OpSpec, built_in_specs, find_spec
 from .specs.family import FAMILY_SPECS, FamilySpec
@@ -30,6 +31,8 @@ class Target:
     kernel_file: Path | None = None
     operator_file: Path | None = None
     document: Path | None = None
+    #: As a ``Subject`` has it.
+    prefix: str = ""
 
 
 @dataclass
@@ -38,6 +41,7 @@ class Resolved:
     notes: list[str] = field(default_factory=list)
     #: As a report's.
     borrowed: dict[str, dict[str, str]] = field(default_factory=dict)
+    unchecked: list[Unchecked] = field(default_factory=list)
 
 
 def resolve(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | None = None) -> Resolved:

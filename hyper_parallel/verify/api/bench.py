@@ -15,7 +15,8 @@ from ..report.files import require_writable, write_atomically
 from ..report.timing_csv import timing_csv
 from ..results import Report, environment
 from ..sources import parsed
-from .checks import DEFAULT_TIMEOUT, Progress, check_seed_and_timeout, common_words, group_sizes, tolerance_of
+from .checks import DEFAULT_TIMEOUT, Progress, Recheck, check_seed_and_timeout, common_words, group_sizes, tolerance_of
+from .repeating import repeatable
 from .shards import parse_shard
 
 WARMUP, REPEATS = 5, 50
@@ -24,6 +25,7 @@ _MAX_RUNS = 1_000_000
 PathLike = str | os.PathLike[str]
 
 
+@repeatable
 def bench(
     target: PathLike,
     *,
@@ -49,6 +51,7 @@ def bench(
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
+    recheck: Recheck | None = None,
 ) -> Report:
     """Check every case of an operator file on every rank, then time it beside its golden, and write the CSV.
 
@@ -80,6 +83,7 @@ def bench(
         None if baseline is None else Baseline(Path(baseline)),
         fail_on_regression,
         built_in={"backend": backend, "shapes": [_shape(shape) for shape in shapes], "dtype": dtype},
+        keep_going=recheck is not None,
     )
     flags = {"backend": backend, "dtype": dtype, "baseline": baseline}
     flags |= {"warmup": warmup if warmup != WARMUP else None, "repeats": repeats if repeats != REPEATS else None}  # type: ignore[dict-item]

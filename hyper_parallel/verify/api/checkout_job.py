@@ -42,6 +42,7 @@ def check_loaded(
     tree, host = checkout.tree, _host(checkout, timeout)
     resolved, not_replayed = resolve_in_checkout(host.checkout, given, operator, bool(options.cases))
     report = Report(seed, environment(), host=tree.described(), notes=resolved.notes, not_replayed=not_replayed)
+    report.unchecked = resolved.unchecked
     report.sources = _sources(tree, given, resolved.targets)
     report.targets, report.only = names_of(given), list(options.cases)
     is_own = tree.generation == "own"
@@ -56,7 +57,9 @@ def check_loaded(
     word = os.path.join(os.curdir, path) if path == "torch" or path.startswith("-") else path
     rules = [
         (
-            Subject(target.spec, target.rule, host, seed, timeout, None if is_own else _budget(target.spec)),
+            Subject(
+                target.spec, target.rule, host, seed, timeout, None if is_own else _budget(target.spec), target.prefix
+            ),
             ["hp-verify", "layouts", *target.words, "--host", word, *common_words(seed, timeout)],
         )
         for target in resolved.targets

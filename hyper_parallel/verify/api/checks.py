@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..errors import UsageError
 from ..hosts import devices
@@ -14,6 +14,9 @@ from ..tolerance import Tolerance
 #: Called with what is being checked, and the share of the run that is done.
 Progress = Callable[[str, float], None]
 
+#: Given when there are known findings: by operator, their cases. A check then stops for no failure, and one that
+#: samples runs those cases too.
+Recheck = Mapping[str, Sequence[str]]
 DEFAULT_TIMEOUT = 60
 _DEFAULT_CARDS = (2, 4)
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -99,10 +98,10 @@ def gate(
         write_atomically(Path(cobertura), code.cobertura)
     if code and coverage_html is not None:
         summary |= _pages(code, Path(coverage_html), report)
-    told = [{"id": identity_of(f"gate/{each.op}", each), **asdict(each)} for each in told_once(objections)]
+    told = [{"id": identity_of(f"gate/{each.op}", each), **each.to_dict()} for each in told_once(objections)]
     notes = [*report.get("notes", ()), *_blind_spots(settings, report, data)]
     result = StoredReport({**report, "findings": [*report["findings"], *told], "notes": notes, "coverage": summary})
-    result.content["passed"] = result.passed
+    result.content.update(passed=result.passed, verdict=result.verdict)
     return result
 
 

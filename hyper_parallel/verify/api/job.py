@@ -64,7 +64,7 @@ class Job:
         names = [target.words[0] for target in self._targets if self._named]
         about = (*about, request.device, request.backend, list(request.dtypes), request.num_cards, list(request.cases))
         self.report = Report(seed, environment(), notes=resolved.notes, shard=parse_shard(shard, names, *about))
-        self.report.borrowed = resolved.borrowed
+        self.report.borrowed, self.report.unchecked = resolved.borrowed, resolved.unchecked
         # A whole layer is like a dtype or a group size: the gate has a threshold for it.
         self.report.only = [] if set(request.cases) <= set(LAYERS) else list(request.cases)
 
@@ -89,7 +89,7 @@ class Job:
     def check_layouts(self, options: LayoutOptions, mutants: bool = False) -> None:
         rules = [
             (
-                Subject(target.spec, target.rule, NativeHost(), self._seed, self._timeout),
+                Subject(target.spec, target.rule, NativeHost(), self._seed, self._timeout, prefix=target.prefix),
                 ["hp-verify", "layouts", *target.words, *common_words(self._seed, self._timeout)],
             )
             for target in self.rules
@@ -172,6 +172,7 @@ class Job:
             survey,
             save,
             _ODD_SIZE if by_default and max(sizes) > _ODD_SIZE else None,
+            keep_going=request.recheck is not None,
         )
         return [partial(self._check_kernels, batch, options) for batch in in_batches(kernels.values())]
 
@@ -183,6 +184,7 @@ class Job:
     def _check_operator_file(self, path: Path, words: Sequence[str], size: int, server: ForkServer) -> None:
         request = self._request
         options = OperatorOptions(size, request.device, self._seed, self._timeout, request.tolerance, request.cases)
+        options.keep_going = request.recheck is not None
         advance = partial(self._advance, f"precision: {path.name}")
         self.report.operators.append(check_operator_file(path, options, self._command(words), server, advance))
         self._note_code(self.report.operators[-1].op, "kernel", with_neighbours(path))
@@ -201,6 +203,7 @@ class Job:
             device=request.device,
             seed=self._seed,
             timeout=self._timeout,
+            keep_going=request.recheck is not None,
             **request.tolerance.arguments(),
         )
 

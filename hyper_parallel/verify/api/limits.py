@@ -7,6 +7,7 @@ from ..errors import UsageError
 from ..fingerprints import fingerprints
 from ..hosts.chips import CHIPS, FORMS, FP4, HALVES, SCALES, Case, chip_of, judge
 from ..results import Finding, Report, environment
+from ..results.account import way_of
 from ..results.limits import LimitCheck
 from ..standards.limits import canonical_format
 
@@ -57,6 +58,9 @@ def _check(operator: str, chip: str, step: str, case: Case, names: Sequence[str]
     sizes = _joined({name: getattr(case, name) for name in names}, " ")
     described = f"{case.ranks} ranks, {' by '.join(dict.fromkeys(case.dtypes))}, {sizes}"
     check = LimitCheck(operator, chip, step, described, form.operator if form else None, breaches)
+    check.account.command = command
+    case_name = f"{chip} {step}: {described}"
+    (check.account.failed if breaches else check.account.passed)(case_name)
     if breaches:
         title = (
             f"{'its backward, ' + case.kernel + ',' if step == 'backward' else 'the call'} is outside {chip}'s limits"
@@ -65,6 +69,7 @@ def _check(operator: str, chip: str, step: str, case: Case, names: Sequence[str]
         then += ", or backend='torch_npu' refuses it" if step == "forward" else ""
         details = {"case": described, "limits": "; ".join(breaches), "then": then}
         check.findings.append(Finding.tell(operator, "outside-limits", None, title, details, command))
+        check.findings[0].failing[case_name] = way_of(details["limits"])
     return check
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..tolerance import Tolerance
-from .checks import tolerance_of
+from .checks import Recheck, tolerance_of
 
 
 @dataclass(kw_only=True)
@@ -28,6 +28,7 @@ class PrecisionRequest:
     adapter: str | os.PathLike[str] | None = None
     input_range: str | tuple[float, float] | None = None
     language: str = "en"
+    recheck: Recheck | None = None
 
     def __post_init__(self) -> None:
         self.dtypes, self.cases = ([own] if isinstance(own, str) else own for own in (self.dtypes, self.cases))

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from ..errors import UsageError
 from ..ranks import ForkServer
 from ..results import Report
-from .checks import DEFAULT_TIMEOUT, Progress
+from .checks import DEFAULT_TIMEOUT, Progress, Recheck
+from .repeating import repeatable
 from .request import PrecisionRequest
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ Targets = Sequence["str | os.PathLike[str] | OpSpec"]
 Meshes = Sequence[str | Sequence[int]]
 
 
+@repeatable
 def run(
     targets: Targets = (),
     *,
@@ -39,7 +41,7 @@ def run(
     request = PrecisionRequest(**options)
     job = Job(targets, operator, seed, timeout, progress, request, shard, ("run", list(meshes), effort, mutants))
     job.choose()
-    replay = layout_options(meshes, effort, jobs)
+    replay = layout_options(meshes, effort, jobs, recheck=request.recheck)
     steps = job.precision_steps(survey=not targets)
     # Made first, so that it imports torch while the layouts are replayed.
     with ForkServer.borrowed() if steps else nullcontext() as server:
@@ -51,6 +53,7 @@ def run(
     return job.report
 
 
+@repeatable
 def check_layouts(
     targets: Targets = (),
     *,
@@ -66,6 +69,7 @@ def check_layouts(
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int = 0,
     progress: Progress | None = None,
+    recheck: Recheck | None = None,
 ) -> Report:
     """Replay the targets' layout rules on simulated ranks: in this process, or in ``jobs`` forked ones.
 
@@ -76,7 +80,7 @@ def check_layouts(
     if host is not None:
         common: dict[str, Any] = {"operator": operator, "meshes": meshes, "effort": effort, "cases": cases}
         common |= {"missed": missed, "shard": shard, "seed": seed, "timeout": timeout}
-        common |= {"jobs": jobs, "progress": progress}
+        common |= {"jobs": jobs, "progress": progress, "recheck": recheck}
         if host == "torch":
             from .pytorch import check_pytorch
 
@@ -91,10 +95,11 @@ def check_layouts(
     job = Job(targets, operator, seed, timeout, progress, PrecisionRequest(), shard, about)
     job.choose(lambda target: target.rule is not None, "has no layout rule; check it with `hp-verify precision`")
     job.expect(len(job.rules))
-    job.check_layouts(layout_options(meshes, effort, jobs, cases=cases, missed=missed), mutants)
+    job.check_layouts(layout_options(meshes, effort, jobs, cases=cases, missed=missed, recheck=recheck), mutants)
     return job.report
 
 
+@repeatable
 def check_precision(
     targets: Targets = (),
     *,

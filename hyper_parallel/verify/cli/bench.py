@@ -52,4 +52,4 @@ def bench(
     """Check an operator file's cases on every rank, then time them beside the golden."""
     given = {name: value for name, value in locals().items() if value is not None and name != "outputs"}
     own = {"--output": output, "--chart": chart}
-    verify(lambda progress: load("bench")(progress=progress, **given), outputs, [target, baseline], own)
+    verify(lambda **run: load("bench")(**run, **given), outputs, [target, baseline], own)

@@ -47,7 +47,7 @@ def compare(
             for folder in (own for own in inputs if Path(own).resolve() in path.resolve().parents):
                 raise UsageError(f"{flag} {path} would overwrite a file of {folder}")
     verify(
-        lambda progress: load("compare_files")(
+        lambda progress, recheck: load("compare_files")(
             actual,
             golden,
             standard=standard,

@@ -54,7 +54,7 @@ def report(
     guard_outputs(outputs.by_flag(), reports)
     stored = load("load_report")(*reports)
     write_formats(stored.content, outputs.paths())
-    terminal.show_stored(stored)
+    terminal.show_stored(stored, outputs.verbose)
 
 
 def stamp(
@@ -71,5 +71,5 @@ def _finish(stored: StoredReport, outputs: Formats) -> NoReturn:
     try:
         write_formats(stored.content, outputs.paths())
     finally:
-        terminal.show_stored(stored)
+        terminal.show_stored(stored, outputs.verbose)
     raise typer.Exit(0 if stored.passed else 1)

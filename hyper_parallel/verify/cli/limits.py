@@ -35,4 +35,4 @@ def limits(
         raise UsageError(f"--sizes must give each size once, as m=128,k=512,n=256; not {sizes!r}")
     formats = {"dtype": dtype, "weight_dtype": weight_dtype, "output_dtype": output_dtype, "scales": scales}
     case = {"chips": chip, "num_cards": num_cards, "sizes": named, "backward": backward, "seed": seed, **formats}
-    verify(lambda progress: load("check_limits")(operator, **case), outputs, [])
+    verify(lambda **run: load("check_limits")(operator, **case), outputs, [])

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
+
+import typer
 
 from .options import Json, option
 
@@ -16,9 +18,10 @@ class Formats:
     html: Annotated[Path | None, option("--html", "FILE", "Also write one HTML page that works offline.")] = None
     junit: Annotated[Path | None, option("--junit", "FILE", "Also write JUnit XML.")] = None
     markdown: Annotated[Path | None, option("--markdown", "FILE", "Also write a summary for a pull request.")] = None
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Also print the tables of what ran.")] = False
 
     def paths(self) -> dict[str, Path | None]:
-        return {field.name: getattr(self, field.name) for field in fields(Formats)}
+        return {name: getattr(self, name) for name in ("json", "html", "junit", "markdown")}
 
     def by_flag(self) -> dict[str, Path | None]:
         return {f"--{name}": path for name, path in self.paths().items()}

@@ -17,6 +17,7 @@ from ..report.files import require_writable
 from ..report.formats import write_formats
 from ..report.scripts import write_scripts
 from ..results import Report
+from ..results.verdict import INCOMPLETE
 from .outputs import Outputs
 
 
@@ -42,13 +43,13 @@ def guard_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[str | Pat
 
 
 def verify(
-    check: Callable[[Callable[[str, float], None]], Report],
+    check: Callable[..., Report],
     outputs: Outputs,
     inputs: Sequence[str | Path | None],
     others: Mapping[str, Path | None] | None = None,
     scripts: Path | None = None,
 ) -> NoReturn:
-    """``check`` is given a progress callback. ``others`` are the files that it writes itself, by option name."""
+    """``check`` is given ``progress`` and ``recheck``. ``others`` are the files that it writes itself, by option name."""
     known, write_known = outputs.known, outputs.write_known
     if known and write_known and known.resolve() != write_known.resolve():
         raise UsageError("--known and --write-known name different files; --write-known alone reads its file too")
@@ -64,7 +65,7 @@ def verify(
     entries = known_findings.read(known) if known and not write_known else None
     targets = [Path(given) for given in inputs if given is not None]
     with terminal.progress_bar() as update, measured(outputs.coverage, targets) if outputs.coverage else nullcontext():
-        report = check(update)
+        report = check(progress=update, recheck=None)
     try:
         if write_known is not None:
             known_findings.write_known(report, write_known)
@@ -75,7 +76,7 @@ def verify(
         if any(outputs.paths().values()):
             write_formats(report.to_dict(), outputs.paths())
     finally:
-        terminal.show_report(report)
-    if report.unfinished and not report.new_findings:
+        terminal.show_report(report, outputs.verbose)
+    if report.unfinished and report.verdict == INCOMPLETE:
         raise UsageError("; ".join(report.unfinished))
     raise typer.Exit(0 if report.passed else 1)

@@ -123,7 +123,7 @@ def _verify(function: str, arguments: dict[str, Any]) -> None:
     given = {plurals.get(name, name): value for name, value in arguments.items() if value is not None}
     outputs, scripts = given.pop("outputs"), given.pop("scripts", None)
     inputs = [*given.get("targets", ()), given.get("adapter")]
-    verify(lambda progress: load(function)(progress=progress, **given), outputs, inputs, scripts=scripts)
+    verify(lambda **run: load(function)(**run, **given), outputs, inputs, scripts=scripts)
 
 
 def _jobs(requested: int | None) -> int:

@@ -32,6 +32,8 @@ class DocumentOptions:
     device: str = "cpu"
     seed: int = 0
     timeout: float = 60
+    #: Run every case, however many crash or hang. A failure may be a known one, which must hide no other.
+    keep_going: bool = False
 
     def __post_init__(self) -> None:
         self.dtypes, self.cases = _words(self.dtypes), _words(self.cases)

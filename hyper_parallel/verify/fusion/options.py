@@ -51,6 +51,8 @@ class PrecisionOptions:
     save: Callable[[str, bytes], Path] | None = None
     #: A number of ranks that nobody asked for. A kernel file need not run on it, but must not be silently wrong there.
     unasked_size: int | None = None
+    #: Run every case, however many crash or hang. A failure may be a known one, which must hide no other.
+    keep_going: bool = False
 
     def __post_init__(self) -> None:
         self.dtypes = list(dict.fromkeys(map(dtype_name, self.dtypes)))

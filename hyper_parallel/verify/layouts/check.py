@@ -2,7 +2,7 @@
 
 import gc
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,6 +37,8 @@ class LayoutOptions:
     missed: bool = False
     #: Forked processes to use; 0 stays in this one.
     jobs: int = 0
+    #: With known findings: by operator, their cases. Those are replayed too, and no failure ends a check.
+    recheck: Mapping[str, Sequence[str]] | None = None
 
     def words(self) -> list[str]:
         """What a command needs to choose the same cases again."""
@@ -117,6 +119,7 @@ def _joined(lane: Lane, results: Sequence[LaneResult], options: LayoutOptions) -
     # A named case that is refused on every rank is what its finding asked for.
     if not (check.findings or check.total("sound") or (options.cases and check.total("refused"))):
         check.findings = [_nothing_checked(check, results[0].last_refusal, lane)]
+    check.account.passed("meshes")
     return check
 
 

@@ -36,6 +36,8 @@ class Subject:
     timeout: float = 60
     #: Where calls are costly: the share of the usual budget that an effort of 1 buys, in a survey as by name.
     budget: float | None = None
+    #: Begins the name of each case, where an operator has several specs and this is not the first.
+    prefix: str = ""
 
     @property
     def by_result(self) -> bool:

@@ -46,6 +46,8 @@ class OperatorOptions:
     shard: Shard | None = None
     #: For a built-in operator or a kernel file.
     built_in: dict[str, Any] = field(default_factory=lambda: {"backend": None, "shapes": (), "dtype": None})
+    #: Run every case, however many crash or hang. A failure may be a known one, which must hide no other.
+    keep_going: bool = False
 
     def __post_init__(self) -> None:
         own = self.tolerance

@@ -1,7 +1,5 @@
 """A case document's results: in the terminal, and as the two report files."""
 
-from dataclasses import asdict
-
 from rich.console import Console
 from rich.text import Text
 
@@ -23,7 +21,7 @@ def write(check: DocumentCheck) -> None:
         "passed": check.passed,
         "seed": check.seed,
         "environment": environment(),
-        "findings": [asdict(finding) for finding in check.findings],
+        "findings": [finding.to_dict() for finding in check.findings],
         **check.to_dict(),
     }
     data = strict_json(whole, ensure_ascii=False)

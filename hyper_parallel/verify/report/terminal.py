@@ -39,7 +39,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield update
 
 
-def show_report(report: Report) -> None:
+def show_report(report: Report, verbose: bool = False) -> None:
     console = new_console()
     if report.layouts:
         layouts.show(console, report.layouts, report.host)
@@ -70,7 +70,7 @@ def show_report(report: Report) -> None:
     line(console, result + (f" ({known} known)" if known else ""))
 
 
-def show_stored(report: StoredReport) -> None:
+def show_stored(report: StoredReport, verbose: bool = False) -> None:
     """Earlier reports, with what the gate made of them."""
     console, content = new_console(), report.content
     counts = Counter(unit.status for unit in outline.units(content))

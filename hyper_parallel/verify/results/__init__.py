@@ -1,5 +1,6 @@
 """The one result model: what ran, and what was found. Every report is a view of it."""
 
+from .account import Account, Unchecked
 from .findings import Finding
 from .known import KnownFinding
 from .layouts import LayoutCheck, MeshCounts
@@ -9,6 +10,7 @@ from .report import SCHEMA, Report
 
 __all__ = [
     "SCHEMA",
+    "Account",
     "Accuracy",
     "Capability",
     "Finding",
@@ -19,5 +21,6 @@ __all__ = [
     "OperatorInfo",
     "PrecisionCheck",
     "Report",
+    "Unchecked",
     "environment",
 ]

@@ -1,22 +1,25 @@
 """One saved tensor beside its golden."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .findings import Finding
+from .account import Check
 
 if TYPE_CHECKING:
     from ..standards import Comparison
 
 
 @dataclass
-class TensorComparison:
+class TensorComparison(Check):
     name: str
     #: The file that holds each side; None where that side lacks the tensor.
     actual: str | None
     golden: str | None
     comparison: "Comparison | None" = None
-    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def subject(self) -> str:
+        return printable(self.name)
 
     @property
     def checked(self) -> int:
@@ -25,7 +28,7 @@ class TensorComparison:
 
     def to_dict(self) -> dict[str, Any]:
         judged = {} if self.comparison is None else self.comparison.to_dict()
-        return {"name": self.name, "actual": self.actual, "golden": self.golden, **judged, "passed": not self.findings}
+        return {"name": self.name, "actual": self.actual, "golden": self.golden, **judged, **super().to_dict()}
 
 
 def printable(name: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .findings import Finding
+from .account import Check
 
 LANGUAGES = ("en", "zh")
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not-run"
@@ -77,7 +77,7 @@ class Tally:
 
 
 @dataclass
-class DocumentCheck:
+class DocumentCheck(Check):
     op: str
     document: Path | None
     #: Where the reports go. None when only some cases were asked for: those must not pass for the whole.
@@ -93,9 +93,7 @@ class DocumentCheck:
     #: Why the limits are not the published ones.
     reason: str | None = None
     cases: list[DocumentCase] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     key_findings: list[str] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
     #: Why some cases were not run. With no finding, the command then exits 2 with this, after the reports.
     unfinished: str | None = None
 
@@ -106,10 +104,6 @@ class DocumentCheck:
     @property
     def checked(self) -> int:
         return sum(case.status != NOT_RUN for case in self.cases)
-
-    @property
-    def passed(self) -> bool:
-        return bool(self.checked) and not self.findings and not self.unfinished
 
     @property
     def report_files(self) -> list[Path]:
@@ -130,7 +124,7 @@ class DocumentCheck:
             "op": self.op,
             "document": self.document and str(self.document),
             "self_designed": self.document is None,
-            "passed": self.passed,
+            **super().to_dict(),
             "unfinished": self.unfinished,
             "ran_on": sorted({case.device for case in self.cases if case.device}),
             "call": self.call,
@@ -141,6 +135,5 @@ class DocumentCheck:
             "summary": {**asdict(self.tally), "pass_rate": self.tally.pass_rate},
             "by_dtype": {name: asdict(Tally.of(own)) for name, own in self.grouped(lambda case: case.dtype).items()},
             "key_findings": self.key_findings,
-            "warnings": self.warnings,
             "cases": [{**asdict(case), "passed": case.passed} for case in self.cases],
         }

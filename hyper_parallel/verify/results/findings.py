@@ -1,7 +1,7 @@
 """What every check reports: one fault, told as a small story."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
@@ -29,6 +29,16 @@ class Finding:
     script_file: str | None = None
     #: For a page to draw: the mesh with who holds what, or each rank's map of errors. The schema has both forms.
     figure: dict[str, Any] | None = None
+    #: By its name in the account, how each of its cases fails: the same words on every machine, and other words for
+    #: another fault. Known findings store them, and reports do not.
+    failing: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "failing"}
+
+    @staticmethod
+    def from_dict(stored: Mapping[str, Any]) -> "Finding":
+        return Finding(**{each.name: stored[each.name] for each in fields(Finding) if each.name in stored})
 
     def with_error_maps(self, by_rank: Mapping[int, dict[str, Any] | None]) -> "Finding":
         ranks = [{"rank": rank, **own} for rank, own in sorted(by_rank.items()) if own is not None]

@@ -5,7 +5,6 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from .comparisons import printable
 from .findings import Finding
 
 
@@ -16,7 +15,7 @@ def scope_of(section: str, check: Any) -> str:
     elif section == "precision":
         words = [_file_name(check.kernel), check.op]
     else:
-        words = [printable(check.name) if section == "comparisons" else check.op]
+        words = [check.subject]
     return "/".join([section, *(word for word in words if word and word != "built-in")])
 
 

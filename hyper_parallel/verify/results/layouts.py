@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .findings import Finding
+from .account import Check
 
 
 @dataclass
@@ -55,12 +55,11 @@ class Mutants:
 
 
 @dataclass
-class LayoutCheck:
+class LayoutCheck(Check):
     op: str
     rule: str  # "built-in", or the file and class
     family: str = "user"
     meshes: list[MeshCounts] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
     #: Advice, on request: refused inputs for which some output layout would have been right.
     missed: list[str] = field(default_factory=list)
     host: str = ""  # empty for this project's own layer
@@ -78,7 +77,7 @@ class LayoutCheck:
             "op": self.op,
             "rule": self.rule,
             "host": self.host or None,
-            "passed": not self.findings,
+            **super().to_dict(),
             "ran_on": "simulated ranks, cpu",
             "meshes": [{**asdict(mesh), "accepted": mesh.accepted} for mesh in self.meshes],
             "missed": self.missed,

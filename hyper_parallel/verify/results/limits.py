@@ -1,13 +1,13 @@
 """One call, held against one chip's documented limits. Nothing ran."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from .findings import Finding
+from .account import Check
 
 
 @dataclass
-class LimitCheck:
+class LimitCheck(Check):
     op: str
     chip: str
     step: str  # forward or backward
@@ -15,11 +15,7 @@ class LimitCheck:
     #: The torch_npu operator that is nearest to the case, if there is one.
     operator: str | None
     breaches: list[str]
-    findings: list[Finding] = field(default_factory=list)
-    checked = True
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            **{name: value for name, value in asdict(self).items() if name != "findings"},
-            "passed": not self.breaches,
-        }
+        own = {name: getattr(self, name) for name in ("op", "chip", "step", "case", "operator", "breaches")}
+        return own | super().to_dict()

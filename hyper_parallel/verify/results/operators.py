@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .findings import Finding
+from .account import Check
 
 STATISTICS: dict[str, Callable[[list[float]], float]] = {
     "min": min,
@@ -59,7 +59,7 @@ class CaseResult:
 
 
 @dataclass
-class OperatorCheck:
+class OperatorCheck(Check):
     op: str
     file: str
     ranks: int
@@ -70,8 +70,6 @@ class OperatorCheck:
     reason: str | None = None
     label_names: list[str] = field(default_factory=list)
     cases: list[CaseResult] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     #: What the ranks printed, each distinct line once.
     output: list[str] = field(default_factory=list)
     #: The card's name, or the processor's.
@@ -96,10 +94,10 @@ class OperatorCheck:
         return sum(case.status != "skipped" for case in self.cases)
 
     def to_dict(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name not in ("cases", "findings")}
+        own = {name: value for name, value in vars(self).items() if name not in vars(Check())}
         return {
             **own,
-            "passed": bool(self.checked) and not self.findings,
+            **super().to_dict(),
             "ran_on": self.ran_on,
             "emulated": self.emulated,
             "cases": [case.to_dict() for case in self.cases],

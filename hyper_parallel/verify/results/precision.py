@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .findings import Finding
+from .account import Check
 
 
 @dataclass
@@ -35,13 +35,12 @@ class Accuracy:
 
 
 @dataclass
-class PrecisionCheck:
+class PrecisionCheck(Check):
     op: str
     kernel: str  # the built-in back end, or the file
     device: str
     backend: str
     layers: list[LayerResult] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
     accuracy: list[Accuracy] = field(default_factory=list)
     #: The published standard that decides, or None for the derived bound.
     standard: str | None = None
@@ -49,7 +48,6 @@ class PrecisionCheck:
     reason: str | None = None
     #: Whether Triton kernels ran in the interpreter, under the sanitizer; or MindSpore's collectives over gloo.
     emulated: bool = False
-    warnings: list[str] = field(default_factory=list)
     framework: str = "torch"
 
     @property
@@ -60,12 +58,11 @@ class PrecisionCheck:
         return {
             "op": self.op,
             "kernel": self.kernel,
-            "passed": bool(self.checked) and not self.findings,
+            **super().to_dict(),
             "ran_on": f"real processes, {self.device}, {self.backend}",
             "device": self.device,
             "emulated": self.emulated,
             "framework": self.framework,
-            "warnings": self.warnings,
             "standard": self.standard,
             "reason": self.reason,
             "layers": [asdict(layer) for layer in self.layers],

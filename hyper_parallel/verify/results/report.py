@@ -1,11 +1,12 @@
 """Everything that one command checked."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 from ..errors import UsageError
+from .account import Check, Unchecked
 from .comparisons import TensorComparison
 from .documents import DocumentCheck
 from .findings import Finding
@@ -15,6 +16,7 @@ from .layouts import LayoutCheck
 from .limits import LimitCheck
 from .operators import OperatorCheck
 from .precision import PrecisionCheck
+from .verdict import PASSED, verdict_of
 
 SCHEMA = 1
 
@@ -72,10 +74,26 @@ class Report:
     data: dict[str, str] = field(default_factory=dict)
     #: By rule file and operator, the imported classes that loading it registered. They were not checked with it.
     borrowed: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: What was owed and has no check.
+    unchecked: list[Unchecked] = field(default_factory=list)
+    #: By file of known findings whose version 1 entries excused something, the command that upgrades it.
+    outdated_known: dict[str, str] = field(default_factory=dict)
+    #: Makes the same run again, with some arguments changed. Known findings may need that.
+    repeat: Callable[..., "Report"] | None = field(default=None, repr=False, compare=False)
+
+    def checks(self) -> Iterator[tuple[str, Check]]:
+        """Each with its scope, and with its account closed."""
+        sections = (*SECTIONS, "unchecked")
+        if not any(getattr(self, section) for section in sections):
+            self.unchecked.append(Unchecked.of("hp-verify", "nothing was checked", "name a target that has cases"))
+        for section in sections:
+            for check in getattr(self, section):
+                check.close()
+                yield scope_of(section, check), check
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for check in self._checks() for finding in check.findings]
+        return [finding for _, check in self.checks() for finding in check.findings]
 
     @property
     def new_findings(self) -> list[Finding]:
@@ -83,15 +101,10 @@ class Report:
 
     def identified(self) -> list[list[tuple[str, Finding]]]:
         """For each check, its findings with their identities."""
-        return [
-            [(identity_of(scope_of(section, check), finding), finding) for finding in check.findings]
-            for section in SECTIONS
-            for check in getattr(self, section)
-        ]
+        return [[(identity_of(scope, each), each) for each in check.findings] for scope, check in self.checks()]
 
     def scopes(self) -> set[str]:
-        """What was checked, as identities name it."""
-        return {scope_of(section, check) for section in SECTIONS for check in getattr(self, section) if check.checked}
+        return {scope for scope, _ in self.checks()}
 
     @property
     def unfinished(self) -> list[str]:
@@ -99,19 +112,25 @@ class Report:
         return [check.unfinished for check in self.documents if check.unfinished]
 
     @property
+    def verdict(self) -> str:
+        """PASSED, FAILED or INCOMPLETE."""
+        return verdict_of(self.findings)
+
+    @property
     def passed(self) -> bool:
-        """A run that checked nothing has not passed."""
-        return any(check.checked for check in self._checks()) and not self.new_findings and not self.unfinished
+        return self.verdict == PASSED
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "schema": SCHEMA,
             "passed": self.passed,
+            "verdict": self.verdict,
             "seed": self.seed,
             "environment": self.environment,
             "host": self.host,
             "not_replayed": self.not_replayed,
-            "findings": [{"id": identity, **asdict(each)} for own in self.identified() for identity, each in own],
+            "findings": [{"id": identity, **each.to_dict()} for own in self.identified() for identity, each in own],
+            "outdated_known": self.outdated_known,
             "stale": [asdict(entry) for entry in self.stale],
             **{
                 section: [
@@ -131,6 +150,3 @@ class Report:
 
     def to_json(self) -> str:
         return strict_json(self.to_dict())
-
-    def _checks(self) -> list[Any]:
-        return [check for section in SECTIONS for check in getattr(self, section)]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from ..errors import UsageError
 from .findings import Finding
 from .report import SCHEMA, SECTIONS, strict_json
+from .verdict import PASSED, stored_verdict
 
 MAX_BYTES = 512 << 20
 SCHEMA_FILE = Path(__file__).parent.parent / "report.schema.json"
@@ -23,12 +24,15 @@ class StoredReport:
 
     @property
     def findings(self) -> list[Finding]:
-        names = {field.name for field in fields(Finding)}
-        return [Finding(**{name: own[name] for name in names & set(own)}) for own in self.content["findings"]]
+        return list(map(Finding.from_dict, self.content["findings"]))
+
+    @property
+    def verdict(self) -> str:
+        return stored_verdict(self.content)
 
     @property
     def passed(self) -> bool:
-        return self.content["passed"] and all(own.get("known") for own in self.content["findings"])
+        return self.verdict == PASSED
 
     def to_dict(self) -> dict[str, Any]:
         return self.content
@@ -71,7 +75,8 @@ def merged(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
     for name in ("findings", *SECTIONS, "notes", "stale", "targets"):
         whole[name] = [each for report in reports for each in report.get(name, ())]
-    whole["not_replayed"] = {key: why for report in reports for key, why in report.get("not_replayed", {}).items()}
+    for name in ("not_replayed", "outdated_known"):
+        whole[name] = {key: text for report in reports for key, text in report.get(name, {}).items()}
     whole["shards"] = [shard for report in reports for shard in shards_of(report)]
     whole["sources"] = _digests(reports, "sources") if all(report.get("sources") for report in reports) else {}
     whole["data"] = _digests(reports, "data")
@@ -83,7 +88,7 @@ def merged(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
         own |= {part: list(dict.fromkeys([*own.get(part, ()), *files])) for part, files in parts.items()}
     if len(seeds := dict.fromkeys(str(report["seed"]) for report in reports)) > 1:
         whole["notes"].append(f"The jobs had the seeds {', '.join(seeds)}")
-    return whole
+    return whole | {"verdict": stored_verdict(whole)}
 
 
 def shards_of(report: dict[str, Any]) -> list[dict[str, Any]]:
