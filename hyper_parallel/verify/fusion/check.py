@@ -35,6 +35,12 @@ class Check(ABC):
             result.findings = [*self._findings(), *unloaded]
         for row in result.layers:
             _close(row)
+            for case, verdict in row.cases.items():
+                name = f"--num-cards={row.ranks} --dtype={row.dtype} --case={row.layer}/{case}"
+                if verdict in ("passed", "failed"):
+                    getattr(result.account, verdict)(name)
+                else:
+                    result.account.not_owed(name, verdict)
         if not result.checked and not result.findings:
             why = next((row.note for row in result.layers if row.note), _NONE_SELECTED)
             raise UsageError(f"{self._kernel.label}: nothing could be checked: {why}")
