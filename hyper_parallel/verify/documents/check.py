@@ -55,6 +55,11 @@ def check_document(
         warnings=[*survey.warnings, *loaded.warnings, *disagreements(document, survey.dtypes, say)],
         findings=findings_of(document.operator, outcomes, ["hp-verify", "precision", *target, *options.flags()], say),
     )
+    for case in check.cases:
+        if case.status == "not-run":
+            check.account.not_checked(f"--case={case.id}", "some cases were not run", "see the reason", case.reason)
+        else:
+            getattr(check.account, case.status)(f"--case={case.id}")
     check.unfinished = conclusions.unfinished(check, say)
     check.key_findings = conclusions.key_findings(check, survey.has_range, say)
     return check

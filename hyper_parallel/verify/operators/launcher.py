@@ -1,5 +1,6 @@
 """The two phases of an operator file: every case is checked, and only if all pass is any timed."""
 
+import shlex
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -102,7 +103,7 @@ class _Launch:
             standard,
             own.reason,
         )
-        self._ledger = Ledger(self._check, command)
+        self._ledger, self._command = Ledger(self._check, command), command
         self._blind: dict[str, list[str]] = {}
         self._elements = 0
         interpreted = options.device == "cpu" and uses_triton(target)
@@ -117,6 +118,13 @@ class _Launch:
         except RankFailure as failure:
             self._ledger.failure(None, failure)
         check.findings = self._ledger.findings()
+        check.source, check.account.command = check.file, shlex.join(self._command)
+        for case in check.cases:
+            name = f"--num-cards={check.ranks} --case={case.number}"
+            if case.status == "skipped":
+                check.account.not_owed(name, case.note)
+            else:
+                getattr(check.account, case.status)(name)
         if any(finding.kind != "regression" for finding in check.findings):
             for case in check.cases:  # the time of a wrong operator means nothing
                 case.timing, case.rates, case.baseline = None, {}, None

@@ -81,9 +81,9 @@ def compare_files(
     judged = ((printable(each.name), each.comparison) for each in report.comparisons if each.comparison is not None)
     if poor := [name for name, each in judged if is_poor_reference(each.metrics.reference_snr_db, each.format)]:
         report.notes.append(f"the reference is itself below the SNR floor, so it is a lax yardstick, for {_some(poor)}")
-    if not tensors and not report.findings and (dtype or golden_dtype or sizes) and not (raw.used or golden_raw.used):
+    if not tensors and not any(each.findings for each in report.comparisons) and (dtype or golden_dtype or sizes) and not (raw.used or golden_raw.used):
         report.notes.append("--dtype and --shape describe raw files, and there was none; --format sets the limits")
-    if not report.passed and not report.findings:
+    if not any(each.checked or each.findings for each in report.comparisons):
         first = report.comparisons[0]
         details = {"cause": "every tensor is empty on both sides"}
         title = "nothing was compared"
@@ -124,7 +124,9 @@ class _Pairs:
             result.comparison = comparison = compare(actual, golden, standard, same_dtype=same_dtype, **options)
         except UsageError as error:
             raise UsageError(f"{label}: {error}") from error
-        if not comparison.passed:
+        if comparison.passed:
+            result.account.passed(f"--tensor={label}")
+        else:
             details = {"result": comparison.summary}
             if found := pattern(actual, golden, comparison):
                 details["pattern"] = found
