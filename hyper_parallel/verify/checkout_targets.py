@@ -10,14 +10,16 @@ from .errors import UsageError
 from .hosts.host import Rule
 from .hosts.upstream.loading import Checkout
 from .hosts.user_files import UserFile
+from .results import Unchecked
 from .specs import OpSpec, built_in_specs, find_spec
 from .specs.moves import DISTRIBUTE, GATHER, REDISTRIBUTE
 from .specs.signs import with_both_signs
 from .specs.upstream_names import WITHOUT_SPEC, upstream_specs
-from .targets import Resolved, Target, rule_targets
+from .targets import Resolved, Target, prefix_of, rule_targets
 
 _MOVES = {spec.name: spec for spec in (REDISTRIBUTE, DISTRIBUTE, GATHER)}
-_NO_SPEC = "it has no spec; declare an OpSpec of this name in a file, and give that file as a target"
+_DECLARE = "declare an OpSpec of this name in a file, and give that file as a target"
+_NO_SPEC = f"it has no spec; {_DECLARE}"
 
 
 def resolve_in_checkout(
@@ -29,6 +31,10 @@ def resolve_in_checkout(
     for name in [] if given else catalog.names:
         if reason := catalog.why_not(name):
             not_replayed[name] = reason
+            if reason == _NO_SPEC:
+                resolved.unchecked.append(
+                    Unchecked.of(name, "the checkout has a rule for it, and there is no spec", _DECLARE)
+                )
         else:
             resolved.targets.append(catalog.target(catalog.specs[name], name))
     if REDISTRIBUTE.name in given and not has_cases:  # a case belongs to one of the moves
@@ -82,8 +88,9 @@ class _Catalog:
         file = UserFile(Path(word))
         targets = list(map(self._fitted, rule_targets(word, file, operator, list(self.specs.values()), notes)))
         taken = {target.spec.name for target in targets if target.spec}
-        declared = {value.name: value for value in file.namespace.values() if isinstance(value, OpSpec)}
-        targets += [self.target(spec, word) for name, spec in declared.items() if name not in taken]
+        for name in dict.fromkeys(spec.name for spec in file.specs if spec.name not in taken):
+            own = [spec for spec in file.specs if spec.name == name]
+            targets += [replace(self.target(spec, word), prefix=prefix_of(number)) for number, spec in enumerate(own)]
         if not targets:
             raise UsageError(f"{word} defines no rule (a DistributedOp subclass) and no OpSpec")
         return targets

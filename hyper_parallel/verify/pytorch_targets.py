@@ -17,11 +17,13 @@ from .hosts.pytorch import npu_wheel
 from .hosts.pytorch.host import PyTorchHost
 from .hosts.pytorch.meshes import flattened_mesh, plain_mesh, sliced_mesh
 from .hosts.pytorch.registry import captured, holder_of
+from .results import Unchecked
 from .sources import run_as_module
 from .specs import OpSpec, Sample, built_in_specs, examples, find_spec
 from .specs.moves import REDISTRIBUTE
 from .specs.source import SourceWriter
-from .targets import guess
+from .specs.spec import declared_specs, specs_of
+from .targets import guess, prefix_of
 
 _MOVES = {"redistribute": plain_mesh, "redistribute_sliced": sliced_mesh, "redistribute_flattened": flattened_mesh}
 _NPU = dict(zip(npu_wheel.OPERATORS, ("AllGatherMatmul", "MatmulReduceScatter")))
@@ -36,6 +38,7 @@ class Target(NamedTuple):
     spec: OpSpec
     host: PyTorchHost
     rule: Rule = Rule()
+    prefix: str = ""
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Resolved:
     targets: list[Target] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     not_replayed: dict[str, str] = field(default_factory=dict)
+    unchecked: list[Unchecked] = field(default_factory=list)
 
 
 def resolve_for_pytorch(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | None) -> Resolved:
@@ -66,7 +70,7 @@ def resolve_for_pytorch(given: Sequence[str | os.PathLike[str] | OpSpec], operat
         elif spec is not None:
             resolved.targets.append(_npu_target(spec) if spec.fusion else Target((spec.name,), spec, PyTorchHost()))
         elif os.path.exists(text) or os.sep in text or text.endswith(".py"):
-            resolved.targets += _file_targets(Path(text), operator, specs, resolved.notes)
+            resolved.targets += _file_targets(Path(text), operator, specs, resolved)
         else:
             resolved.targets.append(Target((text,), _op_info_spec(text, specs), PyTorchHost()))
     if operator is not None and not any(target.rule.source for target in resolved.targets):
@@ -112,8 +116,9 @@ def _op_info_spec(name: str, built_in: list[OpSpec]) -> OpSpec:
     return OpSpec(name, function, samples, in_place=name.endswith("_") and not name.endswith("__"), family="opinfo")
 
 
-def _file_targets(path: Path, wanted: str | None, built_in: list[OpSpec], notes: list[str]) -> Iterator[Target]:
-    with captured() as rules:
+def _file_targets(path: Path, wanted: str | None, built_in: list[OpSpec], resolved: Resolved) -> Iterator[Target]:
+    notes = resolved.notes
+    with captured() as rules, declared_specs() as made:
         module = run_as_module(path)
     names = {_name_of(overload): overload for overload in rules.operators}
     if not names:
@@ -130,24 +135,21 @@ def _file_targets(path: Path, wanted: str | None, built_in: list[OpSpec], notes:
             f"in a program, torch {torch.__version__} ignores your rule for {overload}, since it has its own in "
             f"{holder_of(table)}; that one was taken out for this check"
         )
-    declared = [value for value in vars(module).values() if isinstance(value, OpSpec)]
-    declared += [
-        own for value in vars(module).values() if isinstance(value, list) for own in value if isinstance(own, OpSpec)
-    ]
+    declared = specs_of(vars(module), made, path)
     word = f".{os.sep}{path}" if str(path).startswith("-") or not path.suffix else str(path)
+    for spec in specs_of({}, made, path):
+        if not any(any(_calls_by(spec, overload)) for overload in names.values()):
+            fix = "correct its call or its golden, which may raise; or remove it"
+            resolved.unchecked.append(Unchecked.of(spec.name, "a spec reaches none of the file's rules", fix))
     for name, overload in names.items():
         if wanted in (None, name):
-            spec = _spec_for(name, overload, declared, built_in, path, notes)
+            specs = [replace(spec, name=name) for spec in declared if any(_calls_by(spec, overload))]
             words = (word, "--as", name) if len(names) > 1 else (word,)
-            yield Target(words, spec, PyTorchHost(rules=rules), Rule(str(path), source=path))
+            for number, spec in enumerate(specs or [_derived_spec(name, overload, built_in, path, notes)]):
+                yield Target(words, spec, PyTorchHost(rules=rules), Rule(str(path), source=path), prefix_of(number))
 
 
-def _spec_for(
-    name: str, overload: Any, declared: list[OpSpec], built_in: list[OpSpec], path: Path, notes: list[str]
-) -> OpSpec:
-    for spec in declared:
-        if any(_calls_by(spec, overload)):
-            return replace(spec, name=name)
+def _derived_spec(name: str, overload: Any, built_in: list[OpSpec], path: Path, notes: list[str]) -> OpSpec:
     if overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         raise UsageError(f"{path}: {name} is decomposed before DTensor sees it, so its rule would never be asked")
     stem = re.sub(r"^_*(native_)?|(_backward.*|_forward|_)$", "", overload._opname)

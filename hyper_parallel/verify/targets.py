@@ -3,8 +3,9 @@
 import ast
 import difflib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .errors import UsageError
@@ -14,6 +15,7 @@ from .hosts.user_files import RuleClass, UserFile, registered_rule
 from .results import Unchecked
 from .sources import imported_modules, parsed, top_level_names
 from .specs import OpSpec, built_in_specs, find_spec
+from .specs.catalog import is_same_operator
 from .specs.family import FAMILY_SPECS, FamilySpec
 from .specs.kernels import KERNEL_SPECS, KernelSpec
 
@@ -94,6 +96,7 @@ def _from_file(path: Path, operator: str | None, built_in: list[OpSpec], resolve
         return [_kernel_target(word, path, written.value)]
     file = UserFile(path)
     targets = rule_targets(word, file, operator, built_in, resolved.notes)
+    resolved.unchecked += _specs_without_a_rule(file, targets, word) if targets else ()
     if borrowed := file.borrowed_rules():
         resolved.borrowed[name_of(path)] = borrowed
     if "make_cases" in file.namespace and "IMPLEMENTS" not in file.namespace:
@@ -121,7 +124,7 @@ def _kernel_target(word: str, path: Path, implements: object) -> Target:
 def rule_targets(
     word: str, file: UserFile, operator: str | None, built_in: list[OpSpec], notes: list[str]
 ) -> list[Target]:
-    specs = [value for value in file.namespace.values() if isinstance(value, OpSpec)] + built_in
+    specs = file.specs + built_in
     targets = []
     classes = file.rule_classes()
     for found in classes:
@@ -134,8 +137,26 @@ def rule_targets(
         spec, named_by_flag = _operator_of(found, file.path, operator, specs)
         words = (word, "--as", spec.name) if named_by_flag else (word,)
         kernel = find_spec(spec.name, _KERNELS) if spec.fusion else None
-        targets.append(Target(words, spec, file.rule(found, spec.name), kernel))
+        alike = [each for each in file.specs if each is not spec and is_same_operator(each.name, spec.name)]
+        rule = file.rule(found, spec.name)
+        for number, own in enumerate([spec, *(replace(each, name=spec.name) for each in alike)]):
+            targets.append(Target(words, own, rule, kernel, prefix=prefix_of(number)))
     return targets
+
+
+def prefix_of(number: int) -> str:
+    """For the cases of an operator's second spec, and of later ones."""
+    return f"spec{number + 1}:" if number else ""
+
+
+def _specs_without_a_rule(file: UserFile, targets: Sequence[Target], word: str) -> Iterator[Unchecked]:
+    """A spec that the file only imports is another file's to check."""
+    checked = [target.spec.name for target in targets if target.spec]
+    for name in dict.fromkeys(spec.name for spec in file.own_specs):
+        if not any(is_same_operator(name, other) for other in checked):
+            fix = f"correct the spec's name, or define a rule class in the file and instantiate it with {name!r}"
+            command = shlex.join(["hp-verify", "layouts", word])
+            yield Unchecked.of(name, "the file has a spec for it, and no rule", fix, command)
 
 
 def _own_name(found: RuleClass) -> str:

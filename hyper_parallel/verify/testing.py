@@ -1,9 +1,11 @@
 """A one-line assertion for anyone's tests."""
 
 import os
+from pathlib import Path
 from typing import Any
 
-from .api.known import accept_known
+from .api import known_file
+from .api.known import accept_known, recheck_of
 from .api.verifying import check_layouts
 from .report.terminal import as_text
 from .results import Report
@@ -18,9 +20,10 @@ def assert_rule(
     The options are those of ``check_layouts``, such as ``meshes=["2x4"]``. ``known`` is a file of accepted findings.
     """
     __tracebackhide__ = True
-    report = check_layouts([target], **options)
+    recheck = None if known is None else recheck_of(known_file.read(Path(known)))
+    report = check_layouts([target], recheck=recheck, **options)
     if known is not None:
         accept_known(report, known)
     if not report.passed:
-        raise AssertionError(f"\n{as_text(report.new_findings)}")
+        raise AssertionError(f"{report.verdict}\n{as_text(report.new_findings)}")
     return report

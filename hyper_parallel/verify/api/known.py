@@ -1,108 +1,229 @@
-"""``--known`` and ``--write-known``: a list of accepted findings, so that only new ones fail a run."""
+"""``--known`` and ``--write-known``: an entry excuses the failures that it recorded, and no others.
 
-import json
+Cases are recorded and held at seed 0. So the file is the same whichever seed wrote it, and a case that passed by the
+luck of its values raises no alarm under another seed.
+"""
+
 import os
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ..errors import UsageError
-from ..report.files import write_atomically
-from ..results import KnownFinding, Report
-from ..results.identity import scope_in
-from ..results.report import strict_json
+from ..fingerprints import digest, name_of
+from ..report import documents
+from ..results import Finding, KnownFinding, Report
+from ..results.account import Check
+from ..results.identity import identity_of, scope_in
+from ..results.known import KnownFindings, Place
+from . import known_file
+from .checks import Recheck
 
-VERSION = 1
-MAX_BYTES = 4 << 20
 FIRST_REASON = "it was there when this list was made, and has not been examined"
+#: The arguments with which a run may leave out the cases of an entry that does not name them.
+_NARROWING = ("cases", "dtypes", "num_cards", "meshes", "effort")
+
+
+class _Checked(NamedTuple):
+    place: Place
+    check: Check
+
+    def findings(self) -> Iterator[tuple[str, Finding]]:
+        return ((identity_of(self.place[0], finding), finding) for finding in self.check.findings)
 
 
 def accept_known(report: Report, known: str | os.PathLike[str]) -> Report:
-    """Mark the report's findings that the file lists, so that they do not fail it, and note the stale entries."""
-    return apply(report, read(Path(known)))
+    """Mark the report's findings that the file excuses, so that they do not fail it, and note the stale entries."""
+    path = Path(known)
+    listed = known_file.read(path)
+    _complete(report, listed, path, is_writing=False)
+    return _apply(report, listed, path)
 
 
 def write_known(report: Report, known: str | os.PathLike[str]) -> Report:
     """Add the report's findings to the file, which need not exist, and accept them. Its entries are all kept."""
     path = Path(known)
-    entries = {entry.id: entry for entry in read_if_present(path)}
-    before = len(entries)
-    for identified in report.identified():
-        titles = {identity: finding.title for identity, finding in identified}
-        for identity, count in Counter(identity for identity, _ in identified).items():
-            entry = entries.get(identity) or KnownFinding(identity, FIRST_REASON, titles[identity])
-            entries[identity] = replace(entry, count=max(entry.count, count))
-    rows = [asdict(entries[identity]) for identity in sorted(entries)]
-    rows = [{name: value for name, value in row.items() if value not in (1, "")} for row in rows]
-    write_atomically(path, strict_json({"version": VERSION, "findings": rows}, ensure_ascii=False))
-    added = len(entries) - before
-    report.notes.append(
-        f"{path} lists {len(entries)} findings, {added} of them new" + "; give each a reason" * (added > 0)
-    )
-    return apply(report, list(entries.values()))
+    listed = known_file.read_if_present(path)
+    before = set(listed.entries)
+    _complete(report, listed, path, is_writing=True)
+    at_seed_0 = _at_seed_0(report, listed, path, is_writing=True) if report.findings else report
+    _record(listed, _checks(at_seed_0, path), with_cases=True)
+    _record(listed, _checks(report, path), with_cases=False)
+    known_file.write(path, listed)
+    identities = {entry.id for entry in before}
+    added = sum(entry.id not in identities for entry in listed.entries)
+    changed = len(set(listed.entries) - before) - added
+    note = f"{path} lists {len(listed.entries)} findings, {added} of them new" + "; give each a reason" * bool(added)
+    report.notes.append(note + f". The cases of {changed} were recorded anew" * bool(changed))
+    return _apply(report, listed, path, at_seed_0)
 
 
-def apply(report: Report, entries: Sequence[KnownFinding]) -> Report:
-    by_identity = {entry.id: entry for entry in entries}
-    failing: set[str] = set()
-    for identified in report.identified():
-        used: Counter[str] = Counter()
-        for identity, finding in identified:
-            entry = by_identity.get(identity)
-            used[identity] += 1
-            finding.known = entry.reason if entry and used[identity] <= entry.count else None
-        failing.update(used)
-    # One file serves many commands, so an entry about something that this run did not check is not stale.
-    checked = report.scopes()
-    report.stale = [entry for entry in entries if entry.id not in failing and scope_in(entry.id) in checked]
-    if others := sum(entry.id not in failing and scope_in(entry.id) not in checked for entry in entries):
-        report.notes.append(f"{others} known findings are about what this run did not check")
+def recheck_of(listed: KnownFindings) -> Recheck:
+    cases = defaultdict(set)
+    for entry in listed.entries:
+        cases[scope_in(entry.id).rpartition("/")[2]].update(entry.cases)
+    return {op: sorted(own) for op, own in cases.items()}
+
+
+def _checks(report: Report, path: Path) -> list[_Checked]:
+    return [_Checked((scope, _file_name(check.source, path)), check) for scope, check in report.checks()]
+
+
+def _file_name(source: str | None, known: Path) -> str:
+    """From the top of its git checkout, or else from the file of known findings: alike wherever a job runs."""
+    if source is None:
+        return ""
+    file = Path(source).absolute().parent.resolve() / Path(source).name
+    top = next((folder for folder in file.parents if os.path.exists(folder / ".git")), known.resolve().parent)
+    return Path(os.path.relpath(file, top)).as_posix()
+
+
+def _is_about(entry: KnownFinding, place: Place) -> bool:
+    return scope_in(entry.id) == place[0] and (entry.failing is None or entry.file == place[1])
+
+
+def _entry_for(listed: KnownFindings, identity: str, place: Place) -> KnownFinding | None:
+    fitting = [entry for entry in listed.entries if entry.id == identity and _is_about(entry, place)]
+    return min(fitting, key=lambda entry: entry.failing is None, default=None)
+
+
+def _complete(report: Report, listed: KnownFindings, path: Path, is_writing: bool) -> None:
+    """A run that knew of no known findings may have stopped at one, or may have sampled none of its cases."""
+
+    def entries_of(own: _Checked) -> list[KnownFinding]:
+        return [entry for entry in listed.entries if _is_about(entry, own.place)]
+
+    def has_stopped(own: _Checked) -> bool:
+        return bool(own.check.account.cases("stopped") and (is_writing or entries_of(own)))
+
+    def may_be_mended(own: _Checked) -> bool:
+        account, found = own.check.account, dict(own.findings())
+        quiet = [entry for entry in entries_of(own) if entry.id not in found]
+        return account.sampled and any(entry.cases - account.entries.keys() for entry in quiet)
+
+    can_repeat = report.repeat is not None and report.repeat.keywords.get("recheck") is None
+    if can_repeat and report.repeat and any(has_stopped(own) or may_be_mended(own) for own in _checks(report, path)):
+        vars(report).update(vars(report.repeat(recheck=recheck_of(listed))))
+    for own in filter(has_stopped, _checks(report, path)):
+        own.check.count_stops_as_holes()
+
+
+def _at_seed_0(report: Report, listed: KnownFindings, path: Path, is_writing: bool = False) -> Report:
+    if report.seed == 0 or report.repeat is None:
+        return report
+    again = report.repeat(seed=0, recheck=recheck_of(listed))
+    _complete(again, listed, path, is_writing)
+    return again
+
+
+def _record(listed: KnownFindings, checks: list[_Checked], with_cases: bool) -> None:
+    """What this run saw replaces what was known of the same cases."""
+    for place in dict.fromkeys(own.place for own in checks):
+        here = [own for own in checks if own.place == place]
+        accounts = [own.check.account for own in here if with_cases]
+        passed = {case for account in accounts for case in account.cases("passed")}
+        failing: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        for identity, finding in (pair for own in here for pair in own.findings()):
+            failing[identity].update(finding.failing.items() if with_cases else ())
+        seen = passed | {case for pairs in failing.values() for case, _ in pairs}
+        for own in here:
+            titles = {identity: finding.title for identity, finding in own.findings()}
+            for identity, count in Counter(identity for identity, _ in own.findings()).items():
+                old = _entry_for(listed, identity, place) or KnownFinding(identity, FIRST_REASON, titles[identity])
+                kept = {pair for pair in old.failing or () if pair[0] not in seen}
+                new = replace(
+                    old, count=max(old.count, count), file=place[1], failing=frozenset(kept | failing[identity])
+                )
+                listed.entries = [*(entry for entry in listed.entries if entry != old), new]
+        entries = [entry for entry in listed.entries if entry.failing is not None and _is_about(entry, place)]
+        if entries:
+            excused = {case for entry in entries for case in entry.cases}
+            listed.passed[place] = (listed.passed.get(place, set()) | passed) - excused
+    used = {(scope_in(entry.id), entry.file) for entry in listed.entries if entry.failing is not None}
+    listed.passed = {place: cases for place, cases in listed.passed.items() if place in used}
+
+
+def _apply(report: Report, listed: KnownFindings, path: Path, at_seed_0: Report | None = None) -> Report:
+    checks = _checks(report, path)
+    doubtful = [(own, *pair) for own in checks for pair in _mark(own, listed)]
+    if doubtful:
+        held = _checks(at_seed_0 or _at_seed_0(report, listed, path), path)
+        for own in held if report.seed else ():
+            _mark(own, listed)
+        worse = {own.place for own in held if any(finding.known is None for finding in own.check.findings)}
+        for own, finding, entry in doubtful:
+            if own.place not in worse:
+                _accept(finding, entry)
+    for own in checks:
+        for identity, finding in own.findings():
+            if finding.known and (used := _entry_for(listed, identity, own.place)) and used.failing is None:
+                command = f"{own.check.account.command or 'hp-verify run'} --write-known {shlex.quote(str(path))}"
+                report.outdated_known.setdefault(str(path), command)
+    _note_unused(report, listed, checks)
+    if report.sources and (own_digest := digest(path)):
+        report.sources[name_of(path)] = own_digest
+    for document in report.documents:  # its own reports give the verdict too
+        documents.write(document)
     return report
 
 
-def read_if_present(path: Path) -> list[KnownFinding]:
-    return read(path) if path.is_file() and path.stat().st_size else []
+def _mark(own: _Checked, listed: KnownFindings) -> list[tuple[Finding, KnownFinding]]:
+    """Accept what is excused. Returns the findings that have an entry, and cases that it does not excuse."""
+    before: dict[str, set[str]] = defaultdict(set)
+    for case, way in (pair for entry in listed.entries if _is_about(entry, own.place) for pair in entry.failing or ()):
+        before[case].add(way)
+    passed, account = listed.passed.get(own.place, set()), own.check.account
+    used: Counter[str] = Counter()
+    doubtful = []
+    for identity, finding in own.findings():
+        entry = _entry_for(listed, identity, own.place)
+        used[identity] += 1
+        finding.known = None
+        if entry is None or used[identity] > entry.count:
+            continue
+        new = [
+            case
+            for case, way in finding.failing.items()
+            if (way not in before[case] if case in before else case in passed or account.groups.get(case) in passed)
+        ]
+        if not new:
+            _accept(finding, entry)
+            continue
+        first = min(new, key=lambda case: (case in before, len(case), case))
+        then = f"failed in another way ({min(before[first])})" if first in before else "passed"
+        finding.details["new"] = (
+            f"a known finding has this cause, and does not excuse {len(new)} of these cases. When it was written, "
+            f"this one {then}, and now it fails ({finding.failing[first]}): "
+        ) + (account.reproduce(first) if first.startswith("--") else first)
+        finding.retell()
+        doubtful.append((finding, entry))
+    return doubtful
 
 
-def read(path: Path) -> list[KnownFinding]:
-    content = _parsed(path)
-    if not isinstance(content, dict) or "version" not in content or not isinstance(content.get("findings"), list):
-        raise UsageError(f'{path} is no list of known findings: it needs "version" and "findings"; see --write-known')
-    if content["version"] != VERSION or content["version"] is True:
-        raise UsageError(f"{path} has format version {content['version']!r}, and this release reads version {VERSION}")
-    entries = [_entry(row, f"{path}, entry {number}") for number, row in enumerate(content["findings"], 1)]
-    for identity, count in Counter(entry.id for entry in entries).items():
-        if count > 1:
-            raise UsageError(f'{path} lists {identity!r} {count} times; keep one entry, with a "count" if need be')
-    return entries
+def _accept(finding: Finding, entry: KnownFinding) -> None:
+    finding.known = entry.reason
+    if finding.details.pop("new", None):
+        finding.retell()
 
 
-def _parsed(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}; --write-known writes the first file") from error
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a list of known findings")
-    try:
-        return json.loads(data)  # from bytes, it reads UTF-8 and UTF-16, with or without a mark
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not JSON: {error}") from error
-
-
-def _entry(row: Any, where: str) -> KnownFinding:
-    if not isinstance(row, dict) or not isinstance(row.get("id"), str) or "#" not in row["id"]:
-        raise UsageError(f'{where} needs an "id", copied from a finding')
-    if unknown := sorted(row.keys() - {"id", "reason", "title", "count"}):
-        raise UsageError(f"{where} has the field {unknown[0]!r}; the fields are id, reason, title and count")
-    if not isinstance(row.get("reason"), str) or not row["reason"].strip():
-        raise UsageError(f'{where} ({row["id"]!r}) needs a "reason" for accepting it')
-    count = row.get("count", 1)
-    if type(count) is not int or count < 1:
-        raise UsageError(f'{where}: "count" must be a whole number from 1, not {count!r}')
-    return KnownFinding(row["id"].strip(), row["reason"].strip(), str(row.get("title") or ""), count)
+def _note_unused(report: Report, listed: KnownFindings, checks: list[_Checked]) -> None:
+    """One file serves many commands, so an entry whose cases this run left out is not stale."""
+    arguments = report.repeat.keywords if report.repeat else {}
+    is_narrowed = bool(report.only) or any(arguments.get(name) for name in _NARROWING)
+    report.stale, others = [], 0
+    for entry in listed.entries:
+        here = [own for own in checks if _is_about(entry, own.place)]
+        if any(entry.id in dict(own.findings()) for own in here):
+            continue
+        if entry.failing is None:
+            is_stale = bool(here) and not is_narrowed and not any(own.check.findings for own in here)
+        else:
+            is_stale = bool(entry.cases) and entry.cases <= {
+                c for own in here for c in own.check.account.cases("passed")
+            }
+        report.stale += [entry] * is_stale
+        others += not is_stale
+    if others:
+        report.notes.append(f"{others} known findings are about what this run did not check")

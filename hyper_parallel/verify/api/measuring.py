@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -36,7 +37,7 @@ def measured(output: Path, targets: Iterable[Path]) -> Iterator[None]:
     files = [_pattern(file) for path in paths for file in with_imports(path)]
     sources = fingerprints(path for path in paths if path.suffix == ".py")
     environment = dict(os.environ)
-    with tempfile.TemporaryDirectory(prefix="hp-verify-") as folder:
+    with _scratch_folder() as folder:
         settings = Path(folder, "settings")
         text = _SETTINGS.format(folder=folder, package=_pattern(PACKAGE), files="\n    ".join(files))
         settings.write_text(text, encoding="utf-8")
@@ -57,6 +58,19 @@ def measured(output: Path, targets: Iterable[Path]) -> Iterator[None]:
             whole.update(part)
         stamp(whole, sources)
         write_atomically(output, Path(folder, "whole").read_bytes())
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """A shell removes it once this process and its forks are gone, even if they were killed."""
+    with tempfile.TemporaryDirectory(prefix="hp-verify-") as folder:
+        words = ["sh", "-c", 'read _; sleep 1; rm -rf -- "$0"', folder]
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
+            try:
+                yield folder
+            finally:
+                shell.kill()
 
 
 def unmeasured(install: Callable[..., None]) -> Callable[..., None]:

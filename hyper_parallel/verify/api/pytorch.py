@@ -46,8 +46,8 @@ def check_pytorch(
     resolved = resolve_for_pytorch(given, operator)
     common = ["--host", "torch", *common_words(seed, timeout)]
     rules = [
-        (Subject(spec, rule, host, seed, timeout), ["hp-verify", "layouts", *words, *common])
-        for words, spec, host, rule in resolved.targets
+        (Subject(spec, rule, host, seed, timeout, prefix=prefix), ["hp-verify", "layouts", *words, *common])
+        for words, spec, host, rule, prefix in resolved.targets
     ]
     titles = sorted({target.host.title for target in resolved.targets}, key=len)
     report = Report(
@@ -55,6 +55,7 @@ def check_pytorch(
     )
     report.sources = fingerprints(each for each in given if not isinstance(each, OpSpec))
     report.targets, report.only = names_of(given), list(options.cases)
+    report.unchecked = resolved.unchecked
     names = [target.words[0] for target in resolved.targets if given]
     report.shard = shard_on_host(shard, names, "torch", options)
     rules = report.shard.take(rules, "targets") if report.shard else rules

@@ -1,7 +1,6 @@
 """``hp-verify``: thin commands over the Python API, which is imported only once a command runs."""
 
 import os
-import signal
 import sys
 from contextlib import nullcontext
 
@@ -9,7 +8,10 @@ import typer
 
 from ..errors import UsageError
 from ..ranks import torchrun
+
+plain = str  # TEMP
 from . import bench, compare, gating, limits, tools, verifying
+from .supervisor import supervised
 
 app = typer.Typer(
     help="Verify layout rules and fused kernels. Exit status: 0 all passed, 1 a finding, 2 bad usage or input.",
@@ -34,16 +36,29 @@ app.command()(tools.doctor)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # unwinds, and so ends the ranks
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.pop("HYPER_PARALLEL_PLATFORM", None)  # it is for programs; rules are replayed on torch tensors
     try:
+        supervised(_status)
+    except UsageError as error:
+        sys.exit(_refuse(error))
+
+
+def _status() -> int:
+    try:
         launch = torchrun.Launch.found()
         if launch and launch.rank:
-            sys.exit(torchrun.serve(launch))
+            return torchrun.serve(launch)
         with torchrun.steering(launch) if launch else nullcontext():
             app(prog_name="hp-verify")
     except UsageError as error:
-        print(f"hp-verify: error: {error}", file=sys.stderr)
-        sys.exit(2)
+        return _refuse(error)
+    except SystemExit as end:
+        return int(end.code or 0)
+    return 0
+
+
+def _refuse(error: UsageError) -> int:
+    print(f"hp-verify: error: {plain(str(error))}", file=sys.stderr)
+    return 2

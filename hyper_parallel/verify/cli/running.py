@@ -1,6 +1,8 @@
 """What every verifying command does around its check: guard the output files, show the report, set the status."""
 
 import os
+import shlex
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from importlib import import_module
@@ -10,6 +12,7 @@ from typing import Any, NoReturn
 import typer
 
 from ..api import known as known_findings
+from ..api import known_file
 from ..api.measuring import measured
 from ..errors import UsageError
 from ..report import terminal
@@ -49,7 +52,7 @@ def verify(
     others: Mapping[str, Path | None] | None = None,
     scripts: Path | None = None,
 ) -> NoReturn:
-    """``check`` is given ``progress`` and ``recheck``. ``others`` are the files that it writes itself, by option name."""
+    """``check`` takes ``progress`` and ``recheck``. ``others`` are the files that it writes itself, by option name."""
     known, write_known = outputs.known, outputs.write_known
     if known and write_known and known.resolve() != write_known.resolve():
         raise UsageError("--known and --write-known name different files; --write-known alone reads its file too")
@@ -61,16 +64,18 @@ def verify(
     # Read now, so that a fault in the file does not cost a long run.
     if write_known is not None:
         require_writable(write_known)
-        known_findings.read_if_present(write_known)
-    entries = known_findings.read(known) if known and not write_known else None
+    listed = known_file.read_if_present(write_known) if write_known else known_file.read(known) if known else None
     targets = [Path(given) for given in inputs if given is not None]
     with terminal.progress_bar() as update, measured(outputs.coverage, targets) if outputs.coverage else nullcontext():
-        report = check(progress=update, recheck=None)
+        report = check(progress=update, recheck=listed and known_findings.recheck_of(listed))
     try:
         if write_known is not None:
             known_findings.write_known(report, write_known)
-        elif entries is not None:
-            known_findings.apply(report, entries)
+        elif known is not None:
+            known_findings.accept_known(report, known)
+            if any(map(_is_known_option, sys.argv)):  # the very command that ran, so that it upgrades all it excused
+                words = [f"--write-{word[2:]}" if _is_known_option(word) else word for word in sys.argv[1:]]
+                report.outdated_known = dict.fromkeys(report.outdated_known, shlex.join(["hp-verify", *words]))
         if scripts is not None:
             write_scripts(report, scripts)
         if any(outputs.paths().values()):
@@ -80,3 +85,7 @@ def verify(
     if report.unfinished and report.verdict == INCOMPLETE:
         raise UsageError("; ".join(report.unfinished))
     raise typer.Exit(0 if report.passed else 1)
+
+
+def _is_known_option(word: str) -> bool:
+    return word.partition("=")[0] == "--known"

@@ -19,6 +19,7 @@ from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_
 from ..errors import UsageError, failed_to_load
 from ..fingerprints import name_of
 from ..sources import compiled
+from ..specs.spec import declared_specs, specs_of
 from .host import Rule
 
 _serial = count()
@@ -39,7 +40,10 @@ class UserFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._code = compiled(path)
-        self.namespace, self._registered = self._execute()
+        with declared_specs() as declared:
+            self.namespace, self._registered = self._execute()
+        self.specs = specs_of(self.namespace, declared, path)
+        self.own_specs = specs_of({}, declared, path)
 
     def rule_classes(self) -> list[RuleClass]:
         """Imported classes are not the file's."""

@@ -77,6 +77,18 @@ class Case(NamedTuple):
             kind not in (None, "sum") for layout in self.combination.layouts if layout for kind in layout.partial
         )
 
+    def resembles(self, other: "Case") -> bool:
+        """Whether it has the other's sample and unusual sizes, and each of its axes treats the inputs alike here."""
+        same = self.combination.sample == other.combination.sample and other.sizing in ("even", self.sizing)
+        return same and other._columns() <= self._columns()
+
+    def _columns(self) -> set[tuple[object, ...]]:
+        layouts = self.combination.layouts
+        columns = {tuple(layout and layout.role(axis) for layout in layouts) for axis in range(self.mesh.ndim)}
+        found: set[tuple[object, ...]] = {own for own in columns if any(role is not None for role in own)}
+        found |= {("plain", place) for place, layout in enumerate(layouts) if layout is None}
+        return (found or {("replicated",)}) | {("ranks", size) for size in self.mesh.shape if size != 2}
+
     def is_too_large(self, sizes: Shape, shapes: list[Shape]) -> bool:
         """No output is larger than the product of all sizes, but that bound is only near on a large mesh."""
         largest = max(map(prod, shapes)) if self.mesh.size < 64 else max(prod(sizes), *map(prod, shapes))

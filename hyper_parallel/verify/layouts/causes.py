@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from ..geometry import Layout
-from .verdict import Failure
+from ..results.account import way_of
+from .verdict import Failure, Outcome
 
 
 class Cause(NamedTuple):
@@ -54,3 +57,17 @@ def cause_of(failure: Failure, truth: Layout | None) -> Cause:
     if not differing:
         return Cause("output", "order")
     return Cause("output", "shard" if any(isinstance(role, int) for pair in differing for role in pair) else "partial")
+
+
+def way_of_failing(outcome: Outcome, truth: Layout | None) -> str:
+    """For known findings. Any change to the rule's answer, to the true layout or to the error is another way."""
+    failure, mesh = outcome.failure, outcome.case.mesh
+    assert failure is not None
+    if failure.evidence is None or failure.claim is None:
+        return f"{failure.stage}: {way_of(failure.text)}"
+    claim = failure.claim.layout.described(mesh) if failure.claim.layout else "plain"
+    values = np.concatenate([piece.ravel() for piece in failure.evidence.pieces])
+    true = truth.described(mesh) if truth else "in no layout"
+    if values.size and not (values.any() and np.isfinite(values).any()):
+        true = "not finite" if values.any() else "zero"
+    return f"{failure.stage} {failure.symptom}: {failure.subject} is {true}, claimed {claim}"

@@ -1,19 +1,20 @@
 """Divides the check of each rule into lanes that can run side by side, and joins what they find."""
 
 import gc
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..errors import UsageError, one_line
+from ..errors import UsageError
 from ..geometry import Layout, Mesh
-from ..results import Finding, LayoutCheck
-from ..specs import OpSpec, moves
+from ..results import LayoutCheck
+from ..specs import moves
 from .case import Case, Combination
 from .findings import Found
+from .joining import joined
 from .lane import Lane, LaneResult, run_lane
+from .owed import AGAIN
 from .replay import Subject
 from .values import Problem
 from .workers import run_in_workers
@@ -25,6 +26,7 @@ _SURVEY_MESHES = (Mesh((3,)), Mesh((2, 2)))
 
 #: Fixed, so that the cases do not depend on the number of cores.
 _LANES = 2
+_MOST_RESTARTS, _LATER_TIMEOUT = 64, 10
 
 
 @dataclass(frozen=True)
@@ -65,26 +67,61 @@ def check_rules(
     rules: Sequence[tuple[Subject, Sequence[str]]], options: LayoutOptions, advance: Callable[[str, float], None]
 ) -> list[LayoutCheck]:
     """Each rule comes with the command that would check it again. ``advance`` is told each share of a rule done."""
-    divided = [[replace(lane, scope=options.words()) for lane in _lanes(*rule, options)] for rule in rules]
+    rules = [(_with_working_samples(subject), command) for subject, command in rules]
+    divided = [[_with_options(lane, options) for lane in _lanes(*rule, options)] for rule in rules]
     lanes = [lane for own in divided for lane in own]
     shares = [1 / len(own) for own in divided for _ in own]
 
     def advance_lane(index: int, share: float) -> None:
         advance(lanes[index].subject.spec.name, share * shares[index])
 
-    if options.jobs:
-        results = iter(run_in_workers(lanes, options.jobs, advance_lane))
-    else:
-        results = (run_lane(lane, partial(advance_lane, index)) for index, lane in enumerate(lanes))
-    return [_joined(own[0], [next(results) for _ in own], options) for own in divided]
+    results = _run(lanes, options.jobs, advance_lane)
+    if options.recheck is not None:
+        results = [_past_fatal_cases(*pair, options.jobs) for pair in zip(lanes, results)]
+    remaining = iter(results)
+    checks = [
+        joined(own[0], [next(remaining) for _ in own], options.meshes, options.recheck is not None)
+        for own in divided
+        if own
+    ]
+    if rules and not checks:
+        raise UsageError(
+            f"{options.cases[0]!r} is not a case of {rules[0][0].spec.name}; copy it from a finding's command"
+        )
+    return checks
+
+
+def _run(lanes: Sequence[Lane], jobs: int, advance: Callable[[int, float], None]) -> list[LaneResult]:
+    if jobs:
+        return run_in_workers(lanes, jobs, advance)
+    return [run_lane(lane, partial(advance, index)) for index, lane in enumerate(lanes)]
+
+
+def _past_fatal_cases(lane: Lane, result: LaneResult, jobs: int) -> LaneResult:
+    """A hang or a crash may be a known one, so the lane starts again without the cases that resemble it."""
+    subject, found = lane.subject, list[Found]()
+    while result.fatal is not None and len(subject.fatal) < _MOST_RESTARTS:
+        found += result.found
+        subject = replace(subject, fatal=(*subject.fatal, result.fatal), timeout=min(subject.timeout, _LATER_TIMEOUT))
+        (result,) = _run([replace(lane, subject=subject)], jobs, lambda *_: None)
+    return replace(result, found=[*found, *result.found])
+
+
+def _with_options(lane: Lane, options: LayoutOptions) -> Lane:
+    spec, known = lane.subject.spec, []
+    for name in (options.recheck or {}).get(spec.name, ()):
+        with suppress(UsageError):  # it is of another spec, or is no call
+            text = name.removeprefix(f"--case {lane.subject.prefix}").removesuffix(AGAIN)
+            known.append((Case.decoded(text, spec), name.endswith(AGAIN)))
+    return replace(lane, scope=options.words(), known=sorted(known, key=lambda planned: planned[1]))
 
 
 def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> list[Lane]:
     spec = subject.spec
-    if spec.family == "user":
-        _require_working_golden(spec)
     if options.cases:
-        return [Lane(subject, command, cases=[Case.decoded(text, spec) for text in options.cases])]
+        own = [text for text in options.cases if "".join(text.rpartition(":")[:2]) == subject.prefix]
+        cases = [Case.decoded(text.removeprefix(subject.prefix), spec) for text in own]
+        return [Lane(subject, command, cases=cases)] if cases else []
     effort = options.effort or (1 if spec.fusion and spec.fusion.inputs else 0.012 * (1 + len(spec.samples)))
     if subject.budget is not None:
         effort = (options.effort or 1) * subject.budget
@@ -101,47 +138,28 @@ def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> 
     ]
 
 
-def _joined(lane: Lane, results: Sequence[LaneResult], options: LayoutOptions) -> LayoutCheck:
-    spec = lane.subject.spec
-    check = LayoutCheck(spec.name, lane.subject.rule.label, spec.family, host=lane.subject.host.name)
-    order = {str(mesh): position for position, mesh in enumerate(options.meshes)}
-    check.meshes = sorted(
-        (mesh for result in results for mesh in result.meshes), key=lambda mesh: order.get(mesh.mesh, 0)
-    )
-    check.missed = [advice for result in results for advice in result.missed]
-
-    by_cause: dict[object, Found] = {}
-    for found in sorted((found for result in results for found in result.found), key=lambda found: found.order):
-        if by_cause.setdefault(found.cause, found) is not found:
-            by_cause[found.cause].finding.cases += found.finding.cases
-    check.findings = [found.finding for found in by_cause.values()]
-
-    # A named case that is refused on every rank is what its finding asked for.
-    if not (check.findings or check.total("sound") or (options.cases and check.total("refused"))):
-        check.findings = [_nothing_checked(check, results[0].last_refusal, lane)]
-    check.account.passed("meshes")
-    return check
-
-
-def _nothing_checked(check: LayoutCheck, reason: str, lane: Lane) -> Finding:
-    refused, can_list = check.total("refused"), not lane.subject.by_result
-    details = {
-        "true": f"{refused} combinations were refused, and none was accepted and replayed"
-        + (f" (the last reason: {reason})" if reason else ""),
-        "fix": "accept the layouts for which the local kernel is right" + "; --missed lists them" * can_list,
-    }
-    title = "the rule refuses everything" if refused else "no case could be replayed"
-    return Finding.tell(check.op, "nothing-checked", "layout", title, details, shlex.join([*lane.command, *lane.scope]))
-
-
-def _require_working_golden(spec: OpSpec) -> None:
-    mesh, error = Mesh((1,)), None
+def _with_working_samples(subject: Subject) -> Subject:
+    """A golden may hold a size of its own, as ``x.reshape(-1, 6)`` does. Its sample is then tried only as written."""
+    spec, mesh = subject.spec, Mesh((1,))
+    if spec.family != "user" and not any(sample.is_resized for sample in spec.samples):
+        return subject
+    kept, errors = [], []
     for index, sample in enumerate(spec.samples):
-        layouts = tuple(Layout.whole(len(arg.dims), mesh) for arg in sample.tensors)
-        problem = Problem(spec, index, Case(mesh, Combination(index, None, layouts)).sizes(spec), mesh, 0)
-        if problem.undefined is None and problem.expected:
-            return
-        error = problem.undefined
-    raise UsageError(
-        f"the golden of {spec.name} works on none of its samples: {one_line(error) if error else 'no output'}"
-    )
+        case = Case(mesh, Combination(index, None, tuple(Layout.whole(len(arg.dims), mesh) for arg in sample.tensors)))
+        sizes = (
+            (5, 7, 3, 11, *range(2, len(sample.symbols)))[: len(sample.symbols)]
+            if sample.is_resized
+            else case.sizes(spec)
+        )
+        if case.is_too_large(sizes, sample.shapes(sizes)):
+            kept.append(sample)
+            continue
+        problem = Problem(spec, index, sizes, mesh, 0, runner=subject.goldens)
+        if problem.undefined or not problem.expected:
+            errors.append(str(problem.undefined or "no output"))
+        if not (sample.is_resized and problem.undefined):
+            kept.append(sample)
+    # A hang or an exit is no bad input, and gets its finding.
+    if len(errors) == len(spec.samples) and not errors[-1].startswith(("Timeout", "SystemExit")):
+        raise UsageError(f"the golden of {spec.name} works on none of its samples: {errors[-1]}")
+    return replace(subject, spec=replace(spec, samples=kept))

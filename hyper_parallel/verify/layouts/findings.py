@@ -4,21 +4,23 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from ..geometry import Layout, Mesh
 from ..results import Finding
+from ..results.account import way_of
 from ..results.identity import slug
 from . import outcomes
 from .case import Case
-from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, nearest, true_layout
+from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, nearest, true_layout, way_of_failing
 from .explain import figure_of, picture_of, story
+from .owed import name_of
 from .replay import Replayer, Stuck, Subject
 from .script import attach_script
 from .shrink import shortest_history, shrink
-from .verdict import Failure, Outcome
+from .verdict import Failure, Outcome, Skip
 
 #: Failing cases on larger meshes are shrunk before anyone looks for their true layout.
 _MAX_RANKS_TO_CLASSIFY = 32
@@ -34,6 +36,10 @@ class _Group:
     case: Case
     cause: Cause
     count: int
+    #: As a finding has them.
+    failing: dict[str, str] = field(default_factory=dict)
+    #: The case to tell, where the user chose the cases. The smallest one still names the fault.
+    asked: Case | None = None
 
 
 class Found(NamedTuple):
@@ -45,8 +51,10 @@ class Found(NamedTuple):
 
 
 class Investigation:
-    def __init__(self, subject: Subject, command: Sequence[str], scope: Sequence[str] = ()) -> None:
-        self._scope = scope
+    def __init__(
+        self, subject: Subject, command: Sequence[str], scope: Sequence[str] = (), as_asked: bool = False
+    ) -> None:
+        self._scope, self._as_asked = scope, as_asked
         self._subject, self._spec, self._command = subject, subject.spec, command
         self._cause_of = outcomes.outcome_of if subject.by_result else cause_of
         self._buckets: dict[object, _Group] = {}
@@ -55,6 +63,7 @@ class Investigation:
         #: What ran on each mesh, for a failure that needs an earlier call.
         self.history: dict[Mesh, list[Case]] = defaultdict(list)
         self._order_dependent: list[Case] = []
+        self._failing_in_order: dict[str, str] = {}
 
     @property
     def has_failures(self) -> bool:
@@ -64,14 +73,17 @@ class Investigation:
         """Keep only the smallest case of each look-alike set, so that memory does not grow with failures."""
         case, failure = outcome.case, outcome.failure
         assert failure is not None
-        cause = self._cause_of(failure, true_layout(failure) if case.mesh.size <= _MAX_RANKS_TO_CLASSIFY else None)
+        truth = true_layout(failure) if case.mesh.size <= _MAX_RANKS_TO_CLASSIFY else None
+        cause = self._cause_of(failure, truth)
         key = (cause, failure.stage, self._trigger(case, cause), self._is_rare(case))
         known = self._buckets.setdefault(key, _Group(case, cause, 0))
         known.count += 1
+        known.failing[name_of(case, self._subject.prefix, outcome.called_again)] = way_of_failing(outcome, truth)
         known.case = min(known.case, case, key=Case.complexity)
 
     def add_order_dependent(self, case: Case) -> None:
         self._order_dependent.append(case)
+        self._failing_in_order[name_of(case, self._subject.prefix)] = "its answer depends on the order of calls"
 
     def findings(self) -> list[Found]:
         groups: dict[object, _Group] = {}
@@ -81,6 +93,7 @@ class Investigation:
             if cause is None:
                 self._order_dependent.append(bucket.case)
                 needs_history += bucket.count
+                self._failing_in_order |= bucket.failing
                 continue
             case = self._shrunk(bucket.case, cause)
             # On an axis of one rank, a fault that other meshes show can look like a different one.
@@ -90,6 +103,8 @@ class Investigation:
             cause = self._cause_of(self._failure(case), self._confirmed_truth(case))
             known = groups.setdefault(self._fault(case, cause), _Group(case, cause, 0))
             known.count += bucket.count
+            known.failing |= bucket.failing
+            known.asked = (known.asked or bucket.case) if self._as_asked else None
             if self._order(case) < self._order(known.case):
                 known.case, known.cause = case, cause
         found = [Found(key, self._order(group.case), self._finding(group)) for key, group in groups.items()]
@@ -111,7 +126,8 @@ class Investigation:
         title = "the rule or its kernel does not return" if kind == "hang" else "the replay of this case crashed"
         reproduce = self._reproduce([error.case])
         finding = Finding.tell(self._spec.name, kind, "layout", title, details, reproduce, picture=error.failure.detail)
-        if not isinstance(problem := Replayer(self._subject, error.case.mesh).problem(error.case), str):
+        finding.failing[name_of(error.case, self._subject.prefix)] = way_of(error.failure.summary)
+        if not isinstance(problem := Replayer(self._subject, error.case.mesh).problem(error.case), Skip):
             attach_script(finding, self._subject, [], Outcome(error.case, "crashed", problems=[problem]))
         return Found(title, (0, *error.case.complexity()), finding)
 
@@ -226,17 +242,18 @@ class Investigation:
         return nearest(failure.claim.layout, candidates)
 
     def _finding(self, group: _Group) -> Finding:
-        case = group.case
+        case = group.asked or group.case
         outcome, failure, truth = self._alone[case][0], self._failure(case), self._confirmed_truth(case)
+        cause = self._cause_of(failure, truth) if group.asked else group.cause
         if self._subject.by_result:
             kind, title, details = outcomes.story(
-                self._spec, case, failure, truth, outcome.added, self._needs(case, group.cause)
+                self._spec, case, failure, truth, outcome.added, self._needs(case, cause)
             )
         else:
-            kind, title, details = story(self._spec, case, outcome.problems[0], failure, group.cause, truth)
+            kind, title, details = story(self._spec, case, outcome.problems[0], failure, cause, truth)
         figure = figure_of(failure, truth)
-        rest = {"figure": figure, "picture": picture_of(figure), "cases": group.count}
-        rest["fault"] = self._name(case, group.cause)
+        rest = {"figure": figure, "picture": picture_of(figure), "cases": group.count, "failing": group.failing}
+        rest["fault"] = self._name(group.case, group.cause)
         finding = Finding.tell(self._spec.name, kind, "layout", title, details, self._reproduce([case]), **rest)
         attach_script(finding, self._subject, [], outcome)
         return finding
@@ -278,14 +295,16 @@ class Investigation:
         details = details or {"case": suspects[0].described(self._spec), "true": "it fails only among other calls"}
         details["fix"] = outcomes.CACHE_FIX if self._subject.by_result else _CACHE_FIX
         title = "the answer depends on an earlier call, through the cache"
-        rest = {"cases": count, "fault": "earlier-call"}
+        rest = {"cases": count, "fault": "earlier-call", "failing": self._failing_in_order}
         finding = Finding.tell(self._spec.name, "wrong-layout", "layout", title, details, reproduce, **rest)
         if len({outcome.case.mesh for outcome in replayed}) == 1:  # a script builds one mesh
             attach_script(finding, self._subject, replayed[:-1], replayed[-1])
         return finding
 
     def _reproduce(self, cases: Sequence[Case]) -> str:
-        return shlex.join([*self._command, *(word for case in cases for word in ("--case", case.encoded()))])
+        return shlex.join(
+            [*self._command, *(word for case in cases for word in ("--case", self._subject.prefix + case.encoded()))]
+        )
 
 
 def _answer(outcome: Outcome) -> str:

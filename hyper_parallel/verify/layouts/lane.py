@@ -1,27 +1,31 @@
 """One lane of a check: a rule on some meshes, within a budget that counts calls and so is the same on any machine."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from ..errors import UsageError
 from ..geometry import Mesh
 from ..hosts.host import Rule
 from ..results import MeshCounts
-from .case import Case, Combination
+from .case import Case, Combination, distinct_sizings
 from .findings import Found, Investigation
 from .missed import missed_rules
+from .owed import Owed, name_of, refusal_of
 from .rank_work import Answer
 from .replay import Replayer, Stuck, Subject
 from .selection import Planned, by_promise, cost, select, with_few_crashes_first
 from .space import Space
-from .sweep import aligned, sweep
+from .sweep import aligned, sweep, usual
+from .verdict import Outcome
 
 #: At effort 1: combinations put to the rule, and calls summed over ranks.
 PROBES = 5000
 RANK_CALLS = 9000
 
 _FEWEST_PROBES = 20
+_TRIES_A_SAMPLE = 3
 
 _SEVERITY = ("skipped", "refused", "sound", "crashed", "wrong")
 
@@ -42,6 +46,8 @@ class Lane:
     scope: Sequence[str] = ()
     #: For mutants: the unchanged rule's answers. Cases that now get another are replayed first.
     answers: Mapping[Case, Answer] = field(default_factory=dict)
+    #: The cases of known findings, which are replayed whether or not the sample has them.
+    known: Sequence[Planned] = ()
 
 
 @dataclass
@@ -52,6 +58,14 @@ class LaneResult:
     last_refusal: str = ""
     failed: bool = False
     answers: dict[Case, Answer] = field(default_factory=dict)
+    #: The names of the cases that passed.
+    passed: set[str] = field(default_factory=set)
+    #: For each that failed, the name under which the rule would have refused it.
+    refusals: dict[str, str] = field(default_factory=dict)
+    owed: Owed = field(default_factory=Owed)
+    #: Whether a hang or a crash ended the lane, and in which case if that is known.
+    ended_early: bool = False
+    fatal: Case | None = None
 
 
 def run_lane(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
@@ -73,6 +87,7 @@ def run_lane(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
         run.result.found = run.investigation.findings() + list(broken)
     except Stuck as error:
         run.result.found = [run.investigation.stuck(error)]
+        run.result.ended_early, run.result.fatal = True, error.case
     return run.result
 
 
@@ -96,7 +111,7 @@ class _Run:
         self._axes_screened_twice: set[int] = set()
         self._last: Replayer | None = None
         self.result = LaneResult()
-        self.investigation = Investigation(subject, lane.command, lane.scope)
+        self.investigation = Investigation(subject, lane.command, lane.scope, as_asked=bool(lane.cases))
 
     def cover(self, mesh: Mesh, meshes_left: int) -> None:
         """What one mesh leaves of its share of the budget goes to the later ones."""
@@ -110,8 +125,6 @@ class _Run:
             self._screen(Replayer(self._subject, Mesh((2,))), Mesh((2,)), int(self._probes / 8), rng)
         # Small meshes are cheap and show most faults, so they may take more than an equal share.
         share = min(1, (2 if mesh.shape in ((2,), (2, 2)) else 1) / meshes_left)
-        if self.investigation.has_failures and not adopted:  # the verdict is in, and its author is waiting
-            share /= 3
         replayer = self._next_replayer(mesh)
         accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), _FEWEST_PROBES), rng)
         ordered = by_promise(mesh, accepted, self._suspects(mesh, accepted), rng)
@@ -121,7 +134,10 @@ class _Run:
         cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng, self._subject.admits)
         self._calls = max(self._calls - cost(mesh, cases), 0)
         verdicts = dict.fromkeys(refused, "refused")
-        counts = self._replay(replayer, mesh, cases, verdicts, self._space.count(mesh))
+        for combination in refused:
+            self.result.passed.add(refusal_of(Case(mesh, combination), self._subject.prefix))
+            self.result.owed.refused(Case(mesh, combination))
+        counts = self._replay(replayer, mesh, cases, verdicts, self._space.count(mesh), ordered)
         counts.not_replayed = len(accepted.keys() - verdicts.keys())
         if self._lane.missed:
             candidates = [Case(mesh, combination) for combination in refused]
@@ -196,19 +212,26 @@ class _Run:
         cases: list[Planned],
         verdicts: dict[Combination, str],
         space: int,
+        accepted: Sequence[Combination] = (),
     ) -> MeshCounts:
         """A combination's verdict is the worst of its cases'."""
         counts = MeshCounts(str(mesh), space)
         self.result.meshes.append(counts)
         smallest: dict[str, Case] = {}
-        for outcome in replayer.replay(cases):
+        skipped: list[Case] = []
+        owed = (
+            () if self._lane.cases or self._lane.stops_at_failure else self._owed_cases(mesh, cases, skipped, accepted)
+        )
+        for outcome in chain.from_iterable(map(replayer.replay, chain([cases], owed))):
             case = outcome.case
+            self._record(outcome)
             verdicts[case.combination] = max(
                 verdicts.get(case.combination, "skipped"), outcome.verdict, key=_SEVERITY.index
             )
             self.result.last_refusal = outcome.note or self.result.last_refusal
-            if outcome.verdict == "skipped":
-                counts.skipped[outcome.note] = counts.skipped.get(outcome.note, 0) + 1
+            if outcome.verdict == "skipped" and outcome.skip:
+                counts.skipped[outcome.skip.reason] = counts.skipped.get(outcome.skip.reason, 0) + 1
+                skipped.append(case)
                 continue
             counts.replays += 1
             counts.gradients += outcome.ran_backward
@@ -225,3 +248,41 @@ class _Run:
             if verdict != "skipped":
                 setattr(counts, verdict, getattr(counts, verdict) + 1)
         return counts
+
+    def _record(self, outcome: Outcome) -> None:
+        result, case, prefix = self.result, outcome.case, self._subject.prefix
+        result.owed.note(self._spec, outcome)
+        first, again = name_of(case, prefix), name_of(case, prefix, again=True)
+        if outcome.verdict == "refused":
+            result.passed.update((first, again))
+        elif outcome.verdict != "skipped":
+            made = [first, again][: 1 + outcome.called_again]
+            if outcome.failure is not None:
+                result.refusals[made.pop()] = refusal_of(case, prefix)
+            result.passed.update(made)
+
+    def _owed_cases(
+        self, mesh: Mesh, planned: Sequence[Planned], skipped: Sequence[Case], accepted: Sequence[Combination]
+    ) -> Iterator[list[Planned]]:
+        """Batches that are run whatever the budget. Each is chosen once the ones before it have been judged."""
+        spec, owed, made = self._spec, self.result.owed, dict(planned)
+
+        def unmade(cases: Iterable[Planned]) -> list[Planned]:
+            new = {case: deep for case, deep in cases if made.get(case, -1) < deep and self._subject.admits(case)}
+            made.update(new)
+            return list(new.items())
+
+        def at_all_sizes(combination: Combination, deep: bool) -> list[Planned]:
+            return unmade((Case(mesh, combination, each), deep) for each in distinct_sizings(spec, mesh, combination))
+
+        yield unmade(each for each in self._lane.known if each[0].mesh == mesh)
+        for index in range(len(spec.samples)) if self._lane.is_first and mesh == self._lane.meshes[0] else ():
+            # The last candidates need no screening, which a small budget may have spared the sample.
+            candidates = [each for each in accepted if each.sample == index][:_TRIES_A_SAMPLE]
+            for combination in [*candidates, *usual(spec, index, mesh)] if owed.lacks(spec, index) else ():
+                if owed.lacks(spec, index):
+                    yield unmade([(Case(mesh, combination), True)])
+        # The golden may take other sizes than those that the budget allowed.
+        for case in list(skipped):
+            if not owed.done.issuperset(name for name in owed.split_by(spec, case) if name in owed.undone):
+                yield at_all_sizes(case.combination, owed.lacks(spec, case.combination.sample))

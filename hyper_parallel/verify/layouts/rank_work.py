@@ -11,7 +11,7 @@ import torch
 
 from ..errors import one_line
 from ..geometry import Layout, Mesh, Shape, local_shapes
-from ..hosts.host import Claims, Rank
+from ..hosts.host import Claims, Rank, is_deliberate
 from ..ranks.simulated_group import Deadlock
 from ..specs import OpSpec, TensorArg, moves
 from .case import INTEGER_KINDS, Case
@@ -31,6 +31,8 @@ class Raised(NamedTuple):
     #: The line in the user's file, if the error passed through it.
     place: str = ""
     after_rule: bool = False
+    #: Whether a ``raise`` or an ``assert`` in the user's file, or a refusal of the layer, is its origin.
+    is_deliberate: bool = False
 
 
 @dataclass
@@ -112,7 +114,7 @@ class RankWork:
                 found = self._layer.gradients([outputs[n] for n in roots], seeds, leaves) if roots else ()
                 seen = {position: self._seen(grad) for position, grad in zip(wanted, found) if grad is not None}
                 trace.gradients.append([seen.get(position) for position in range(len(tensors))])
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 trace.gradients.append(self._raised(error))
         return trace
 
@@ -194,9 +196,12 @@ class RankWork:
     def _raised(self, error: BaseException) -> Raised:
         kind = "deadlock" if isinstance(error, Deadlock) else self._layer.classify(error)
         if kind == "refused":
-            return Raised(kind, str(error))
+            return Raised(kind, str(error), is_deliberate=True)
         # An accidental ValueError arrives wrapped as a refusal.
         cause = error.__cause__ if isinstance(error, ValueError) and error.__cause__ else error
         source = str(self._source)
         lines = [line for frame, line in traceback.walk_tb(cause.__traceback__) if frame.f_code.co_filename == source]
-        return Raised(kind, one_line(cause), f"{source}, line {lines[-1]}" if lines else "", self._layer.planned)
+        place = f"{source}, line {lines[-1]}" if lines else ""
+        innermost = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(cause.__traceback__)][-1:]
+        is_own = isinstance(cause, Exception) and is_deliberate(cause) and innermost == [source]
+        return Raised(kind, one_line(cause), place, self._layer.planned, is_own)

@@ -1,23 +1,24 @@
 """Runs cases on the simulated ranks of one mesh. Caches stay warm from case to case, as they do in a program."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..errors import RankFailure, one_line
+from ..errors import RankFailure
 from ..geometry import Layout, Mesh
 from ..hosts.host import Host, Rank, Rule
 from ..ranks.simulated import SimulatedRanks
 from ..specs import OpSpec, moves
 from .case import Case
+from .goldens import GoldenFailure, GoldenRunner
 from .judge import Evidence
 from .rank_work import Answer, RankWork, Trace
 from .values import Problem, Problems, as_array, flatten
-from .verdict import Outcome, decide
+from .verdict import CANNOT_EXPRESS, TOO_LARGE, Outcome, Skip, decide
 
 #: Calls on all ranks whose results are held at once.
 _BATCH_CALLS = 2048
@@ -38,6 +39,12 @@ class Subject:
     budget: float | None = None
     #: Begins the name of each case, where an operator has several specs and this is not the first.
     prefix: str = ""
+    #: Cases that hung or ended their process. Those that resemble one are left out, so that the others can run.
+    fatal: tuple[Case, ...] = ()
+    goldens: GoldenRunner = field(default_factory=GoldenRunner, compare=False)
+
+    def __post_init__(self) -> None:
+        self.goldens.timeout = self.timeout if self.spec.family == "user" else None
 
     @property
     def by_result(self) -> bool:
@@ -54,7 +61,9 @@ class Subject:
         return self.rule.make is not None and not self.host.name
 
     def admits(self, case: Case) -> bool:
-        """Whether the host can express the case's inputs."""
+        """Whether the host can express the case's inputs, and come back from it."""
+        if self.fatal and any(map(case.resembles, self.fatal)):
+            return False
         if not self.host.name:  # our own layer expresses all, and this is asked of every combination
             return True
         index, _, layouts = case.combination
@@ -70,13 +79,16 @@ class Stuck(Exception):
 
 
 class Replayer:
+    #: Told each case that a rank begins, in a process that the case may end.
+    on_case: ClassVar[Callable[[Case], None] | None] = None
+
     def __init__(self, subject: Subject, mesh: Mesh, variation: int = 0) -> None:
         """Another ``variation`` gives the same cases other values."""
         self._subject, self._mesh, self._spec = subject, mesh, subject.spec
         size, self._members = subject.host.world(mesh)
         self._ranks = SimulatedRanks(size, subject.host.on_turn)
         self._rules: dict[int, Any] = {}
-        self._problems = Problems(subject.spec, mesh, subject.seed)
+        self._problems = Problems(subject.spec, mesh, subject.seed, subject.goldens)
         self._variation = variation
 
     def then(self, mesh: Mesh) -> "Replayer":
@@ -98,7 +110,7 @@ class Replayer:
             for order in (range(len(cases)), range(len(cases) - 1, -1, -1))[: 1 + both_orders]:
                 both.append([None] * len(cases))
                 for index in order:
-                    self._ranks.begin_step(index)
+                    self._begin(index, cases[index])
                     both[-1][index] = work.probe(cases[index], shapes[index])
                 layer.clear_cache()
             return both
@@ -110,7 +122,7 @@ class Replayer:
         def each(layer: Rank, work: RankWork) -> list[T]:
             results = []
             for index, case in enumerate(cases):
-                self._ranks.begin_step(index)
+                self._begin(index, case)
                 results.append(task(layer, work, case))
             return results
 
@@ -125,32 +137,42 @@ class Replayer:
     def _replay_batch(self, batch: Sequence[tuple[Case, bool]]) -> Iterator[Outcome]:
         problems = [self.problem(case) for case, _ in batch]
         # The second call has other values, so that a kernel which keeps an input from the first cannot pass.
-        repeats = [self.problem(case, again=True) if deep else "" for case, deep in batch]
+        repeats = [self.problem(case, again=True) if deep else None for case, deep in batch]
         backward = [
             isinstance(repeat, Problem) and self._spec.differentiable and repeat.gradients is not None
             for repeat in repeats
         ]
+        # A kernel of the user's own may have a backward that its golden lacks.
+        unjudged = self._spec.differentiable and self._spec.family == "user" and self._spec.call is not None
 
         def traces(layer: Rank, work: RankWork) -> list[list[Trace]]:
             made: list[list[Trace]] = []
             for index, ((case, _), problem, repeat) in enumerate(zip(batch, problems, repeats)):
-                self._ranks.begin_step(index)
+                self._begin(index, case)
                 calls = [work.forward(case, problem)] if isinstance(problem, Problem) else []
                 if calls and isinstance(repeat, Problem) and not calls[0].raised:
                     # Such a host may take another path when gradients are needed, so the cache gets a call of its own.
-                    if backward[index] and self._subject.by_result:
+                    if not backward[index] or self._subject.by_result:
                         calls.append(work.forward(case, repeat))
-                    calls.append((work.forward_and_backward if backward[index] else work.forward)(case, repeat))
+                    if backward[index] or unjudged:
+                        calls.append(work.forward_and_backward(case, repeat))
                 made.append(calls)
             return made
 
         by_rank = self._on_ranks(traces, [case for case, _ in batch])
         for (case, _), problem, repeat, calls in zip(batch, problems, repeats, zip(*by_rank)):
-            if isinstance(problem, str):
-                yield Outcome(case, "skipped", note=problem)
-            else:
-                # zip leaves the second call out if any rank did not make it.
-                yield decide(case, [problem] if isinstance(repeat, str) else [problem, repeat], list(zip(*calls)))
+            if isinstance(problem, Skip):
+                yield Outcome(case, "skipped", skip=problem)
+                continue
+            try:  # zip leaves the second call out if any rank did not make it
+                outcome = decide(
+                    case, [problem, repeat] if isinstance(repeat, Problem) else [problem], list(zip(*calls))
+                )
+            except GoldenFailure as failure:  # that of a random operator runs again, on the result
+                outcome = Outcome(case, "skipped", skip=Skip.of(failure)._replace(is_broken=True))
+            if isinstance(repeat, Skip) and outcome.verdict == "sound":
+                outcome.skip = repeat
+            yield outcome
 
     def valid_layouts(self, cases: Sequence[Case]) -> list[list[list[Layout]] | None]:
         """With no rule: for each case and output, the layouts that describe the plain kernel's results.
@@ -162,8 +184,8 @@ class Replayer:
         def on_rank(layer: Rank, work: RankWork) -> list[list[np.ndarray]]:
             made = []
             for index, (case, problem) in enumerate(zip(cases, problems)):
-                self._ranks.begin_step(index)
-                seen = [] if isinstance(problem, str) else work.forward(case, problem, with_rule=False).outputs
+                self._begin(index, case)
+                seen = [] if isinstance(problem, Skip) else work.forward(case, problem, with_rule=False).outputs
                 made.append([output.local for output in seen])
             return made
 
@@ -172,15 +194,15 @@ class Replayer:
         results = zip(*self._on_ranks(on_rank, cases)) if needs_ranks else map(self._without_ranks, cases, problems)
         found: list[list[list[Layout]] | None] = []
         for problem, by_rank in zip(problems, results):
-            if isinstance(problem, str) or any(len(own) != len(problem.expected) for own in by_rank):
+            if isinstance(problem, Skip) or any(len(own) != len(problem.expected) for own in by_rank):
                 found.append(None)
                 continue
             outputs = zip(zip(*by_rank), problem.expected, [output.dtype for output in problem.outputs])
             found.append([list(Evidence(self._mesh, *each, self._spec.exact).true_layouts()) for each in outputs])
         return found
 
-    def _without_ranks(self, case: Case, problem: Problem | str) -> list[list[np.ndarray]]:
-        if isinstance(problem, str):
+    def _without_ranks(self, case: Case, problem: Problem | Skip) -> list[list[np.ndarray]]:
+        if isinstance(problem, Skip):
             return []
         kernel, results = self._spec.call or self._spec.golden, []
         for rank in range(self._mesh.size):
@@ -196,17 +218,20 @@ class Replayer:
             results.append([as_array(output) for output in outputs])
         return results
 
-    def problem(self, case: Case, again: bool = False) -> Problem | str:
+    def problem(self, case: Case, again: bool = False) -> Problem | Skip:
         """The case's problem, or why it must be skipped."""
         if not self._subject.admits(case):
-            return "the host cannot express these inputs"
+            return Skip(CANNOT_EXPRESS)
         sizes = case.sizes(self._spec)
         if case.is_too_large(sizes, self._spec.samples[case.combination.sample].shapes(sizes)):
-            return "its tensors would be too large on this mesh"
+            return Skip(TOO_LARGE)
         problem = self._problems.get(case.combination.sample, sizes, self._variation ^ again)
-        if problem.undefined is not None:
-            return f"the golden is undefined at these sizes ({one_line(problem.undefined).partition(':')[0]})"
-        return problem
+        return problem if problem.undefined is None else Skip.of(problem.undefined)
+
+    def _begin(self, step: int, case: Case) -> None:
+        self._ranks.begin_step(step)
+        if Replayer.on_case is not None:
+            Replayer.on_case(case)
 
     def _on_ranks(
         self, task: Callable[[Rank, RankWork], T], cases: Sequence[Case], only_first: bool = False

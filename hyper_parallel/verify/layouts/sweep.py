@@ -150,6 +150,22 @@ def aligned(spec: OpSpec) -> list[Combination]:
     ]
 
 
+def usual(spec: OpSpec, index: int, mesh: Mesh) -> list[Combination]:
+    """Inputs that most rules take: each size split over the longest axis wherever it occurs, and then none split."""
+    sample, longest = spec.samples[index], mesh.shape.index(max(mesh.shape))
+    whole = (None,) * len(sample.tensors)
+    return [
+        _combination(
+            index,
+            sample,
+            [column if axis == longest else whole for axis in range(mesh.ndim)],
+            tuple(range(mesh.ndim)),
+            longest if sample.has_group else None,
+        )
+        for column in (*_shard_columns(sample), whole)
+    ]
+
+
 def _shard_columns(sample: Sample) -> list[tuple[Role, ...]]:
     """For each size, what an axis does to each input when it splits that size wherever it occurs."""
     sizes = dict.fromkeys(dim for arg in sample.tensors for dim in arg.dims)

@@ -2,9 +2,9 @@
 
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..geometry import Layout, Mesh, Shape, blocks, coordinates
 from ..specs import OpSpec, TensorArg
 from ..specs.spec import Blocks
+from .goldens import GoldenFailure, GoldenRunner, means_no_backward
 
 _MAX_CACHED_BYTES = 64 << 20
 _NUMPY_DTYPES = {torch.float64, torch.float32, torch.float16, torch.int64, torch.int32, torch.bool}
@@ -108,20 +109,32 @@ class _FloatTypes(TorchFunctionMode):
 class Problem:
     """One sample at one set of sizes: the whole inputs, and what a single device makes of them."""
 
-    def __init__(self, spec: OpSpec, index: int, sizes: Shape, mesh: Mesh, seed: int, variation: int = 0) -> None:
+    def __init__(
+        self,
+        spec: OpSpec,
+        index: int,
+        sizes: Shape,
+        mesh: Mesh,
+        seed: int,
+        variation: int = 0,
+        runner: GoldenRunner | None = None,
+    ) -> None:
         """Odd variations are rough: fractions for an exact operator, else Partial pieces that are large and cancel."""
         self.spec, self.sample, self._mesh, self._rough = spec, spec.samples[index], mesh, variation % 2 == 1
+        self._runner = runner or GoldenRunner()
         self.shapes = self.sample.shapes(sizes)
         self._rng = np.random.default_rng([seed, variation, zlib.crc32(repr((index, sizes)).encode())])
         named = dict(zip(self.sample.symbols, sizes))
         self._blocks = Blocks(*sizes[len(named) :]) if len(sizes) > len(named) else None
         self.inputs = [self._whole(arg, shape, named) for arg, shape in zip(self.sample.tensors, self.shapes)]
         #: Why the operator is not defined for these arguments, if it is not.
-        self.undefined: Exception | None = None
+        self.undefined: GoldenFailure | None = None
+        #: Once ``gradients`` has been asked for and is None: the error, if there was one.
+        self.no_gradients: GoldenFailure | None = None
         copies = [whole.array.copy() for whole in self.inputs]
         try:
-            self.outputs = self._golden(list(map(torch.from_numpy, copies)))
-        except Exception as error:
+            self.outputs = self._runner.run(self.sample, lambda: self._golden(list(map(torch.from_numpy, copies))))
+        except GoldenFailure as error:
             self.undefined, self.outputs = error, []
         self.expected = [as_array(output) for output in self.outputs]
         #: For each input, whether one device writes to it too, as embedding does under max_norm.
@@ -135,10 +148,16 @@ class Problem:
         """The least precise floating type that the operator computes in, as a norm does that casts to fp32 and back."""
         watch = _FloatTypes()
         watch.seen.update(output.dtype for output in self.outputs if output.is_floating_point())
-        for function in filter(None, (self.spec.golden, self.spec.call)) if self.spec.family == "user" else ():
+
+        def call(function: Callable[..., Any]) -> None:
             args, kwargs = self.sample.bind([torch.from_numpy(whole.array.copy()) for whole in self.inputs])
-            with suppress(Exception), watch:  # a kernel that communicates stops at its first collective
+            with watch:
                 function(*args, **kwargs)
+
+        for what, function in ((self.sample, self.spec.golden), ("call", self.spec.call)):
+            if function and self.spec.family == "user":
+                with suppress(GoldenFailure):  # a kernel that communicates stops at its first collective
+                    self._runner.run(what, partial(call, function))
         return max(watch.seen, key=lambda dtype: torch.finfo(dtype).eps)
 
     @cached_property
@@ -154,25 +173,32 @@ class Problem:
         known = Problem.__new__(Problem)
         known.__dict__.update(self.__dict__, _result=torch.from_numpy(np.array(results[0])))
         known.__dict__.pop("gradients", None)
-        known.outputs = known._golden([torch.from_numpy(whole.array.copy()) for whole in self.inputs])
+        inputs = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
+        known.outputs = self._runner.run(self.sample, partial(known._golden, inputs))
         known.expected = [as_array(output) for output in known.outputs]
         return known
 
     @cached_property
     def gradients(self) -> list[np.ndarray | None] | None:
-        """Each input's gradient, or None if the operator has no backward."""
+        """Each input's gradient, or None if the golden gives none."""
+        try:
+            return self._runner.run((self.sample, "backward"), self._gradients)
+        except GoldenFailure as failure:
+            # For one of torch's operators, the golden is the operator, and its error says that it has no backward.
+            failure.is_broken = self.spec.family == "user" and not means_no_backward(str(failure))
+            self.no_gradients = failure
+            return None
+
+    def _gradients(self) -> list[np.ndarray | None] | None:
         leaves = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
         leaves = [leaf.requires_grad_(leaf.is_floating_point()) for leaf in leaves]
         with torch.enable_grad():
-            try:
-                outputs = self._golden([leaf.clone() for leaf in leaves])
-                pairs = [(out, seed) for out, seed in zip(outputs, self.seeds) if seed and out.requires_grad]
-                if not pairs:
-                    return None
-                terms = [(out * torch.from_numpy(seed.array).to(out.dtype)).sum().double() for out, seed in pairs]
-                torch.stack(terms).sum().backward()
-            except RuntimeError:  # torch has no derivative for it, or it leaves torch for numpy
+            outputs = self._golden([leaf.clone() for leaf in leaves])
+            pairs = [(out, seed) for out, seed in zip(outputs, self.seeds) if seed and out.requires_grad]
+            if not pairs:
                 return None
+            terms = [(out * torch.from_numpy(seed.array).to(out.dtype)).sum().double() for out, seed in pairs]
+            torch.stack(terms).sum().backward()
         return [None if leaf.grad is None else as_array(leaf.grad) for leaf in leaves]
 
     def _golden(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -220,8 +246,8 @@ class Problem:
 class Problems:
     """Cases of different layouts share problems, so the golden runs once for each set of sizes."""
 
-    def __init__(self, spec: OpSpec, mesh: Mesh, seed: int) -> None:
-        self._spec, self._mesh, self._seed = spec, mesh, seed
+    def __init__(self, spec: OpSpec, mesh: Mesh, seed: int, runner: GoldenRunner) -> None:
+        self._spec, self._mesh, self._seed, self._runner = spec, mesh, seed, runner
         self._known: dict[tuple[int, Shape, int], Problem] = {}
         self._bytes = 0
 
@@ -230,6 +256,8 @@ class Problems:
         if key not in self._known:
             if self._bytes > _MAX_CACHED_BYTES:
                 self._known, self._bytes = {}, 0
-            problem = self._known[key] = Problem(self._spec, sample, sizes, self._mesh, self._seed, variation)
+            problem = self._known[key] = Problem(
+                self._spec, sample, sizes, self._mesh, self._seed, variation, self._runner
+            )
             self._bytes += sum(whole.array.nbytes for whole in problem.inputs) * 4 * self._mesh.size
         return self._known[key]

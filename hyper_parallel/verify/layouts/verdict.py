@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +10,30 @@ import torch
 from ..geometry import Layout, Mesh
 from ..specs import moves
 from .case import Case
+from .goldens import GoldenFailure, means_no_backward
 from .judge import Evidence, Seen, weighed
 from .rank_work import Raised, Trace
 from .values import Problem
+
+CANNOT_EXPRESS = "the host cannot express these inputs"
+TOO_LARGE = "its tensors would be too large on this mesh"
+UNAVAILABLE = "the rule calls another framework"
+
+
+class Skip(NamedTuple):
+    """Why a call was not judged."""
+
+    reason: str
+    error: str = ""
+    #: The golden is at fault, and not merely undefined at these sizes.
+    is_broken: bool = False
+
+    @staticmethod
+    def of(failure: GoldenFailure) -> "Skip":
+        how = "fails" if failure.is_broken else "is undefined"
+        return Skip(
+            f"the golden {how} at these sizes ({str(failure).partition(':')[0]})", str(failure), failure.is_broken
+        )
 
 
 @dataclass
@@ -34,12 +56,17 @@ class Outcome:
     case: Case
     verdict: str  # sound, wrong, crashed, refused or skipped
     failure: Failure | None = None
-    note: str = ""  # why it was refused or skipped
+    note: str = ""  # why it was refused
     ran_backward: bool = False
     claims: tuple[Layout | None, ...] = ()
     problems: Sequence[Problem] = ()  # of the first call, and of the second
     #: The collectives that rank 0 entered in the first call, less a fused operator's own.
     added: tuple[str, ...] = ()
+    #: Why it was skipped, or else why its second call was.
+    skip: Skip | None = None
+    called_again: bool = False
+    #: Where the golden gives no gradients: whether the operator does.
+    has_backward: bool = False
 
 
 def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Trace]]) -> Outcome:
@@ -52,7 +79,7 @@ def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Tra
     if all(error and error.kind == "refused" for error in raised):
         return Outcome(case, "refused", note=raised[0].text if raised[0] else "", problems=problems)
     if lacking := next((error for error in raised if error and error.kind == "unavailable"), None):
-        return Outcome(case, "skipped", note=f"the rule calls another framework ({lacking.text.partition(':')[0]})")
+        return Outcome(case, "skipped", skip=Skip(UNAVAILABLE, lacking.text))
     failure = _errors(raised) or _outputs(case.mesh, problem, first)[0]
     modified = next((trace.modified for trace in first if trace.modified), None)
     if modified and failure is None:
@@ -64,15 +91,17 @@ def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Tra
     if failure is None and problem.spec.family == moves.FAMILY and claims != (asked,):
         failure = Failure("output", "its values are right, but another layout was asked for", "target", "the output")
         failure.claim = first[0].outputs[0]
-    ran_backward = False
-    if len(calls) > 1 and failure is None:
+    ran_backward, has_backward, called_again = False, False, len(calls) > 1 and failure is None
+    if called_again:
         failure, ran_backward = _second_call(case, problems[1], first, calls[1])
-    if len(calls) > 2 and failure is None:
+    if len(calls) > 2 and failure is None and problems[1].gradients is None:
+        failure, has_backward = _without_golden(calls[2])
+    elif len(calls) > 2 and failure is None:
         failure, ran_backward = _call_for_gradients(case, problems[1], calls[2])
     verdict = "sound" if failure is None else "crashed" if failure.stage in ("kernel", "rule", "hang") else "wrong"
     fusion = problem.spec.fusion  # a fused kernel's own collectives are no addition: one, or for the others any number
     added = first[0].collectives[: None if fusion is None else -1 if fusion.inputs else 0]
-    return Outcome(case, verdict, failure, "", ran_backward, claims, problems, added)
+    return Outcome(case, verdict, failure, "", ran_backward, claims, problems, added, None, called_again, has_backward)
 
 
 def _errors(raised: Sequence[Raised | None]) -> Failure | None:
@@ -163,6 +192,18 @@ def _call_for_gradients(case: Case, problem: Problem, traces: Sequence[Trace]) -
     return replace(
         failure, stage="gradient", text=f"when the inputs need gradients, {failure.text}", symptom=symptom
     ), False
+
+
+def _without_golden(traces: Sequence[Trace]) -> tuple[Failure | None, bool]:
+    """No gradient can be judged. An error still can, and it shows whether the operator has a backward at all."""
+    steps: list[Sequence[Any]] = [[trace.raised for trace in traces], *zip(*[trace.gradients for trace in traces])]
+    for step in steps:
+        errors = [found if isinstance(found, Raised) else None for found in step]
+        if all(error and (error.is_deliberate or means_no_backward(error.text)) for error in errors):
+            return None, False
+        if failure := _errors(errors):
+            return replace(failure, stage="gradient", text=f"with gradients, {failure.text}", symptom="error"), True
+    return None, any(seen and seen.local.any() for step in steps[1:] for found in step for seen in found)
 
 
 def _gradients(case: Case, problem: Problem, traces: Sequence[Trace]) -> tuple[Failure | None, bool]:

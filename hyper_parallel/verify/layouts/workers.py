@@ -4,6 +4,7 @@ Only for a process that has started no thread and touched no accelerator, such a
 """
 
 import gc
+import mmap
 import os
 import shlex
 import signal
@@ -12,6 +13,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import NoReturn
 
@@ -19,9 +21,14 @@ import torch
 
 from ..errors import UsageError
 from ..results import Finding
+from ..results.account import way_of
+from .case import Case
 from .findings import Found
 from .lane import Lane, LaneResult, run_lane
+from .owed import name_of
+from .replay import Replayer
 
+_CASE_BYTES = 4096
 Run = Callable[[Lane, Callable[[float], None]], LaneResult]
 
 
@@ -33,6 +40,7 @@ def run_in_workers(
     waiting = list(range(len(lanes)))[::-1]
     working: dict[Connection, tuple[int, int]] = {}  # to the worker's pid and its lane
     lifeline, keeper = os.pipe()
+    begun = mmap.mmap(-1, _CASE_BYTES * max(len(lanes), 1))  # shared: the case that each lane is at
     try:
         while waiting or working:
             while waiting and len(working) < jobs:
@@ -41,7 +49,7 @@ def run_in_workers(
                 pid = os.fork()
                 if pid == 0:
                     os.close(keeper)
-                    _work(lanes, runs, theirs, lifeline)
+                    _work(lanes, runs, theirs, lifeline, begun)
                 theirs.close()
                 working[ours] = pid, waiting.pop()
                 ours.send(working[ours][1])
@@ -52,7 +60,8 @@ def run_in_workers(
                     message = channel.recv()
                 except (EOFError, OSError):
                     del working[channel]
-                    results[index] = _died(lanes[index], os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+                    case = begun[index * _CASE_BYTES : (index + 1) * _CASE_BYTES].partition(b"\0")[0].decode()
+                    results[index] = _died(lanes[index], os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), case)
                     continue
                 if isinstance(message, float):
                     advance(index, message)
@@ -77,7 +86,11 @@ def run_in_workers(
     return [results[index] for index in range(len(lanes))]
 
 
-def _work(lanes: Sequence[Lane], runs: Sequence[Run], channel: Connection, lifeline: int) -> NoReturn:
+def _work(lanes: Sequence[Lane], runs: Sequence[Run], channel: Connection, lifeline: int, begun: mmap.mmap) -> NoReturn:
+    def note(index: int, case: Case) -> None:
+        begun.seek(index * _CASE_BYTES)
+        begun.write(case.encoded().encode()[: _CASE_BYTES - 1] + b"\0")
+
     def die_with_parent() -> None:
         os.read(lifeline, 1)
         os._exit(1)
@@ -89,6 +102,8 @@ def _work(lanes: Sequence[Lane], runs: Sequence[Run], channel: Connection, lifel
         torch.set_num_threads(1)
         gc.freeze()  # the collector would copy every inherited page that it visits
         while (index := channel.recv()) is not None:
+            if lanes[index].subject.rule.source and not runs:
+                Replayer.on_case = partial(note, index)
             try:
                 channel.send((runs[index] if runs else run_lane)(lanes[index], channel.send))
             except UsageError as error:
@@ -101,11 +116,14 @@ def _work(lanes: Sequence[Lane], runs: Sequence[Run], channel: Connection, lifel
         os._exit(0)
 
 
-def _died(lane: Lane, code: int) -> LaneResult:
-    subject, command = lane.subject, lane.command
+def _died(lane: Lane, code: int, encoded: str) -> LaneResult:
+    subject, case = lane.subject, None
+    with suppress(UsageError):  # it had begun none
+        case = Case.decoded(encoded, subject.spec)
     how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
-    details = {"true": f"the process that replayed the rule {how}"}
-    finding = Finding.tell(
-        subject.spec.name, "crash", "layout", "the rule ends its process", details, shlex.join(command)
-    )
-    return LaneResult(found=[Found(finding.title, (), finding)])
+    details = {"case": case.described(subject.spec)} if case else {}
+    details["true"] = f"the process that replayed the rule {how}"
+    command = shlex.join([*lane.command, *(["--case", subject.prefix + encoded] if case else lane.scope)])
+    finding = Finding.tell(subject.spec.name, "crash", "layout", "the rule ends its process", details, command)
+    finding.failing = {name_of(case, subject.prefix): way_of(how)} if case else {}
+    return LaneResult(found=[Found(finding.title, (), finding)], ended_early=True, fatal=case)

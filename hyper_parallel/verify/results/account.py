@@ -18,6 +18,8 @@ from .verdict import NOT_CHECKED
 #: Of two reports on one case, the later status in this list stands.
 _STATUSES = ("owed", "not-owed", "stopped", "passed", "not-checked", "failed")
 _MOST_NAMED = 5
+#: After the options, it tells apart the steps of one case.
+_REMARK = re.compile(r" # [\w ]+$")
 
 
 class Entry(NamedTuple):
@@ -41,6 +43,8 @@ class Account:
     entries: dict[str, Entry] = field(default_factory=dict)
     #: Whether the cases are a sample of more than could be tried.
     sampled: bool = False
+    #: For a failing case, the name under which it passes with others at once, as all sizes of a refused layout do.
+    groups: dict[str, str] = field(default_factory=dict)
 
     def owe(self, *cases: str) -> None:
         """Each of these that is never reported on counts as not checked."""
@@ -75,7 +79,7 @@ class Account:
         return [case for case, entry in self.entries.items() if entry.status in statuses]
 
     def reproduce(self, case: str) -> str:
-        return f"{self.command} {case}" if self.command and case.startswith("--") else self.command
+        return f"{self.command} {_REMARK.sub('', case)}" if self.command and case.startswith("--") else self.command
 
     def close(self, op: str, findings: list[Finding]) -> None:
         """Add a finding for each kind of hole, and for any failure that no finding tells."""
@@ -91,9 +95,9 @@ class Account:
                 findings.append(Finding.tell(op, "mismatch", None, "a case failed", details, self.reproduce(untold[0])))
             for finding in findings:
                 finding.failing |= dict.fromkeys(untold, finding.kind)
-        findings += self._holes(op)
+        findings += self.holes(op)
 
-    def _holes(self, op: str) -> Iterator[Finding]:
+    def holes(self, op: str) -> Iterator[Finding]:
         for reason, cases in self._by_reason("not-checked").items():
             first = self.entries[cases[0]]
             details = {"case": _some(cases), "true": first.detail, "fix": first.fix}
@@ -146,6 +150,14 @@ class Check:
         if not self._closed:
             self._closed = True
             self.account.close(self.subject, self.findings)
+
+    def count_stops_as_holes(self) -> None:
+        """Its failures may be accepted as known, and then nothing else would tell of the cases that they stopped."""
+        holes = Account(self.account.command)
+        for case in self.account.cases("stopped"):
+            for account in (self.account, holes):
+                account.not_checked(case, "a known failure keeps other cases from running", "mend that failure")
+        self.findings += holes.holes(self.subject)
 
     @property
     def passed(self) -> bool:

@@ -1,8 +1,9 @@
 """Everything that one command checked."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from ..errors import UsageError
@@ -79,7 +80,7 @@ class Report:
     #: By file of known findings whose version 1 entries excused something, the command that upgrades it.
     outdated_known: dict[str, str] = field(default_factory=dict)
     #: Makes the same run again, with some arguments changed. Known findings may need that.
-    repeat: Callable[..., "Report"] | None = field(default=None, repr=False, compare=False)
+    repeat: "partial[Report] | None" = field(default=None, repr=False, compare=False)
 
     def checks(self) -> Iterator[tuple[str, Check]]:
         """Each with its scope, and with its account closed."""
@@ -102,9 +103,6 @@ class Report:
     def identified(self) -> list[list[tuple[str, Finding]]]:
         """For each check, its findings with their identities."""
         return [[(identity_of(scope, each), each) for each in check.findings] for scope, check in self.checks()]
-
-    def scopes(self) -> set[str]:
-        return {scope for scope, _ in self.checks()}
 
     @property
     def unfinished(self) -> list[str]:
@@ -131,7 +129,7 @@ class Report:
             "not_replayed": self.not_replayed,
             "findings": [{"id": identity, **each.to_dict()} for own in self.identified() for identity, each in own],
             "outdated_known": self.outdated_known,
-            "stale": [asdict(entry) for entry in self.stale],
+            "stale": [entry.to_dict() for entry in self.stale],
             **{
                 section: [
                     {**check.to_dict(), "scope": scope_of(section, check), "only": self.only}

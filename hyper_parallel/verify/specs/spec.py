@@ -1,11 +1,12 @@
 """The spec of one operator. It drives layout replay, gradients and the precision layers."""
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple
-
-import torch
 
 from ..errors import UsageError
 
@@ -31,6 +32,11 @@ class TensorArg:
     below: str | int | None = None
     #: For each dimension, the factors by which it is longer than its name says. "ranks" is the group's size.
     times: tuple[tuple[str | int, ...], ...] = ()
+
+    def __repr__(self) -> str:
+        factors = self.times or [()] * len(self.dims)
+        dims = " ".join("*".join(map(str, (*own, dim))) for own, dim in zip(factors, self.dims))
+        return f"tensor({dims!r}{f', {self.values!r}' * (self.values != 'real')})"
 
 
 class Blocks(NamedTuple):
@@ -62,6 +68,9 @@ def tensor(dims: str | Sequence[str | int], values: str = "real", below: str | i
 class Sample:
     """One way to call an operator: its arguments, with ``tensor(...)`` for each tensor, alone or in a list."""
 
+    #: Made from a list of shapes, with names for its sizes. It is dropped if the golden takes no other sizes.
+    is_resized = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors = tuple(_tensors_in((*args, *kwargs.values())))
@@ -72,6 +81,9 @@ class Sample:
         for arg in self.tensors:
             if isinstance(arg.below, str) and arg.below not in self.symbols:
                 raise UsageError(f"below={arg.below!r} names no dimension of the sample")
+
+    def __str__(self) -> str:
+        return ", ".join([*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())])
 
     def bind(self, tensors: Sequence[Any], group: Any = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with these in place of the tensors."""
@@ -159,6 +171,8 @@ class OpSpec:
         if not callable(self.golden) or not self.samples:
             raise UsageError(f"the spec of {self.name} needs a callable golden and at least one sample")
         self.samples = [sample for given in self.samples for sample in self._as_samples(given)]
+        if _declared:
+            _declared[-1].append((self, sys._getframe(2).f_code.co_filename))
 
     def operand_name(self, position: int) -> str:
         return self.operands[position] if position < len(self.operands) else f"input {position}"
@@ -171,16 +185,28 @@ class OpSpec:
             raise UsageError(f"a sample of {self.name} must be a Sample or a list of shapes, not {given!r}")
         written = Sample(*map(tensor, shapes))
         resized = Sample(*[tensor([f"d{size}" if size > 1 else size for size in shape]) for shape in shapes])
-        return [resized, written] if resized.symbols and self._takes_other_sizes(resized) else [written]
+        resized.is_resized = True
+        return [resized, written] if resized.symbols else [written]
 
-    def _takes_other_sizes(self, sample: Sample) -> bool:
-        """A golden may hold a size of its own, as ``x.reshape(-1, 6)`` does."""
-        sizes = [5, 7, 3, 11, *range(2, len(sample.symbols))]
-        try:
-            self.golden(*[torch.ones(shape, dtype=torch.float64) for shape in sample.shapes(sizes)])
-        except Exception:
-            return False
-        return True
+
+_declared: list[list[tuple[OpSpec, str]]] = []
+
+
+@contextmanager
+def declared_specs() -> Iterator[list[tuple[OpSpec, str]]]:
+    """Each spec that is made meanwhile, with the file that makes it. A variable may be bound twice, or never."""
+    _declared.append([])
+    try:
+        yield _declared[-1]
+    finally:
+        _declared.pop()
+
+
+def specs_of(namespace: Mapping[str, Any], declared: Sequence[tuple[OpSpec, str]], path: Path) -> list[OpSpec]:
+    """Those that a file makes, and those that it only holds, alone or in a list."""
+    lists = [value if isinstance(value, list | tuple) else [value] for value in namespace.values()]
+    held = [each for own in lists for each in own if isinstance(each, OpSpec)]
+    return list({id(spec): spec for spec in (*(spec for spec, file in declared if file == str(path)), *held)}.values())
 
 
 def _is_shape(shape: Any) -> bool:
