@@ -31,7 +31,10 @@ def scaffold(
     language: shared.Language = "en",
     device: shared.Device = "cpu",
 ) -> None:
-    """Write a rule with its spec, and a test; or a case document's pytest file and report script."""
+    """Write starter files for a rule or a case document.
+
+    A rule gets its spec and a test. A document gets a pytest file and a report script.
+    """
     if name.lower().endswith((".md", ".markdown")) or call or reference or adapter:
         test, script = load("scaffold_document")(
             name,

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from ..results.comparisons import TensorComparison, printable
+from ..results.comparisons import TensorComparison
 from ..standards import STANDARDS, Comparison
-from .widgets import line, new_table, verdict
+from .widgets import line, new_table, result
 
 _FIGURES = {
     "max abs": ("max_abs_error", ".3g"),
@@ -18,34 +18,29 @@ _FIGURES = {
     "ULP": ("max_ulp", ".3g"),
     "cosine": ("cosine", ".6f"),
 }
-_MOST_ROWS = 40
+_FEW_ROWS, _MOST_ROWS = 4, 40
 
 
-def show(console: Console, comparisons: Sequence[TensorComparison]) -> None:
+def show(console: Console, comparisons: Sequence[TensorComparison], verbose: bool) -> None:
     judged = [each.comparison for each in comparisons if each.comparison is not None]
-    line(console, Text.assemble(("Compared", "bold"), f" {len(judged)} tensor{'s' * (len(judged) != 1)}"))
     for limits in dict.fromkeys(_limits(each) for each in judged if each.metrics.differing is not None):
         line(console, Text(limits))
-    for reason in dict.fromkeys(each.reason for each in judged if each.reason):
-        line(console, Text(f"Reason for the limits: {reason}", "yellow"))
 
-    # Every failure has a row, and passes fill what room is left.
-    room = max(0, _MOST_ROWS - sum(bool(each.findings) for each in comparisons))
-    hidden = set([id(each) for each in comparisons if not each.findings][room:])
-    table = new_table("tensor", "shape", *_FIGURES, "result", right=_FIGURES)
-    for each in comparisons:
-        if id(each) not in hidden:
-            result = verdict(not each.findings)
-            if each.comparison is not None and each.comparison.metrics.nonfinite_mismatched:
-                result.append(" NaN/inf")  # which the figures beside it leave out
-            table.add_row(Text(printable(each.name)), *_cells(each.comparison), result)
+    # Failures have the first claim on the rows, and passes fill what room is left.
+    most = max(_MOST_ROWS, sum(bool(each.findings) for each in comparisons)) if verbose else _FEW_ROWS
+    shown = {id(each) for each in sorted(comparisons, key=lambda each: each.passed)[:most]}
+    table = new_table("tensor", "result", "shape", *_FIGURES, right=_FIGURES)
+    for each in (each for each in comparisons if id(each) in shown):
+        word = result(each.findings)
+        if each.comparison is not None and each.comparison.metrics.nonfinite_mismatched:
+            word.append(" NaN/inf")  # which the figures beside it leave out
+        table.add_row(each.subject, word, *_cells(each.comparison))
     console.print(table)
-    if hidden:
-        line(console, Text(f"{len(hidden)} more passed; --json lists them all"))
+    if hidden := len(comparisons) - len(shown):
+        line(console, Text(f"{hidden:,} more {'passed; --json lists them all' if verbose else 'are in --verbose'}"))
     for label, wanted in (("Met", True), ("Not met", False)):
         if names := [name for name in STANDARDS if _overall(judged, name) is wanted]:
             line(console, Text(f"{label} at the published limits: {', '.join(names)}"))
-    console.print()
 
 
 def _limits(comparison: Comparison) -> str:

@@ -11,14 +11,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ..results.verdict import FAILED, INCOMPLETE, PASSED, stored_verdict
 from . import outline
 from .chart import timing_chart
 from .coverage_table import coverage_table
+from .covered import covered
 from .outline import Json
+from .remarks import remarks
 from .templates import render
 
 MAX_BYTES = 4_500_000
 _MOST_ROWS, _MOST_CHARACTERS = 4000, 4000
+_BANNER = {PASSED: "passed", FAILED: "failed", INCOMPLETE: outline.UNCHECKED}
 
 
 def html_report(report: Json, folder: Path) -> str:
@@ -32,14 +36,17 @@ def html_report(report: Json, folder: Path) -> str:
     timed = [check for check in report.get("operators", ()) if any(case["statistics"] for case in check["cases"])]
     values = {
         "report": report,
-        "verdict": outline.verdict(report),
+        "headline": outline.headline(report),
+        "banner": _BANNER[stored_verdict(report)],
+        "covered": list(covered(report)),
+        "remarks": remarks(report, None),
+        "status_of": outline.status_of,
         "totals": Counter(unit.status for unit in units),
-        "ran_on": list(dict.fromkeys(unit.ran_on for unit in units if unit.ran_on))[:20],
         "columns": [column for column in outline.COLUMNS if any(column in row for row in glance.values())],
         "glance": list(glance.items()),
         "findings": findings,
         "first_finding": first_finding,
-        "failed": [unit for unit in units if unit.status in ("failed", "known")],
+        "failed": [unit for unit in units if unit.status in ("failed", "known") and not unit.hole],
         "skipped": Counter(unit.note for unit in units if unit.status == "skipped").most_common(),
         "coverage_headers": headers,
         "coverage_rows": coverage_rows,

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+from ..results.verdict import NOT_CHECKED, PASSED, stored_verdict
 from . import outline
 from .outline import Json
-from .templates import xml_safe
+from .widgets import plain
 
 _COUNTED = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
@@ -40,7 +41,7 @@ def junit_xml(report: Json) -> str:
                 child.attrib.update({"type": case.kind} if case.kind else {})
                 child.text = case.story
     ElementTree.indent(root)
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n{xml_safe(ElementTree.tostring(root, "unicode"))}\n'
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{plain(ElementTree.tostring(root, "unicode"))}\n'
 
 
 def _counts(cases: list[_Case]) -> dict[str, str]:
@@ -49,28 +50,30 @@ def _counts(cases: list[_Case]) -> dict[str, str]:
 
 
 def _cases(report: Json) -> Iterator[_Case]:
-    """A check's findings are told in its first failing case. Whatever fails the report fails a case."""
+    """A check's faults are told in its first failing case. A hole accuses no code, so it is an error of its own."""
     untold: dict[str, list[Json]] = {}
-    for finding in report["findings"]:
+    for finding in (each for each in report["findings"] if each["kind"] != NOT_CHECKED):
         untold.setdefault(outline.scope_of(finding), []).append(finding)
     for unit in outline.units(report):
-        case = _Case(unit.op, unit.column, f"{unit.name} [{unit.ran_on}]")
-        if unit.status in ("failed", "known"):
-            yield _failed(case, untold.pop(unit.scope, []), unit.status == "known", unit.note)
-        else:
+        case = _Case(unit.op, unit.column, unit.name + f" [{unit.ran_on}]" * bool(unit.ran_on))
+        if unit.status in ("passed", "skipped"):
             yield case._replace(outcome="skipped", message=unit.note) if unit.status == "skipped" else case
+        else:
+            yield _failed(case, [unit.hole] if unit.hole else untold.pop(unit.scope, []), unit.status, unit.note)
     for finding in (finding for own in untold.values() for finding in own):
         case = _Case(finding["op"], finding["kind"], finding.get("title") or finding["kind"])
-        yield _failed(case, [finding], bool(finding.get("known")), "")
-    if not report["passed"] and all(finding.get("known") for finding in report["findings"]):
-        yield _Case("hp-verify", "run", "the run is complete", "error", outline.verdict(report))
+        yield _failed(case, [finding], outline.status_of([finding]), "")
+    # The first release's reports have no finding for what they left unchecked.
+    if stored_verdict(report) != PASSED and not outline.new_findings(report):
+        yield _Case("hp-verify", "run", "the run is complete", "error", outline.headline(report))
 
 
-def _failed(case: _Case, findings: list[Json], known: bool, note: str) -> _Case:
+def _failed(case: _Case, findings: list[Json], status: str, note: str) -> _Case:
     story = "\n\n".join(
         "\n".join(filter(None, [each["message"], each.get("picture"), each["reproduce"]])) for each in findings
     )
     message = "; ".join(each.get("title") or each["message"] for each in findings) or note
-    if known:
+    if status == "known":
         return case._replace(outcome="skipped", message=f"known: {message}", story=story)
-    return case._replace(outcome="failure", message=message, kind=findings[0]["kind"] if findings else "", story=story)
+    outcome = "error" if status == outline.UNCHECKED else "failure"
+    return case._replace(outcome=outcome, message=message, kind=findings[0]["kind"] if findings else "", story=story)

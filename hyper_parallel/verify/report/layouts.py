@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from ..results import LayoutCheck, MeshCounts
+from ..results import Finding, LayoutCheck, MeshCounts
 from ..results.layouts import Mutants
-from .widgets import line, new_table, percent, verdict
+from .widgets import line, new_table, percent, result, whole_line
 
 _COUNTS = ("accepted", "refused", "wrong", "crashed")
 _FEW = 4
@@ -17,19 +17,25 @@ _COMMONEST = 6
 
 def show(console: Console, checks: Sequence[LayoutCheck], host: str | None = None) -> None:
     table = new_table("operator", "meshes", *_COUNTS, "covered", "result", right=(*_COUNTS, "covered"))
-    for name, label, meshes, passed in _rows(checks):
+    for name, label, meshes, findings in _rows(checks):
         share = sum(mesh.checked for mesh in meshes) / max(sum(mesh.combinations for mesh in meshes), 1)
         totals = [str(sum(getattr(mesh, count) for mesh in meshes)) for count in _COUNTS]
-        table.add_row(Text(name), label, *totals, percent(share), verdict(passed) if name else "")
+        table.add_row(Text(name), label, *totals, percent(share), result(findings) if name else "")
     line(console, Text.assemble(("Layouts", "bold"), f"{f' of {host},' if host else ''} on simulated ranks (cpu)"))
     for check in checks:
         if check.rule != "built-in":
             line(console, Text(f"{check.op}: {check.rule}"))
     console.print(table)
     _communication(console, checks)
+
+
+def show_asked_for(console: Console, checks: Sequence[LayoutCheck]) -> None:
+    """What --mutants and --missed add."""
     for check in checks:
         if check.mutants is not None:
             _mutants(console, check.op, check.mutants)
+        for advice in check.missed:
+            whole_line(console, Text.assemble(("Missed ", "yellow"), f"{check.op}: {advice}"))
 
 
 def _mutants(console: Console, op: str, mutants: Mutants) -> None:
@@ -37,7 +43,7 @@ def _mutants(console: Console, op: str, mutants: Mutants) -> None:
     score = f"{mutants.caught} of {count} caught ({percent(mutants.caught / count) if count else 'none to catch'})"
     line(console, Text.assemble(("Mutants ", "bold"), f"of {op}: {score}; {mutants.stricter} more only refuse more"))
     for each in mutants.survivors:
-        line(console, Text.assemble(("  Survived ", "yellow"), f"at line {each.line}, {each.id} ({each.effect})"))
+        whole_line(console, Text.assemble(("  Survived ", "yellow"), f"at line {each.line}, {each.id} ({each.effect})"))
 
 
 def _communication(console: Console, checks: Sequence[LayoutCheck]) -> None:
@@ -70,17 +76,17 @@ def skips(checks: Sequence[LayoutCheck]) -> Counter[str]:
     return skipped
 
 
-def _rows(checks: Sequence[LayoutCheck]) -> Iterator[tuple[str, str, list[MeshCounts], bool]]:
+def _rows(checks: Sequence[LayoutCheck]) -> Iterator[tuple[str, str, list[MeshCounts], list[Finding]]]:
     """A row for each mesh of a rule or two, for each rule of a few, and for each family of many."""
     families: dict[str, list[LayoutCheck]] = {}
     for check in checks:
         if len(checks) <= 2 and check.meshes:
             for position, mesh in enumerate(check.meshes):
-                yield "" if position else check.op, mesh.mesh, [mesh], not check.findings
+                yield "" if position else check.op, mesh.mesh, [mesh], check.findings
         elif len(checks) <= 20 or check.findings or check.family in ("mc2", "user"):
-            yield check.op, str(len(check.meshes)), check.meshes, not check.findings
+            yield check.op, str(len(check.meshes)), check.meshes, check.findings
         else:
             families.setdefault(check.family, []).append(check)
     for family, members in families.items():
         meshes = [mesh for check in members for mesh in check.meshes]
-        yield f"{len(members)} {family} operators", str(len(members[0].meshes)), meshes, True
+        yield f"{len(members)} {family} operators", str(len(members[0].meshes)), meshes, []

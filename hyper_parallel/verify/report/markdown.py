@@ -1,33 +1,51 @@
 """A JSON report as a summary for a pull request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from . import outline
 from .coverage_table import coverage_table
+from .covered import covered
 from .markdown_text import bullets, code, escaped, table
 from .outline import Json
+from .remarks import remarks
 
 _MAX_CHARACTERS = 60_000  # GitHub refuses a comment of more than 65,536
+_FOR_REMARKS = 40_000
 _MAX_ROWS, _MAX_FINDINGS, _MAX_TEXT = 25, 20, 1500
+_REST = "The rest is in the full report."
 
 
 def markdown_summary(report: Json) -> str:
-    parts, length = [], 0
-    for part in _parts(report):
-        length += len(part) + 2
-        if length > _MAX_CHARACTERS:
-            parts.append("The rest is in the full report.")
-            break
-        parts.append(part)
-    return "\n\n".join(parts) + "\n"
+    """The remarks take their room first, so that no number of findings can crowd out a warning."""
+    said = _remarks(report)
+    parts = _fitting(_parts(report), _MAX_CHARACTERS - sum(map(len, said)))
+    return "\n\n".join([*parts, *said]) + "\n"
+
+
+def _fitting(parts: Iterable[str], room: int) -> Iterator[str]:
+    for part in parts:
+        if (room := room - len(part) - 2) < 0:
+            yield "\n" + _REST  # the blank line ends a list
+            return
+        yield part
+
+
+def _remarks(report: Json) -> list[str]:
+    """Each kind has an equal share of the room, and leaves what it does not need to the longer ones."""
+    lines = {each.label: [bullets([text[:_MAX_TEXT]]) for text in each.texts] for each in remarks(report, _MAX_ROWS)}
+    sections, room = dict.fromkeys(lines, ""), _FOR_REMARKS
+    for done, label in enumerate(sorted(lines, key=lambda label: sum(map(len, lines[label])))):
+        sections[label] = f"### {label}\n\n" + "\n".join(_fitting(lines[label], room // (len(lines) - done)))
+        room -= len(sections[label])
+    return list(sections.values())
 
 
 def _parts(report: Json) -> Iterator[str]:
     units = outline.units(report)
-    yield f"## hp-verify: {outline.verdict(report)}"
-    if units:
-        yield escaped(f"Ran on: {'; '.join(dict.fromkeys(unit.ran_on for unit in units if unit.ran_on))}.")
-    findings = sorted(report["findings"], key=lambda finding: bool(finding.get("known")))
+    yield f"## hp-verify: {outline.headline(report)}"
+    if lines := bullets(f"{label} {text}"[:_MAX_TEXT] for label, text in covered(report)):
+        yield lines
+    findings = [*outline.new_findings(report), *(each for each in report["findings"] if each.get("known"))]
     for number, finding in enumerate(findings[:_MAX_FINDINGS], 1):
         about = ", ".join(filter(None, [finding["kind"], finding["blame"] and f"blame: {finding['blame']}"]))
         yield f"### {number}. " + escaped(f"{finding['op']}: {finding.get('title', '')} ({about})"[:_MAX_TEXT])
@@ -49,8 +67,6 @@ def _parts(report: Json) -> Iterator[str]:
         headers, *rows = coverage_table(report["coverage"])
         yield from ("### Coverage", table(headers, rows[:_MAX_ROWS]))
         yield from _more(len(rows) - _MAX_ROWS, "rows")
-    if notes := list(dict.fromkeys(report.get("notes", ()))):
-        yield from ("### Notes", bullets(note[:_MAX_TEXT] for note in notes[:_MAX_ROWS]))
 
 
 def _more(count: int, what: str) -> Iterator[str]:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from .widgets import plain
+
 _MARKUP = re.compile(r"[\\`*\[\]|&~$]|<(?=[^\s=])|(?<![^\W_])_|_(?![^\W_])|^[#>+=-](?=.)|(?<=^\d)[.)](?= )")
 
 
@@ -17,11 +19,11 @@ def bullets(items: Iterable[str]) -> str:
 
 def escaped(text: str, in_cell: bool = False) -> str:
     """On one line. In a cell nothing begins a block, so a minus sign stays plain."""
-    line = " ".join("".join(each if each.isprintable() else " " for each in text).split())
+    line = " ".join(plain(text).split())
     return _MARKUP.sub(lambda mark: "&lt;" if mark[0] == "<" else f"\\{mark[0]}", " " * in_cell + line).strip()
 
 
 def code(text: str) -> str:
     """A block, in a fence longer than any run of backticks inside it."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"
+    return f"{fence}text\n{plain(text)}\n{fence}"

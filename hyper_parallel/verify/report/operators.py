@@ -1,12 +1,10 @@
 """An operator file's cases in a terminal."""
 
-from collections import Counter
-
 from rich.console import Console
 from rich.text import Text
 
 from ..results.operators import CaseResult, OperatorCheck
-from .widgets import line, new_table, verdict
+from .widgets import counted, failure, line, new_table
 
 _RATES = {
     "algorithm_gb_per_s": ("alg GB/s", "{:.3g}"),
@@ -16,40 +14,33 @@ _RATES = {
 }
 _BAR = 12
 _MAX_PASSED_ROWS = 40
+_FEW_LINES = 4
 
 
-def show(console: Console, check: OperatorCheck) -> None:
-    for text in check.output:
+def show(console: Console, check: OperatorCheck, verbose: bool) -> None:
+    shown = check.output if verbose else check.output[:_FEW_LINES]
+    for text in shown:
         line(console, Text(text, "dim"))
-    how = ", Triton's interpreter under the sanitizer" if check.interpreted else ""
-    line(
-        console,
-        Text.assemble((check.op, "bold"), f" on {check.ranks} ranks ({check.ran_on}{how}); judged by {check.standard}"),
-    )
-    if check.reason:
-        line(console, Text(f"Reason for the tolerance: {check.reason}"))
+    if len(shown) < len(check.output):
+        line(console, Text(f"The ranks printed {len(check.output):,} lines; --verbose shows them all", "dim"))
     timed = [case for case in check.cases if case.timing is not None]
+    if timed or verbose:
+        line(console, Text.assemble((check.op, "bold"), f" on {counted(check.ranks, 'rank')}"))
     if timed:
         _times(console, check, timed)
-    else:
+    elif verbose:
         _verdicts(console, check)
-    counts = Counter(case.status if case.status != "skipped" else f"skipped ({case.note})" for case in check.cases)
-    told = ", ".join(f"{count} {status}" for status, count in counts.items())
-    line(console, Text(f"{len(check.cases)} case{'s' * (len(check.cases) != 1)}: {told or 'none ran'}"))
-    for warning in check.warnings:
-        line(console, Text.assemble(("Warning ", "yellow"), warning))
 
 
 def _verdicts(console: Console, check: OperatorCheck) -> None:
-    ran = [case for case in check.cases if case.status != "skipped"]
-    shown = [case for case in ran if case.status == "failed" or len(ran) <= _MAX_PASSED_ROWS]
+    shown = [case for case in check.cases if case.status == "failed" or len(check.cases) <= _MAX_PASSED_ROWS]
     table = new_table("case", *check.label_names, "input shapes", "result", right=["case"])
+    words = {"passed": Text("pass", "green"), "failed": failure(check.findings)}
     for case in shown:
-        table.add_row(*_names(case), Text(str(case.input_shapes)), verdict(case.status == "passed"))
+        table.add_row(*_names(case), Text(str(case.input_shapes)), words.get(case.status, case.status))
     if shown:
         console.print(table)
-    failed = [case for case in shown if case.status == "failed"]
-    for case in failed if len(failed) > 1 else ():
+    for case in (case for case in shown if case.status != "passed" and case.note):
         line(console, Text(f"{case.name}: {case.note}"))
 
 
@@ -68,20 +59,10 @@ def _times(console: Console, check: OperatorCheck, cases: list[CaseResult]) -> N
         bar = Text("#" * round(_BAR * speedup / fastest), "green" if speedup >= 1 else "red")
         table.add_row(*_names(case), *times, *amounts, *change, bar)
     console.print(table)
-    line(
-        console,
-        Text(
-            f"Medians of {check.repeats} runs after {check.warmup} to warm up; a run lasts as long as its slowest rank."
-        ),
-    )
+    runs = f"Medians of {check.repeats} runs after {check.warmup} to warm up; each lasts as long as its slowest rank."
+    line(console, Text(runs))
     if check.emulated:
-        line(
-            console,
-            Text(
-                "These times, and those in the CSV, are of emulated ranks on a CPU. They say nothing of a card.",
-                "yellow",
-            ),
-        )
+        line(console, Text("These times are of emulated ranks on a CPU. They say nothing of a card.", "yellow"))
 
 
 def _names(case: CaseResult) -> list[Text]:

@@ -4,6 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..results import Finding
+from ..results.report import SECTIONS
+from ..results.verdict import FAILED, INCOMPLETE, NOT_CHECKED, PASSED, stored_verdict, verdict_of
+from .widgets import counted, listed
+
 Json = Mapping[str, Any]
 
 COLUMNS = (
@@ -15,11 +20,17 @@ COLUMNS = (
     "case document",
     "saved tensor",
     "limits",
+    "other",
     "gate",
 )
 #: The name of a unit for a check that did not pass, though no case of it failed.
 AS_A_WHOLE = "as a whole"
-_WORST_FIRST = ("failed", "known", "passed", "skipped")
+#: The status of a unit that was owed and did not run.
+UNCHECKED = "not checked"
+_WORST_FIRST = ("failed", UNCHECKED, "known", "passed", "skipped")
+#: Of what did not pass, by the verdict on its findings.
+_STATUS = {FAILED: "failed", INCOMPLETE: UNCHECKED, PASSED: "known"}
+_FEW = 3
 
 
 class Unit(NamedTuple):
@@ -30,16 +41,44 @@ class Unit(NamedTuple):
     #: What was checked, as findings' identities name it.
     scope: str
     name: str
-    status: str  # passed, failed, known (it failed, and every finding is accepted) or skipped
+    status: str  # passed, failed, not checked, known (its findings are all accepted) or skipped
     note: str
     ran_on: str
+    #: The finding of kind not-checked for which it stands, if it does.
+    hole: Json | None = None
 
 
 def units(report: Json) -> list[Unit]:
-    made = [unit for section, read in _READERS.items() for unit in _section(report, section, read)]
-    new = {scope_of(finding) for finding in report["findings"] if not finding.get("known")}
-    known = {scope_of(finding) for finding in report["findings"]} - new
-    return [unit._replace(status="known") if unit.status == "failed" and unit.scope in known else unit for unit in made]
+    """A unit fails only if a new finding accuses its check. Each kind of hole is a unit of its own."""
+    faults: dict[str, list[Json]] = {}
+    holes = []
+    for finding in report["findings"]:
+        if finding["kind"] == NOT_CHECKED:
+            scope, title = scope_of(finding), finding.get("title") or NOT_CHECKED
+            column = _FIRST.get(scope.partition("/")[0], "other")
+            holes.append(Unit(finding["op"], column, scope, title, status_of([finding]), "", "", finding))
+        else:
+            faults.setdefault(scope_of(finding), []).append(finding)
+    only_holes = {unit.scope for unit in holes} - set(faults)
+    made = [unit for section in _READERS for unit in _section(report, section, only_holes)]
+    statuses = dict.fromkeys(only_holes, "skipped") | {scope: status_of(own) for scope, own in faults.items()}
+    untold = _STATUS[stored_verdict(report)]
+    judged = (
+        each._replace(status=statuses.get(each.scope, untold)) if each.status == "failed" else each for each in made
+    )
+    return [*judged, *holes]
+
+
+def status_of(findings: Iterable[Json]) -> str:
+    return _STATUS[verdict_of(map(Finding.from_dict, findings))]
+
+
+def checks_of(report: Json) -> Iterator[Json]:
+    return (check for section in SECTIONS for check in report.get(section, ()))
+
+
+def name_of(check: Json) -> str:
+    return check["op"] if "op" in check else check["name"]
 
 
 def scope_of(finding: Json) -> str:
@@ -47,6 +86,11 @@ def scope_of(finding: Json) -> str:
     if "id" in finding:
         return finding["id"].rpartition("#")[0]
     return f"{'layouts' if finding['blame'] == 'layout' else 'precision'}/{finding['op']}"
+
+
+def is_objection(finding: Json) -> bool:
+    """Whether it is the gate's own."""
+    return scope_of(finding).startswith("gate/")
 
 
 def worst(statuses: Iterable[str]) -> str:
@@ -58,30 +102,53 @@ def glance(every: Iterable[Unit], findings: Iterable[Json]) -> dict[str, dict[st
     table: dict[str, dict[str, Counter[str]]] = {}
     for unit in every:
         table.setdefault(unit.op, {}).setdefault(unit.column, Counter())[unit.status] += 1
-    for finding in (each for each in findings if scope_of(each).startswith("gate/")):
-        table.setdefault(finding["op"], {}).setdefault("gate", Counter())["failed"] += 1
+    for finding in (each for each in findings if is_objection(each) and each["kind"] != NOT_CHECKED):
+        table.setdefault(finding["op"], {}).setdefault("gate", Counter())[status_of([finding])] += 1
     order = {op: (_WORST_FIRST.index(worst(map(worst, row.values()))), -len(row)) for op, row in table.items()}
     return dict(sorted(table.items(), key=lambda item: order[item[0]]))
 
 
-def verdict(report: Json) -> str:
-    count = sum(not finding.get("known") for finding in report["findings"])
-    if count:
-        return f"FAILED: {count} finding{'s' * (count != 1)}"
-    if report["passed"]:
-        return "PASSED"
-    unfinished = any(check.get("unfinished") for check in report.get("documents", ()))
-    return f"FAILED: {'not every case was run' if unfinished else 'nothing was checked'}"
+def headline(report: Json) -> str:
+    """The verdict, with the counts behind it."""
+    verdict, new = stored_verdict(report), [each for each in report["findings"] if not each.get("known")]
+    known = len(report["findings"]) - len(new)
+    if verdict == FAILED:
+        verdict += f": {counted(len(new), 'new finding' if known else 'finding')}"
+    elif verdict == INCOMPLETE:  # the first release's reports do not count what they left out
+        cases = sum(each.get("cases", 1) for each in new)
+        verdict += f": {counted(cases, 'case')} not checked" if cases else ": not every case was run"
+    return verdict + f" ({known:,} known)" * bool(known)
 
 
-def _section(report: Json, section: str, read: Any) -> Iterator[Unit]:
+def new_findings(report: Json, merge_holes: bool = True) -> list[Json]:
+    """Faults, then holes. Many holes with one reason are told once, by the first of them."""
+    new = [each for each in report["findings"] if not each.get("known")]
+    holes: dict[str, list[Json]] = {}
+    for finding in (each for each in new if each["kind"] == NOT_CHECKED):
+        holes.setdefault(finding.get("title") or finding["message"], []).append(finding)
+    told = [each for each in new if each["kind"] != NOT_CHECKED]
+    for alike in holes.values():
+        if len(alike) <= _FEW or not merge_holes:
+            told += alike
+            continue
+        first, *others = alike
+        also = f"{counted(len(others), 'finding')} with this reason: {listed((each['op'] for each in others), 12)}"
+        told.append({**first, "details": {**first.get("details", {}), "also": also}})
+    return told
+
+
+def _section(report: Json, section: str, only_holes: set[str]) -> Iterator[Unit]:
     for check in report.get(section, ()):
-        op, where = check.get("op") or check["name"], check.get("ran_on", "no ranks")
+        op, where = name_of(check), check.get("ran_on", "no ranks")
         where = ", ".join(where) if isinstance(where, list) else where
         scope = check.get("scope") or f"{section}/{op}"
-        own = [Unit(op, column, scope, name, status, note, where) for column, name, status, note in read(check)]
+        own = [
+            Unit(op, column, scope, name, status if status in ("passed", "failed") else "skipped", note, where)
+            for column, name, status, note in _READERS[section](check)
+        ]
         # A rank that crashes while it loads a file fails the check, and no case of it.
-        if not check["passed"] and not check.get("unfinished") and all(unit.status != "failed" for unit in own):
+        is_told = check.get("unfinished") or scope in only_holes or any(unit.status == "failed" for unit in own)
+        if not check["passed"] and not is_told:
             own.append(Unit(op, own[0].column if own else _FIRST[section], scope, AS_A_WHOLE, "failed", "", where))
         yield from own
 
@@ -107,7 +174,7 @@ def _operators(check: Json) -> Iterator[tuple[str, ...]]:
 
 def _documents(check: Json) -> Iterator[tuple[str, ...]]:
     for case in check["cases"]:
-        yield "case document", case["id"], case["status"].replace("not-run", "skipped"), case["reason"]
+        yield "case document", case["id"], case["status"], case["reason"]
 
 
 def _comparisons(check: Json) -> Iterator[tuple[str, ...]]:
@@ -134,4 +201,5 @@ _FIRST = {
     "documents": "case document",
     "comparisons": "saved tensor",
     "limits": "limits",
+    "gate": "gate",
 }

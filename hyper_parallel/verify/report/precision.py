@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from ..results import Accuracy, LayerResult, PrecisionCheck
-from .widgets import line, new_table, verdict
+from ..results import Accuracy, Finding, LayerResult, PrecisionCheck
+from .widgets import failure, line, new_table
 
 _FIGURES = {"MERE": "mere", "MARE": "mare", "SNR dB": "snr_db", "ULP": "max_ulp", "max abs": "max_abs_error"}
 _STANDARDS = ("allclose", "mere-mare", "cann", "l0", "l1", "l2", "snr")
@@ -19,7 +19,7 @@ def show(console: Console, checks: Sequence[PrecisionCheck]) -> None:
     for check in checks:
         for position, size in enumerate(dict.fromkeys(layer.ranks for layer in check.layers)):
             own = [layer for layer in check.layers if layer.ranks == size]
-            cells = [_cell([layer for layer in own if layer.layer == name]) for name in layers]
+            cells = [_cell([layer for layer in own if layer.layer == name], check.findings) for name in layers]
             dtypes, calls = " ".join(dict.fromkeys(layer.dtype for layer in own)), sum(layer.calls for layer in own)
             table.add_row(Text(check.op if position == 0 else ""), str(size), dtypes, *cells, str(calls))
     first = checks[0]
@@ -33,8 +33,6 @@ def show(console: Console, checks: Sequence[PrecisionCheck]) -> None:
     for kernel, names in kernels.items():
         line(console, Text(f"{', '.join(names)}: {kernel}"))
     console.print(table)
-    for warning in dict.fromkeys(warning for check in checks for warning in check.warnings):
-        line(console, Text.assemble(("Warning ", "yellow"), warning))
     if any(check.accuracy for check in checks):
         _accuracy(console, [check for check in checks if check.accuracy])
 
@@ -44,11 +42,11 @@ def skips(checks: Sequence[PrecisionCheck]) -> Counter[str]:
     return Counter(each for each in verdicts if each not in ("passed", "failed"))
 
 
-def _cell(layers: Sequence[LayerResult]) -> Text:
+def _cell(layers: Sequence[LayerResult], findings: Sequence[Finding]) -> Text:
     failed = [layer.dtype for layer in layers if layer.status == "failed"]
     if failed:
-        return Text(f"FAIL {' '.join(failed)}", "red")
-    return verdict(True) if layers and all(layer.status == "passed" for layer in layers) else Text("skipped")
+        return failure(findings) + f" {' '.join(failed)}"
+    return Text("pass", "green") if layers and all(layer.status == "passed" for layer in layers) else Text("skipped")
 
 
 def _accuracy(console: Console, checks: Sequence[PrecisionCheck]) -> None:
@@ -56,19 +54,17 @@ def _accuracy(console: Console, checks: Sequence[PrecisionCheck]) -> None:
     first = checks[0]
     judge = f"{first.standard} decides" if first.standard else "for information: the rounding bound decides"
     line(console, Text.assemble(("Published standards", "bold"), f" on the worst rank ({judge})"))
-    if first.reason:
-        line(console, Text(f"Reason for the tolerance: {first.reason}"))
     numbers = ("ranks", *_FIGURES, "of bound")
-    table = new_table("ranks", "dtype", "inputs", *numbers[1:], "standards not met", right=numbers)
     for check in checks:
-        largest = max(row.ranks for row in check.accuracy)
         if len(checks) > 1:
-            table.add_row("", "", Text(check.op, "bold"))
+            line(console, Text(check.op, "bold"))
+        table = new_table("inputs", *numbers, "standards not met", right=numbers)
+        largest = max(row.ranks for row in check.accuracy)
         for row in (row for row in check.accuracy if row.ranks == largest):
             figures = [_figure(row.metrics.get(name)) for name in _FIGURES.values()]
             share = "-" if row.share_of_bound is None else f"{row.share_of_bound:.0%}"
-            table.add_row(str(row.ranks), row.dtype, row.inputs, *figures, share, _unmet(row))
-    console.print(table)
+            table.add_row(f"{row.dtype} {row.inputs}", str(row.ranks), *figures, share, _unmet(row))
+        console.print(table)
     if any("*" in _unmet(row) for check in checks for row in check.accuracy):
         line(console, Text("* The unfused torch.distributed baseline does not meet it either."))
 
