@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..results.operators import OperatorCheck, Timing
+from ..results.stored import read_report
 
 MAX_BYTES = 256 << 20
 _DEVIATIONS = 3
@@ -26,7 +27,7 @@ class Baseline:
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a baseline")
-            report = json.loads(path.read_bytes())
+            report = read_report(path, validate=False)
             self._runs = [
                 ((run["op"], run["ranks"], run["device"], run["dtype"]), dict(_timings(run["cases"])))
                 for run in report["operators"]

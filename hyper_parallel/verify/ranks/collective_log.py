@@ -56,6 +56,10 @@ class Recorder:
             self._wrap_process_groups()
         self._call = call
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.entries) >= _MAX_ENTRIES
+
     def pause(self) -> None:
         self._call = None
 
@@ -67,7 +71,7 @@ class Recorder:
 
     def _recording(self, method: Callable[..., Any], name: str, even: bool) -> Callable[..., Any]:
         def recorded(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._call is not None and self._file is not None and len(self.entries) < _MAX_ENTRIES:
+            if self._call is not None and self._file is not None and not self.is_full:
                 with suppress(LookupError, TypeError, ValueError, AttributeError):  # the real call will complain
                     self.entries.append(Entry(self._call, name, *_described(name, even, group, args)))
                     os.write(self._file, json.dumps(self.entries[-1]).encode() + b"\n")

@@ -28,6 +28,8 @@ class Entry(NamedTuple):
     reason: str = ""
     fix: str = ""
     detail: str = ""
+    #: Names the hole's finding in place of the reason, where stored known findings have another name for it.
+    fault: str = ""
 
 
 _PASSED, _FAILED = Entry("passed"), Entry("failed")
@@ -58,9 +60,9 @@ class Account:
         """The finding that tells the fault lists the case too, in its ``failing``."""
         self.enter(case, _FAILED)
 
-    def not_checked(self, case: str, reason: str, fix: str, detail: str = "") -> None:
+    def not_checked(self, case: str, reason: str, fix: str, detail: str = "", fault: str = "") -> None:
         """``fix`` says how to close the hole."""
-        self.enter(case, Entry("not-checked", reason, fix, detail))
+        self.enter(case, Entry("not-checked", reason, fix, detail, fault))
 
     def not_owed(self, case: str, reason: str) -> None:
         """The user ruled it out, by a declaration, an option or a refusal; or it cannot exist here. A pass lists it."""
@@ -102,7 +104,7 @@ class Account:
             first = self.entries[cases[0]]
             details = {"case": _some(cases), "true": first.detail, "fix": first.fix}
             details = {name: text for name, text in details.items() if text}
-            rest = {"cases": len(cases), "fault": slug(f"{NOT_CHECKED} {reason}")}
+            rest = {"cases": len(cases), "fault": first.fault or slug(f"{NOT_CHECKED} {reason}")}
             hole = Finding.tell(op, NOT_CHECKED, None, reason, details, self.reproduce(cases[0]), **rest)
             hole.failing = dict.fromkeys(cases, hole.fault)
             yield hole

@@ -41,14 +41,16 @@ class StoredReport:
         return strict_json(self.content)
 
 
-def read_report(path: Path) -> dict[str, Any]:
+def read_report(path: Path, validate: bool = True) -> dict[str, Any]:
+    """A caller that reads only a part, and checks that itself, need not ``validate`` the rest."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a report")
         report = json.loads(path.read_bytes(), parse_constant=_refuse)
         if isinstance(report, dict) and isinstance(report.get("schema"), int) and report["schema"] > SCHEMA:
             raise UsageError(f"{path} has schema {report['schema']}, from a later release; this one reads {SCHEMA}")
-        _validator()(report)
+        if validate:
+            _validator()(report)
     except OSError as error:
         raise UsageError(f"the report {path} cannot be read: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
