@@ -13,12 +13,14 @@ def report_of(sources=(), **sections):
 
 def layouts(op="Scale", findings=(), **more):
     mesh = MeshCounts("2", 100, sound=30, refused=20, wrong=len(findings), replays=40, gradients=5)
-    return LayoutCheck(op, "built-in", meshes=[mesh], findings=list(findings), **more)
+    check = LayoutCheck(op, "built-in", meshes=[mesh], findings=list(findings), **more)
+    check.account.sampled = True
+    return _with_cases(check, ["passed"])
 
 
 def precision(op="Scale", device="cpu", status="passed"):
     rows = [LayerResult("fused", 2, "bf16", status), LayerResult("computation", 2, "bf16", "skipped", note="no peers")]
-    return PrecisionCheck(op, "built-in", device, "gloo", rows)
+    return _with_cases(PrecisionCheck(op, "built-in", device, "gloo", rows), [status])
 
 
 def finding(op="Scale", text="it is wrong", **more):
@@ -30,4 +32,12 @@ def timed(count, op="ring", label="x", status="passed", findings=()):
         CaseResult(number, {"S": number, "T": label}, [], status, label, timing=Timing([2.0], [1.0]))
         for number in range(1, count + 1)
     ]
-    return OperatorCheck(op, "ring.py", 2, "cpu", "gloo", "snr", None, ["S", "T"], cases, list(findings))
+    check = OperatorCheck(op, "ring.py", 2, "cpu", "gloo", "snr", None, ["S", "T"], cases, findings=list(findings))
+    return _with_cases(check, [status] * count)
+
+
+def _with_cases(check, statuses):
+    for number, status in enumerate(statuses, 1):
+        if status in ("passed", "failed"):
+            getattr(check.account, status)(f"--case={number}")
+    return check

@@ -42,6 +42,22 @@ def test_a_finding_exits_1_and_its_command_reproduces_it_from_any_path(job, writ
     assert again.returncode == 1 and finding["details"]["case"] in again.stdout
 
 
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("    def preprocess(self, args, kwargs): print(CODES); raise RuntimeError(CODES)", 1),
+        ("    print(CODES, file=sys.stderr); raise RuntimeError(CODES)", 2),
+    ],
+)
+def test_control_characters_that_a_rule_prints_or_raises_are_written_out(job, write, body, status):
+    source = "import sys\nfrom hyper_parallel import DistributedOp\nCODES = '\\x1b[2J\\x00'\n"
+    path = write(f"{source}class AllGatherMatmulDistributedOp(DistributedOp):\n{body}", "a\x1b[31m.py")
+    done = hp_verify("layouts", path, "--mesh", 2, "--effort", 0.02, env=job.env)
+    printed = done.stdout + done.stderr
+    assert done.returncode == status and not {"\x1b", "\x00"} & set(printed)
+    assert r"\x1b[2J\x00" in printed.splitlines() and r"RuntimeError: \x1b[2J\x00" in printed
+
+
 def test_a_rule_that_exits_its_process_cannot_pass(job, write):
     source = "import os\nfrom hyper_parallel import DistributedOp\nclass AllGatherMatmulDistributedOp(DistributedOp):\n"
     done = hp_verify("layouts", write(source + "    def preprocess(self, args, kwargs): os._exit(0)"), env=job.env)

@@ -151,7 +151,7 @@ def _parts(*parts: str) -> str:
 _SECTIONS = {
     "layouts": ("Layouts", _layouts),
     "precision": ("Precision", _precision),
-    "operators": ("Results", _operators),
+    "operators": ("Outputs", _operators),
     "documents": ("Cases", _documents),
     "comparisons": ("Compared", _comparisons),
     "limits": ("Limits", _limits),

@@ -62,7 +62,8 @@ def _times(console: Console, check: OperatorCheck, cases: list[CaseResult]) -> N
     runs = f"Medians of {check.repeats} runs after {check.warmup} to warm up; each lasts as long as its slowest rank."
     line(console, Text(runs))
     if check.emulated:
-        line(console, Text("These times are of emulated ranks on a CPU. They say nothing of a card.", "yellow"))
+        caveat = "These times, and those in the CSV, are of emulated ranks on a CPU. They say nothing of a card."
+        line(console, Text(caveat, "yellow"))
 
 
 def _names(case: CaseResult) -> list[Text]:

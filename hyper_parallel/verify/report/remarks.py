@@ -1,13 +1,13 @@
 """What a JSON report says beside its findings. None of it decides the verdict, and every format shows it."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from .outline import Json, checks_of, name_of
 from .widgets import counted, listed
 
 WARNING, TOLERANCE, UPGRADE, NOTE = "Warning", "Tolerance", "Upgrade", "Note"
-NOT_REPLAYED, STALE, NOT_OWED = "Not replayed", "Stale", "Not owed"
+NOT_RUN, NOT_REPLAYED, STALE, NOT_OWED = "Not run", "Not replayed", "Stale", "Not owed"
 
 _FEW = 3
 
@@ -33,6 +33,8 @@ def remarks(report: Json, most_named: int | None = _FEW) -> list[Remarks]:
             UPGRADE, [f"{file}, whose version 1 entries excuse too much: `{how}`" for file, how in outdated.items()]
         ),
         Remarks(NOTE, list(dict.fromkeys(report.get("notes", ())))),
+        # What has no finding of its own was left out after a failure.
+        _left_out(NOT_RUN, checks, "not_checked", most_named, {each.get("title") for each in report["findings"]}),
         Remarks(
             NOT_REPLAYED,
             [f"{listed(names, most_named)}: {why}" for why, names in _merged(zip(left_out.values(), left_out)).items()],
@@ -43,7 +45,7 @@ def remarks(report: Json, most_named: int | None = _FEW) -> list[Remarks]:
             [f"{each} did not fail in this run; if it is fixed, remove it from the known findings" for each in stale],
             f"{counted(len(stale), 'known finding')} did not fail in this run",
         ),
-        _not_owed(checks, most_named),
+        _left_out(NOT_OWED, checks, "not_owed", most_named),
     ]
     return [each for each in every if each.texts]
 
@@ -52,13 +54,14 @@ def _tolerance(check: Json) -> str:
     return f"is not the default{f' ({standard})' if (standard := check.get('standard')) else ''}: {check['reason']}"
 
 
-def _not_owed(checks: list[Json], most_named: int | None) -> Remarks:
+def _left_out(label: str, checks: list[Json], field: str, most_named: int | None, told: Container[str] = ()) -> Remarks:
     """The user's own files come first, since a screen may not hold all."""
     in_order = sorted(checks, key=lambda check: (check.get("rule") or check.get("kernel") or "").startswith("built-in"))
     groups: dict[str, list[tuple[str, Json]]] = {}
     for check in in_order:
-        for group in check.get("account", {}).get("not_owed", ()):
-            groups.setdefault(group["reason"], []).append((name_of(check), group))
+        for group in check.get("account", {}).get(field, ()):
+            if group["reason"] not in told:
+                groups.setdefault(group["reason"], []).append((name_of(check), group))
     is_about_one = len(set(map(name_of, checks))) == 1
     texts, total = [], 0
     for reason, own in groups.items():
@@ -67,7 +70,7 @@ def _not_owed(checks: list[Json], most_named: int | None) -> Remarks:
         is_few = most_named is None or len(names) <= 2
         whose = "" if is_about_one else f"{listed(names) if is_few else counted(len(names), 'operator')}: "
         texts.append(f"{whose}{reason} ({_cases(count, [case for _, group in own for case in group['cases']])})")
-    return Remarks(NOT_OWED, texts, f"{counted(total, 'case')}, for {counted(len(groups), 'reason')}")
+    return Remarks(label, texts, f"{counted(total, 'case')}, for {counted(len(groups), 'reason')}")
 
 
 def _cases(count: int, named: list[str]) -> str:

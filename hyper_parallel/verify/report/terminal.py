@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
+from time import monotonic
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -44,13 +45,13 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     options = {"redirect_stdout": False, "redirect_stderr": False, "auto_refresh": False, "transient": True}
     with Progress(*columns, console=console, disable=not console.is_terminal, **options) as progress:  # type: ignore[arg-type]
-        task, began, quiet = progress.add_task("loading", total=1), progress.get_time(), float(_QUIET_SECONDS)
+        task, began, quiet = progress.add_task("loading", total=1), monotonic(), float(_QUIET_SECONDS)
 
         def update(what: str, done: float) -> None:
             nonlocal quiet
             what = " ".join(plain(what).split())
             progress.update(task, description=what, completed=done, refresh=True)
-            if not console.is_terminal and (elapsed := progress.get_time() - began) > quiet:
+            if not console.is_terminal and (elapsed := monotonic() - began) > quiet:
                 quiet = 3 * elapsed
                 line(console, Text(f"{done:4.0%} {what}"))
 

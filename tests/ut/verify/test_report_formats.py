@@ -60,7 +60,7 @@ def test_junit_has_a_case_for_each_verdict_and_fails_whenever_the_report_does(tm
         (Skipped,),
         *[(Skipped,), (Skipped,), (Failure,)],
     ]
-    assert outcomes(written(report_of(), tmp_path)) == [("the run is complete", Error)]
+    assert outcomes(written(report_of(), tmp_path)) == [("nothing was checked", Error)]
 
 
 def test_a_report_of_the_first_release_opens_whole(tmp_path):

@@ -26,8 +26,8 @@ def printed(capsys):
 
 @pytest.fixture
 def shown(printed):
-    def shown(**sections):
-        terminal.show_report(report_of(**sections))
+    def shown(verbose=True, **sections):
+        terminal.show_report(report_of(**sections), verbose)
         return printed()
 
     return shown
@@ -43,6 +43,8 @@ def test_layouts_with_their_mutants_advice_and_what_was_left_out(shown):
     text = shown(layouts=[check], not_replayed={"a": "random", "b": "random"})
     phrases = ["3 of 4 caught (75%); 2 more", "at line 7, a -> b", "Scale: [Shard(0)] would do", "a, b: random"]
     assert not lacks(text, "Scale 2 30 20 0 0 50% pass 2 30", *phrases)
+    brief = shown(False, layouts=[check], not_replayed={"a": "random", "b": "random"})
+    assert not lacks(brief, *phrases) and "50% pass" not in brief
 
 
 def test_a_library_is_shown_by_family_and_its_failures_by_name(shown):
@@ -71,7 +73,7 @@ def test_times_say_whether_a_card_gave_them(shown):
     check = timed(1)
     check.reason, check.output, check.warnings = "a noisy unit", ["hello"], ["slow"]
     check.cases[0].rates, check.cases[0].baseline = {"tflop_per_s": 1.5}, {"verdict": "regression"}
-    text = shown(operators=[check])
+    text = shown(False, operators=[check])
     assert not lacks(text, "2.0 1.0 2.00 1.5 regression ####", "nothing of a card", "hello", "a noisy unit", "slow")
     check.device = "npu"
     assert "nothing of a card" not in shown(operators=[check])
@@ -82,9 +84,9 @@ def test_cases_that_were_not_timed(shown):
     assert timing_csv(check).splitlines()[1].startswith("1,'=1+1,2,2,2,2,1,")
     for case in check.cases:
         case.timing = None
-    assert not lacks(shown(operators=[check]), "2 2 =1+1 [] FAIL", "S=2, T==1+1: =1+1", "2 cases: 2 failed")
+    assert not lacks(shown(operators=[check]), "2 2 =1+1 [] FAIL", "S=2, T==1+1: =1+1", "2 cases on 2 ranks")
     assert len(timing_csv(check).splitlines()) == 1
-    assert not lacks(shown(operators=[timed(0)]), "0 cases: none ran", "FAILED: nothing was checked")
+    assert not lacks(shown(operators=[timed(0)]), "0 cases", "nothing was checked", "INCOMPLETE")
 
 
 def document_case(number, status, **more):
@@ -110,26 +112,31 @@ def test_a_document_with_failed_and_unrun_cases(shown, tmp_path):
 
 def test_a_document_that_passes_has_no_section_for_failures(shown, tmp_path):
     check = DocumentCheck("acosh", None, tmp_path, cases=[document_case(1, "passed")])
+    check.account.passed("--case=case-1")
     documents.write(check)
     assert lacks(check.report_files[0].read_text(), "Failed cases", "Cases not run") == [
         "Failed cases",
         "Cases not run",
     ]
-    assert shown(documents=[check]).endswith("PASSED")
+    text = shown(False, documents=[check])
+    assert text.endswith("PASSED") and not lacks(text, "1 passed, 0 failed", *map(str, check.report_files))
 
 
 def test_a_tensor_without_a_partner_and_one_with_nan(printed, tmp_path):
     np.savez(tmp_path / "actual.npz", a=np.array([np.nan]), b=np.ones(1))
     np.savez(tmp_path / "golden.npz", a=np.ones(1))
     terminal.show_report(compare_files(tmp_path / "actual.npz", tmp_path / "golden.npz"))
-    assert not lacks(printed(), "NaN/inf", "b unpaired")
+    assert not lacks(printed(), "a FAIL NaN/inf", "b FAIL unpaired")
 
 
 def test_a_stored_report_with_many_operators_and_a_known_finding(printed):
     stored = load_report(ROOT / "tests" / "stored" / "gate-report-1.json")
     stored.content["coverage"]["operators"] = stored.content["coverage"]["operators"][:1] * 40
     terminal.show_stored(stored)
-    assert not lacks(printed(), "12 more operators", "FAILED: 8 findings (1 known)", "nothing ran on a card")
+    text = printed()
+    assert not lacks(text, "100% of changed lines", "FAILED: 8 new findings (1 known)", "nothing ran on a card")
+    terminal.show_stored(stored, verbose=True)
+    assert "(all files)" not in text and not lacks(printed(), "(all files) 100% 100%", "Checks: ")
 
 
 def test_operators_and_capabilities(printed):
@@ -139,10 +146,12 @@ def test_operators_and_capabilities(printed):
 
 
 def test_a_log_hears_of_a_long_run(capsys, monkeypatch):
-    monkeypatch.setattr(terminal, "_QUIET_SECONDS", -1)
+    clock = iter([0, 30, 60])
+    monkeypatch.setattr(terminal, "monotonic", lambda: next(clock))
     with terminal.progress_bar() as update:
-        update("layouts: [mean]", 0.5)
-    assert "50% layouts: [mean]" in capsys.readouterr().err
+        update("layouts: [mean]\x1b[2J", 0.5)
+        update("layouts: the next", 0.6)  # each line is followed by a longer silence
+    assert capsys.readouterr().err == " 50% layouts: [mean]\\x1b[2J\n"
 
 
 def test_scripts_of_findings_that_are_alike_get_a_file_each(tmp_path):
