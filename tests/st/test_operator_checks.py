@@ -214,7 +214,7 @@ def test_a_golden_that_raises_is_not_taken_for_the_operator(operator):
     file = operator(ONE_CASE, CUSTOM, body("golden", "return x @ x"))
     (finding,) = file.check().findings
     assert "golden raises" in finding.title and f"line {file.line_of('x @ x')}, in golden" in finding.message
-    assert "case_run.py" not in finding.picture
+    assert (file.report.verdict, finding.blame) == ("INCOMPLETE", None)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_inputs_that_cannot_reveal_a_misplaced_block_are_warned_of(operator, mad
 
 def test_empty_outputs_alone_are_no_pass(operator):
     (finding,) = operator(ONE_CASE, body("golden", "return x[:0]"), body("custom_op", "return x[:0]")).check().findings
-    assert finding.kind == "nothing-checked"
+    assert (finding.kind, finding.fault) == ("not-checked", "nothing-checked-no-element-was-compared")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from ..errors import RankFailure, UsageError
 from ..results.operators import CaseResult
 from ..tolerance import Tolerance
 from .messages import Mismatch
+from .steps import check_open_case, open_case
 from .workers import Workers
 
 #: An operator that needs peers may wait for them for ever.
@@ -20,7 +21,8 @@ def fails_alike(lone: Workers, case: CaseResult, seen: Mismatch, tolerance: Tole
             if offered[case.number - 1 : case.number] != [(case.labels, case.input_shapes)]:
                 return False
             lone.begin([case.number])
-            (verdict,) = lone.ask("check", case.number, tolerance, launches)
+            open_case(lone, case.number)
+            (verdict,) = check_open_case(lone, tolerance, launches)
         except (RankFailure, UsageError):
             return False
     return verdict.mismatch is not None and not verdict.hazards and _outline(verdict.mismatch) == _outline(seen)

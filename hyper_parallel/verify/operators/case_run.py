@@ -5,6 +5,7 @@ import random
 import time
 import zlib
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from .judge import Wrong, judge
 from .resources import CaseResources
 from .snapshots import Snapshot, can_be_saved
 
+_NUDGES = 3
+
 
 def seed_everything(*parts: int) -> None:
     seed = zlib.crc32(repr(parts).encode())
@@ -40,9 +43,12 @@ class CaseRun:
         self.resources = CaseResources(runtime, file.dtype, heap, file.shmem)
         self.golden: Any = None
 
+    @cached_property
+    def inputs(self) -> InputBundle:
+        return self._make_inputs()
+
     def prepare(self) -> None:
-        file = self._file
-        self.inputs = inputs = self._make_inputs()
+        file, inputs = self._file, self.inputs
         file.require_callable_with("golden", file.golden, *inputs.args, **inputs.kwargs)
         if file.build_plan is not None:
             self.plan = self._checked(
@@ -61,8 +67,7 @@ class CaseRun:
             ]
             self._buffers += [Snapshot(each, self.resources.may_hold_poison(each)) for each in outputs]
 
-    def check(self, tolerance: Tolerance, launches: int) -> Wrong | None:
-        """Every rank makes every launch, whatever it has seen, so that the ranks stay in step."""
+    def run_golden(self, tolerance: Tolerance) -> None:
         self.restore_inputs()
         if self.plan.before_golden is not None:
             self.plan.before_golden()
@@ -70,22 +75,40 @@ class CaseRun:
                 self._remember_inputs()
         # Held to the end, so that the operator is not handed this memory, with the right values in it.
         with self._file.naming_mistakes(NameError, ImportError):
-            original = self._on_inputs(self._file.golden)()
-        with sanitizer.unobserved():
-            self.golden = nested.mapped(original, lambda tensor: tensor.detach().clone())
-        precise = self._precise_golden() if tolerance.standard in DUAL else None
-        verdicts: list[Wrong | None] = []
+            self._original = self._on_inputs(self._file.golden)()
+        self.golden = _copied(self._original)
+        self._precise = self._precise_golden() if tolerance.standard in DUAL else None
+
+    def nudged_goldens(self) -> list[Any]:
+        """Of inputs that are moved by one rounding, alike on every rank."""
+        goldens, generator = [], torch.Generator().manual_seed(0)
+        for _ in range(_NUDGES):
+            self.restore_inputs()
+            if self.plan.before_golden is not None:
+                self.plan.before_golden()
+            with sanitizer.unobserved():
+                for snapshot in self._saved:
+                    snapshot.nudge(generator)
+            goldens.append(_copied(self._on_inputs(self._file.golden)()))
+        self.restore_inputs()
+        return goldens
+
+    def check(self, tolerance: Tolerance, launches: int) -> list[Wrong]:
+        """Each wrong output, at its first wrong launch. Every rank makes every launch, so that all stay in step."""
+        found: dict[str, Wrong] = {}
         shared: list[Snapshot] = []
         for launch in range(launches):
             returned = self._launch(launch, shared)
             result = nested.mapped(returned, sanitizer.read_result)
             with sanitizer.unobserved():
-                verdicts.append(judge(result, self.golden, precise, tolerance, launch))
-                shared = shared or self._shared(returned, original)
+                for wrong in judge(result, self.golden, self._precise, tolerance, launch):
+                    if found.setdefault(wrong.mismatch.path, wrong).is_doubt and not wrong.is_doubt:
+                        found[wrong.mismatch.path] = wrong
+                shared = shared or self._shared(returned, self._original)
         with sanitizer.unobserved():
-            for snapshot in shared if any(verdicts) else ():
+            for snapshot in shared if found else ():
                 snapshot.restore()
-        return next(filter(None, verdicts), None)
+        return list(found.values())
 
     def time(self, path: str, runs: int) -> list[float]:
         """Microseconds for each run of ``path``: golden, custom, or one of the file's parts."""
@@ -223,6 +246,11 @@ class CaseRun:
 
     def _plan_mistake(self, text: str) -> UsageError:
         return self._file.mistake("build_plan", text)
+
+
+def _copied(result: Any) -> Any:
+    with sanitizer.unobserved():
+        return nested.mapped(result, lambda tensor: tensor.detach().clone())
 
 
 def _random(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

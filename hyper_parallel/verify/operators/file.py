@@ -31,6 +31,7 @@ _FORMS = {
     "OPERATOR_NAME": 'OPERATOR_NAME = "name"',
     "DTYPE": "DTYPE = torch.bfloat16",
     "SHMEM": "SHMEM = ShmemConfig(engine=ShmemEngine.MTE, local_mem_size=64 << 20)",
+    "BACKWARD": "BACKWARD = True or False",
     "COLLECTIVE": f"COLLECTIVE = one of {', '.join(map(repr, BUS_FACTORS))}",
     "PARTS": 'PARTS = {"communication": function, "computation": function}',
 }
@@ -55,6 +56,10 @@ class OperatorFile:
         self.shmem: ShmemConfig | None = self._value("SHMEM", lambda config: isinstance(config, ShmemConfig))
         self.collective = self._value("COLLECTIVE", lambda name: isinstance(name, str) and name in BUS_FACTORS)
         self.parts: Mapping[str, Callable[..., Any]] = self._value("PARTS", _are_parts) or {}
+        self.backward: bool | None = self._value("BACKWARD", lambda backward: isinstance(backward, bool))
+        self.registers_autograd = any(
+            getattr(node, "attr", None) == "register_autograd" for node in ast.walk(self._tree)
+        )
 
     def mistake(self, name: str, text: str) -> UsageError:
         """About the export ``name``."""
@@ -158,8 +163,9 @@ class OperatorFile:
         value = self._exports.get(name)
         if value is None or is_valid(value):
             return value
-        if name in ("COLLECTIVE", "PARTS"):  # a file written for another launcher may use these for its own ends
-            self.warnings.append(str(self.mistake(name, f"{name} is left aside; for rates, write {_FORMS[name]}")))
+        if name in ("COLLECTIVE", "PARTS", "BACKWARD"):  # a file for another launcher may use these for its own ends
+            purpose = "gradients" if name == "BACKWARD" else "rates"
+            self.warnings.append(str(self.mistake(name, f"{name} is left aside; for {purpose}, write {_FORMS[name]}")))
             return None
         raise self.mistake(name, f"{name} is {value!r}; write {_FORMS[name]}")
 

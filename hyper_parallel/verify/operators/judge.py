@@ -1,6 +1,7 @@
 """Holds one rank's nested result to its golden."""
 
 import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..precision.diagnosis import Surroundings, diagnose, looks_like_rounding, misplaced_block
 from ..precision.error_map import error_map
+from ..results.account import way_of
 from ..standards import compare
 from ..tolerance import Tolerance
 from . import nested
@@ -17,6 +19,10 @@ from .messages import FIXED_TOLERANCE, Mismatch
 from .resources import holds_poison
 
 _SAMPLE = 1 << 16
+#: No error may exceed this share of the golden's largest value, or four roundings of it, even within atol.
+_LARGEST_SHARE = 0.01
+#: A golden that moves by this share of itself when its inputs move by one rounding is only noise about zero.
+_NOISE_SHARE = 0.25
 
 
 @dataclass
@@ -27,6 +33,24 @@ class Wrong:
     actual: Tensor | None = None
     golden: Tensor | None = None
     marks: Tensor | None = None
+    #: It is within the tolerance, but far from a small golden. ``is_rounding`` decides.
+    is_doubt: bool = False
+
+    @property
+    def way(self) -> str:
+        """Alike on every machine: the place, the launch and the pattern, with no figure."""
+        own = self.mismatch
+        words = own.pattern or own.text if self.marks is None else self.diagnosed(0, []).pattern or "other values"
+        return f"{own.path}{' later' * bool(own.launch)}: {', '.join(map(way_of, words.split(';')[:2]))}"
+
+    def is_rounding(self, nudged: Sequence[Any]) -> bool:
+        """``nudged`` are the goldens of inputs that were moved by one rounding."""
+        assert self.actual is not None and self.golden is not None
+        others = [dict(nested.leaves(each)).get(self.mismatch.path) for each in nudged]
+        alike = [each for each in others if isinstance(each, Tensor) and each.shape == self.golden.shape]
+        moved = max((_largest(each.cpu().double() - self.golden.double()) for each in alike), default=0.0)
+        error = _largest(self.actual.double() - self.golden.double())
+        return moved >= _NOISE_SHARE * _largest(self.golden) or error <= _most_error(self.golden) + 4 * moved
 
     def diagnosed(self, rank: int, goldens: list[Any]) -> Mismatch:
         if self.actual is None or self.golden is None or self.marks is None or self.mismatch.pattern:
@@ -37,10 +61,11 @@ class Wrong:
         return replace(self.mismatch, pattern=pattern or "", blame="communication" if moved else None)
 
 
-def judge(actual: Any, golden: Any, precise: Any, tolerance: Tolerance, launch: int) -> Wrong | None:
-    """``precise`` is the golden in a wider type, for the dual benchmark; otherwise None."""
+def judge(actual: Any, golden: Any, precise: Any, tolerance: Tolerance, launch: int) -> Iterator[Wrong]:
+    """Each wrong output. ``precise`` is the golden in a wider type, for the dual benchmark; otherwise None."""
     if difference := nested.difference_in_form(actual, golden):
-        return Wrong(Mismatch(difference[0], difference[1], launch))
+        yield Wrong(Mismatch(difference[0], difference[1], launch))
+        return
     ours, wide = dict(nested.leaves(actual)), dict(nested.leaves(precise))
     for path, expected in nested.leaves(golden):
         value = ours[path]
@@ -48,10 +73,9 @@ def judge(actual: Any, golden: Any, precise: Any, tolerance: Tolerance, launch: 
             value, expected = (torch.tensor(each, dtype=torch.float64) for each in (value, expected))
         if not isinstance(expected, Tensor):
             if not torch.as_tensor(value == expected).all():
-                return Wrong(Mismatch(path, f"is {value!r}, and the golden is {expected!r}", launch))
+                yield Wrong(Mismatch(path, f"is {value!r}, and the golden is {expected!r}", launch))
         elif wrong := _tensor(path, value, expected, wide.get(path), tolerance, launch):
-            return wrong
-    return None
+            yield wrong
 
 
 def _tensor(path: str, actual: Tensor, golden: Tensor, precise: Any, tolerance: Tolerance, launch: int) -> Wrong | None:
@@ -61,7 +85,10 @@ def _tensor(path: str, actual: Tensor, golden: Tensor, precise: Any, tolerance: 
         # The common case costs one pass: collectives that only move data give the golden's very bits.
         if (actual.dtype, actual.device) == (golden.dtype, golden.device) and torch.equal(actual, golden):
             return None
-        comparison = compare(actual, golden, "allclose", equal_nan=False, same_dtype=True, **limits)
+        # A golden that is NaN throughout accuses nobody. The case is then a hole, or was designed so.
+        comparison = compare(actual, golden, "allclose", equal_nan=is_all_nan(golden), same_dtype=True, **limits)
+        if comparison.passed and tolerance.atol is None and (error := comparison.metrics.max_abs_error):
+            return _doubt(path, actual, golden, error, launch)
     elif isinstance(precise, Tensor):
         comparison = compare(actual, precise, reference=golden, **tolerance.arguments())
     else:
@@ -94,13 +121,53 @@ def _tensor(path: str, actual: Tensor, golden: Tensor, precise: Any, tolerance: 
     return Wrong(mismatch, actual, golden, marks)
 
 
-def blind_spot(inputs: list[Tensor], golden: list[Tensor], ranks: int, tolerance: Tolerance) -> str | None:
+def _doubt(path: str, actual: Tensor, golden: Tensor, error: float, launch: int) -> Wrong | None:
+    """atol suits values near 1. For a softmax over many columns it would let zeros pass."""
+    if not golden.is_floating_point() or not (largest := _largest(golden)) or error <= (most := _most_error(golden)):
+        return None
+    actual, golden = actual.detach().to("cpu", copy=True), golden.cpu()
+    marks = (actual.double() - golden.double()).abs() > most
+    text = f"is off by up to {error:.3g}, which is within atol, but the golden's largest value is only {largest:.3g}"
+    mismatch = Mismatch(path, text, launch, error_map=error_map(actual, golden, marks))
+    return Wrong(mismatch, actual, golden, marks, is_doubt=True)
+
+
+def _most_error(golden: Tensor) -> float:
+    limits = torch.finfo(golden.dtype)
+    return max(_LARGEST_SHARE * _largest(golden), 4 * limits.eps * max(_largest(golden), limits.smallest_normal))
+
+
+def _largest(tensor: Tensor) -> float:
+    """Of its finite values."""
+    return float(_plain(tensor.detach()).nan_to_num(0, 0, 0).abs().max())
+
+
+def is_all_nan(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and not finite_count(tensor) and bool(_plain(tensor).isnan().all())
+
+
+def finite_count(tensor: Tensor) -> int:
+    return int(_plain(tensor).isfinite().sum()) if _may_be_nan(tensor) else tensor.numel()
+
+
+def _may_be_nan(tensor: Tensor) -> bool:
+    is_packed = tensor.dtype == getattr(torch, "float4_e2m1fn_x2", None)
+    return tensor.layout == torch.strided and (tensor.is_floating_point() or tensor.is_complex()) and not is_packed
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Few operators take 8-bit floats."""
+    return tensor.float() if tensor.itemsize == 1 else tensor
+
+
+def is_below_atol(golden: list[Tensor], tolerance: Tolerance) -> bool:
+    atol = FIXED_TOLERANCE if tolerance.atol is None else tolerance.atol
+    floats = [each for each in golden if each.is_floating_point() and _may_be_nan(each)]
+    return tolerance.standard is None and any(0 < _largest(each) <= atol for each in floats)
+
+
+def blind_spot(inputs: list[Tensor], golden: list[Tensor], ranks: int) -> str | None:
     """Why these inputs could not reveal a misplaced block, if they could not."""
-    largest = [
-        tensor.detach().float().abs().max() for tensor in golden if tensor.is_floating_point() and tensor.numel()
-    ]
-    if tolerance.standard is None and any(0 < each <= (tolerance.atol or FIXED_TOLERANCE) for each in largest):
-        return "a golden is so small that zeros are within the tolerance; --standard snr would judge it"
     if ranks == 1:
         return None
     sized = [tensor for tensor in inputs if tensor.numel() > 1]

@@ -48,6 +48,7 @@ def as_operator_file(
     return {
         "OPERATOR_NAME": spec.name,
         "DTYPE": kind,
+        "BACKWARD": False,  # `precision` checks a kernel's gradients, against its spec
         "COLLECTIVE": spec.collective.name,
         "PARTS": _parts(spec, group) if spec.matmul else None,
         "make_cases": partial(_cases, spec, shapes or exports.get("SHAPES") or (), kind),

@@ -30,6 +30,11 @@ class FileInfo:
     warnings: list[str]
     has_heap: bool
     has_plan: bool
+    #: The file's BACKWARD. With None, an operator has a backward if it runs an ``autograd.Function`` of its own.
+    backward: bool | None
+    registers_autograd: bool
+    #: False for a kernel file or a built-in operator.
+    is_file: bool
 
 
 @dataclass
@@ -41,6 +46,18 @@ class Mismatch:
     fix: str = ""
     blame: str | None = None
     error_map: dict[str, Any] | None = None
+    #: How each of this rank's wrong outputs is wrong, for known findings.
+    way: str = ""
+
+
+@dataclass
+class Gradient:
+    """The verdict on one input's gradient, over all ranks."""
+
+    name: str
+    status: str  # right, wrong, unknown, or absent where the backward returns None
+    text: str = ""
+    way: str = ""
 
 
 @dataclass
@@ -49,9 +66,18 @@ class Checked:
 
     mismatch: Mismatch | None = None
     hazards: list[Hazard] = field(default_factory=list)
-    #: Elements that were compared.
-    elements: int = 0
+    #: Whether an output is within the tolerance only because its golden is small.
+    has_doubts: bool = False
+    #: By output that is not empty, the golden's finite elements; and the outputs that are NaN throughout.
+    finite: dict[str, int] = field(default_factory=dict)
+    all_nan: list[str] = field(default_factory=list)
+    #: An input that is empty, or that holds NaN or infinity, asks for such a result.
+    has_empty_input: bool = False
+    has_nonfinite_input: bool = False
+    #: Which halves of the user's own ``autograd.Function`` ran: "forward", "backward".
+    functions: set[str] = field(default_factory=set)
     metadata: Any = None
+    is_below_atol: bool = False
     blind_spot: str | None = None
     fingerprint: int | None = None
     #: What to say if no rank's golden has a result.

@@ -4,8 +4,9 @@ import pickle
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from math import prod
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from math import isfinite, prod
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,14 @@ from ..ranks.card_shapes import accept_card_shapes
 from ..ranks.collective_log import RECORDER
 from ..sources import run_as_module
 from ..tolerance import Tolerance
-from ..watch import watched
+from ..watch import Hazard, watched
 from . import declarations, nested
 from .case_run import CaseRun, seed_everything
 from .declarations import OperatorCase, RuntimeContext
 from .file import OperatorFile
-from .judge import Wrong, blind_spot, fingerprint
-from .messages import CaseInfo, Checked, FileInfo, Mismatch
+from .gradients import GradientTrial, noting_own_functions
+from .judge import Wrong, blind_spot, fingerprint, finite_count, is_all_nan, is_below_atol
+from .messages import CaseInfo, Checked, FileInfo, Gradient, Mismatch
 from .snapshots import can_be_saved
 
 _MAX_DIAGNOSED = 1 << 22
@@ -41,8 +43,10 @@ class _Rank:
     seed: int
     heap: SymmetricHeap | None = None
     run: CaseRun | None = None
+    gradients: GradientTrial | None = None
+    hazards: list[Hazard]
     #: The last case's, for its diagnosis.
-    wrong: Wrong | None = None
+    wrong: list[Wrong]
     golden: Any = None
 
 
@@ -76,11 +80,9 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
     ]
     hardware = getattr(torch, device).get_device_name(place) if device != "cpu" else platform.machine()
     where, dtype = str(file.mistake("make_cases", "")), str(file.dtype).removeprefix("torch.")
-    parts, has_heap = list(file.parts), file.shmem is not None
-    has_plan = file.build_plan is not None
-    return FileInfo(
-        file.name, described, where, file.collective, parts, hardware, dtype, file.warnings, has_heap, has_plan
-    )
+    traits = file.shmem is not None, file.build_plan is not None, file.backward, file.registers_autograd
+    about = file.collective, list(file.parts), hardware, dtype, file.warnings
+    return FileInfo(file.name, described, where, *about, *traits, is_file=file.path is not None)
 
 
 def begin(numbers: list[int]) -> None:
@@ -105,41 +107,85 @@ def begin(numbers: list[int]) -> None:
             raise file.mistake("SHMEM", f"the symmetric heap cannot be made: {error}") from error
 
 
-def check(number: int, tolerance: Tolerance, launches: int) -> Checked:
-    with _case_code(), watched(_Rank.runtime.device.type) as hazards:
-        run = _open(number)
-        checked = _check(run, tolerance, launches)
+def make_inputs(number: int) -> None:
+    _Rank.wrong, _Rank.golden, _Rank.hazards = [], None, []
+    seed_everything(_Rank.seed, number, _Rank.runtime.rank)
+    _Rank.run = CaseRun(_Rank.file, _Rank.cases[number - 1], _Rank.runtime, _Rank.heap)
+    with _step() as run:
+        _ = run.inputs
+
+
+def make_plan() -> None:
+    with _step() as run:
+        run.prepare()
+
+
+def run_golden(tolerance: Tolerance) -> None:
+    with _step() as run:
+        run.run_golden(tolerance)
+        _Rank.golden = run.golden
+
+
+def launch(tolerance: Tolerance, launches: int) -> Checked:
+    checked = Checked()
+    with _step() as run:
+        with noting_own_functions(checked.functions):
+            _Rank.wrong = run.check(tolerance, launches)
         with sanitizer.unobserved():
             run.restore_inputs()
-            goldens = list(filter(can_be_saved, nested.tensors(run.golden)))
-            checked.blind_spot = blind_spot(run.input_tensors, goldens, _Rank.runtime.world_size, tolerance)
-            checked.fingerprint = fingerprint(run.input_tensors)
-        _close()
-    checked.hazards, checked.advice = hazards, sanitizer.advice()
+            checked.mismatch, checked.has_doubts = _mismatch(), any(each.is_doubt for each in _Rank.wrong)
+            _describe(run, tolerance, checked)
+    checked.launches, checked.has_heap, checked.advice = sanitizer.launches(), bool(live_heaps()), sanitizer.advice()
     return checked
 
 
-def open_for_timing(number: int) -> None:
-    with _case_code(), watched(_Rank.runtime.device.type):
-        _open(number)
+def weigh_doubts() -> Mismatch | None:
+    with _step() as run:
+        nudged = run.nudged_goldens()
+    kept = [each for each in _Rank.wrong if not (each.is_doubt and each.is_rounding(nudged))]
+    _Rank.wrong = [replace(each, is_doubt=False) for each in kept]
+    return _mismatch()
+
+
+def differentiate(tolerance: Tolerance) -> int:
+    """How many outputs carry a gradient. None does if the backward says that it is not implemented."""
+    file = _Rank.file
+    with _step() as run, suppress(*() if file.backward else (NotImplementedError,)):
+        assert file.custom_op is not None
+        run.restore_inputs()
+        _Rank.gradients = GradientTrial(run.inputs, file.golden, tolerance.rtol)
+        return _Rank.gradients.differentiate(file.custom_op, run.golden, every_output=bool(file.backward))
+    return 0
+
+
+def judge_gradients() -> list[Gradient]:
+    assert _Rank.gradients is not None
+    with _step():
+        return _Rank.gradients.judge()
+
+
+def close() -> list[Hazard]:
+    """What the sanitizer found in the whole case."""
+    with _step() as run:
+        run.close()
+    _Rank.run = _Rank.gradients = None
+    return _Rank.hazards
 
 
 def time(path: str, runs: int, afresh: bool) -> list[float]:
-    assert _Rank.run is not None
-    with _case_code():
+    with _case_code() as run:
         if afresh:
-            _Rank.run.restore_inputs()
-        return _Rank.run.time(path, runs)
+            run.restore_inputs()
+        return run.time(path, runs)
 
 
-def check_after_timing(tolerance: Tolerance) -> Checked:
-    assert _Rank.run is not None
-    with _case_code(), watched(_Rank.runtime.device.type) as hazards:
+time_golden = time  # by its name the parent knows whose failure it is
+
+
+def end_timing() -> None:
+    _Rank.hazards = []
+    with _step():
         _Rank.runtime.barrier()
-        checked = _check(_Rank.run, tolerance, 1)
-        _close()
-    checked.hazards = hazards
-    return checked
 
 
 def golden_at(path: str) -> bytes | None:
@@ -150,9 +196,9 @@ def golden_at(path: str) -> bytes | None:
 
 def diagnose(goldens: list[bytes | None] | None) -> Mismatch | None:
     """Given every rank's golden, on the one rank that is asked."""
-    if goldens is None or _Rank.wrong is None:
+    if goldens is None or not _Rank.wrong:
         return None
-    return _Rank.wrong.diagnosed(_Rank.runtime.rank, [each and pickle.loads(each) for each in goldens])
+    return _Rank.wrong[0].diagnosed(_Rank.runtime.rank, [each and pickle.loads(each) for each in goldens])
 
 
 def finish() -> None:
@@ -161,44 +207,49 @@ def finish() -> None:
         _Rank.heap.close()
 
 
-def _open(number: int) -> CaseRun:
-    _Rank.wrong = _Rank.golden = None
-    seed_everything(_Rank.seed, number, _Rank.runtime.rank)
-    run = _Rank.run = CaseRun(_Rank.file, _Rank.cases[number - 1], _Rank.runtime, _Rank.heap)
-    run.prepare()
-    return run
+def _mismatch() -> Mismatch | None:
+    wrong = [each for each in _Rank.wrong if not each.is_doubt]
+    _Rank.wrong.sort(key=lambda each: each.is_doubt)  # the first is diagnosed
+    return replace(wrong[0].mismatch, way="; ".join(each.way for each in wrong)) if wrong else None
 
 
-def _check(run: CaseRun, tolerance: Tolerance, launches: int) -> Checked:
-    _Rank.wrong, _Rank.golden = run.check(tolerance, launches), run.golden
-    elements = sum(
-        leaf.numel() if isinstance(leaf, torch.Tensor) else 1
-        for _, leaf in nested.leaves(run.golden)
-        if leaf is not None
-    )
-    mismatch = _Rank.wrong.mismatch if _Rank.wrong else None
-    checked = Checked(mismatch, elements=elements, metadata=nested.plain(run.plan.metadata))
-    checked.launches, checked.has_heap = sanitizer.launches(), bool(live_heaps())
-    if not any(isinstance(leaf, torch.Tensor | int | float) for _, leaf in nested.leaves(run.golden)):
+def _describe(run: CaseRun, tolerance: Tolerance, checked: Checked) -> None:
+    """What the case's inputs and goldens can show."""
+    leaves = {path: leaf for path, leaf in nested.leaves(run.golden) if leaf is not None}
+    for path, leaf in leaves.items():
+        tensor = leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf if isinstance(leaf, float) else 0)
+        if tensor.numel():
+            checked.finite[path] = finite_count(tensor)
+            checked.all_nan += [path] if not checked.finite[path] and is_all_nan(tensor) else []
+    if not any(isinstance(leaf, torch.Tensor | int | float) for leaf in leaves.values()):
         checked.no_golden = str(_Rank.file.mistake("golden", "golden returned no tensor; return the expected result"))
-    return checked
-
-
-def _close() -> None:
-    assert _Rank.run is not None
-    _Rank.run.close()
-    _Rank.run = None
+    inputs = [leaf for _, leaf in nested.leaves((run.inputs.args, run.inputs.kwargs))]
+    checked.has_empty_input = any(isinstance(each, torch.Tensor) and not each.numel() for each in inputs)
+    checked.has_nonfinite_input = any(finite_count(each) < each.numel() for each in run.input_tensors) or any(
+        isinstance(each, float) and not isfinite(each) for each in inputs
+    )
+    goldens = list(filter(can_be_saved, nested.tensors(run.golden)))
+    checked.blind_spot = blind_spot(run.input_tensors, goldens, _Rank.runtime.world_size)
+    checked.is_below_atol = is_below_atol(goldens, tolerance)
+    checked.fingerprint, checked.metadata = fingerprint(run.input_tensors), nested.plain(run.plan.metadata)
 
 
 @contextmanager
-def _case_code() -> Iterator[None]:
+def _step() -> Iterator[CaseRun]:
+    with _case_code() as run, watched(_Rank.runtime.device.type) as hazards:
+        yield run
+    _Rank.hazards += hazards
+
+
+@contextmanager
+def _case_code() -> Iterator[CaseRun]:
+    assert _Rank.run is not None
     RECORDER.begin(0)
     try:
         with _Rank.file.naming_mistakes():
-            yield
+            yield _Rank.run
     except BaseException:
-        if _Rank.run is not None:
-            _Rank.run.resources.release_after_failure()
+        _Rank.run.resources.release_after_failure()
         raise
 
 

@@ -1,6 +1,7 @@
 """Which cases ``--case`` chooses."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,24 @@ def select(cases: Sequence[CaseResult], patterns: Sequence[str]) -> list[CaseRes
                 raise UsageError(f"--case {pattern} matches no case; {name} is one of {', '.join(values[:20])}")
         chosen |= found
     return [case for case in cases if case.number in chosen or not patterns]
+
+
+def patterns_of(cases: Sequence[CaseResult]) -> dict[int, str]:
+    """By number, what chooses each case alone: its labels if they can, since those stay when a case is added."""
+    written = {case.number: [(name, str(value)) for name, value in case.labels.items()] for case in cases}
+    texts = {number: ",".join(map("=".join, own)) for number, own in written.items()}
+    counts = Counter(text.replace(" ", "") for text in texts.values())
+
+    def is_usable(number: int) -> bool:
+        text = texts[number]
+        if not text or counts[text.replace(" ", "")] > 1 or not text.isprintable() or " at 0x" in text:
+            return False
+        try:
+            return _conditions(text, list(dict(written[number]))) == written[number]
+        except UsageError:
+            return False
+
+    return {number: text if is_usable(number) else str(number) for number, text in texts.items()}
 
 
 def _conditions(pattern: str, names: list[str]) -> list[tuple[str, str]]:

@@ -29,6 +29,13 @@ class Snapshot:
             if not torch.equal(self._memory, values):
                 self._memory.copy_(values)
 
+    def nudge(self, generator: torch.Generator) -> None:
+        """Move each float by up to one rounding."""
+        if self._memory.is_floating_point():
+            shares = torch.rand(self._memory.shape, generator=generator, dtype=torch.float64) * 2 - 1
+            with torch.inference_mode():
+                self._memory.copy_(self._memory.cpu().double() * (1 + shares * torch.finfo(self._memory.dtype).eps))
+
     def spoil(self, launch: int) -> None:
         with torch.inference_mode():
             self._memory.copy_(poison(self._memory.dtype, launch))

@@ -31,6 +31,10 @@ class Workers:
         interpreted = device == "cpu" and uses_triton(target, built_in.get("backend"))
         self._modules = [_ON_RANK, *[INTERPRETER] * interpreted]
         self.hangs = 0
+        #: After a hang, wait only for many times the slowest answer.
+        self.may_hurry = True
+        #: The last request. It is None while the file loads.
+        self.request: str | None = None
         self.chosen: list[int] | None = None
         #: What the ranks printed: each line, and who printed it first.
         self.output: dict[str, int] = {}
@@ -40,6 +44,7 @@ class Workers:
         return self._crew.alive
 
     def start(self) -> FileInfo:
+        self.request = None
         self._crew.start(self._modules)
         with self._noting():
             infos = self._crew.load(_serve, "load", *self._loading)
@@ -61,8 +66,9 @@ class Workers:
     def ask_each(self, request: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
         if not self.alive:
             self.start()
+        self.request, briefly = request, self.may_hurry and self.hangs > 0
         with self._noting():
-            return self._crew.ask(_serve, [(request, *own) for own in arguments], briefly=self.hangs > 0)
+            return self._crew.ask(_serve, [(request, *own) for own in arguments], briefly=briefly)
 
     def close(self) -> None:
         self._crew.close()

@@ -91,10 +91,11 @@ def test_a_baseline_opens_as_windows_saves_it(tmp_path, encoding):
     [
         ("", "is no report"),
         ("S,H\n1,2", "is no report"),
+        (saved([2.0])[1].replace("{", '{"schema": 2,', 1), "has schema 2, from a later release"),
         (saved([-1])[1], "is no time"),
         (saved(None)[1], "has no times"),
     ],
-    ids=["empty", "a CSV", "negative", "not timed"],
+    ids=["empty", "a CSV", "later", "negative", "not timed"],
 )
 def test_an_unusable_baseline_is_refused(tmp_path, text, words):
     (tmp_path / "old.json").write_text(text, encoding="utf-8")

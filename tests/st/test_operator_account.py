@@ -1,0 +1,161 @@
+"""What an operator file owes: each case, its gradients and its times. A hole is never a pass, and accuses no code."""
+
+import pytest
+
+from hyper_parallel.verify import accept_known, write_known
+from tests.st.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, QUICK, body
+
+FP32 = "DTYPE = torch.float32\n"
+
+
+def factory(made):
+    return body("input_factory", "(shape,) = case.input_shapes", f"return ({made},)", parameters="case, runtime")
+
+
+def both(result):
+    return [body(name, f"return {result}") for name in ("golden", "custom_op")]
+
+
+def not_owed(check):
+    return " ".join(group["reason"] for group in check.account.to_dict()["not_owed"])
+
+
+@pytest.mark.parametrize("statement", ["raise ValueError", "sys.exit(0)", "os._exit(0)", "time.sleep(600)"])
+def test_a_golden_that_fails_on_one_case_leaves_a_hole(operator, statement):
+    file = operator(CASES, body("golden", f"if len(x) == 6: {statement}", "return gathered(x)"), CUSTOM)
+    check = file.check(timeout=5 if "sleep" in statement else 60)
+    (finding,) = check.findings
+    assert (file.report.verdict, list(finding.failing)) == ("INCOMPLETE", ["--num-cards=2 --case=ROWS=6"])
+    assert [case.status for case in check.cases] == ["passed", "skipped", "passed"]
+
+
+@pytest.mark.parametrize(
+    ("parts", "verdict"),
+    [
+        (both("x * (torch.nan if len(x) == 6 else 1)"), "INCOMPLETE"),
+        (both("x, x.abs() * (torch.inf if len(x) == 6 else 1)"), "INCOMPLETE"),
+        (both("x[: len(x) != 6]"), "INCOMPLETE"),
+        ([factory("torch.full(shape, torch.nan)"), *both("x + 1")], "INCOMPLETE"),
+        ([factory("torch.randn(shape) * (torch.nan if shape[0] == 6 else 1)"), *both("x + 1")], "PASSED"),
+        ([CASES.replace("6", "0"), *both("x + 1")], "PASSED"),
+        ([*both("x"), body("golden", "return x * torch.nan")], "FAILED"),
+    ],
+    ids=["NaN", "infinite", "empty", "nothing else", "NaN by design", "empty by design", "only the golden"],
+)
+def test_a_result_with_nothing_to_compare_is_a_hole_unless_it_was_designed_so(operator, parts, verdict):
+    file = operator(CASES, *parts)
+    file.check(num_cards=1)
+    assert file.report.verdict == verdict
+
+
+SOFTMAX = "(x.float() / 100).softmax(-1).to(x.dtype)"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "golden", "result", "verdict"),
+    [
+        ("float32", SOFTMAX, "torch.zeros_like(x)", "FAILED"),
+        ("float32", SOFTMAX, "torch.full_like(x, 1 / 4096)", "FAILED"),
+        ("bfloat16", "x.softmax(-1) / 4", "x.softmax(-1) / 5.5", "FAILED"),
+        ("bfloat16", SOFTMAX, "(e := (x / 100).exp()) / e.sum(-1, keepdim=True)", "PASSED"),
+        ("float32", "(x.double() - x.double().mean()).mean().float()", "(x - x.mean()).mean()", "PASSED"),
+    ],
+    ids=["zeros", "uniform", "scaled", "another softmax", "noise about zero"],
+)
+def test_a_golden_below_atol_is_held_to_its_own_size(operator, dtype, golden, result, verdict):
+    parts = body("golden", f"return {golden}"), body("custom_op", f"return {result}")
+    file = operator(f"DTYPE = torch.{dtype}", ONE_CASE.replace(", 8)", ", 4096)"), *parts)
+    file.check(num_cards=1)
+    assert file.report.verdict == verdict
+
+
+def function(forward, *backward):
+    return (
+        "\nclass Own(torch.autograd.Function):\n    @staticmethod\n    def forward(ctx, x):\n"
+        f"        ctx.save_for_backward(x)\n        return {forward}\n"
+        "    @staticmethod\n    def backward(ctx, g):\n        (x,) = ctx.saved_tensors\n"
+        + "".join(f"        {line}\n" for line in backward)
+        + body("custom_op", "return Own.apply(x)")
+    )
+
+
+SCALED = "gathered(x) * (dist.get_rank() + 1)"
+SCATTER = "g = g * (dist.get_rank() + 1)", "dist.all_reduce(g)", "return g.chunk(2)[dist.get_rank()]"
+SUM = "sum(gathered(x).chunk(2))"
+NUMPY = "torch.from_numpy(__import__('numpy').tanh(x.numpy()))"
+TANH = "return g * (1 - x.tanh() ** 2)"
+GRADIENTS = {
+    "local": ("x.tanh()", function("x.tanh()", TANH), []),
+    "local, with a wrong tail": (
+        "x.tanh()",
+        function("x.tanh()", "g = g.clone(); g[-1, -1] = 0", TANH),
+        ["mismatch"],
+    ),
+    "numpy": (NUMPY, function("x.tanh()", TANH), []),
+    "numpy, and wrong": (NUMPY, function("x.tanh()", "return 7 * g"), ["mismatch"]),
+    "a gather": (SCALED, "DTYPE = torch.bfloat16" + function(SCALED, *SCATTER), []),
+    "a gather, not reduced": (SCALED, function(SCALED, *SCATTER[::2]), ["mismatch"]),
+    "a sum that counts once": (SUM, function(SUM, "return g"), []),
+    "a slip": ("x.tanh()", function("x.tanh()", "return gg"), ["crash"]),
+    "a coarse golden": ("gathered(x).round()", function("gathered(x).round()", "return g[:4]"), ["not-checked"]),
+    "declared, and absent": ("x + 1", "BACKWARD = True" + body("custom_op", "return x.detach() + 1"), ["not-checked"]),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_a_backward_of_the_operators_own_is_held_to_the_golden(operator, name):
+    golden, custom, kinds = GRADIENTS[name]
+    check = operator(FP32, ONE_CASE, body("golden", f"return {golden}"), custom).check()
+    assert [finding.kind for finding in check.findings] == kinds, check.findings
+    assert ("--num-cards=2 --case=ROWS=4 # gradients" in check.account.cases("passed")) == (not kinds)
+
+
+@pytest.mark.parametrize(
+    ("custom", "why"),
+    [
+        (body("custom_op", "return x.tanh()"), "no backward of its own"),
+        ("BACKWARD = False" + function("x.tanh()", "return 7 * g"), "declares BACKWARD = False"),
+        (function("x.tanh()", "raise NotImplementedError"), "not implemented"),
+        (function("x.tanh()", "return None"), "gives none for input[0]"),
+    ],
+)
+def test_a_pass_says_which_gradients_were_not_owed(operator, custom, why):
+    check = operator(CASES, body("golden", "return x.tanh()"), custom).check(num_cards=1, cases=["1"])
+    assert check.passed and why in not_owed(check) and "left out by --case" in not_owed(check)
+
+
+def test_a_known_failure_excuses_only_its_own_case_and_way(operator, tmp_path):
+    def verdict(wrong, accept=accept_known):
+        file = operator(CASES, body("golden", "return x, x + 1"), body("custom_op", f"return {wrong}"))
+        file.check(num_cards=1)
+        return accept(file.report, tmp_path / "known.json").verdict
+
+    doubled = "x * (1 + (len(x) == 6))"
+    assert verdict(f"{doubled}, x + 1", write_known) == verdict(f"{doubled}, x + 1") == "PASSED"
+    for worse in ("x * (len(x) != 6), x + 1", "x * 2, x + 1", f"{doubled}, x + (len(x) != 6)"):
+        assert verdict(worse) == "FAILED"
+
+
+def test_a_known_failure_does_not_keep_other_cases_from_their_check_after_timing(operator, tmp_path):
+    custom = "CALLS = []" + body("custom_op", "CALLS.append(len(x))", "return x + (len(x) == 6) + ({late})")
+    file = operator(CASES, body("golden", "return x"), custom.format(late=0))
+    assert file.run(num_cards=1, **QUICK).account.cases("stopped")
+    assert write_known(file.report, tmp_path / "known.json").passed
+    file = operator(CASES, body("golden", "return x"), custom.format(late="CALLS.count(9) > 4"))
+    file.run(num_cards=1, **QUICK)
+    (new,) = accept_known(file.report, tmp_path / "known.json").new_findings
+    assert "after timing" in new.message
+
+
+def test_with_known_findings_every_case_runs_however_many_hang(operator):
+    custom = body("custom_op", "time.sleep(600 * (len(x) < 4))", "return x + 1")
+    file = operator(CASES.replace("(4, 6, 9)", "(1, 2, 3, 4)"), body("golden", "return x"), custom)
+    assert [finding.kind for finding in file.check(num_cards=1, timeout=2, recheck={}).findings] == ["hang", "mismatch"]
+
+
+def test_a_baseline_that_can_show_no_regression_is_a_hole_when_one_must_fail(operator, tmp_path):
+    file = operator(ONE_CASE, GOLDEN, CUSTOM)
+    file.run(num_cards=1, warmup=0, repeats=1)
+    (tmp_path / "old.json").write_text(file.report.to_json())
+    file.run(num_cards=1, baseline=tmp_path / "old.json", fail_on_regression=True, **QUICK)
+    assert file.report.verdict == "INCOMPLETE"
