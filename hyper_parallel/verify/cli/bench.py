@@ -49,7 +49,7 @@ def bench(
     *,
     outputs: Outputs,
 ) -> None:
-    """Check an operator file's cases on every rank, then time them beside the golden."""
+    """Check an operator file, then time it beside its golden. Each case is checked on every rank."""
     given = {name: value for name, value in locals().items() if value is not None and name != "outputs"}
     own = {"--output": output, "--chart": chart}
     verify(lambda **run: load("bench")(**run, **given), outputs, [target, baseline], own)

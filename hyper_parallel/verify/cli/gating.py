@@ -33,7 +33,7 @@ def gate(
     *,
     outputs: Formats,
 ) -> None:
-    """Decide on a merge, from the reports and coverage data of any number of jobs."""
+    """Decide on a merge, from jobs' reports and coverage data."""
     reports, coverage = reports or [], coverage or []
     index = coverage_html and coverage_html / "index.html"
     written = {**outputs.by_flag(), "--cobertura": cobertura, "--coverage-html": index}
@@ -60,7 +60,7 @@ def report(
 def stamp(
     files: Annotated[list[Path], typer.Argument(metavar="COVERAGE...", help="As `coverage run` has just written it.")],
 ) -> None:
-    """Record in coverage.py's data which code it was measured on, so that the gate can tell when it is stale."""
+    """Record in coverage data which code it was measured on. The gate can then tell when it is stale."""
     from ..gating.coverage_files import stamp_file
 
     for path in files:

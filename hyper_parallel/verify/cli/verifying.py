@@ -113,7 +113,7 @@ def precision(
     *,
     outputs: Outputs,
 ) -> None:
-    """Check kernels on real ranks, in three layers; or an operator file; or a case document."""
+    """Check kernels, operator files or case documents. Kernels run on real ranks, in three layers."""
     _verify("check_precision", locals())
 
 

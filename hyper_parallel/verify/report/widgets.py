@@ -76,7 +76,7 @@ def wrapped(text: Text, width: int, indent: int = 0) -> list[Text]:
     """A word that is too long sticks out, and is not broken."""
     lines: list[Text] = []
     for own in _plain_lines(text):
-        start, cuts = 0, []
+        start, cuts = 0, list[int]()
         for word in list(_WORD.finditer(own.plain))[1:]:
             if cell_len(own.plain[start : word.end()]) > width - indent * bool(lines or cuts):
                 cuts.append(start := word.start())
