@@ -245,12 +245,13 @@ def test_the_march_generation_from_the_command_line(tmp_path, job):
     ]
     assert {finding["op"] for finding in report["findings"]} == {"exp", "Tile", "redistribute", "full_tensor"}
     assert list(report["not_replayed"]) == ["MyOperator"]
-    assert "Not replayed MyOperator: it has no spec" in done.stdout
-    assert "6 of the 7 names" in done.stdout
-    assert "skipped: the rule calls another framework" in done.stdout
+    printed = " ".join(done.stdout.split())
+    assert "Not replayed MyOperator: it has no spec" in printed
+    assert "6 of the 7 names" in printed
+    assert "skipped: the rule calls another framework" in printed
     # What the layer cannot express is said once, and is no rule's fault.
     assert done.stdout.count("uneven") == 1
-    assert "7 rows over 3 ranks gives a tensor of 6 rows" in done.stdout
+    assert "7 rows over 3 ranks gives a tensor of 6 rows" in printed
     assert files_in(root) == before
 
     def objections():

@@ -19,6 +19,7 @@ from tests.st.warm_python import warm_python
 
 README, REFERENCE = ROOT / "README.md", ROOT / "docs" / "reference"
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+NOT_PASSED = ("FAILED", "INCOMPLETE")
 MODULES = {"hp-verify": "hyper_parallel.verify", "pytest": "pytest"}
 
 
@@ -75,7 +76,7 @@ def test_commands_print_what_the_page_shows(page, job, run_module, tmp_path):
             done = run_module([MODULES[program], *words], cwd=tmp_path, env=environment)
         else:
             done = subprocess.run(command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert done.returncode == any(line.startswith("FAILED") for line in shown), done.stdout + done.stderr
+        assert done.returncode == any(line.startswith(NOT_PASSED) for line in shown), done.stdout + done.stderr
         printed = map(str.rstrip, done.stdout.splitlines())
         for line in shown:
             pattern = re.escape(line.removesuffix("...")) + ".*" * line.endswith("...")

@@ -261,6 +261,7 @@ class _Launch:
         if not self._info.has_plan:
             outputs, gradients, hazards = steps.check_gradients(self._workers, case.number, self._options.tolerance)
             self._ledger.gradients(case, gradients)
+            self._check.gradients |= any(each.status in ("right", "wrong") for each in gradients)
             for hazard in distinct(hazards):
                 self._ledger.hazard(case, hazard)
         if self._info.backward and self._ledger.name(case) not in account.entries:

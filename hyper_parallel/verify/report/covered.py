@@ -78,7 +78,7 @@ def _operators(checks: Sequence[Json]) -> str:
     interpreted = [check for check in checks if check.get("interpreted")]
     return _parts(
         f"of {_subjects(checks, 'operator')}: {_work(len(ran), (each['ranks'] for each in ran), _all(ran, 'dtype'))}",
-        "no gradients",
+        _gradients(checks, lambda check: check.get("gradients", False)),
         _judge(checks),
         checks[0]["ran_on"],
         _how(interpreted, checks, "in Triton's interpreter, under the sanitizer"),
@@ -89,7 +89,7 @@ def _documents(checks: Sequence[Json]) -> str:
     cases = [case for check in checks for case in check["cases"] if case["status"] in _RAN]
     return _parts(
         f"of {_subjects(checks, 'document')}: {_work(len(cases), (), _all(cases, 'dtype'))}",
-        "no gradients",
+        "no gradients ran",
         _judge(checks),
         f"one process, {listed(checks[0]['ran_on'])}" * bool(checks[0]["ran_on"]),
     )

@@ -80,6 +80,8 @@ class OperatorCheck(Check):
     repeats: int = 0
     #: Whether Triton kernels ran in the interpreter, under the sanitizer.
     interpreted: bool = False
+    #: Whether any gradient was compared with the golden's.
+    gradients: bool = False
 
     @property
     def emulated(self) -> bool:

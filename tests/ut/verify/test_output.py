@@ -140,6 +140,13 @@ def test_a_clean_run_fits_a_screen_and_says_what_it_covers(formats):
     assert "reason 39," in prose(formats(library(), verbose=True)["terminal"])
 
 
+def test_a_pass_says_whether_gradients_ran(formats):
+    with_gradients = timed(1, "other")
+    with_gradients.gradients = True
+    for checks, words in (([timed(1)], "; no gradients ran;"), ([timed(1), with_gradients], "; gradients ran for 1;")):
+        assert words in prose(formats(report_of(operators=checks))["gate"])
+
+
 def test_a_pass_lists_each_thing_that_one_kernel_did_not_owe(formats):
     check = precision()
     for number in range(9):

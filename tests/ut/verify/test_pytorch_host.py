@@ -104,7 +104,7 @@ def test_right_rules_pass_and_the_added_communication_is_reported(capsys):
     assert not mm.findings and mm.total("gradients") and mm.host == "torch" and report.host.startswith("torch 2.")
     gathers = check("softmax", cases=["2/0/uneven/_/_,tp", "2/0/uneven/_/tp,_", "2x2/0/even/_/tp+dp,_"])
     assert gathers.passed and gathers.layouts[0].meshes[0].communication == {"all_gather": 1}
-    terminal.show_report(gathers)
+    terminal.show_report(gathers, verbose=True)
     assert "that the host added to softmax" in capsys.readouterr().out
 
 

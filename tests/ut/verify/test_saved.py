@@ -270,7 +270,7 @@ def test_the_command_reports_and_its_reproduce_command_replays_one_tensor(monkey
     save(f"a/{name}.bin", spoiled()), save(f"g/{name}.bin"), save("a/fine.bin"), save("g/fine.bin")
     options = ["--dtype", "fp32", "--shape=-1,32", "--atol", "0.01", "--reason", "[bold]fast exp", "--seed", "7"]
     done = command("a", "g", *options, "--json", "report.json")
-    assert done.exit_code == 1 and name in done.output and "Reason for the limits: [bold]fast exp" in done.output
+    assert done.exit_code == 1 and name in done.output and "(allclose): [bold]fast exp" in done.output
     report = json.loads(Path("report.json").read_text(), parse_constant=pytest.fail)
     assert (report["passed"], report["seed"]) == (False, 7)
     assert [(each["passed"], each["reason"]) for each in report["comparisons"]] == [
@@ -288,7 +288,7 @@ def test_the_command_reports_and_its_reproduce_command_replays_one_tensor(monkey
 
 def test_a_long_table_keeps_every_failure_and_no_control_character():
     golden = {f"t{index}": GOLDEN for index in range(50)} | {"z\x1b[2J": GOLDEN}
-    done = command(save("a.pt", golden | {"z\x1b[2J": spoiled()}), save("g.pt", golden))
+    done = command(save("a.pt", golden | {"z\x1b[2J": spoiled()}), save("g.pt", golden), "--verbose")
     assert "11 more passed" in done.output and r"'z\x1b[2J'" in done.output and "\x1b" not in done.output
 
 
