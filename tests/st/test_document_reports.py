@@ -12,7 +12,7 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from hyper_parallel.verify import UsageError, scaffold_document
+from hyper_parallel.verify import UsageError, check_precision, scaffold_document, write_known
 from hyper_parallel.verify.documents import DocumentOptions, check_document
 from hyper_parallel.verify.ranks import ForkServer
 from hyper_parallel.verify.report import documents as reports
@@ -49,7 +49,8 @@ def test_the_json_report_is_strict_and_has_each_case(checked):
     report = json.loads(text, parse_constant=pytest.fail)
     assert (report["schema"], report["passed"], report["ran_on"]) == (1, False, ["cpu"])
     assert report["summary"] == {"total": 30, "passed": 27, "failed": 1, "not_run": 2, "pass_rate": 90.0}
-    (finding,) = report["findings"]
+    finding, hole = report["findings"]
+    assert (report["verdict"], hole["kind"], hole["cases"]) == ("FAILED", "not-checked", 2)
     assert (finding["op"], finding["kind"], finding["blame"]) == ("twice", "mismatch", "computation")
     (failed,) = [case for case in report["cases"] if case["status"] == "failed"]
     assert (failed["id"], failed["shape"], failed["line"]) == ("shape-2-float32", [8, 16], 6)
@@ -88,11 +89,10 @@ def test_the_console_has_the_counts_the_failures_the_findings_and_last_the_paths
 @pytest.mark.parametrize("checked", ["en"], indirect=True)
 def test_the_reproduce_command_fails_alike_and_leaves_the_reports_alone(checked, job):
     before = [path.read_bytes() for path in checked.report_files]
-    (finding,) = checked.findings
+    finding, _ = checked.findings
     done = command(job, "-m", "hyper_parallel.verify", *shlex.split(finding.reproduce)[1:])
     assert done.returncode == 1, done.stderr
-    assert "1 cases: 0 passed, 1 failed" in done.stdout
-    assert finding.details["result"] in done.stdout
+    assert "".join(finding.details["result"].split()) in "".join(done.stdout.split())
     assert [path.read_bytes() for path in checked.report_files] == before
 
 
@@ -121,3 +121,20 @@ def test_the_scaffolded_tests_catch_a_fault_after_their_folder_has_moved(job, tm
     done = command(job, "-m", "pytest", "-q", folder / "test_rms_norm_precision.py", cwd=tmp_path)
     assert "1 failed, 29 passed" in done.stdout, done.stdout
     assert "test_precision[boundary-4-float16]" in done.stdout
+
+
+def test_every_report_gives_the_commands_verdict_on_a_table_that_was_not_read(job, tmp_path):
+    def verdicts():
+        stored = json.loads((tmp_path / "twice_precision_report.json").read_text())
+        text = (tmp_path / "twice_precision_report.md").read_text()
+        return stored["passed"], stored["verdict"], re.findall(r"Verdict: (\w+)", text)[0], "All passed" in text
+
+    path = tmp_path / "twice-test-cases.md"
+    path.write_text("CPU_REF: `x * 2`\n\nTEST_SHAPES = [(4,)]\n\n| shape | dim |\n|-|-|\n| (3, 5) | 1 |\n")
+    tests, _ = scaffold_document(path, call="x + x")
+    done = command(job, "-m", "pytest", "-q", tests, cwd=tmp_path)
+    assert done.returncode == 1 and "INCOMPLETE" in done.stdout and "line 7" in done.stdout
+    assert verdicts() == (False, "INCOMPLETE", "INCOMPLETE", False)
+    report = check_precision([path], call="x + x")
+    assert (report.verdict, report.unfinished) == ("INCOMPLETE", [])
+    assert write_known(report, tmp_path / "known.json").passed and verdicts() == (True, "PASSED", "PASSED", False)

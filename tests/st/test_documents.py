@@ -127,7 +127,7 @@ def test_a_case_has_the_same_inputs_alone_and_others_with_another_seed(check):
 )
 def test_what_cannot_be_judged_is_not_run(check, options, told):
     result = check("TEST_SHAPES = [(4,)]", **{"call": "x.exp()", "reference": EXP, "cases": OWN, **options})
-    assert (statuses(result), result.findings, result.passed) == ("not-run", [], False)
+    assert (statuses(result), result.verdict) == ("not-run", "INCOMPLETE")
     assert told in result.unfinished
 
 
@@ -228,6 +228,39 @@ def test_an_adapter_that_cannot_be_loaded_again_after_a_crash_leaves_the_rest_no
     """
     result = check("TEST_SHAPES = [1, 2]", adapter, reference="x", cases=OWN)
     assert statuses(result) == "failed not-run" and "absent_driver" in result.cases[1].reason
+
+
+def test_empty_outputs_of_an_adapters_inputs_are_a_hole_unless_an_input_is_empty(check):
+    adapter = "make_inputs = lambda row, dtype: (torch.rand(row),)"
+    result = check("TEST_SHAPES = [(0,), (4,), (9,)]", adapter, call="x[5:] + 0", reference="x[5:]", cases=OWN)
+    assert (statuses(result), result.verdict, result.unfinished) == ("passed not-run passed", "INCOMPLETE", None)
+
+
+@pytest.mark.parametrize(
+    ("call", "status"), [("x.view(5)", "passed"), ("x.veiw(5)", "failed"), ("sys.exit()", "failed")]
+)
+def test_a_slip_is_no_refusal(check, call, status):
+    result = check("TEST_SHAPES = [('bad', 'must fail', (4,))]", call=call, reference="x", cases=OWN)
+    assert statuses(result) == status
+
+
+def test_what_an_option_or_a_refusal_leaves_out_is_listed(check):
+    tables = "SUPPORTED_DTYPES = ['fp16', 'fp32']\nTEST_SHAPES = [(8, 4)]"
+    result = check(tables, call="x.view(8, 4) + 0", reference="x", dtypes="fp32", cases="added-1-*")
+    reasons = " ".join(group["reason"] for group in result.account.to_dict()["not_owed"])
+    assert result.passed and all(words in reasons for words in ("by --case", "by --dtype", "refuses a shape"))
+
+
+def test_a_wrong_value_that_becomes_zeros_or_nan_fails_in_another_way(check):
+    options = {"tables": "TEST_SHAPES = [(64,)]", "reference": "x", "cases": OWN}
+    ways = [check(call=f"x * {factor}", **options).findings[0].failing for factor in (2, 0, "torch.nan")]
+    assert len({own["--case=shape-1-float32"] for own in ways}) == 3
+
+
+def test_with_known_findings_every_case_runs_however_many_hang(check):
+    call = "time.sleep(600 * (len(x) < 6)) or x + 1"
+    result = check("TEST_SHAPES = [1, 2, 3, 4, 5, 6]", call=call, reference="x", cases=OWN, timeout=1, keep_going=True)
+    assert [finding.kind for finding in result.findings] == ["hang", "mismatch"]
 
 
 def test_integers_must_be_equal(check):

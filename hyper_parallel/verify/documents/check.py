@@ -1,6 +1,7 @@
 """A document's whole run: read it, run its cases, and say what follows."""
 
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -12,7 +13,7 @@ from ..ranks import ForkServer
 from ..results.documents import DocumentCase, DocumentCheck, Phrasebook
 from . import conclusions
 from .document import read
-from .findings import Outcome, findings_of
+from .findings import Outcome, enter, enter_unread, findings_of, name_of
 from .host_code import disagreements
 from .options import DocumentOptions
 from .runner import Runner
@@ -39,6 +40,7 @@ def check_document(
             outcomes.append(Outcome(case) if loaded.obstacle else runner.run(case))
             advance(1 / len(cases))
     target = [] if path is None else [os.path.join(".", path) if str(path).startswith("-") else str(path)]
+    command = ["hp-verify", "precision", *target, *options.flags()]
     check = DocumentCheck(
         document.operator,
         document.path,
@@ -53,13 +55,21 @@ def check_document(
         reason=options.reason,
         cases=[outcome.case for outcome in outcomes],
         warnings=[*survey.warnings, *loaded.warnings, *disagreements(document, survey.dtypes, say)],
-        findings=findings_of(document.operator, outcomes, ["hp-verify", "precision", *target, *options.flags()], say),
+        findings=findings_of(document.operator, outcomes, command, say),
+        source=None if (source := document.path or options.adapter) is None else str(source),
     )
-    for case in check.cases:
-        if case.status == "not-run":
-            check.account.not_checked(f"--case={case.id}", "some cases were not run", "see the reason", case.reason)
-        else:
-            getattr(check.account, case.status)(f"--case={case.id}")
+    account = check.account
+    account.command = shlex.join(command)
+    for case in survey.cases:
+        account.not_owed(name_of(case), "left out by --case")  # until it is entered
+    for dtype in survey.dtypes:
+        if dtype not in survey.limits:
+            account.not_owed(f"--dtype={dtype}", "left out by --dtype")
+    for outcome in outcomes:
+        enter(account, outcome)
+    enter_unread(account, survey.unread, is_narrowed=bool(options.cases))
+    if conclusions.compared_nothing(check) and not check.tally.not_run:
+        account.not_checked("any finite value", "no element was compared", "add a row that has a finite result")
     check.unfinished = conclusions.unfinished(check, say)
     check.key_findings = conclusions.key_findings(check, survey.has_range, say)
     return check

@@ -3,27 +3,33 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ..results import verdict
 from ..results.documents import FAILED, NOT_RUN, DocumentCase, DocumentCheck, Phrasebook, Tally
 
 _LISTED = 4
 
 
+def compared_nothing(check: DocumentCheck) -> bool:
+    """Each case may be empty or NaN by design, but not all that the document has."""
+    return check.folder is not None and not check.findings and not any(case.compared for case in check.cases)
+
+
 def unfinished(check: DocumentCheck, say: Phrasebook) -> str | None:
-    reasons = Counter(case.reason for case in check.cases if case.status == NOT_RUN)
+    """Why the command exits with 2. A case whose outputs are empty did run, so it is no such reason."""
+    reasons = Counter(case.reason for case in check.cases if case.status == NOT_RUN and case.reason != say("empty"))
     if reasons:
         counts = {"op": check.op, "count": check.tally.not_run, "total": check.tally.total}
         return say(
             "unfinished" if len(reasons) == 1 else "unfinished-mostly", **counts, why=reasons.most_common(1)[0][0]
         )
-    if check.folder is not None and not check.findings and not any(case.compared for case in check.cases):
-        return say("nothing-compared", op=check.op)
-    return None
+    return say("nothing-compared", op=check.op) if compared_nothing(check) else None
 
 
 def key_findings(check: DocumentCheck, has_range: bool, say: Phrasebook) -> list[str]:
     tally = check.tally
-    verdict = "all-passed" if check.passed else "some-failed" if tally.failed else "no-verdict"
-    found = [say(verdict, **vars(tally))]
+    hole = "no-verdict" if tally.not_run else "unread"
+    sentences = {verdict.PASSED: "all-passed", verdict.FAILED: "some-failed", verdict.INCOMPLETE: hole}
+    found = [say(sentences[check.verdict], **vars(tally))]
     for dtype, cases in check.grouped(lambda case: case.dtype).items():
         found.append(_of_dtype(dtype, cases, say))
     ran = [case for case in check.cases if case.status != NOT_RUN]

@@ -2,15 +2,16 @@
 
 import ast
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import UsageError, failed_to_load
 from . import roles, vocabulary
+from .listings import Listing, listings_of
 from .markdown import blocks_of, read_text
 from .options import DocumentOptions
 from .roles import Source
-from .statements import Broken, Script, parse
+from .statements import Broken, Script, names_read, parse
 
 _SUFFIX = re.compile(r"[-_ ]?test[-_ ]?cases?$", re.I)
 _MAX_NAME = 100
@@ -26,6 +27,7 @@ class Document:
     #: By role. The adapter's functions, which are known only once it has run, replace the document's.
     sources: dict[str, Source | Broken | None]
     adapter_text: str = ""
+    listings: list[Listing] = field(default_factory=list)
 
     @property
     def filename(self) -> str:
@@ -40,7 +42,8 @@ def read(path: Path | None, options: DocumentOptions) -> Document:
         raise UsageError(f"{missing}Without a case document, give both --call and --reference, or an --adapter")
     if not folder.is_dir():
         raise UsageError(f"{folder}: no such folder")
-    scripts = [parse(block) for block in blocks_of(read_text(path))] if path is not None and exists else []
+    content = read_text(path) if path is not None and exists else ""
+    scripts = [parse(block) for block in blocks_of(content)]
     operator = _operator_name(path, options)
     if exists:
         _require_cases(scripts, str(path))
@@ -49,7 +52,9 @@ def read(path: Path | None, options: DocumentOptions) -> Document:
         role: roles.find(role, scripts, operator) if text is None else roles.from_option(text, flag)
         for role, flag, text in given
     }
-    return Document(operator, path if exists else None, folder, scripts, sources, _adapter_text(options))
+    needed = {name for each in sources.values() if isinstance(each, Source) for name in names_read(each.result)}
+    listings = listings_of(content, scripts, needed)
+    return Document(operator, path if exists else None, folder, scripts, sources, _adapter_text(options), listings)
 
 
 def _require_cases(scripts: list[Script], filename: str) -> None:

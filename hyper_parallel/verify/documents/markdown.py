@@ -64,13 +64,17 @@ def read_text(path: Path) -> str:
     return str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
 
 
+def tree_of(text: str) -> SyntaxTreeNode:
+    return SyntaxTreeNode(MarkdownIt("commonmark").enable("table").disable("inline").parse(text))
+
+
 def blocks_of(text: str) -> list[Block]:
     text = re.sub(r"\r\n?", "\n", text)
     lines = text.split("\n")
     blocks: list[Block] = []
     sections: dict[int, str] = {}
     lead, listed = "", set[str]()
-    nodes = SyntaxTreeNode(MarkdownIt("commonmark").enable("table").disable("inline").parse(text))
+    nodes = tree_of(text)
     titles = [node for node in nodes.children if node.tag == "h1"]
     for node in nodes.walk(include_self=False):
         if node.map is None:
@@ -161,9 +165,9 @@ def _listed(name: str, node: SyntaxTreeNode, first: int) -> Iterator[str]:
     """A list or a pipe table under a table's name, as an assignment with each row on its own line."""
     code, line = f"{name} = [", first
     rows = node.children if node.type != "table" else [row for part in node.children[1:] for row in part.children]
-    is_numbered = node.type == "table" and _NUMBERING.fullmatch(_cells(node.children[0])[0])
+    is_numbered = node.type == "table" and _NUMBERING.fullmatch(cells_of(node.children[0])[0])
     for row in rows:
-        cells = _cells(row)[bool(is_numbered) :]
+        cells = cells_of(row)[bool(is_numbered) :]
         if row.map is None or not cells or _ASSIGNMENT.search(with_ascii_punctuation(cells[0])):
             return
         fields = [_field(cell) for cell in (cells if node.type == "table" else cells[:1])]
@@ -172,7 +176,7 @@ def _listed(name: str, node: SyntaxTreeNode, first: int) -> Iterator[str]:
     yield f"{code}]"
 
 
-def _cells(node: SyntaxTreeNode) -> list[str]:
+def cells_of(node: SyntaxTreeNode) -> list[str]:
     return [part.content for part in node.walk() if part.type == "inline"]
 
 

@@ -36,6 +36,7 @@ class Bench:
             [dtype_name(dtype) for dtype in plan.declared_dtypes or plan.dtypes if isinstance(dtype, torch.dtype)],
             plan.bounds is not None,
             plan.warnings,
+            plan.unread,
         )
 
     def load(self) -> Loaded:

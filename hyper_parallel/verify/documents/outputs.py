@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..precision.diagnosis import diagnose
+from ..precision.diagnosis import diagnose, way_of_pattern
 from ..results.documents import Phrasebook
 from ..standards import Comparison, compare
 from .options import DocumentOptions
@@ -27,6 +27,8 @@ _FEW = 64
 class Verdict:
     comparisons: list[Comparison] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    #: For each fault, how it fails: in English, and with no figure.
+    ways: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     #: What the errors look like.
     pattern: str | None = None
@@ -78,6 +80,7 @@ def judge(
         raise CannotRun("no-output")
     if len(actuals) != len(goldens):
         verdict.faults.append(say("output-count", actual=len(actuals), golden=len(goldens)))
+        verdict.ways.append(f"{len(actuals)} outputs")
         return verdict
     excused = 0
     for position, (actual, golden) in enumerate(zip(actuals, goldens)):
@@ -85,11 +88,13 @@ def judge(
         if actual is None or golden is None:
             if actual is not golden:
                 verdict.faults.append(label + say("call-none" if actual is None else "reference-none"))
+                verdict.ways.append(f"output {position + 1}: {'None' if actual is None else 'not None'}")
             continue
         types = {"actual": dtype_name(actual.dtype), "golden": dtype_name(golden.dtype)}
         if actual.dtype != golden.dtype:
             if not _may_differ(actual.dtype, golden.dtype, dtype):
                 verdict.faults.append(label + say("output-dtype", **types))
+                verdict.ways.append(f"output {position + 1}: {types['actual']}")
                 continue
             verdict.notes.append(say("wider-reference", **types))
             actual = actual if actual.is_floating_point() else actual.to(golden.dtype)
@@ -99,9 +104,12 @@ def judge(
         verdict.comparisons.append(comparison)
         if not comparison.passed:
             verdict.faults.append(label + comparison.summary)
+            way = f"the shape {tuple(actual.shape)}"
             if actual.shape == golden.shape:
-                verdict.pattern = verdict.pattern or _pattern(actual, golden)
+                pattern = _pattern(actual, golden)
+                verdict.pattern, way = verdict.pattern or pattern, way_of_pattern(pattern)
                 excused += best is None and _is_cancellation(actual, golden, options)
+            verdict.ways.append(f"output {position + 1}: {way}")
     verdict.is_cancellation = 0 < excused == len(verdict.faults)
     return verdict
 

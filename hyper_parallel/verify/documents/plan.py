@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from ..errors import UsageError
 from ..results.documents import DocumentCase, Phrasebook
 from . import design, vocabulary
 from .document import Document
+from .listings import Listed, Listing, numbers_in, shapes_in
 from .options import DocumentOptions, checked_range
 from .rows import Row, read_row
 from .scopes import Scopes
-from .tables import Tables, as_dtype, dtype_name
+from .tables import MAX_ROWS, Tables, as_dtype, dtype_name
 
 _DEFAULT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _ID_PREFIXES = {"TEST_SHAPES": "shape", "GENERAL_SHAPES": "general", "BOUNDARY_VALUES": "boundary"}
@@ -43,6 +44,8 @@ class Plan:
         # By its text, so that the cases are the same on a machine where the adapter cannot be loaded.
         self._adapted = bool(re.search(r"^[^#\n]*(?:\bmake_inputs\b|import \*)", document.adapter_text, re.M))
         self.warnings: list[str] = []
+        #: What looks like cases, and has some that no row has.
+        self.unread: list[Listing] = []
         self.declared_dtypes = self._declared_dtypes()
         self.dtypes = self._dtypes()
         self.bounds = options.bounds or self._stated_bounds()
@@ -84,6 +87,7 @@ class Plan:
         rows = [read_row(name, entry) for name in vocabulary.CASE_TABLES for entry in self._tables.entries(name)]
         if self._document.path and not rows:
             raise UsageError(f"{self._document.filename}: its tables have no rows")
+        rows += self._listed_rows(rows)
         shapes = [row.shape for row in rows if row.shape is not None and row.value is None and not row.unclear]
         stated = self._tables.setting("BOUNDARY_SHAPE")
         boundary_shape = read_row("TEST_SHAPES", stated).shape if stated else None
@@ -100,12 +104,43 @@ class Plan:
         self._warn_of_other_tables()
         return [*rows, *extra]
 
+    def _listed_rows(self, rows: list[Row]) -> list[Row]:
+        """From plain tables of shapes under other titles. Where rows say more, a shape alone may not be enough."""
+        lines, more = {row.line for row in rows}, []
+        shapes = {shape for row in rows for shape in (row.shape, *shapes_in(row.written))}
+        values = {value for row in rows for value in (row.value, *numbers_in(row.written))}
+        has_nan = any(each != each for each in values)
+        dtypes = self.declared_dtypes or _DEFAULT_DTYPES
+        may_read = not any(row.unclear for row in rows if row.table != "BOUNDARY_VALUES")
+
+        def is_new(listed: Listed) -> bool:
+            return not (
+                (listed.shapes or listed.values)
+                and shapes.issuperset(listed.shapes)
+                and all(each in values or (each != each and has_nan) for each in listed.values)
+                and all(as_dtype(name) in dtypes for name in listed.dtypes)
+            )
+
+        for listing in self._document.listings:
+            new = [each for each in listing.rows if is_new(each) and (listing.is_code or each.line not in lines)]
+            if not (listing.is_plain and may_read):
+                self.unread += [replace(listing, rows=new)] if new else []
+                continue
+            for each in new:
+                written = listing.name, each.description or str(each.shapes[0]), each.shapes[0]
+                more.append(Row("TEST_SHAPES", written, *written[:2], each.line, shape=each.shapes[0]))
+                shapes.add(each.shapes[0])
+        if len(more) > MAX_ROWS:
+            raise UsageError(f"{self._document.filename}: its other tables have over {MAX_ROWS} rows, the limit")
+        return more
+
     def _warn_of_other_tables(self) -> None:
+        """Lists of settings, which are no cases by themselves."""
         statements = [each for script in self._document.scripts for each in script.statements]
         used = {name for each in statements if each.binds & {*vocabulary.TABLES} for name in each.reads}
         for each in statements:
-            for name in sorted(each.binds - used - {*vocabulary.TABLES}):
-                if re.fullmatch(r"[A-Z_\d]+_(?:SHAPES|CASES|VALUES|MODES|DTYPES)", name):
+            for name in sorted(each.binds - used - {*vocabulary.TABLES} - {own.name for own in self.unread}):
+                if re.fullmatch(r"[A-Z_\d]+_(?:MODES|DTYPES)", name):
                     self.warnings.append(self._say("other-table", name=name, line=each.line))
 
     def _cases(self, rows: list[Row]) -> list[Case]:

@@ -5,6 +5,7 @@ from typing import Any
 from ..errors import RankFailure, UsageError
 from ..ranks import ForkServer, ProcessRanks
 from ..ranks.crew import Patience
+from ..results.account import way_of
 from ..results.documents import FAILED, DocumentCase, Phrasebook
 from .document import Document
 from .findings import Fault, Loaded, Outcome, Survey
@@ -52,9 +53,8 @@ class Runner:
             return Loaded(obstacle=self._say("unloadable", error=_told(failure)))
 
     def run(self, case: DocumentCase) -> Outcome:
-        if self._hangs_in_a_row >= _MAX_HANGS_IN_A_ROW:
-            case.reason = self._say("too-many-hangs", count=self._hangs_in_a_row)
-            return Outcome(case)
+        if self._hangs_in_a_row >= _MAX_HANGS_IN_A_ROW and not self._options.keep_going:
+            return self._not_run(case, "too-many-hangs", count=self._hangs_in_a_row)
         if self._ranks is None:
             self.survey()
             if obstacle := self.load().obstacle:
@@ -66,7 +66,7 @@ class Runner:
         try:
             part = self._ask("begin", case.id)
             while isinstance(part, str):
-                wait = self._patience.limit(briefly=self._has_hung)
+                wait = self._patience.limit(briefly=self._has_hung and not self._options.keep_going)
                 with self._patience.learning():
                     part = self._ask("proceed", timeout=None if part == "comparison" else wait)
         except RankFailure as failure:
@@ -79,14 +79,17 @@ class Runner:
         self._has_hung |= failure.kind == "hang"
         self._hangs_in_a_row = self._hangs_in_a_row + 1 if failure.kind == "hang" else 0
         if failure.kind == "hang" and wait < self._options.timeout:
-            case.reason = self._say("not-waited-for")
-        elif part != "call":
-            case.reason = self._say(f"{part}-ended", error=_told(failure))
-        else:
-            case.status, case.device = FAILED, self._options.device
-            case.reason = self._say(f"call-{failure.kind}", error=_told(failure), seconds=wait)
-            return Outcome(case, Fault(failure.kind, f"title-{failure.kind}", picture=failure.detail))
-        return Outcome(case)
+            return self._not_run(case, "not-waited-for")
+        if part != "call":
+            return self._not_run(case, f"{part}-ended", error=_told(failure))
+        case.status, case.device = FAILED, self._options.device
+        case.reason = self._say(f"call-{failure.kind}", error=_told(failure), seconds=wait)
+        way = way_of(failure.summary) if failure.kind == "crash" else ""
+        return Outcome(case, Fault(failure.kind, f"title-{failure.kind}", picture=failure.detail, way=way))
+
+    def _not_run(self, case: DocumentCase, key: str, **fields: Any) -> Outcome:
+        case.reason = self._say(key, **fields)
+        return Outcome(case, key=key)
 
     def _open(self) -> None:
         try:

@@ -8,7 +8,7 @@ import traceback
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ import numpy as np
 import torch
 
 from ..errors import UsageError, one_line
+from ..hosts.host import is_deliberate
+from ..results.account import way_of
 from ..results.documents import FAILED, PASSED, DocumentCase, Phrasebook
 from ..standards.limits import DUAL
 from . import inputs as making
@@ -58,20 +60,22 @@ class Trial:
         if self.program.make_inputs is not None:
             del rows[1:]
         refusal: Outcome | None = None
+        refused = ""
         for row in rows:
             result = self.case.blank(row)
             if refusal is not None and row.shape != self.case.row.shape:
                 result.notes.append(self.say("other-shape"))
             try:
-                return (yield from self._attempt(row, result))
+                return replace((yield from self._attempt(row, result)), refusal=refused)
             except CannotRun as problem:
                 result.reason = problem.told(self.say)
-                refusal = refusal or Outcome(result)
+                refusal = refusal or Outcome(result, key=problem.key)
                 if problem.key not in ("reference-raised", "not-finite", "value-outside"):
-                    return Outcome(result)
+                    return Outcome(result, key=problem.key)
             except _CallRaised as raised:
-                refusal = self._crash(result, raised.__cause__ or raised)
-                if not self.case.row.call_may_refuse:
+                error = raised.__cause__ or raised
+                refusal, refused = self._crash(result, error), type(error).__name__
+                if not self.case.row.call_may_refuse or _is_accident(error):
                     break
         assert refusal is not None
         return refusal
@@ -182,9 +186,9 @@ class Trial:
     def _conclude(self, prepared: _Prepared, verdict: outputs.Verdict, result: DocumentCase) -> Outcome:
         goldens = [each for each in prepared.goldens if each is not None]
         has_empty_input = any(isinstance(each, torch.Tensor) and not each.numel() for each in prepared.used)
-        is_random = prepared.bounds is not None
-        if is_random and not (verdict.faults or has_empty_input or any(each.numel() for each in goldens)):
-            raise CannotRun("no-output")
+        is_designed = has_empty_input or self.case.row.table == "BOUNDARY_VALUES"
+        if not (verdict.faults or is_designed or any(each.numel() for each in goldens)):
+            raise CannotRun("empty" if prepared.bounds is None else "no-output")
         result.outputs = [each.to_dict() for each in verdict.comparisons]
         for name in ("mere", "mare", "max_abs_error", "mean_abs_error", "cosine"):
             figures = [each["metrics"][name] for each in result.outputs if each["metrics"][name] is not None]
@@ -202,7 +206,7 @@ class Trial:
             return Outcome(result)
         result.status, result.reason = FAILED, "; ".join(verdict.faults)
         hint = self.say("near-zero") if verdict.is_cancellation else verdict.pattern
-        return Outcome(result, Fault("mismatch", "title-mismatch", hint))
+        return Outcome(result, Fault("mismatch", "title-mismatch", hint, way="; ".join(verdict.ways)))
 
     def _expect_error(self, row: Row, prepared: _Prepared, result: DocumentCase) -> Outcome:
         assert row.expects is not None
@@ -210,7 +214,7 @@ class Trial:
             self._call(prepared, result)
         except _CallRaised as raised:
             error = raised.__cause__ or raised
-            if not isinstance(error, row.expects):
+            if not isinstance(error, row.expects) or (row.expects is Exception and _is_accident(error)):
                 return self._crash(result, error)
             result.status, result.device = PASSED, self.options.device
             result.notes.append(self.say("refused-as-expected", error=one_line(error)[:200]))
@@ -222,7 +226,8 @@ class Trial:
         frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_PACKAGE)]
         result.status, result.reason = FAILED, self.say("call-raised", error=one_line(error)[:500])
         result.device = self.options.device
-        return Outcome(result, Fault("crash", "title-raised", picture="".join(traceback.format_list(frames[-4:]))))
+        picture = "".join(traceback.format_list(frames[-4:]))
+        return Outcome(result, Fault("crash", "title-raised", picture=picture, way=way_of(one_line(error))))
 
     def _seed(self) -> None:
         """By the case's name, so that it has the same inputs when it runs alone."""
@@ -230,6 +235,12 @@ class Trial:
         random.seed(seed)
         np.random.seed(seed)
         torch.manual_seed(seed)
+
+
+def _is_accident(error: BaseException) -> bool:
+    """An operator refuses with a ``raise``, or with the error of a library that checks its arguments."""
+    slips = (AttributeError, KeyError, ZeroDivisionError, RecursionError)
+    return isinstance(error, SystemExit) or (isinstance(error, slips) and not is_deliberate(error))
 
 
 @contextmanager

@@ -69,6 +69,7 @@ _NOT_RUN = {
         "参考结果全为 NaN 或无穷；请用 --input-range 指定算子定义域内的范围",
     ),
     "no-output": ("the reference returns nothing to compare", "参考实现没有可比对的输出"),
+    "empty": ("every output of the reference is empty", "参考实现的输出全部为空"),
     "range-outside": ("{dtype} cannot hold the range [{low:g}, {high:g}]", "{dtype} 无法表示范围 [{low:g}, {high:g}]"),
     "value-outside": ("{dtype} cannot hold the value {value}", "{dtype} 无法表示数值 {value}"),
     "too-large": (
@@ -186,6 +187,10 @@ _CONCLUSIONS = {
     "no-verdict": (
         "The operator is not verified: of {total} cases, {not_run} were not run and {passed} passed.",
         "算子未完成验证：{total} 个用例中 {not_run} 个未运行，{passed} 个通过。",
+    ),
+    "unread": (
+        "The operator is not verified: all {total} cases passed, but some of the document was not checked.",
+        "算子未完成验证：{total} 个用例均通过，但文档仍有部分内容未检查。",
     ),
     "dtype-unmeasured": (
         "{dtype}: {passed} of {total} passed; no error was measured.",

@@ -12,7 +12,7 @@ from .local_goldens import GOLDENS, Arguments, narrow_operands, output_dtypes
 from .meaning import tensors_in
 from .pieces import Piece, Spread, announced, collected
 from .rounding import Reference
-from .trial import Fault, Verdict
+from .trial import OPAQUE, Fault, Verdict, nothing_but_nan
 
 _ALONE = Mesh((1,))
 
@@ -27,7 +27,7 @@ class LocalTrial:
     def forward(self, result: Any) -> Verdict:
         call = self._call
         if call.name.startswith("Moe") and call.is_vendors:
-            return "the vendor's order of rows is opaque"
+            return OPAQUE
         settings = {
             name: each for name, each in call.options.items() if isinstance(each, int | float | torch.dtype | None)
         }
@@ -66,4 +66,4 @@ class LocalTrial:
                 shapes = ", ".join(f"{each.shape} {str(each.dtype).removeprefix('torch.')}" for each in before[rank])
                 details = {"call": f"{shapes} on rank {rank} of a group of {len(names)}", "found": why}
                 return Fault("mismatch", None, f"output {place} differs from one device's", details)
-        return None
+        return nothing_but_nan(reference)

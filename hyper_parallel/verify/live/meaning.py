@@ -80,7 +80,7 @@ class Meaning:
             return outputs if stored is None else [outputs[0], stored][: len(outputs)]  # x1 travels as it is stored
         except NoGolden:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise NoGolden(f"its golden raised {type(error).__name__}: {error}") from error
         finally:
             self.drew |= not torch.equal(before, torch.get_rng_state())

@@ -11,18 +11,23 @@ from typing import Any
 from ..errors import UsageError
 from ..hosts.live import LiveCall, LocalCall, intercepting
 from ..results import Finding
+from ..results.account import Account
+from ..results.verdict import PASSED, verdict_of
 from ..specs import OpSpec, built_in_specs, find_spec
 from .local_goldens import GOLDENS, ROUTED
 from .local_trial import LocalTrial
 from .meaning import Meaning
-from .site import current_site
-from .trial import Fault, Trial, Verdict
+from .site import Site, current_site
+from .trial import ALL_NAN, NOT_OWED, Fault, Trial, Verdict
 
 _WITH_BATCH_OR_BIAS = {"AllGatherMatmul": "AllGatherLinear", "MatmulReduceScatter": "LinearReduceScatter"}
+_GIVE_A_GOLDEN = (
+    "pass a golden in torch that works on whole tensors, as specs=[...]; or narrow the check with only= or gradients="
+)
 
 
 class CheckFailure(AssertionError):
-    """The first call that went wrong. Every rank of its mesh raises the same one."""
+    """The first call that went wrong, or that could not be judged. Every rank of its mesh raises the same one."""
 
     def __init__(self, finding: Finding, module: str, file: str, line: int) -> None:
         super().__init__(finding, module, file, line)
@@ -40,6 +45,8 @@ class Checked:
     calls: Counter[str] = field(default_factory=Counter)
     gradients: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
+    #: By operator, and by operator and "gradients": whether it passed, was not checked, or was not owed and why.
+    account: Account = field(default_factory=Account)
 
 
 @contextmanager
@@ -59,8 +66,12 @@ def checking(
     asked = {name: _operators_named(name, known) for name in ([only] if isinstance(only, str) else only)}
     chosen = {name for names in asked.values() for name in names}
     checked, failures = Checked(), []
+    account = checked.account
+    #: By case, where it first could not be judged.
+    sites: dict[str, Site] = {}
 
     def note(name: str, verdict: Verdict, passed: Counter[str]) -> bool:
+        case = name if passed is checked.calls else f"{name} gradients"
         if isinstance(verdict, Fault):
             site = current_site()
             details = site.described() | verdict.details
@@ -71,24 +82,41 @@ def checking(
             raise failures[0]
         if verdict is None:
             passed[name] += 1
+            account.passed(case)
+            return True
+        checked.skipped[f"{name}: {verdict}"] += 1
+        sites.setdefault(case, current_site())
+        if verdict in NOT_OWED:
+            account.not_owed(case, verdict)
         else:
-            checked.skipped[f"{name}: {verdict}"] += 1
-        return verdict is None
+            account.not_checked(case, "a call could not be judged", _GIVE_A_GOLDEN, f"{name}: {verdict}")
+        return False
+
+    def is_left_out(name: str) -> bool:
+        if chosen and name not in chosen:
+            account.not_owed(name, "left out by only=")
+        return bool(chosen) and name not in chosen
 
     def handle(call: LiveCall) -> Any:
-        if (chosen and call.name not in chosen) or call.name in ROUTED:
+        if is_left_out(call.name) or call.name in ROUTED:
             return call.run(call.args, call.kwargs)
         trial = Trial(call, Meaning(call, known.get(call.name)), slack)
         result = call.run(call.args, call.kwargs)
-        if note(call.name, trial.forward(result), checked.calls) and gradients and trial.has_gradient(result):
-            note(call.name, trial.backward(), checked.gradients)
+        if note(call.name, trial.forward(result), checked.calls) and trial.has_gradient(result):
+            if gradients and not call.in_place:
+                note(call.name, trial.backward(), checked.gradients)
+            else:
+                account.not_owed(f"{call.name} gradients", "it works in place" if gradients else "gradients=False")
         return result
 
     def handle_local(call: LocalCall) -> Any:
-        if (chosen and call.name not in chosen) or call.name not in (ROUTED if call.of_dtensors else GOLDENS):
+        if is_left_out(call.name) or call.name not in (ROUTED if call.of_dtensors else GOLDENS):
             return call.run()
         trial, result = LocalTrial(call, slack), call.run()
         note(call.name, trial.forward(result), checked.calls)
+        account.not_owed(
+            f"{call.name} gradients", "the call is checked forward only; `hp-verify precision` checks them"
+        )
         return result
 
     with intercepting(handle, handle_local):
@@ -100,6 +128,12 @@ def checking(
     if unseen or not checked.calls:
         why = f"no distributed call of {' or '.join(unseen) or 'any operator'} could be judged"
         raise UsageError(f"nothing was checked: {why}" + f"; skipped {skipped}" * bool(skipped))
+    for name in [name for name, entry in account.entries.items() if entry.reason == ALL_NAN]:
+        account.not_checked(name, "no call gave anything but NaN", "find where the program's first NaN arises")
+    findings: list[Finding] = []
+    account.close("checking", findings)
+    if verdict_of(findings) != PASSED:
+        raise CheckFailure(findings[0], *sites[next(iter(findings[0].failing))])
     if skipped:
         warnings.warn(f"not checked: {skipped}", stacklevel=3)
 

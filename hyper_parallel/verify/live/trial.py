@@ -27,6 +27,13 @@ class Fault(NamedTuple):
     details: dict[str, str]
 
 
+#: Reasons for which a call is not judged, and need not be: there is nothing to hold it to. Any other leaves a hole.
+RANDOM, REFUSED = "the gradient of a random operator", "a gradient that the operator refuses"
+NO_GRADIENT, OPAQUE = "a gradient that one device does not have either", "the vendor's order of rows is opaque"
+#: A hole only if no call of the operator gives anything else.
+ALL_NAN = "its result is NaN throughout, as one device's is"
+NOT_OWED = (RANDOM, REFUSED, NO_GRADIENT, OPAQUE, ALL_NAN)
+
 #: A fault; or why the call could not be judged; or None for a pass.
 Verdict = Fault | str | None
 
@@ -50,14 +57,14 @@ class Trial:
     def has_gradient(self, result: Any) -> bool:
         """By its inputs: an output that has lost its history is a fault too."""
         tracked = torch.is_grad_enabled() and any(each.requires_grad for each in self._operands)
-        return tracked and not self._call.in_place and any(map(_takes_gradient, tensors_in(result)))
+        return tracked and any(map(_takes_gradient, tensors_in(result)))
 
     def backward(self) -> Verdict:
         """The call is made again, on leaves of its own: the program's graph and gradients stay as they are."""
         if announced(self._call, self._meaning.drew) or (
             self._call.name == "dropout" and self._call.kwargs.get("training", True)
         ):
-            return "the gradient of a random operator"
+            return RANDOM
         # Activation checkpointing must not count what these extra calls save.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             return self._differentiate()
@@ -73,7 +80,7 @@ class Trial:
             found = _gradients(roots, [leaves[at] for at in wanted])
         except NotImplementedError:  # the program may never ask for it, and is told if it does
             refused = True
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             crash = one_line(error)
         own = [Piece.of(each) for each in seeds.values()], [Piece.of(each) for each in found], refused, crash
         return self._judged(own, partial(self._judge_backward, wanted, list(seeds)))
@@ -118,13 +125,14 @@ class Trial:
                 if spread.dtype != dtype and all(spread.shape):
                     why = f"on one device its dtype is {dtype}"
                     return self._fault("mismatch", f"{label} differs from one device's", spread, why)
-        return self._compare(reference, outputs, labels)
+        is_designed = self._meaning.ignores_first or names[0] in UNINITIALISED
+        return self._compare(reference, outputs, labels) or (None if is_designed else nothing_but_nan(reference))
 
     def _judge_backward(
         self, wanted: list[int], seeded: list[int], seeds: Any, found: Any, refused: Any, crashes: Any
     ) -> Verdict:
         if any(refused) and not any(crashes):
-            return "a gradient that the operator refuses"
+            return REFUSED
         count = len(self._inputs)
 
         def golden(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -135,7 +143,7 @@ class Trial:
             try:
                 return _gradients(pairs, leaves)
             except RuntimeError as error:
-                raise NoGolden("a gradient that the golden refuses") from error
+                raise NoGolden(NO_GRADIENT if any(crashes) else "a gradient that the golden refuses") from error
 
         inputs = [*self._inputs, *self._spreads(seeds)]
         via = inputs[count:] + inputs[narrow_operands(self._call.name)]
@@ -195,6 +203,11 @@ class Trial:
 
     def _placements(self, layout: Layout) -> str:
         return layout.described(self._call.mesh).partition(" with ")[0]  # the rest uses the verifier's axis names
+
+
+def nothing_but_nan(reference: Reference) -> str | None:
+    sized = [widened(each) for each in reference.outputs if each.numel()]
+    return ALL_NAN if sized and all(each.isnan().all() for each in sized) else None
 
 
 def _takes_gradient(output: Tensor) -> bool:

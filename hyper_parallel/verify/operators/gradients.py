@@ -52,7 +52,7 @@ def noting_own_functions(ran: set[str]) -> Iterator[None]:
         yield
 
 
-def _subclasses(base: type) -> Iterator[Any]:
+def _subclasses(base: Any) -> Iterator[Any]:
     for each in base.__subclasses__():
         yield each
         yield from _subclasses(each)

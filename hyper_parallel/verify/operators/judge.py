@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..precision.diagnosis import Surroundings, diagnose, looks_like_rounding, misplaced_block
+from ..precision.diagnosis import Surroundings, diagnose, looks_like_rounding, misplaced_block, way_of_pattern
 from ..precision.error_map import error_map
 from ..results.account import way_of
 from ..standards import compare
@@ -40,8 +40,8 @@ class Wrong:
     def way(self) -> str:
         """Alike on every machine: the place, the launch and the pattern, with no figure."""
         own = self.mismatch
-        words = own.pattern or own.text if self.marks is None else self.diagnosed(0, []).pattern or "other values"
-        return f"{own.path}{' later' * bool(own.launch)}: {', '.join(map(way_of, words.split(';')[:2]))}"
+        how = way_of(own.text) if self.marks is None else way_of_pattern(self.diagnosed(0, []).pattern)
+        return f"{own.path}{' later' * bool(own.launch)}: {how}"
 
     def is_rounding(self, nudged: Sequence[Any]) -> bool:
         """``nudged`` are the goldens of inputs that were moved by one rounding."""

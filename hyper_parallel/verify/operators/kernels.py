@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import UsageError
 from ..hosts.kernels import BACKENDS, built_in_kernel, has_kernel
 from ..precision.inputs import EXACT_LIMIT, identifying, selection, signed_integers
+from ..ranks.world_sizes import NAME, undeclared, world_sizes
 from ..specs import find_spec
 from ..specs.kernels import KERNEL_SPECS, KernelSpec, local_product
 from ..standards.limits import find_format
@@ -36,6 +37,8 @@ def as_operator_file(
     kernel = exports.get("custom_op") if isinstance(target, Path) else _built_in(spec, backend or BACKENDS[0])
     if not callable(kernel):
         raise UsageError(f"{target}: a kernel file needs custom_op({', '.join(spec.operands)}, *, group)")
+    if NAME in exports and dist.get_world_size() not in (declared := world_sizes(exports[NAME])):
+        raise undeclared(target, declared, [dist.get_world_size()])
     name = find_format(dtype or "bf16")
     if name not in ("float16", "bfloat16", "float32"):
         raise UsageError(f"the dtype must be one of fp16, bf16, fp32, not {dtype!r}")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..results.account import way_of
+
 #: Fewer elements than this agree with almost any story.
 ENOUGH = 4
 _MAX_ELEMENTS = 1 << 24
@@ -35,6 +37,11 @@ def diagnose(actual: Tensor, expected: Tensor, wrong: Tensor, around: Surroundin
         return None
     what = next(_stories(error, around or Surroundings()), None)
     return "; ".join(part for part in (what, locate(error.wrong, error.expected != 0)) if part) or None
+
+
+def way_of_pattern(pattern: str | None) -> str:
+    """How a result is wrong, for known findings: what the wrong values are and where they lie, with no figure."""
+    return ", ".join(map(way_of, (pattern or "other values").split(";")[:2]))
 
 
 def misplaced_block(actual: Tensor, expected: Tensor, wrong: Tensor, around: Surroundings) -> str | None:

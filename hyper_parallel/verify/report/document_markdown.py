@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..results import environment
+from ..results import Finding, environment
 from ..results.documents import FAILED, DocumentCase, DocumentCheck, Phrasebook, Tally
+from ..results.verdict import NOT_CHECKED
 from . import document_words as words
 from .document_words import figure
 from .markdown_text import bullets, escaped, table
@@ -21,7 +22,10 @@ def _parts(check: DocumentCheck, say: Phrasebook) -> Iterator[str]:
     yield f"# {escaped(say('title', op=check.op))}"
     yield bullets(f"{name}: {value}" for name, value in facts.items())
     yield f"## {say('overview')}"
+    yield escaped(words.verdict(check))
     yield table(say("counts").split("|"), [_counts(check.tally)])
+    if left_out := [f"{group['reason']}: {', '.join(group['cases'])}" for group in check.account.to_dict()["not_owed"]]:
+        yield from (say("not-owed"), bullets(left_out))
     if check.warnings:
         yield from (f"## {say('warnings')}", bullets(check.warnings))
     yield f"## {say('thresholds')}"
@@ -35,16 +39,24 @@ def _parts(check: DocumentCheck, say: Phrasebook) -> Iterator[str]:
     boundaries = [case for case in check.cases if case.table == "BOUNDARY_VALUES"]
     yield from (f"## {say('boundaries')}", _cases(boundaries, "value", say) if boundaries else say("nothing"))
     yield from (f"## {say('by-dtype')}", _by_dtype(check, say))
-    if check.findings:
+    holes = [finding for finding in check.findings if finding.kind == NOT_CHECKED]
+    if faults := [finding for finding in check.findings if finding.kind != NOT_CHECKED]:
         yield f"## {say('failures')}"
         yield bullets(f"{case.id}: {case.reason}" for case in check.cases if case.status == FAILED)
-        for finding in check.findings:
-            yield escaped(f"{finding.message} {say('reproduce')}:")
-            yield "\n".join(f"    {line}" for line in finding.reproduce.splitlines())
-    if check.tally.not_run:
-        yield from (f"## {say('unrun')}", bullets(words.not_run(check)))
+        yield from _findings(faults, say)
+    if holes or check.tally.not_run:
+        yield f"## {say('unrun')}"
+        yield from [bullets(words.not_run(check))] if check.tally.not_run else ()
+        yield from _findings(holes, say)
     yield f"## {say('key-findings')}"
     yield "\n".join(f"{number}. {escaped(each)}" for number, each in enumerate(check.key_findings, 1))
+
+
+def _findings(findings: Sequence[Finding], say: Phrasebook) -> Iterator[str]:
+    for finding in findings:
+        known = f"{say('known', reason=finding.known)} " if finding.known else ""
+        yield escaped(f"{finding.message} {known}{say('reproduce')}:")
+        yield "\n".join(f"    {line}" for line in finding.reproduce.splitlines())
 
 
 def _thresholds(check: DocumentCheck, say: Phrasebook) -> str:

@@ -20,6 +20,10 @@ _PHRASES = {
         "{total} cases: {passed} passed, {failed} failed, {not_run} not run. Pass rate {rate:.1f}%.",
         "共 {total} 个用例：通过 {passed}，失败 {failed}，未运行 {not_run}。通过率 {rate:.1f}%。",
     ),
+    "verdict": ("Verdict: {verdict}", "结论：{verdict}"),
+    "with-known": (", with {count} known finding(s)", "（含 {count} 个已知问题）"),
+    "known": ("Known: {reason}.", "已知问题：{reason}。"),
+    "not-owed": ("The verdict does not cover:", "本结论不涵盖："),
     "warnings": ("Warnings", "警告"),
     "warning": ("Warning", "警告"),
     "thresholds": ("Precision thresholds", "精度阈值标准"),
@@ -64,6 +68,12 @@ _PHRASES = {
 
 def words_for(check: DocumentCheck) -> Phrasebook:
     return Phrasebook(_PHRASES, check.language)
+
+
+def verdict(check: DocumentCheck) -> str:
+    say, told = words_for(check), check.verdict
+    known = sum(finding.known is not None for finding in check.findings)
+    return say("verdict", verdict=told) + say("with-known", count=known) * bool(known)
 
 
 def standard_in_words(check: DocumentCheck) -> list[str]:

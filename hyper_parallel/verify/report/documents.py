@@ -6,6 +6,7 @@ from rich.text import Text
 from ..results import SCHEMA, environment
 from ..results.documents import FAILED, DocumentCheck, Tally
 from ..results.report import strict_json
+from ..results.verdict import PASSED
 from . import document_markdown
 from . import document_words as words
 from .files import require_writable, write_atomically
@@ -18,11 +19,12 @@ def write(check: DocumentCheck) -> None:
     """A run of chosen cases writes nothing, so the files always speak of the whole document."""
     whole = {
         "schema": SCHEMA,
-        "passed": check.passed,
+        "verdict": check.verdict,
         "seed": check.seed,
         "environment": environment(),
         "findings": [finding.to_dict() for finding in check.findings],
         **check.to_dict(),
+        "passed": check.verdict == PASSED,
     }
     data = strict_json(whole, ensure_ascii=False)
     for path in check.report_files:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .account import Check
+from .verdict import verdict_of
 
 LANGUAGES = ("en", "zh")
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not-run"
@@ -94,8 +95,13 @@ class DocumentCheck(Check):
     reason: str | None = None
     cases: list[DocumentCase] = field(default_factory=list)
     key_findings: list[str] = field(default_factory=list)
-    #: Why some cases were not run. With no finding, the command then exits 2 with this, after the reports.
+    #: Why some cases were not run. If the verdict is INCOMPLETE, the command exits 2 with this, after the reports.
     unfinished: str | None = None
+
+    @property
+    def verdict(self) -> str:
+        self.close()
+        return verdict_of(self.findings)
 
     @property
     def tally(self) -> Tally:

@@ -33,6 +33,18 @@ def pattern(actual: Operand, golden: Operand, comparison: Comparison) -> str | N
     return diagnose(torch.from_numpy(values).to(dtype), torch.from_numpy(expected), torch.from_numpy(wrong))
 
 
+def way(comparison: Comparison, found: str | None) -> str:
+    """How it fails, for known findings. ``found`` is its pattern, which a large tensor does not have."""
+    metrics = comparison.metrics
+    if metrics.differing is None:
+        return f"{comparison.dtype} of shape {comparison.shape}"
+    if found is None:
+        return "NaN or infinity" if metrics.nonfinite_mismatched else "other values" if metrics.cosine else "zeros"
+    from ..precision.diagnosis import way_of_pattern
+
+    return way_of_pattern(found)
+
+
 def _tolerance(comparison: Comparison) -> tuple[float, float]:
     """The rtol and atol beyond which an element counts as wrong, under a standard that may have none."""
     limits = comparison.limits

@@ -26,6 +26,8 @@ class TensorSet:
     entries: dict[str, Entry] = field(default_factory=dict)
     #: Files and entries that are no tensors.
     ignored: list[str] = field(default_factory=list)
+    #: The files of an unknown kind, by their paths in the folder.
+    other_files: list[str] = field(default_factory=list)
     # One file is open at a time, so a folder may hold more than the memory or the descriptors would.
     _open: tuple[Path, Contents] | None = None
 
@@ -97,6 +99,7 @@ def _files(tensors: TensorSet) -> Iterator[tuple[str, Path]]:
                 yield file.relative_to(root).with_suffix("").as_posix(), file
             else:
                 tensors.ignored.append(str(file))
+                tensors.other_files.append(file.relative_to(root).as_posix())
 
 
 def _hidden(name: str) -> bool:

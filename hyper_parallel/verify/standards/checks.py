@@ -1,5 +1,6 @@
 """The public functions: one pass over the tensors, then every standard's verdict."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -114,6 +115,8 @@ def assert_meets(actual: Any, golden: Any, standard: str | None = "allclose", **
     comparison = compare(actual, golden, standard, **options)
     if not comparison.passed:
         raise AssertionError(comparison.summary)
+    if comparison.metrics.nonfinite_matched and comparison.metrics.mere is None:  # a test may well mean that
+        warnings.warn("both tensors are NaN or infinite throughout, so no value was compared", stacklevel=2)
     return comparison
 
 

@@ -1,5 +1,6 @@
 """The checking mode passes right programs, leaves them as they were, and names the first wrong call."""
 
+import sys
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -160,6 +161,30 @@ def test_an_operator_that_communicates_needs_a_spec():
         verdict(lambda mesh: operator(spread(mesh, (4, 2), S0)))
     spec = OpSpec("Centred", lambda x: x - x.sum(0), [[(4, 2)]])
     assert verdict(lambda mesh: operator(spread(mesh, (4, 2), S0)), specs=[spec]).gradients == {"Centred": 1}
+
+
+def test_a_call_that_could_not_be_judged_fails_the_block_although_others_passed():
+    operator = like_its_input("Mine", lambda x: x * 2)
+
+    def program(mesh):
+        operator(spread(mesh, (4, 2), S0).sin())
+
+    for golden in (lambda x: x @ x, lambda x: sys.exit(0), lambda x: torch.from_numpy(x.numpy() * 2)):
+        specs = [OpSpec("Mine", golden, [[(4, 2)]])]
+        failure = verdict(program, specs=specs)
+        assert (failure.finding.kind, failure.file) == ("not-checked", __file__) and "its golden raised" in str(failure)
+    checked = verdict(program, specs=specs, gradients=False, only=["Mine"])
+    assert checked.account.cases("not-owed") == ["sin", "Mine gradients"]
+
+
+def test_an_operator_that_never_gives_anything_but_nan_is_not_checked():
+    def program(mesh, shifts):
+        for shift in shifts:
+            (spread(mesh, (4, 2), S0).detach() + shift).log()
+
+    assert verdict(lambda mesh: program(mesh, [-9])).finding.title == "no call gave anything but NaN"
+    with mock.patch.object(warnings, "warn"):
+        assert verdict(lambda mesh: program(mesh, [-9, 9])).calls["log"] == 1
 
 
 def test_only_and_bad_arguments():

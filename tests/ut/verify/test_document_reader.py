@@ -336,10 +336,86 @@ def test_a_graph_operators_definition_is_held_against_the_document(opened, tmp_p
     assert warning in next(disagreements(document, ["float32"], english))
 
 
-def test_a_table_of_an_unknown_name_is_pointed_out(opened):
-    text = fence("SMALL_SHAPES = [(2,)]\nTEST_SHAPES = SMALL_SHAPES * 10\nLARGE_SHAPES = [(9,)]")
-    warnings = Bench(*opened(text, dtypes=["fp16", "bf16", "fp32"])).survey().warnings
-    assert warnings == ["LARGE_SHAPES (line 5) is not a known table, and is not run."]
+def test_a_list_of_settings_that_is_not_run_is_pointed_out(opened):
+    text = fence("SMALL_SHAPES = [(2,)]\nTEST_SHAPES = SMALL_SHAPES * 10\nPAD_MODES = ['edge']")
+    survey = Bench(*opened(text, dtypes=["fp16", "bf16", "fp32"])).survey()
+    assert (survey.warnings, survey.unread) == (["PAD_MODES (line 5) is not a known table, and is not run."], [])
+
+
+def table(title, *rows):
+    header, *body = (f"| {' | '.join(row.split(';'))} |\n" for row in rows)
+    return f"\n{title}\n\n{header}{'|---' * (header.count('|') - 1)}|\n{''.join(body)}"
+
+
+def survey_with(opened, text):
+    own = fence("BOUNDARY_VALUES = [('zero', 0), ('no number', float('nan'))]")
+    survey = Bench(*opened(f"{CONFIGURATION}{own}{text}")).survey()
+    return [case.shape for case in survey.cases if case.id.startswith("shape-")][1:], survey.unread
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        table("更多形状：", "名称;Shape;备注", "tall;300,3;a", "wide;2,700;b"),
+        table("## More cases", "#;Input shape", "1;`(300, 3)`", "2;(4,)", "3;[2，700]"),
+        table("Further shapes:", "Description;shape", "tall;300x3", "wide;2 × 700"),
+    ],
+)
+def test_a_plain_table_of_shapes_is_read_under_any_title(opened, text):
+    assert survey_with(opened, text) == ([(300, 3), (2, 700)], [])
+
+
+UNREAD = {
+    "a parameter": table("More cases:", "shape;dim", "(3, 5);1"),
+    "another dtype": table("More cases:", "shape;dtype", "(4,);bfloat16"),
+    "no title": table("Also:", "name;shape", "a;(3, 5)"),
+    "refusals": table("Unsupported shapes:", "shape", "(3, 5)"),
+    "thousands": table("More shapes:", "shape", "65,536"),
+    "flat": table("Also:", "M;K;N", "3;5;7"),
+    "in words": table("### 补充用例", "编号;输入", "TC1;x 为 [3, 5]"),
+    "values": table("More boundary values:", "why;value", "large;1e4"),
+    "cut off": table("More shapes:", "name;shape", "a;(4,)") + "\n| b | (3, 5) |\n",
+    "a second table": "\n## Test shapes\n\n- (3, 5)\n",
+    "a list": "\nMore shapes:\n\n- tall: (300, 3)\n- `[2, 700]`, wide\n",
+    "prose": "\n补充形状：(300, 3)、(2, 700)\n",
+    "HTML": "\n<table><tr><th>shape</th><th>dim</th></tr><tr><td>(3, 5)</td><td>0</td></tr></table>\n",
+    "YAML": "\n```yaml\ncases:\n  - shape: [3, 5]\n```\n",
+    "CSV": "\n```csv\nM,N\n3,5\n```\n",
+    "nameless": "\nMore cases:" + fence("('2D', 'a', (3, 5)),\n('2D', 'b', (7, 9)),"),
+    "another name": fence("LARGE_SHAPES = [(9,)]"),
+    "any name": fence("more = [('2D', 'a', (3, 5))]"),
+    "computed": fence("extra_cases = [(n, n) for n in range(9)]"),
+    "joined": fence("ALL_SHAPES = TEST_SHAPES + [(3, 5)]"),
+    "broken": fence("EDGE_CASES = [('a' (3, 5)"),
+    "replaced": fence("GENERAL_SHAPES = [(3, 5)]\nGENERAL_SHAPES = [(4,)]"),
+    "added in the notes": "\n## Notes" + fence("TEST_SHAPES += [(3, 5)]"),
+}
+HARMLESS = {
+    "counts": table("### 用例覆盖统计", "类别;Shape 数量;dtype 数量;总用例数", "常规形状;3;2;6"),
+    "a summary": table("The cases again:", "shape;dtype;why", "(4,);float32;small"),
+    "its values again": table("Boundary values, in short:", "why;value", "zero;0.0", "no number;nan"),
+    "a signature": table("### Interface", "name;shape;dtype", "x;(B, S);fp16", "scale;(1,);fp32"),
+    "ranges": table("Inputs of the cases:", "dtype;range", "float16;[1, 11]"),
+    "limits": table("### Thresholds", "dtype;value", "float16;0.001"),
+    "times": table("Times by shape:", "shape;time (us)", "(3, 5);12"),
+    "remarks": "\nOn the cases:\n\n- inputs lie in [1, 11]\n- the output's shape is the input's\n",
+    "declared so": "\n<!-- no cases -->" + table("", "shape;dim", "(3, 5);1"),
+    "a comment": "\n<!--" + table("", "shape", "(3, 5)") + "-->\n",
+    "derived": fence("ALL_SHAPES = TEST_SHAPES + [(4,)]\nTOTAL_CASES = 3 * 10"),
+    "the reference's own": fence("PAIRS = [(1, 2), (3, 4)]\nCPU_REF = x * len(PAIRS)"),
+    "an example": "\n## Usage" + fence("shapes = [(3, 5)]\nfor shape in shapes:\n    print(shape)"),
+}
+
+
+@pytest.mark.parametrize("name", UNREAD)
+def test_what_looks_like_cases_and_is_not_read_is_noticed(opened, name):
+    more, unread = survey_with(opened, UNREAD[name])
+    assert (more, len(unread)) == ([], 1)
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_what_is_plainly_no_case_is_harmless(opened, name):
+    assert survey_with(opened, HARMLESS[name]) == ([], [])
 
 
 @pytest.mark.parametrize(

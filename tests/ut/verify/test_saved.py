@@ -232,7 +232,7 @@ def test_a_folder_pairs_with_an_archive_and_no_file_shadows_another():
 
 def test_only_empty_tensors_are_no_pass():
     (finding,) = compare_files(save("a.npy", torch.empty(0, 3)), save("g.pt", torch.empty(0, 3))).findings
-    assert finding.kind == "nothing-checked"
+    assert (finding.kind, finding.fault) == ("not-checked", "nothing-checked-nothing-was-compared")
     both = {"x": GOLDEN, "none": torch.empty(0)}
     assert compare_files(save("a.npz", both), save("g.safetensors", both)).passed
 
@@ -245,11 +245,58 @@ def test_a_wider_golden_must_be_meant():
         assert compare_files(actual, golden, **options).passed
 
 
-def test_a_poor_reference_is_pointed_out():
+def verdict_on(actual, golden, **options):
+    return compare_files(save("a.pt", actual), save("g.pt", golden), **options).verdict
+
+
+def test_a_tensor_with_no_finite_element_is_a_hole_even_among_many():
+    nan, some = torch.full((8,), torch.nan), torch.tensor([1, torch.nan])
+    for tensors in (nan, nan.nan_to_num(torch.inf), {"x": GOLDEN, "y": nan}, {"x": GOLDEN, "loss": float("nan")}):
+        assert verdict_on(tensors, tensors) == "INCOMPLETE"
+    for tensors in (some, {"x": GOLDEN, "best": float("inf")}):
+        assert verdict_on(tensors, tensors) == "PASSED"
+    tensors = {"x": GOLDEN, "y": nan}
+    report = compare_files(save("a.pt", tensors), save("g.pt", tensors), tensors=["x"])
+    assert report.passed and report.comparisons[0].account.cases("not-owed") == ["--tensor=y"]
+
+
+def test_zeros_do_not_pass_for_a_golden_below_atol():
+    softmax = torch.linspace(0, 1, 4096).softmax(0).half()
+    assert verdict_on(softmax * 0, softmax) == verdict_on(softmax.flip(0), softmax) == "INCOMPLETE"
+    assert verdict_on(softmax * 1.001, softmax) == verdict_on(softmax * 0, softmax, atol=1e-3) == "PASSED"
+    noise = {"x": GOLDEN, "cancelled": torch.tensor([1e-9, -2e-9])}
+    assert verdict_on({**noise, "cancelled": -noise["cancelled"]}, noise) == "PASSED"
+
+
+@pytest.mark.parametrize(
+    ("name", "actual", "golden", "verdict"),
+    [
+        ("y.h5", b"\x89HDF\0\1", b"\x89HDF\0\2", "INCOMPLETE"),
+        ("y.txt", b"1.0e+00 2.0e+00", b"1.0e+00 3.0e+00", "INCOMPLETE"),
+        ("y.h5", b"\x89HDF\0\1", b"\x89HDF\0\1", "PASSED"),
+        ("README.txt", b"made by job 12", b"made by job 13", "PASSED"),
+    ],
+)
+def test_a_file_that_may_hold_tensors_and_was_not_read_is_a_hole(name, actual, golden, verdict):
+    for folder, content in (("a", actual), ("g", golden)):
+        save(f"{folder}/x.npy")
+        Path(folder, name).write_bytes(content)
+    assert compare_files("a", "g").verdict == verdict and compare_files("a", "g", tensors=["x"]).passed
+
+
+def test_a_wrong_tensor_that_becomes_zeros_or_nan_fails_in_another_way():
+    reports = [compare_files(save("a.pt", GOLDEN * factor), save("g.pt")) for factor in (2, 0, torch.nan)]
+    assert len({report.findings[0].failing["the tensor"] for report in reports}) == 3
+
+
+def test_a_pass_that_rests_on_a_poor_reference_is_a_hole():
     golden, good, poor = save("g.npy"), save("good.npy", GOLDEN.half()), save("poor.npy", GOLDEN.half() / 2)
-    assert compare_files(good, golden, standard="l2", reference=good).notes == []
+    assert compare_files(good, golden, standard="l2", reference=good).passed
+    assert compare_files(good, golden, standard="l2", reference=poor).passed
+    assert compare_files(poor, golden, standard="l2", reference=poor, reason="the vendor's kernel").passed
     report = compare_files(poor, golden, standard="l2", reference=poor)
-    assert "lax yardstick" in report.notes[0] and "own SNR is only 6.0 dB" in report.comparisons[0].comparison.summary
+    assert report.verdict == "INCOMPLETE" and "lax yardstick" in report.findings[0].title
+    assert "own SNR is only 6.0 dB" in report.comparisons[0].comparison.summary
 
 
 def test_a_format_without_published_limits_must_be_equal():

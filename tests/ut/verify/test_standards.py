@@ -51,7 +51,8 @@ def test_compare_precision_refuses_other_dtypes_and_strict_nan():
         compare_precision(torch.ones(2).half(), torch.ones(2))
     with pytest.raises(ValueError, match="unsupported dtype float64"):
         compare_precision(np.ones(2), np.ones(2))
-    assert compare_precision(f32(NAN), f32(NAN))
+    with pytest.warns(UserWarning, match="no value was compared"):
+        assert compare_precision(f32(NAN), f32(NAN))
     with pytest.raises(AssertionError, match="NaN"):
         compare_precision(f32(NAN), f32(NAN), equal_nan=False)
 
