@@ -118,7 +118,7 @@ RIGHT = {
     },
     Kind.GRADIENT: {
         "a gradient all-reduced, then cut": backward(),
-        "it frees its saved rows": backward(between="del ctx.rows"),
+        "it frees its saved rows": backward(before="assert rows is not None", between="ctx.rows = None"),
         "a gradient gathered and summed": backward(between="total = sum(gathered(local, ctx.group))"),
         "rows gathered again in backward": backward(
             before="rows = torch.cat(gathered(rows.chunk(size)[rank], ctx.group))"

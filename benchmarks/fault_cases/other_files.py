@@ -95,7 +95,14 @@ FAMILY = [
         None,
     ),
     ("a linear layer with a backward of its own", Kind.GRADIENT, family.LINEAR, None),
-    ("a linear layer that frees its saved rows", Kind.STATE, _last_in_backward("ctx.rows = None"), None),
+    (
+        "a linear layer that frees its saved rows",
+        Kind.STATE,
+        edited(
+            _last_in_backward("ctx.rows = None"), "        of_x1 =", "        assert rows is not None\n        of_x1 ="
+        ),
+        None,
+    ),
     ("a frozen weight's gradient left out", Kind.GRADIENT, _last_in_backward("of_x2 *= ctx.needs_input_grad[1]"), None),
     (
         "a linear layer's gradient reduced in its own dtype",

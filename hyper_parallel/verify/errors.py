@@ -18,7 +18,7 @@ class RankFailure(Exception):
         super().__init__(kind, summary, detail, step)
         self.kind, self.summary, self.detail, self.step = kind, summary, detail, step
         #: Whether a real rank raised, rather than died; and the ranks' exceptions, the cause first, with None
-        #: for each that is not the verifier's own.
+        #: for each that is neither the verifier's own nor a refusal.
         self.raised = False
         self.own_errors: list[Exception | None] = []
         #: By rank, the collectives that it had entered.
@@ -26,6 +26,24 @@ class RankFailure(Exception):
 
     def __str__(self) -> str:
         return f"{self.summary}\n{self.detail}".rstrip()
+
+
+class Refusal(Exception):
+    """A kernel declined a step on purpose. It is never raised, but travels from the rank in place of that error."""
+
+    def __init__(self, step: str, number: int, text: str, by_autograd: bool = False) -> None:
+        super().__init__(step, number, text, by_autograd)
+        self.step, self.number, self.text, self.by_autograd = step, number, text, by_autograd
+
+    def attach_to(self, error: BaseException) -> None:
+        vars(error)["__refusal__"] = self
+
+    @staticmethod
+    def of(error: BaseException) -> "Refusal | None":
+        return vars(error).get("__refusal__")
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def one_line(error: BaseException) -> str:

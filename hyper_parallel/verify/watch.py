@@ -1,11 +1,13 @@
 """Users' code under watch in a rank, and what was seen, in a form that a parent without torch can read."""
 
+import linecache
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from .errors import RankFailure
+from .results.account import way_of
 
 #: What a fork server preloads for kernels that run in Triton's interpreter.
 INTERPRETER = f"{__package__}.sanitizer:preload"
@@ -21,6 +23,13 @@ class Hazard(NamedTuple):
     def blame(self, alone: bool) -> str:
         computing = alone and (self.local or self.kind not in ("race", "hang"))
         return "computation" if computing else "communication"
+
+    @property
+    def way(self) -> str:
+        """For known findings: the text of its lines, since their numbers change with any edit above them."""
+        sites = self.key[1:] if isinstance(self.key, tuple) else ()
+        lines = sorted(way_of(linecache.getline(*site[0])) for site in sites if site)
+        return "; ".join([way_of(self.title), *lines])
 
 
 class Stuck(Exception):

@@ -224,13 +224,6 @@ def test_a_sleep_for_a_wait_is_caught(write):
     assert [(each.kind, each.blame) for each in result.findings] == [("mismatch", "communication")]
 
 
-def test_a_kernel_may_refuse_a_second_backward(write):
-    source = LINEAR.replace("        return of_x1", "        del ctx.rows\n        return of_x1")
-    (result,) = check(write(HEADER + source), cases=["fused/backward", "backward-twice"])
-    (refusal,) = verdicts(result) - {"passed"}
-    assert not result.findings and "does not go backward twice" in refusal and "AttributeError" in refusal
-
-
 def test_a_fault_that_needs_earlier_cases_is_reproduced_with_them(write):
     cached = "    product[:, KEPT.setdefault(x2.shape, x1.shape[1]) :] = 0\n    result ="
     path = write(HEADER + "KEPT = {}" + SCATTER.replace("    result =", cached))

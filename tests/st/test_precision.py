@@ -168,11 +168,6 @@ def test_a_backward_that_is_not_implemented_is_no_finding(write):
     assert not result.findings and "not implemented" in skipped(result)["backward"]
 
 
-def test_a_kernel_may_refuse_a_second_backward(write):
-    result = check(write(source(BACKWARD, between="del ctx.rows")), cases=["fused/backward", "backward-twice"])
-    assert not result.findings and list(skipped(result)) == ["backward-twice"]
-
-
 def test_dtypes_are_narrowed(write):
     path = write(source(GATHER, top="DTYPES = [torch.float16, 'fp32']", before="assert x1.dtype != torch.bfloat16"))
     assert {layer.dtype for layer in check(path, dtypes=(), cases=["small"]).layers} == {"fp16", "fp32"}

@@ -88,8 +88,8 @@ class _Crossing(torch.autograd.Function):
         pairs = [(y, from_torch(of_y)) for y, of_y in zip(outputs, gradients) if of_y is not None and y._requires_grad]
         found = [None] * len(inputs)
         with bridged.running():
-            if pairs:
-                found = run_backward(*zip(*pairs), False, False, tuple(inputs), True, accumulate_grad=False)
+            if pairs:  # the graph is kept for a second backward
+                found = run_backward(*zip(*pairs), True, False, tuple(inputs), True, accumulate_grad=False)
         return None, None, None, *[None if each is None else memory_of(each).clone() for each in found]
 
 

@@ -9,7 +9,8 @@ from ..errors import UsageError
 from ..fingerprints import fingerprints, name_of, names_of, with_neighbours
 from ..operators import OperatorOptions, check_operator_file
 from ..operators.baseline import Baseline
-from ..ranks import ForkServer
+from ..ranks import ForkServer, joined_ranks
+from ..ranks.world_sizes import written_sizes
 from ..report.chart import timing_chart
 from ..report.files import require_writable, write_atomically
 from ..report.timing_csv import timing_csv
@@ -71,6 +72,8 @@ def bench(
         if path.resolve() == Path(source).resolve():
             raise UsageError(f"{path} would overwrite the operator file")
         require_writable(path)
+    if num_cards is None and isinstance(source, Path) and not joined_ranks():
+        num_cards = next((size for size in written_sizes(source) if size > 1), None)
     options = OperatorOptions(
         group_sizes(() if num_cards is None else num_cards, device)[0],
         device,

@@ -18,7 +18,7 @@ Progress = Callable[[str, float], None]
 #: samples runs those cases too.
 Recheck = Mapping[str, Sequence[str]]
 DEFAULT_TIMEOUT = 60
-_DEFAULT_CARDS = (2, 4)
+DEFAULT_CARDS = (2, 4)
 
 
 def check_seed_and_timeout(seed: int, timeout: float) -> None:
@@ -71,15 +71,23 @@ def group_sizes(num_cards: Sequence[int] | int, device: str) -> list[int]:
         raise UsageError(f"the device must be one of {', '.join(devices.BACKENDS)}, not {device!r}")
     if joined_ranks():  # the cards are torchrun's choice
         return sizes or [most_ranks()]
+    count, detail = visible_cards(device)
+    sizes = sizes or [size for size in DEFAULT_CARDS if size <= count] or [min(DEFAULT_CARDS)]
+    if max(sizes) > count:
+        raise UsageError(f"--device {device} needs {max(sizes)} cards: {detail}")
+    return sizes
+
+
+def visible_cards(device: str) -> tuple[int, str]:
+    """The most ranks that can run here, and why no more can."""
+    count, detail = most_ranks(), ""
+    if joined_ranks():
+        return count, detail
     # Emulated ranks stand for NPUs, so a job script that lists too few fails on a laptop as it would on the cards.
     variable = VISIBLE_DEVICES.get(device, VISIBLE_DEVICES["npu"])
-    count, detail = most_ranks(), ""
     if os.environ.get(variable, "").strip():
         count = len({card.strip() for card in os.environ[variable].split(",")} - {""})
         detail = f"{variable}={os.environ[variable]} makes only {count} visible"
     if device != "cpu" and (visible := devices.probe(device)).count < count:
         count, detail = visible.count, visible.detail
-    sizes = sizes or [size for size in _DEFAULT_CARDS if size <= count] or [min(_DEFAULT_CARDS)]
-    if max(sizes) > count:
-        raise UsageError(f"--device {device} needs {max(sizes)} cards: {detail}")
-    return sizes
+    return min(count, most_ranks()), detail

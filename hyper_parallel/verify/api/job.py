@@ -26,7 +26,7 @@ from ..report.files import require_writable, write_atomically
 from ..results import Report, environment
 from ..specs import OpSpec
 from ..targets import Resolved, Target, resolve
-from .checks import Progress, check_seed_and_timeout, common_words, group_sizes
+from .checks import DEFAULT_CARDS, Progress, check_seed_and_timeout, common_words, group_sizes, visible_cards
 from .measuring import unmeasured
 from .request import PrecisionRequest
 from .shards import parse_shard
@@ -35,8 +35,6 @@ Step = Callable[[ForkServer], None]
 
 #: For the progress bar: how many replays the mutants of a rule take as long as.
 _MUTANTS_WEIGHT = 30
-#: The default numbers of ranks are powers of two, which hide faults of a ring's arithmetic.
-_ODD_SIZE = 3
 
 
 class Job:
@@ -160,7 +158,6 @@ class Job:
             require_writable(Path(request.save, "case"))
         if not kernels and not self.rules:
             return []
-        by_default = not (request.num_cards or request.cases or joined_ranks())
         options = PrecisionOptions(
             sizes,
             request.dtypes,
@@ -171,7 +168,9 @@ class Job:
             request.cases,
             survey,
             save,
-            _ODD_SIZE if by_default and max(sizes) > _ODD_SIZE else None,
+            sizes_are_asked=bool(request.num_cards or joined_ranks()),
+            default_sizes=DEFAULT_CARDS,
+            cards=visible_cards(request.device)[0],
             keep_going=request.recheck is not None,
         )
         return [partial(self._check_kernels, batch, options) for batch in in_batches(kernels.values())]

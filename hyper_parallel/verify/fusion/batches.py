@@ -1,6 +1,5 @@
 """Which kernels share their ranks, and which check each kernel gets."""
 
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -12,7 +11,6 @@ from .basic.check import BasicCheck
 from .family.check import FamilyCheck
 from .options import Kernel, PrecisionOptions
 from .runner import Pool
-from .unasked import on_unasked_size
 
 
 def in_batches(kernels: Collection[Kernel]) -> list[list[Kernel]]:
@@ -30,12 +28,4 @@ def check_batch(
     check = FamilyCheck if isinstance(batch[0].spec, FamilySpec) else BasicCheck
     with closing(Pool(server, options, check.program)) as pool:
         for kernel in batch:
-            began = time.monotonic()
-            result = check(kernel, options, pool).run(partial(advance, kernel.spec.name))
-            if options.unasked_size and kernel.source and not result.findings:
-                pool.close()
-                rows, result.findings = on_unasked_size(
-                    check, kernel, options, server, result, time.monotonic() - began
-                )
-                result.layers = sorted([*result.layers, *rows], key=lambda row: row.ranks)
-            yield result
+            yield check(kernel, options, pool).run(partial(advance, kernel.spec.name))

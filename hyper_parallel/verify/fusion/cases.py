@@ -1,13 +1,44 @@
 """What the cases of every kernel have in common: the layers, the sub-groups, and where their values come from."""
 
 import zlib
+from typing import Any, NamedTuple
 
 import torch
 
 LAYERS = ("computation", "communication", "fused")
 COMPUTING, MOVING = ("computation", "fused"), ("communication", "fused")
 NEIGHBOURS, TWICE = "neighbour-sub-groups", "backward-twice"
+PLAIN_COLLECTIVES = "plain-collectives"
 VERY_LATE_SECONDS = 0.25
+
+
+class Task(NamedTuple):
+    """One case in one layer, in one dtype and on one number of ranks: what a check owes."""
+
+    size: int
+    dtype: str
+    layer: str
+    case: Any  # the basic or the family's Case
+    #: To learn what a refusal is about: a backward case's calls, on inputs that require no grad.
+    without_gradients: bool = False
+
+    @property
+    def is_alone(self) -> bool:
+        return self.layer == "computation" and self.size > 1
+
+    @property
+    def ranks(self) -> int:
+        """How many take part in a call, but for sub-groups."""
+        return 1 if self.is_alone else self.size
+
+    @property
+    def is_backward(self) -> bool:
+        return self.case.name.startswith("backward")
+
+    def name(self, device: str) -> str:
+        """In the account."""
+        options = f"--num-cards={self.size} --dtype={self.dtype} --case={self.layer}/{self.case.name}"
+        return options if device == "cpu" else f"--device={device} {options}"
 
 
 def groups_of(case: str, size: int) -> list[tuple[int, ...]]:

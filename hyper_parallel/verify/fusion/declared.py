@@ -1,13 +1,14 @@
 """What a kernel file says of itself, to narrow what it is asked."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
+from ..ranks.world_sizes import NAME, world_sizes
 from ..specs.kernels import KernelSpec
 from .options import DTYPES, dtype_name
 
@@ -22,6 +23,8 @@ class Declared:
     #: The only local shapes that the kernel takes, by the names of the dimensions.
     shapes: list[dict[str, int]] = field(default_factory=list)
     multiple_of: dict[str, int] = field(default_factory=dict)
+    #: The only numbers of ranks that it takes.
+    world_sizes: list[int] = field(default_factory=list)
     deterministic: bool = True
     #: Whether it takes contiguous inputs only.
     contiguous: bool = False
@@ -31,6 +34,13 @@ class Declared:
     interpreted: bool = False
     #: None leaves it to the kernel's autograd graph to tell.
     backward: bool | None = None
+
+    def takes(self, ranks: int) -> bool:
+        return not self.world_sizes or ranks in self.world_sizes
+
+    def rules_out_sub_groups(self, groups: Sequence[Sequence[int]]) -> str | None:
+        unfit = None if any(self.takes(len(group)) for group in groups) else f"no sub-group has a size in {NAME}"
+        return self.rules_out("SUBGROUPS") or unfit
 
     def rules_out(self, flag: str) -> str | None:
         """Why the cases that depend on this flag are skipped, if they are."""
@@ -55,6 +65,8 @@ def read_declarations(namespace: Mapping[str, Any], spec: KernelSpec, path: Path
             declared.shapes = _shapes(namespace["SHAPES"], spec)
         if "MULTIPLE_OF" in namespace:
             declared.multiple_of = _multiples(namespace["MULTIPLE_OF"], spec)
+        if NAME in namespace:
+            declared.world_sizes = world_sizes(namespace[NAME])
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     return declared
@@ -65,6 +77,10 @@ def _refuse_misspellings(namespace: Mapping[str, Any]) -> None:
         near = difflib.get_close_matches(name, _FLAGS, n=1, cutoff=0.88)
         if near and isinstance(value, bool) and near[0] not in namespace:
             raise UsageError(f"{name} means nothing here; write {near[0]} = {value}")
+        # One number is no list of sizes: many a file has WORLD_SIZE = dist.get_world_size().
+        is_list = isinstance(value, list | tuple | set | range) and all(map(_is_size, value)) and bool(value)
+        if is_list and NAME not in namespace and difflib.get_close_matches(name, [NAME], cutoff=0.88):
+            raise UsageError(f"{name} means nothing here; write {NAME} = {value}")
 
 
 def _dtypes(name: str, given: Any) -> list[str]:

@@ -16,9 +16,38 @@ from .. import sanitizer
 from ..errors import UsageError
 from ..hosts import devices
 from ..hosts.kernels import built_in_kernel
+from ..hosts.user_files import UserFile
 from ..ranks.collective_log import RECORDER
 from ..watch import Hazard
+from .declared import Declared
 from .messages import Outcome, Returned
+from .refusals import BACKWARD, LOAD, SECOND_BACKWARD, refusable, set_source
+
+
+class _Loaded:
+    declares_backward = False
+    #: The dtypes in which the kernel has shown a backward of its own.
+    with_backward: set[torch.dtype]
+
+
+def load(prepare: Callable[..., Declared], is_ordinary: bool, spec: Any, source: Path | None, *rest: Any) -> Declared:
+    """A file that raises as it loads is bad input. But one that has loaded on ordinary ranks has crashed or refused."""
+    set_source(source)
+    try:
+        declared = prepare(spec, source, *rest)
+    except UsageError as error:
+        if is_ordinary or error.__cause__ is None:
+            raise
+        cause = error.__cause__
+    else:
+        _Loaded.declares_backward, _Loaded.with_backward = bool(declared.backward), set()
+        return declared
+    raise cause
+
+
+def namespace_of(source: Path) -> dict[str, Any]:
+    with refusable(LOAD, dist.group.WORLD):
+        return UserFile(source).namespace
 
 
 def set_up(source: Path | None, device: str, seed: int) -> str:
@@ -60,7 +89,14 @@ def own_group(groups: tuple[tuple[int, ...], ...]) -> Any:
     return next((group for members, group in made.items() if dist.get_rank() in members), None)
 
 
-def has_own_backward(outputs: Sequence[Any]) -> bool:
+def owes_gradients(outputs: Sequence[Any], dtype: torch.dtype) -> bool:
+    """Of all a trial's calls. A kernel that has a backward for some calls owes it for all."""
+    if _Loaded.declares_backward or _has_own_backward(outputs):
+        _Loaded.with_backward.add(dtype)
+    return dtype in _Loaded.with_backward
+
+
+def _has_own_backward(outputs: Sequence[Any]) -> bool:
     """Whether the graph has a node that someone wrote a backward for.
 
     torch's own nodes alone mean a forward-only kernel: they know nothing of its communication.
@@ -77,15 +113,19 @@ def has_own_backward(outputs: Sequence[Any]) -> bool:
     return False
 
 
-def run_backward(pairs: Sequence[tuple[Tensor, Tensor]], leaves: Iterable[Tensor], twice: bool) -> None:
+def run_backward(
+    pairs: Sequence[tuple[Tensor, Tensor]], leaves: Iterable[Tensor], twice: bool, group: Any, number: int
+) -> None:
     """From each output and its gradient. ``twice`` leaves the gradients of a second pass through the same graph."""
     # torch.autograd.backward would first have each rank import sympy.
     run = partial(_engine_run_backward, allow_unreachable=True, accumulate_grad=True)
+    with refusable(BACKWARD, group, number):
+        run(*zip(*pairs), twice, False, ())
     if twice:
-        run(*zip(*pairs), True, False, ())
         for leaf in leaves:
             leaf.grad = None
-    run(*zip(*pairs), False, False, ())
+        with refusable(SECOND_BACKWARD, group, number):
+            run(*zip(*pairs), False, False, ())
 
 
 def outcome_of(returned: list[Returned], hazards: list[Hazard]) -> Outcome:

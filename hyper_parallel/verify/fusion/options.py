@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..errors import UsageError
+from ..ranks.processes import MOST_JOINED
 from ..standards import compare
 from ..standards.limits import find_format
 from ..tolerance import Tolerance
@@ -36,6 +37,7 @@ class Kernel:
 
 @dataclass
 class PrecisionOptions:
+    #: The numbers of ranks that were asked for, or else the default ones that the machine has cards for.
     sizes: Sequence[int]
     #: None given means all that the kernel takes.
     dtypes: Sequence[str] = ()
@@ -49,10 +51,12 @@ class PrecisionOptions:
     survey: bool = False
     #: Writes a file of a failing case's tensors, given its name and bytes.
     save: Callable[[str, bytes], Path] | None = None
-    #: A number of ranks that nobody asked for. A kernel file need not run on it, but must not be silently wrong there.
-    unasked_size: int | None = None
     #: Run every case, however many crash or hang. A failure may be a known one, which must hide no other.
     keep_going: bool = False
+    sizes_are_asked: bool = True
+    default_sizes: Sequence[int] = ()
+    #: The most ranks that can run here.
+    cards: int = MOST_JOINED
 
     def __post_init__(self) -> None:
         self.dtypes = list(dict.fromkeys(map(dtype_name, self.dtypes)))

@@ -1,11 +1,5 @@
-"""The words that findings and skipped cases share, whatever the kernel."""
+"""The words that findings share, whatever the kernel."""
 
-from ..errors import RankFailure
-
-REPEATED = "a crash or hang that repeats is not waited for again"
-NO_BACKWARD = "the kernel has no backward of its own"
-FORWARD_ONLY = "the kernel takes no inputs that require grad"
-ONCE_ONLY = "the kernel does not go backward twice through one call"
 NEEDS_HISTORY = "the case passed when it ran alone, so the fault depends on earlier calls, or on timing"
 
 _BY_BLAME = {
@@ -33,6 +27,7 @@ FIXES = {
     "very-late-rank": "wait for the data itself, and not for a length of time",
     "repeated-calls": "keep nothing between calls that depends on an input's values or shape",
     "backward-twice": "leave what forward saved unchanged, as retain_graph needs; or raise on a second backward",
+    "refusal": "if the kernel is not meant for this call, declare DTYPES, MULTIPLE_OF, SHAPES or WORLD_SIZES",
     "nondeterministic": "fix the order of the sums; a kernel that adds atomically declares DETERMINISTIC = False",
     "overwritten": "return a new tensor from each call",
     "input-modified": "work on a copy",
@@ -41,8 +36,3 @@ FIXES = {
 
 def title(kind: str, aspect: str, blame: str | None) -> str:
     return _BY_SYMPTOM.get(aspect) or _BY_SYMPTOM.get(kind) or _BY_BLAME[blame]
-
-
-def needs_peers(failure: RankFailure) -> str:
-    cause = failure.summary.partition(" raised ")[2] if failure.raised else failure.summary
-    return f"the kernel does not run on a group of one rank: {cause}"

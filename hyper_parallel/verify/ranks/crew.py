@@ -57,8 +57,11 @@ class Crew:
         return self._run(function, [arguments] * self.size, max(self._patience.timeout, _LOAD_TIMEOUT))
 
     def ask(self, function: Callable[..., T], by_rank: list[tuple[Any, ...]], briefly: bool = False) -> list[T]:
+        return self.ask_within(self._patience.limit(briefly), function, by_rank)
+
+    def ask_within(self, seconds: float, function: Callable[..., T], by_rank: list[tuple[Any, ...]]) -> list[T]:
         with self._patience.learning():
-            return self._run(function, by_rank, self._patience.limit(briefly))
+            return self._run(function, by_rank, seconds)
 
     def output(self) -> list[str]:
         return [] if self._ranks is None else self._ranks.output()

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from ..errors import RankFailure, UsageError
+from ..errors import RankFailure, Refusal, UsageError
 from ..hosts import devices
 from .fork_server import ForkServer
 from .local import LocalRank
@@ -23,6 +23,7 @@ _MOST_HERE, MOST_JOINED = 8, 32
 
 _START_TIMEOUT = 180  # an NPU's first communicator is slow
 _GRACE = 1  # after an error: for peers to clean up, and for a dead rank's exit status to arrive
+_GRACE_OF_REFUSAL = 10  # for the others to refuse too, which on a busy machine they may do much later
 _STACK_HEADING = "(most recent call first):"
 _STACK_DEPTH, _STACK_BYTES = 8, 1 << 15
 
@@ -104,7 +105,7 @@ class ProcessRanks:
         results: dict[int, Any] = {}
         errors: dict[int, tuple[str, str, Exception | None]] = {}
         pending = {channel: rank for rank, channel in enumerate(self._channels)}
-        deadline = time.monotonic() + timeout
+        deadline, first_error = time.monotonic() + timeout, 0.0
         while len(results) < self.size and time.monotonic() < deadline:
             ready = wait(list(pending), 0.1)
             for channel in ready:
@@ -116,7 +117,10 @@ class ProcessRanks:
                     if not succeeded:
                         channel.close()  # it exits, so peers that wait for it raise too, and clean up
             if errors:
-                deadline = min(deadline, time.monotonic() + (_GRACE if len(results) + len(errors) < self.size else 0))
+                first_error = first_error or time.monotonic()
+                all_refuse = all(isinstance(own, Refusal) for _, _, own in errors.values())
+                grace = _GRACE_OF_REFUSAL if all_refuse else _GRACE
+                deadline = min(deadline, first_error + grace * (len(results) + len(errors) < self.size))
             if not ready:
                 self._raise_if_dead(errors)
         if len(results) == self.size:

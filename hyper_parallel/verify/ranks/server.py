@@ -25,7 +25,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..errors import one_line
+from ..errors import Refusal, one_line
 from ..hosts import devices
 from .collective_log import RECORDER
 
@@ -117,7 +117,7 @@ def _answer(request: bytes) -> bytes:
         return cloudpickle.dumps((True, function(*args)))
     except BaseException as error:  # a sys.exit in a kernel is a crash to report too
         is_own = type(error).__module__.startswith(__package__.rpartition(".")[0])
-        return cloudpickle.dumps((False, (one_line(error), _trace(error), error if is_own else None)))
+        return cloudpickle.dumps((False, (one_line(error), _trace(error), error if is_own else Refusal.of(error))))
 
 
 def _trace(error: BaseException) -> str:

@@ -46,7 +46,7 @@ def blame_failure(trial: Trial, inquiry: Inquiry) -> Blame:
     if evidence := trial.strayed or collective_log.mismatch(logs) or missing(logs):
         return Blame("communication", evidence)
     alone = None if hung else inquiry.alone(trial.case, trial.dtype, trial.layer == "communication")
-    if alone is not None and alone.failure is not None:
+    if alone is not None and alone.fails_like(trial):
         return Blame("computation", _ALONE)
     return Blame(None, "")
 

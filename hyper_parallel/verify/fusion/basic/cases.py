@@ -1,12 +1,22 @@
 """The cases of each layer, and the calls that each makes on given ranks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ...specs.kernels import KernelSpec
-from ..cases import COMPUTING, LAYERS, MOVING, NEIGHBOURS, TWICE, generator_for, groups_of, rounded_up
+from ..cases import (
+    COMPUTING,
+    LAYERS,
+    MOVING,
+    NEIGHBOURS,
+    PLAIN_COLLECTIVES,
+    TWICE,
+    generator_for,
+    groups_of,
+    rounded_up,
+)
 from ..declared import Declared
 from ..runner import Part
 from . import scenarios
@@ -59,7 +69,6 @@ _LARGE: dict[str, dict[str, tuple[tuple[int, ...], ...]]] = {
 #: For the cases that are about something other than the shape: two that differ in every dimension.
 _EVERYDAY = {"mkn": ((7, 35, 19), (10, 48, 24)), "mn": ((7, 19), (10, 24)), "shd": ((5, 2, 19), (6, 3, 24))}
 
-PLAIN_COLLECTIVES = "plain-collectives"
 _BY_STANDARD = "a standard decides the rounding, so accumulation in fp32 is not demanded"
 
 
@@ -76,6 +85,16 @@ class Case:
     once: bool = False
 
 
+PLAIN_BACKWARD = Case("backward", scenarios.one_backward, ["fused"], ("aligned", 0))
+
+
+def without_gradients(case: Case) -> Case:
+    def scenario(draw: Draw, other: Draw) -> list[Call]:
+        return [replace(call, gradients=None) for call in case.scenario(draw, other)]
+
+    return replace(case, scenario=scenario)
+
+
 class Plan:
     """The cases of one kernel on one number of ranks."""
 
@@ -84,6 +103,9 @@ class Plan:
         self._family = "".join(spec.dims)
         self._pinned = self._usable(size)
         self.cases = list(self._cases(by_standard))
+        if declared.shapes and not self._pinned:
+            unfit = f"no shape in SHAPES divides among {size} ranks"
+            self.cases = [replace(case, skipped=unfit) for case in self.cases]
 
     def together(self, case: Case, dtype: torch.dtype, bare: bool) -> list[Part[Call]]:
         groups = self._subgroups(case.name) if case.name.endswith("sub-groups") else [tuple(range(self.size))]
@@ -120,12 +142,8 @@ class Plan:
         scattered = self.spec.scattered
         return [shape for shape in self.declared.shapes if scattered is None or shape[scattered] % ranks == 0]
 
-    @property
-    def fits(self) -> bool:
-        return bool(self._pinned or not self.declared.shapes)
-
     def _subgroups(self, case: str = "sub-groups") -> list[tuple[int, ...]]:
-        groups = groups_of(case, self.size)
+        groups = [group for group in groups_of(case, self.size) if self.declared.takes(len(group))]
         return [group for group in groups if self._usable(len(group)) or not self.declared.shapes]
 
     def _cases(self, by_standard: bool) -> Iterator[Case]:
@@ -143,7 +161,8 @@ class Plan:
         if self.size > 1:
             yield Case("late-ranks", scenarios.late_ranks, MOVING)
             yield Case("very-late-rank", scenarios.a_very_late_rank, ["communication"], once=True)
-        whole_job = rules_out("SUBGROUPS") or (None if self._subgroups() else "no shape fits a sub-group")
+        whole_job = self.declared.rules_out_sub_groups(groups_of("sub-groups", self.size))
+        whole_job = whole_job or (None if self._subgroups() else "no shape fits a sub-group")
         if self.size > 2:
             yield Case("sub-groups", scenarios.placement, MOVING, skipped=whole_job)
             yield Case(NEIGHBOURS, scenarios.one_pass, ["fused"], skipped=whole_job, once=True)

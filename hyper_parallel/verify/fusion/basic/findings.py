@@ -6,18 +6,23 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...errors import RankFailure
 from ...precision.bound import outside
 from ...precision.diagnosis import Surroundings, diagnose
 from ...precision.error_map import error_map
 from ...results import Finding
+from ...results.account import way_of
 from ...watch import Hazard
 from .. import wording
+from ..cases import PLAIN_COLLECTIVES, Task
+from ..failures import Failures
 from ..messages import Packed, numbers_of
 from ..options import Kernel, PrecisionOptions, dtype_name
 from ..saving import save_case
+from ..ways import way_of_failure
 from ..wording import FIXES
 from .blame import Blame
-from .cases import PLAIN_COLLECTIVES
+from .contributions import read_contributions
 from .judge import Fault
 from .trials import Trial
 
@@ -35,28 +40,23 @@ class Lead:
     """The trial that tells a finding."""
 
     kind: str
+    task: Task
     trial: Trial
-    size: int
     blame: Blame
     fault: Fault | None = None
     hazard: Hazard | None = None
     #: The cases that the same ranks had run before it, in this dtype.
-    after: list[str] = field(default_factory=list)
+    after: list[Task] = field(default_factory=list)
     #: What a replay needs before it: none of those, the last, or everything.
-    needs: list[str] | None = field(default_factory=list)
+    needs: list[Task] | None = field(default_factory=list)
     fix: str | None = None
-
-    @property
-    def case_id(self) -> str:
-        return f"{self.trial.layer}/{self.trial.case.name}"
 
 
 class Ledger:
     def __init__(self, kernel: Kernel, options: PrecisionOptions) -> None:
         self._kernel, self._options = kernel, options
         self.leads: dict[Hashable, Lead] = {}
-        self._failed: dict[Hashable, list[str]] = {}
-        self._layers: dict[Hashable, set[str]] = defaultdict(set)
+        self._failures: dict[Hashable, Failures] = defaultdict(lambda: Failures(options))
 
     def is_settled(self, kind: str, layer: str) -> bool:
         """Whether no inquiry into one more failure could change the blame that matters."""
@@ -64,46 +64,45 @@ class Ledger:
         firm = ("computation",) if layer == "computation" else ("computation", "communication")
         return known is not None and known.blame.part in firm
 
-    def count(self, key: Hashable, trial: Trial) -> None:
-        self._failed.setdefault(key, []).append(trial.case.name)
-        self._layers[key].add(trial.layer)
+    def count(self, key: Hashable, task: Task, way: str) -> None:
+        self._failures[key].add(task, way)
 
     def offer(self, key: Hashable, lead: Lead) -> None:
-        self.count(key, lead.trial)
         known = self.leads.setdefault(key, lead)
         if _rank(lead) < _rank(known):
             self.leads[key] = lead
 
-    def findings(self) -> list[Finding]:
-        return [self._told(lead, self._failed[key]) for key, lead in self.leads.items()]
+    def findings(self, unasked: int | None) -> list[Finding]:
+        return [self._told(lead, self._failures[key], unasked) for key, lead in self.leads.items()]
 
-    def _told(self, lead: Lead, failed: list[str]) -> Finding:
+    def _told(self, lead: Lead, failures: Failures, unasked: int | None) -> Finding:
         trial, fault = lead.trial, lead.fault
-        details = dict(self._details(lead, failed))
+        details = dict(self._details(lead, failures, unasked))
         hazard = lead.hazard
         title = hazard.title if hazard else wording.title(lead.kind, fault.aspect if fault else "", lead.blame.part)
         if trial.case.name == PLAIN_COLLECTIVES:
             title = "torch.distributed's own collectives fail here, so no kernel can be judged"
-        words = [*self._kernel.command, "--num-cards", str(lead.size)]
+        words = [*self._kernel.command, "--num-cards", str(lead.task.size)]
         if lead.needs is not None:
-            words += ["--dtype", dtype_name(trial.dtype), *(f"--case={name}" for name in (*lead.needs, lead.case_id))]
+            cases = (f"--case={each.layer}/{each.case.name}" for each in (*lead.needs, lead.task))
+            words += ["--dtype", lead.task.dtype, *cases]
         else:
             words += self._options.narrowing
         picture = trial.failure.detail if trial.failure and not hazard else ""
-        name = self._kernel.spec.name
+        name, rest = self._kernel.spec.name, {"picture": picture, **failures.for_finding()}
         return Finding.tell(
-            name, lead.kind, lead.blame.part, title, details, shlex.join(words), picture=picture, cases=len(failed)
+            name, lead.kind, lead.blame.part, title, details, shlex.join(words), **rest
         ).with_error_maps(dict(_error_maps(trial, fault)) if fault and fault.wrong is not None else {})
 
-    def _details(self, lead: Lead, failed: list[str]) -> Iterator[tuple[str, str]]:
+    def _details(self, lead: Lead, failures: Failures, unasked: int | None) -> Iterator[tuple[str, str]]:
         trial, fault = lead.trial, lead.fault
         call = fault.call if fault else trial.parts[0].calls[0]
         shapes = " and ".join(f"{name} {tuple(own.shape)}" for name, own in zip(call.spec.operands, call.inputs[0]))
-        ranks = f"{lead.size} ranks" + ", each alone" * (trial.layer == "computation" and lead.size > 1)
+        ranks = f"{lead.task.size} ranks" + ", each alone" * lead.task.is_alone
         if trial.case.name.endswith("sub-groups"):
             ranks += f", in groups {' and '.join(str(list(part.members)) for part in trial.parts)}"
         which = f"; call {fault.number + 1} of {len(fault.part.calls)}: {call.label}" if fault else ""
-        yield "case", f"{lead.case_id}; {ranks}; {dtype_name(trial.dtype)}; local {shapes}{which}"
+        yield "case", f"{trial.layer}/{trial.case.name}; {ranks}; {dtype_name(trial.dtype)}; local {shapes}{which}"
         if lead.hazard is not None:
             yield from lead.hazard.details.items()
         elif fault is not None:
@@ -114,18 +113,17 @@ class Ledger:
             yield "true", trial.failure.summary
         if lead.blame.because:
             yield "because", lead.blame.because
-        if others := [name for name in dict.fromkeys(failed) if name != trial.case.name]:
+        if others := [name for name in failures.case_names if name != trial.case.name]:
             yield "also in", ", ".join(others)
         if lead.needs != []:
             yield "replay", wording.NEEDS_HISTORY
         fix = lead.fix or FIXES.get(fault.aspect if fault else "") or FIXES.get(lead.kind)
         if lead.kind == "crash" and lead.blame.part == "computation" and trial.case.name not in FIXES:
-            fix = fix or "if the kernel is not meant for this shape or dtype, declare MULTIPLE_OF, SHAPES or DTYPES"
+            fix = fix or FIXES["refusal"]
         if fault is not None and fault.aspect == "gradient" and call.spec.replicated and call.spec.matmul:
             fix = fix or _COUNTS_ONCE
-        if lead.size > 1 and self._layers[lead.kind] == {"computation"} and not self._options.cases:
-            fix = "it fails on one rank only; if it is not meant for one, declare ONE_RANK = False"
-        if fix := fix or (None if lead.hazard else FIXES.get(trial.case.name)):
+        fix = fix or (None if lead.hazard else FIXES.get(trial.case.name))
+        if fix := lead.fix or failures.fix(fix, trial, unasked):
             yield "fix", fix
         if fault is not None and self._options.save is not None:
             yield "saved", self._saved(lead, fault)
@@ -140,6 +138,16 @@ class Ledger:
         }
         files = {role: {f"rank{fault.rank}": tensor} for role, tensor in results.items() if tensor is not None}
         return save_case(self._options.save, self._kernel, lead.kind, {"inputs": inputs, **files})
+
+
+def way_of_problem(problem: Fault | RankFailure, layer: str) -> str:
+    if isinstance(problem, RankFailure):
+        return way_of_failure(problem)
+    ways = sorted(problem.ways)
+    if problem.call.exact:
+        reading = read_contributions(problem) if layer == "communication" else None
+        ways += [way_of(text) for text in (_pattern(problem), reading and reading.text) if text]
+    return "; ".join(ways)
 
 
 def _rank(lead: Lead) -> tuple[int, bool]:

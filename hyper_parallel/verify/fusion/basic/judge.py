@@ -1,7 +1,7 @@
 """Holds what the ranks returned to what they should have."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from ...standards.limits import DUAL
 from ...tolerance import Tolerance
 from ..messages import Outcome, Packed, Returned, Value, as_tensor, numbers_of
 from ..runner import Part
+from ..ways import way_of_mismatch
 from .calls import WELL_CONDITIONED, Call
 
 
@@ -28,6 +29,8 @@ class Fault:
     actual: Tensor | None = None
     golden: Tensor | None = None
     wrong: Tensor | None = None
+    #: What else of its kind is wrong in the trial, and itself. A known fault must not hide a later one.
+    ways: set[str] = field(default_factory=set)
 
     @property
     def call(self) -> Call:
@@ -46,8 +49,15 @@ def find_faults(
     for part in parts:
         judge = _Judge(part, [outcomes[rank].returned for rank in part.members], tolerance)
         for faults in (judge.mismatches(deterministic), judge.modified_inputs(), judge.changes_on_repeat()):
-            if fault := next(faults, None):
-                found.setdefault(fault.kind, fault)
+            for fault in faults:
+                what = f"{fault.aspect or fault.kind}{' in a later output' * bool(fault.output)}"
+                what = (
+                    f"gradient of {list(fault.call.spec.operands)[fault.output]}"
+                    if fault.aspect == "gradient"
+                    else what
+                )
+                way = way_of_mismatch(what, fault.call.exact, fault.actual, fault.golden)
+                found.setdefault(fault.kind, fault).ways.add(way)
     return list(found.values())
 
 

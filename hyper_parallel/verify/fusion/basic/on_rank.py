@@ -11,15 +11,24 @@ from torch import Tensor
 from ... import sanitizer
 from ...errors import UsageError
 from ...hosts import mindspore_files
-from ...hosts.user_files import UserFile
 from ...ranks.card_shapes import accept_card_shapes
 from ...ranks.collective_log import RECORDER
 from ...specs.kernels import KernelSpec
 from ...watch import watched
 from ..declared import Declared, read_declarations
 from ..messages import Outcome, Packed, Returned, Value, value_of
-from ..on_rank import has_own_backward, load_built_in, outcome_of, own_group, run_backward, set_up, signature_error
+from ..on_rank import (
+    load_built_in,
+    namespace_of,
+    outcome_of,
+    owes_gradients,
+    own_group,
+    run_backward,
+    set_up,
+    signature_error,
+)
 from ..operands import Operand, same_bits
+from ..refusals import FORWARD, refusable
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -50,7 +59,7 @@ def prepare(spec: KernelSpec, source: Path | None, backend: str, device: str, se
         _Loaded.kernel = load_built_in(spec.name, backend)
         return Declared(backward=True)
     adapt = mindspore_files.adapter_for(source)
-    namespace = UserFile(source).namespace
+    namespace = namespace_of(source)
     wanted = f"custom_op({', '.join(spec.operands)}, *, group)"
     if not callable(namespace.get("custom_op")):
         raise UsageError(f"{source}: a kernel file needs {wanted} beside IMPLEMENTS")
@@ -76,27 +85,22 @@ def make_calls(groups: Groups, orders: Sequence[Order], unfused: bool = False) -
             call = _Call(order, calls[-1] if calls else None)
             time.sleep(order.delay)
             RECORDER.begin(number)
-            call.forward(order.spec.unfused if unfused else _Loaded.kernel, group)
+            call.forward(order.spec.unfused if unfused else _Loaded.kernel, group, number)
             calls.append(call)
-        for number, call in enumerate(calls, len(calls)):
-            RECORDER.begin(number)
-            call.backward()
+        outputs = [output for call in calls for output in call.outputs]
+        if orders and orders[0].gradients is not None and owes_gradients(outputs, orders[0].inputs[0].dtype):
+            for number, call in enumerate(calls, len(calls)):
+                RECORDER.begin(number)
+                call.backward(group, number)
         RECORDER.pause()
     with sanitizer.unobserved():
         returned = [call.result(group) for call in calls]
     return outcome_of(returned, hazards)
 
 
-def has_backward(groups: Groups, orders: Sequence[Order]) -> bool:
-    with watched(_Loaded.device):
-        call = _Call(orders[0], None)
-        call.forward(_Loaded.kernel, own_group(groups))
-    return has_own_backward(call.outputs)
-
-
 class _Call:
     def __init__(self, order: Order, before: "_Call | None") -> None:
-        self._order = order
+        self._order, self._went_backward = order, False
         self.operands: list[Operand] = []
         for place, values in enumerate(map(_tensor, order.inputs)):
             if before is not None and place in order.in_place:
@@ -107,8 +111,9 @@ class _Call:
         if before is not None and order.gradients is None:
             before.operands = []  # so that the next inputs may come to lie at their addresses
 
-    def forward(self, kernel: Callable[..., Any], group: Any) -> None:
-        result = kernel(*(operand.tensor for operand in self.operands), group=group)
+    def forward(self, kernel: Callable[..., Any], group: Any, number: int) -> None:
+        with refusable(FORWARD, group, number):
+            result = kernel(*(operand.tensor for operand in self.operands), group=group)
         self.outputs = list(result) if isinstance(result, tuple | list) else [result]
         if len(self.outputs) == 2 and self._order.spec.matmul == "after":  # as the vendor's, without gather_output
             gathered = self.outputs[1]
@@ -123,9 +128,9 @@ class _Call:
             if isinstance(output, Tensor) and not any(operand.holds(output) for operand in self.operands)
         ]
 
-    def backward(self) -> None:
-        if self._order.gradients is None:
-            return
+    def backward(self, group: Any, number: int) -> None:
+        assert self._order.gradients is not None
+        self._went_backward = True
         pairs = [
             (output, Operand(_tensor(packed), self._order.gradient_layout).tensor)
             for output, packed in zip(self.outputs, self._order.gradients)
@@ -133,7 +138,7 @@ class _Call:
         ]
         if pairs and all(output.shape == gradient.shape for output, gradient in pairs):
             kept = [gradient.clone() for _, gradient in pairs]
-            run_backward(pairs, [operand.tensor for operand in self.operands], self._order.twice)
+            run_backward(pairs, [operand.tensor for operand in self.operands], self._order.twice, group, number)
             if not all(same_bits(copy, gradient) for copy, (_, gradient) in zip(kept, pairs)):
                 self._modified.append("the incoming gradient")
             self._modified += [name for name in self._changed_operands() if name not in self._modified]
@@ -144,7 +149,7 @@ class _Call:
         returned = Returned([_value(each) for each in self._copies], self._modified, overwritten)
         if order.with_baseline:
             returned.baseline = [_value(each) for each in order.spec.unfused(*map(_tensor, order.inputs), group=group)]
-        if order.gradients is not None:
+        if self._went_backward:
             returned.gradients = {
                 name: _value(operand.tensor.grad) for name, operand in zip(order.spec.operands, self.operands)
             }

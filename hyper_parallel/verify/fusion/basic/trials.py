@@ -7,9 +7,10 @@ import torch
 
 from ...ranks.collective_log import Entry, name_ranks
 from ...tolerance import Tolerance
+from ..cases import PLAIN_COLLECTIVES
 from ..runner import Attempt, Part, Runner
 from .calls import Call
-from .cases import PLAIN_COLLECTIVES, Case
+from .cases import Case
 from .judge import Fault, find_faults
 from .on_rank import make_unfused_calls
 
@@ -45,27 +46,12 @@ class Trial(Attempt[Call, Fault]):
 
 
 class Trials:
-    """Once the ranks have hung, later trials are waited for only briefly."""
-
     def __init__(self, tolerance: Tolerance, deterministic: bool) -> None:
         self._tolerance, self._deterministic = tolerance, deterministic
-        self.has_hung = False
-        self.launched = False
-        self.advice: set[str] = set()
 
-    def run(
-        self,
-        runner: Runner,
-        layer: str,
-        case: Case,
-        dtype: torch.dtype,
-        parts: Sequence[Part[Call]],
-        briefly: bool = False,
-    ) -> Trial:
+    def run(self, runner: Runner, layer: str, case: Case, dtype: torch.dtype, parts: Sequence[Part[Call]]) -> Trial:
         trial = Trial(parts, layer=layer, case=case, dtype=dtype)
-        runner.run(trial, briefly or self.has_hung, make_unfused_calls if case.name == PLAIN_COLLECTIVES else None)
+        runner.run(trial, make_unfused_calls if case.name == PLAIN_COLLECTIVES else None)
         if trial.failure is None:
             trial.faults = find_faults(parts, trial.outcomes, self._tolerance, self._deterministic)
-        self.advice |= trial.advice
-        self.launched |= trial.launched
         return trial

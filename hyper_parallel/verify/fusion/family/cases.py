@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from ...specs.family import FamilySpec
-from ..cases import COMPUTING, LAYERS, MOVING, NEIGHBOURS, TWICE, rounded_up
+from ..cases import COMPUTING, LAYERS, MOVING, NEIGHBOURS, TWICE, groups_of, rounded_up
 from ..declared import Declared
 from .formats import FORMATS, SCALES, Scheme
 
@@ -78,7 +78,7 @@ def _cases(spec: FamilySpec, abilities: Abilities, ranks: int) -> Iterator[Case]
     if ranks > 1:
         yield replace(usual, name="late-ranks", layers=MOVING)
     if ranks > 2:
-        apart = replace(usual, name="sub-groups", layers=MOVING, skipped=abilities.rules_out("SUBGROUPS"))
+        apart = replace(usual, name="sub-groups", layers=MOVING, skipped=_whole_job(abilities, ranks))
         yield apart
         yield replace(apart, name=NEIGHBOURS, layers=("fused",), once=True)
     # The order of dispatched rows is free, so their gradient is checked by the round trip.
@@ -108,8 +108,19 @@ def _backward_cases(usual: Case, has_bias: bool, abilities: Abilities, ranks: in
     yield replace(once, name="backward-tiles", sizes=usual.sizes if abilities.shapes else _EDGES["one-over"])
     yield replace(once, name="backward-strides", skipped=once.skipped or abilities.rules_out("CONTIGUOUS"))
     if ranks > 2:
-        yield replace(once, name="backward-sub-groups", skipped=once.skipped or abilities.rules_out("SUBGROUPS"))
+        yield replace(once, name="backward-sub-groups", skipped=once.skipped or _whole_job(abilities, ranks))
     yield replace(once, name=TWICE)
+
+
+def _whole_job(abilities: Abilities, ranks: int) -> str | None:
+    return abilities.rules_out_sub_groups(groups_of("sub-groups", ranks))
+
+
+def plain_backward(case: Case, abilities: Abilities) -> Case:
+    plain = replace(
+        case, name="backward", sizes=case.sizes if abilities.shapes else _SHAPES["aligned"], routing="skewed"
+    )
+    return replace(plain, sizes=_allowed(plain, abilities))
 
 
 def _schemes(abilities: Abilities) -> list[Scheme]:

@@ -1,7 +1,7 @@
 """Judges one call. What only travels, and small integers, must be exact; the rest is held to its SNR and a bound."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log2, log10
 from typing import Any
 
@@ -40,6 +40,8 @@ class Fault:
     pattern: str | None = None
     #: For each rank: its number, its result, the golden, and the bound on each element.
     compared: Sequence[tuple[int, Tensor, Tensor, Tensor | None]] = ()
+    #: Whether it may only follow from a wrong result. It is then told to known findings alone.
+    follows: bool = False
 
     def error_maps(self) -> dict[int, dict[str, Any] | None]:
         return {
@@ -82,10 +84,10 @@ class Judge:
             if self._call.repeats and before and own.outputs != before[place].outputs:
                 yield Fault("nondeterministic", f"rank {rank} gave other bits for the same inputs")
         wrong = next(self._dispatched() if self._spec.name == "MoeDispatch" else self._results(), None)
-        if wrong is None and any(own.gradients is not None for own in self._returned):
-            wrong = next(self._gradients(), None)
         if wrong is not None:
             yield wrong
+        if any(own.gradients is not None for own in self._returned) and (gradient := next(self._gradients(), None)):
+            yield replace(gradient, follows=wrong is not None)
 
     def accuracy(self) -> Accuracy | None:
         """After ``faults`` found none. A quantised form is measured against the operands before they were quantised."""

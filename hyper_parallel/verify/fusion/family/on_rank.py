@@ -9,26 +9,32 @@ import torch
 from torch import Tensor
 
 from ... import sanitizer
-from ...errors import UsageError, one_line
-from ...hosts.user_files import UserFile
+from ...errors import UsageError
 from ...ranks.card_shapes import accept_card_shapes
+from ...ranks.collective_log import RECORDER
 from ...specs.family import FamilySpec
 from ...specs.kernels import KERNEL_SPECS
 from ...watch import watched
 from ..declared import read_declarations
 from ..messages import Outcome, Packed, Returned, copyable, value_of
-from ..on_rank import has_own_backward, load_built_in, outcome_of, own_group, run_backward, set_up, signature_error
+from ..on_rank import (
+    load_built_in,
+    namespace_of,
+    outcome_of,
+    owes_gradients,
+    own_group,
+    run_backward,
+    set_up,
+    signature_error,
+)
 from ..operands import Operand
+from ..refusals import FORWARD, refusable
 from .cases import Abilities
 from .formats import FORMATS, SCALES
 
 _OPTIONAL = ("bias", "epsilon", "block_size", "quantise")
 #: A weight stays one tensor through a case's calls, and gets its new values in place, as from an optimizer.
 _Weights = dict[tuple[Any, ...], tuple[Operand, Tensor]]
-
-
-class ForwardOnly(Exception):
-    """The kernel takes no inputs that require grad, and never said that it does."""
 
 
 class Order(NamedTuple):
@@ -46,7 +52,6 @@ class _Loaded:
     spec: FamilySpec
     kernel: Callable[..., Any]
     device: str
-    demands_backward: bool
 
 
 def prepare(spec: FamilySpec, source: Path | None, backend: str, device: str, seed: int) -> Abilities:
@@ -58,12 +63,11 @@ def prepare(spec: FamilySpec, source: Path | None, backend: str, device: str, se
         abilities = _load(spec, source)
         if device == "cpu":
             accept_card_shapes()
-    _Loaded.demands_backward = bool(abilities.backward)
     return abilities
 
 
 def _load(spec: FamilySpec, source: Path) -> Abilities:
-    namespace, required = UserFile(source).namespace, ("group", *spec.keywords)
+    namespace, required = namespace_of(source), ("group", *spec.keywords)
     kernel = namespace.get("custom_op")
     if not callable(kernel) or signature_error(kernel, spec.operands, required):
         wanted = f"custom_op({', '.join(spec.operands)}, *, {', '.join(required)})"
@@ -92,9 +96,12 @@ def make_calls(groups: tuple[tuple[int, ...], ...], orders: Sequence[Order]) -> 
     torch._C._set_deterministic_fill_uninitialized_memory(torch.float4_e2m1fn_x2 not in dtypes)
     with watched(_Loaded.device) as hazards:
         weights: _Weights = {}
-        calls = [_Call(order, group, weights) for order in orders]
-        for call in calls:  # as in a model, what each forward saves must outlive the next
-            call.backward()
+        calls = [_Call(order, group, weights, number) for number, order in enumerate(orders)]
+        seeds, outputs = orders[0].seeds if orders else None, [output for call in calls for output in call.outputs]
+        if seeds is not None and owes_gradients(outputs, seeds[0].dtype):
+            for number, call in enumerate(calls, len(calls)):  # as in a model, what a forward saves outlives the next
+                call.backward(group, number)
+        RECORDER.pause()
     with sanitizer.unobserved():
         return outcome_of([call.result() for call in calls], hazards)
 
@@ -102,7 +109,7 @@ def make_calls(groups: tuple[tuple[int, ...], ...], orders: Sequence[Order]) -> 
 class _Call:
     """Making one runs its forward."""
 
-    def __init__(self, order: Order, group: Any, weights: _Weights) -> None:
+    def __init__(self, order: Order, group: Any, weights: _Weights, number: int) -> None:
         self._order, self._arguments = order, dict(order.arguments)
         self._operands: dict[str, Operand] = {}
         for name, value in order.arguments.items():
@@ -110,8 +117,8 @@ class _Call:
                 self._operands[name], self._arguments[name] = self._laid_out(name, value, weights)
             elif isinstance(value, list):
                 self._arguments[name] = list(value)
-        self._outputs = self._forward(dict(self._arguments), group)
-        copies = [sanitizer.read_result(each) if isinstance(each, Tensor) else each for each in self._outputs]
+        self.outputs = self._forward(dict(self._arguments), group, number)
+        copies = [sanitizer.read_result(each) if isinstance(each, Tensor) else each for each in self.outputs]
         self._returned = Returned(list(map(value_of, copies)), self._changed())
         if order.seeds is None:  # so that the next inputs may come to lie at their addresses
             self._operands, self._arguments = {}, {}
@@ -130,44 +137,36 @@ class _Call:
             weights[key] = operand, tensor
         return operand, tensor
 
-    def _forward(self, arguments: dict[str, Any], group: Any) -> list[Any]:
+    def _forward(self, arguments: dict[str, Any], group: Any, number: int) -> list[Any]:
         if "experts" in arguments:
             arguments["experts"] = _experts(arguments["experts"])
         positional = [arguments.pop(name) for name in _Loaded.spec.operands]
         time.sleep(self._order.delay)
-        try:
+        RECORDER.begin(number)
+        with refusable(FORWARD, group, number):
             result = _Loaded.kernel(*positional, group=group, **arguments)
-        except Exception as error:
-            if self._order.seeds is None or _Loaded.demands_backward:
-                raise
-            raise ForwardOnly(one_line(error)) from error
         # What follows a dispatch's scales is opaque.
         return list(result[: 3 if "quantise" in arguments else 2]) if isinstance(result, tuple | list) else [result]
 
-    def backward(self) -> None:
+    def backward(self, group: Any, number: int) -> None:
         order = self._order
-        if order.seeds is None or not (_Loaded.demands_backward or has_own_backward(self._outputs)):
-            return
+        assert order.seeds is not None
+        RECORDER.begin(number)
         leaves = {name: self._arguments[name] for name in self._operands if self._arguments[name].requires_grad}
         seeds = [Operand(seed.tensor(_Loaded.device), order.layout) for seed in order.seeds]
         pairs = [
             (output, seed.tensor)
-            for output, seed in zip(self._outputs, seeds)
+            for output, seed in zip(self.outputs, seeds)
             if isinstance(output, Tensor) and output.requires_grad and output.shape == seed.tensor.shape
         ]
-        try:
-            if pairs:
-                run_backward(pairs, leaves.values(), order.twice)
-        except NotImplementedError:
-            if _Loaded.demands_backward or order.twice:
-                raise
-            return
+        if pairs:
+            run_backward(pairs, leaves.values(), order.twice, group, number)
         self._returned.gradients = {name: value_of(leaf.grad) for name, leaf in leaves.items()}
         self._returned.modified = self._changed() + ["the incoming gradient"] * any(each.changed() for each in seeds)
 
     def result(self) -> Returned:
         returned = self._returned
-        returned.overwritten = list(map(value_of, self._outputs)) != returned.outputs and not returned.modified
+        returned.overwritten = list(map(value_of, self.outputs)) != returned.outputs and not returned.modified
         return returned
 
     def _changed(self) -> list[str]:
