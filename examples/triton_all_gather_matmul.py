@@ -31,10 +31,12 @@ def all_gather_matmul(a, b, out, inbox, signals, call, m, k, n, TILE: tl.constex
     for start in range(0, k, TILE):
         inside = (rows < m) & (start + across < k)
         tl.store(theirs + start + across, tl.load(a + rows * k + start + across, inside), inside)
+    tl.debug_barrier()  # where a program has several threads, one signals for all
     libshmem_device.fence()
     dl.notify(signals + (band * size + rank) * SLOT, peer, call)
 
     token = dl.wait(signals + (band * size + peer) * SLOT, 1, "gpu", "acquire", waitValue=call)
+    tl.debug_barrier()
     arrived = dl.consume_token(inbox, token) + (peer * m + rows) * k
     for column in range(0, n, TILE):
         columns, total = column + across, tl.zeros((TILE, TILE), tl.float32)

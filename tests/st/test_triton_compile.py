@@ -58,7 +58,12 @@ def compile_call(name, target, cache):
         launch._kernels(torch.device("cpu"), None)
     (kernel,) = compiled
     assert kernel.asm["cubin" if target[0] == "cuda" else "hsaco"].startswith(b"\x7fELF")
-    return kernel.asm["ptx" if target[0] == "cuda" else "amdgcn"], kernel.asm["llir"], kernel.metadata.shared
+    return (
+        kernel.asm["ptx" if target[0] == "cuda" else "amdgcn"],
+        kernel.asm["llir"],
+        kernel.asm["ttir"],
+        kernel.metadata.shared,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +83,7 @@ def events(text, **patterns):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_kernel_compiles_with_its_releases_and_acquires(compiler, name, target):
     target, shared_memory = TARGETS[target]
-    assembly, llvm, shared = compiler(name, target)
+    assembly, llvm, _, shared = compiler(name, target)
     assert shared <= shared_memory
     assert "tf32" not in assembly and "xf32" not in assembly
     if target[0] == "cuda":
@@ -98,5 +103,18 @@ def test_a_kernel_compiles_with_its_releases_and_acquires(compiler, name, target
             b=r"call void @llvm\.amdgcn\.s\.barrier",
             m=r"(?:store|load) [^\n]*addrspace\(1\)|call [^\n]*buffer\.(?:load|store)",
         )
-    # One thread does each atomic. The kernels rely on the compiler's barrier to make it count for all the others.
+    # One thread does each atomic, and a barrier makes it count for all the others.
+    assert 0 < order.count("R") == order.count("bR") and 0 < order.count("A") == order.count("Ab"), order
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_barriers_are_the_kernels_own(compiler, name):
+    """Triton's first IR has only what the source says. Some versions add barriers later, and some do not."""
+    order = events(
+        compiler(name, TARGETS["sm_90"][0])[2],
+        R=r"tt\.atomic_rmw \w+, release",
+        A=r"tt\.atomic_rmw \w+, acquire",
+        b=r"\b(?:gpu|ttg)\.barrier",
+        m=r"tt\.(?:load|store) ",
+    )
     assert 0 < order.count("R") == order.count("bR") and 0 < order.count("A") == order.count("Ab"), order

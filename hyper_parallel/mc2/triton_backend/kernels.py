@@ -22,13 +22,17 @@ kernel = triton.jit(do_not_specialize=["rank", "stamp"])
 
 @triton.jit
 def signal(flag, stamp):
+    """One thread does the atomic, which orders only its own stores. Not every Triton waits for the others first."""
+    tl.debug_barrier()
     tl.atomic_xchg(flag, stamp, sem="release", scope="sys")
 
 
 @triton.jit
 def wait(flag, stamp):
+    """One thread acquires, and the others must not load before it has."""
     while tl.atomic_add(flag, 0, sem="acquire", scope="sys") != stamp:
         pass
+    tl.debug_barrier()
 
 
 @triton.jit
