@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hyper_parallel.core.dtensor.checkpoint import stored_shape
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, distribute_tensor
 from hyper_parallel.core.dtensor.placement_types import Placement, Replicate, Shard
@@ -130,9 +131,10 @@ class ColumnParallelLinear(_ParallelLinear):
                 f"{self.axis.size} ranks"
             )
         for name, dim in (("weight", self._out_dim), ("bias", 0)):
-            whole = getattr(linear, name)
+            whole: Any = getattr(linear, name)
             if whole is not None and parts > 1:
                 whole = self.axis.parameter(whole, Shard(dim + 1), whole.detach().unflatten(dim, (parts, -1)))
+                whole._packed = dim
             elif whole is not None:
                 whole = self.axis.parameter(whole, Shard(dim))
             self.register_parameter(name, whole)
@@ -154,6 +156,18 @@ class ColumnParallelLinear(_ParallelLinear):
             outputs = [axis.place(each, Replicate()) for each in outputs]
             return torch.cat(outputs, -1) if self.parts > 1 else outputs[0]
         return Parts(outputs) if self.parts > 1 else y
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Packed parameters also load from the one-device layer's. torch passes a copy of the caller's dictionary."""
+        packed = {"weight": self._out_dim, "bias": 0} if self.parts > 1 else {}
+        for name, dim in packed.items():
+            given, own = state_dict.get(prefix + name), getattr(self, name)
+            if isinstance(given, Tensor) and isinstance(own, DTensor) and given.shape == stored_shape(own):
+                state_dict[prefix + name] = given.unflatten(dim, (self.parts, -1))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        for name, dim in packed.items():
+            if isinstance(own := getattr(self, name), DTensor):
+                own._packed = dim  # assign=True has put another parameter there
 
     def _by_rank(self, parameter: Tensor, dim: int) -> Tensor:
         """(parts, features) as one dimension, in which a rank's share of every part lies together. Nothing moves."""

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
@@ -61,12 +61,21 @@ class Signature:
     shape: Shape
 
 
+class ForeignPart(NamedTuple):
+    """What an unpickled tensor has in place of a layout, if its part is another rank's. See ``ownership``."""
+
+    layout: Layout
+    owner: tuple[int, int] | None
+    refusal: str
+
+
 class DTensorBase:
     _local: Any
     _signature: Signature | None = None
     _shape: Shape
     #: Under Partial("weighted"), the weight of this rank's piece.
     _weight: Any = None
+    _foreign: ForeignPart | None = None
 
     #: A module of the framework's local computations, for rules' kernels.
     _kernels: ClassVar[Any]
@@ -78,6 +87,7 @@ class DTensorBase:
     @cached_property
     def _layout(self) -> Layout:
         """Set when the tensor is made, except by ``_wrap_signed``."""
+        self._require_own()
         assert self._signature is not None
         layout = Layout.from_device_mesh(self._signature.mesh)
         layout._tensor_map, layout._partial = self._signature.tensor_map, self._signature.partial[:]
@@ -85,19 +95,29 @@ class DTensorBase:
 
     @property
     def layout(self) -> Layout:
-        return self._layout
+        return self._layout if self._foreign is None else self._foreign.layout
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        return self._layout.mesh
+        return self.layout.mesh
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        return to_placements(self._layout.sharding, self._layout.mesh.mesh_shape)
+        layout = self.layout
+        return to_placements(layout.sharding, layout.mesh.mesh_shape)
 
     @property
     def local_shape(self) -> Shape:
         return self._local.shape
+
+    def _is_split(self) -> bool:
+        """Whether no rank holds all of its values."""
+        sharding, sizes = self._layout.sharding, self._layout.mesh.mesh_shape
+        return any(size > 1 and not sharding.is_replicated_on(axis) for axis, size in enumerate(sizes))
+
+    def _require_own(self) -> None:
+        if self._foreign is not None:
+            raise RuntimeError(self._foreign.refusal)
 
     @classmethod
     @abstractmethod
@@ -171,10 +191,13 @@ def assumed_shape(local_shape: Shape, layout: Layout) -> Shape:
     return sharding.even_shape(local_shape, layout.mesh.mesh_shape)
 
 
+_WRITING_METHODS = {f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift")} | {"__setitem__"}
+
+
 def writes_in_place(name: str, kwargs: Kwargs) -> bool:
     if name[-1] != "_":
         return bool(kwargs.get("inplace"))
-    return not name.endswith("__") or name in ("__iand__", "__ior__", "__ixor__")
+    return not name.endswith("__") or name in _WRITING_METHODS
 
 
 def find_dtensors(values: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> list[DTensorBase]:

@@ -6,7 +6,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.dtensor import gradients, recording, torch_kernels, torch_protocol
+from hyper_parallel.core.dtensor import (
+    checkpoint,
+    checkpoint_patches,
+    gradients,
+    recording,
+    torch_kernels,
+    torch_protocol,
+)
 from hyper_parallel.core.dtensor.base import (
     Args,
     DTensorBase,
@@ -21,6 +28,7 @@ from hyper_parallel.core.dtensor.building import _LAYOUT_CACHE as _LAYOUT_CACHE 
 from hyper_parallel.core.dtensor.building import Placements, _build_layout, target_layout, whole_shape
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
+from hyper_parallel.core.dtensor.ownership import Owner, check_owner, owner_of
 from hyper_parallel.core.dtensor.placement_types import Shard
 from hyper_parallel.core.dtensor.sharding import Shape, Sharding
 from hyper_parallel.core.dtensor.untraced import untraced
@@ -30,6 +38,7 @@ __all__ = ["DTensor", "SkipDTensorDispatch", "distribute_tensor"]
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 _any_requires_grad = torch._C._any_requires_grad
 _STRIDED, _WRITES = torch.strided, gradients.Writes
+_NOT_STORED = ("_local", "_epoch", "_wrote_after", "_signature", "_foreign")
 
 
 class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as upstream's is
@@ -42,6 +51,8 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     _local: Tensor
     _epoch: float
     _reduces_gradient = False
+    #: The first of two dimensions that a checkpoint stores as one. Results of the same shape inherit it.
+    _packed: int | None = None
 
     def __new__(cls, local_tensor: Tensor, device_mesh: DeviceMesh, placements: Placements) -> "DTensor":
         return cls.from_local(local_tensor, device_mesh, placements)
@@ -88,7 +99,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         A gradient that comes back is taken to be the same on all replicas. If ranks compute different
         things from a replicated part, pass ``grad_placements`` with ``Partial()`` on that axis.
         """
-        if not gradients.is_tracked(self):
+        if not gradients.is_tracked(self) or self._foreign is not None:
             return self._local
         declared = None if grad_placements is None else _build_layout(self.device_mesh, grad_placements, self.ndim)
         return gradients.to_local(self, None if declared is None else declared.sharding)
@@ -150,13 +161,17 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         return f"DTensor(shape={self._shape}, placements={placements}, mesh={self.device_mesh}, local={self._local})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = {name: value for name, value in self.__dict__.items() if name not in ("_local", "_epoch", "_signature")}
-        state["_layout"] = self._layout
-        return _restore, (self._local.detach(), state, self.requires_grad)
+        state = {name: value for name, value in self.__dict__.items() if name not in _NOT_STORED}
+        state["_layout"] = self.layout
+        return _restore, (self._local.detach(), state, self.requires_grad, owner_of(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":
-        restore, (local, state, requires_grad) = self.__reduce_ex__(None)
-        return memo.setdefault(id(self), restore(local.clone(), state, requires_grad))
+        restore, (local, *rest) = self.__reduce_ex__(None)
+        return memo.setdefault(id(self), restore(local.clone(), *rest))
+
+    __create_write_items__ = checkpoint.write_items
+    __create_chunk_list__ = checkpoint.chunks_to_load
+    __get_tensor_shard__ = checkpoint.box_at
 
     __torch_function__: Any = classmethod(torch_protocol.torch_function)
     __torch_dispatch__: Any = classmethod(torch_protocol.torch_dispatch)
@@ -194,6 +209,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
 
 DTensorBase._wrappers[Tensor] = DTensor
+checkpoint_patches.install()
 
 
 @untraced
@@ -217,12 +233,14 @@ def distribute_tensor(tensor: Tensor, device_mesh: DeviceMesh, placements: Place
     return result
 
 
-def _restore(local: Tensor, state: dict[str, Any], requires_grad: bool) -> DTensor:
+def _restore(local: Tensor, state: dict[str, Any], requires_grad: bool, owner: Owner | None = None) -> DTensor:
+    """Stored files call it by this name."""
     restored = DTensor._wrap(local, state["_layout"].bare_copy(), state["_shape"])
     restored.__dict__.update(state, _layout=restored._layout)
     restored.requires_grad_(requires_grad)
     if restored._reduces_gradient:  # torch copies no hooks
         restored._reduce_each_gradient()
+    check_owner(restored, owner)
     return restored
 
 

@@ -27,6 +27,7 @@ from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.placement_types import REDUCE_OPS
 from hyper_parallel.core.dtensor.redistribution import redistribute_local, weighted_as_sum
 from hyper_parallel.core.dtensor.sharding import LINEAR, Shape, Sharding
+from hyper_parallel.core.dtensor.torch_kernels import as_whole_would
 
 D = TypeVar("D", bound=DTensorBase)
 
@@ -41,18 +42,39 @@ class Writes:
     @classmethod
     def note(cls, target: Any) -> None:
         cls.epoch += 1
-        target._epoch = target._local.untyped_storage()._written_in_epoch = cls.epoch
+        storage, base = target._local.untyped_storage(), target._local._base
+        target._wrote_after = _last_write(storage)
+        target._epoch = storage._written_in_epoch = cls.epoch
+        if base is not None:  # even a detached tensor gets a history from its own views
+            base._written_in_epoch = cls.epoch
+
+    @staticmethod
+    def is_only_change(writer: Any, tensor: Any) -> bool:
+        """Whether ``tensor`` has missed one write, the last that was made to ``writer``."""
+        storage = tensor._local.untyped_storage()
+        return (
+            getattr(writer, "_wrote_after", None) is not None
+            and writer._local.untyped_storage() is storage
+            and writer._epoch == _last_write(storage)
+            and tensor._epoch >= writer._wrote_after
+        )
 
     @classmethod
     def check(cls, tensor: Any) -> None:
         """Also for a tensor that requires no grad: on one device, the write would have made it require it."""
-        if tensor._epoch < cls.epoch and tensor._epoch < getattr(
-            tensor._local.untyped_storage(), "_written_in_epoch", 0
-        ):
+        if tensor._epoch == inf:
+            missed = _last_write(tensor._local) > 0
+        else:
+            missed = tensor._epoch < cls.epoch and tensor._epoch < _last_write(tensor._local.untyped_storage())
+        if missed:
             raise GradientRefusal(
                 "this DTensor was changed in place through another view of it, so its gradient would be wrong; "
-                "use the out-of-place operator"
+                "write to the tensor itself, as in x[i, j] = y or x[i] += y, and take other views afterwards"
             )
+
+
+def _last_write(memory: Any) -> int:
+    return getattr(memory, "_written_in_epoch", 0)
 
 
 @dataclass
@@ -151,6 +173,8 @@ def _moved(tensor: Any, mesh: DeviceMesh, sharding: Sharding) -> Any:
     local = local_under(tensor, mesh, sharding)
     if torch._C._is_alias_of(local, tensor._local):  # type: ignore[attr-defined]
         local = local.clone(memory_format=torch.contiguous_format)
+    # A slice of what was gathered has gaps. A reshape of it would be a copy, and a write to that would be lost.
+    local = as_whole_would(local, tensor._shape, [slice(None)], unit_stride=True)
     return tensor._wrap(local, Layout.from_sharding(mesh, sharding), tensor._shape)
 
 

@@ -95,7 +95,8 @@ def _check_operand(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, DTensorBase) and tensor.requires_grad:
         raise GradientRefusal(
             f"{name}: a plain tensor of shape {tuple(tensor.shape)} requires grad beside a DTensor, and could not "
-            "hold a Partial gradient; make it a DTensor with distribute_tensor(tensor, mesh, [Replicate(), ...])"
+            "hold a Partial gradient; pass DTensor.from_local(tensor, mesh, [Replicate(), ...]), "
+            "whose gradient goes on to the tensor"
         )
 
 

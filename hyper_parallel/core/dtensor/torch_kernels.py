@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hyper_parallel import collectives
+from hyper_parallel.core.dtensor.assignment import LocalMask as LocalMask
+from hyper_parallel.core.dtensor.assignment import assign as assign
 from hyper_parallel.core.dtensor.redistribution import redistribute_local as redistribute_local
 
 Groups = Callable[[], Sequence[Any]]

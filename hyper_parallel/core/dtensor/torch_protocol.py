@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from hyper_parallel.core.dtensor import foreach, gradients
+from hyper_parallel.core.dtensor import foreach, gradients, indexing
 from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, Kwargs, map_dtensors
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Shape
@@ -26,8 +26,13 @@ _Handler = Callable[[Any, Args, Kwargs], Any]
 
 
 @untraced
-def torch_function(cls: type, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-    return _HANDLERS.get(func.__name__, DTensorBase._dispatch)(func, args, kwargs or {})
+def torch_function(cls: Any, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+    result = _HANDLERS.get(func.__name__, DTensorBase._dispatch)(func, args, kwargs or {})
+    # So a packed weight's copies, gradient and optimizer state are stored as it is.
+    first: Any = args[0] if args else None
+    if type(first) is cls and first._packed is not None and type(result) is cls and result._shape == first._shape:
+        result._packed = first._packed
+    return result
 
 
 def _on_wrapper(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -36,14 +41,19 @@ def _on_wrapper(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return func(*args, **kwargs)
 
 
+def _requires_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The only call that ``load_state_dict(assign=True)`` makes on a parameter."""
+    args[0]._require_own()
+    return _on_wrapper(func, args, kwargs)
+
+
 def _on_local(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(args[0]._local, *args[1:], **kwargs)
 
 
 def _read_values(func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, mesh = args[0], args[0].device_mesh
-    split = [size > 1 and not placement.is_replicate() for size, placement in zip(mesh.mesh_shape, tensor.placements)]
-    if any(split) and not SKIP_DISPATCH.get():
+    if tensor._is_split() and not SKIP_DISPATCH.get():
         raise ValueError(
             f"{func.__name__} needs the whole tensor, but it has shape {tensor._shape} and placements "
             f"{list(tensor.placements)} on mesh {mesh}; call full_tensor() first, or "
@@ -86,13 +96,16 @@ def _set_property(func: Any, args: Args, kwargs: Kwargs) -> None:
         return _on_wrapper(func, args, kwargs)
     if not isinstance(value, DTensorBase):
         raise TypeError("the .data of a DTensor must be a DTensor")
+    detached = gradients.detach(value)
     _on_wrapper(func, args, kwargs)
-    return _become(tensor, gradients.detach(value))
+    return _become(tensor, detached)
 
 
 def _become(tensor: Any, other: Any) -> None:
+    if tensor._shape != other._shape:
+        tensor._packed = None
     tensor._local, tensor._layout, tensor._shape = other._local, other._layout, other._shape
-    tensor._signature, tensor._weight = None, other._weight
+    tensor._signature, tensor._foreign, tensor._weight = None, None, other._weight
 
 
 def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -133,7 +146,7 @@ _HANDLERS: dict[str, _Handler] = {
         _on_wrapper,
         "size dim ndimension numel nelement element_size is_floating_point is_complex is_signed get_device stride "
         "storage_offset is_inference is_conj is_neg is_same_size result_type __len__ __hash__ __dir__ _is_view "
-        "requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook detach_ "
+        "retain_grad register_hook register_post_accumulate_grad_hook detach_ "
         "_has_compatible_shallow_copy_type __delete__",
     ),
     **_named(_on_local, "data_ptr untyped_storage is_pinned is_shared"),
@@ -142,6 +155,9 @@ _HANDLERS: dict[str, _Handler] = {
     **_named(_composite, "multi_head_attention_forward normalize constant_ normal_ uniform_ kaiming_uniform_"),
     **_named(foreach.one_by_one, foreach.FOREACH),
     **_named(foreach.refuse_fused_step, foreach.FUSED_STEPS),
+    "requires_grad_": _requires_grad,
+    "__getitem__": indexing.get_item,
+    "__setitem__": indexing.set_item,
     "is_contiguous": _is_contiguous,
     "__format__": _format,
     "__get__": _get_property,

@@ -2,6 +2,7 @@
 
 import operator
 from functools import partial
+from typing import Any
 
 from .spec import Sample, tensor
 from .torch_calls import MASK, SCALAR, X3, X, specs
@@ -9,6 +10,13 @@ from .torch_calls import MASK, SCALAR, X3, X, specs
 _view = partial(specs, "view", exact=True)
 _ALL = slice(None)
 _ROWS = tensor("n", "index", below="a")
+_COLUMNS = tensor("n", "index", below="b")
+
+
+def _assigned(x: Any, index: Any, value: Any) -> Any:
+    x[index] = value
+    return x
+
 
 # A target shape holds sizes, so these are fixed: some that meshes divide, and some that they do not.
 _RESHAPES = (
@@ -72,6 +80,20 @@ SPECS = [
         Sample(X3, (_ROWS, _ALL, tensor("n", "index", below="c"))),
         Sample(X3, (0, _ALL, tensor("m n", "index", below="c"))),
         call=operator.getitem,
+    ),
+    *_view(
+        "__setitem__",
+        Sample(X, (_ALL, 0), 3.0),
+        Sample(X, -1, tensor("b")),
+        Sample(X, ..., X),
+        Sample(tensor("6 b"), slice(1, None, 2), tensor("3 b")),
+        Sample(X3, (None, 0, ..., -1), tensor("1 b")),
+        Sample(X, MASK, SCALAR),
+        Sample(X, tensor("a", "bool"), tensor("b")),
+        Sample(X, (_ALL, _COLUMNS), tensor("a 1")),
+        Sample(tensor("6 b 4"), ([4, 0, -1], _ALL, [1, 1, 3]), tensor("3 b")),
+        call=_assigned,
+        in_place=True,
     ),
     *_view("select", Sample(X, 0, -1), Sample(X3, -2, 0)),
     *_view("narrow", Sample(tensor("a 6"), -1, 1, 3), Sample(tensor("a 6"), 1, 0, 6)),

@@ -9,6 +9,7 @@ from hyper_parallel.core.shard.ops import (  # noqa: F401
     parallel_embedding,
     parallel_experts,
     parallel_fused_linear,
+    parallel_index,
     parallel_loss,
     parallel_matmul,
     parallel_matmul_reduce_scatter,

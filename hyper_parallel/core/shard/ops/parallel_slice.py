@@ -1,69 +1,12 @@
 """Slicing, splitting and joining. The dimension that is cut or joined must be whole."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from hyper_parallel.core.dtensor.sharding import chunk_sizes
 from hyper_parallel.core.shard.ops.factors import Factors, Labels, New, Operand, factor_rule, moves
 from hyper_parallel.core.shard.ops.parallel_dims import inserted, view
 from hyper_parallel.core.shard.ops.parallel_rowwise import resized
-
-
-@factor_rule("__getitem__")
-def _getitem(input: Operand, index: Any) -> Factors:
-    entries = list(index) if isinstance(index, tuple) else [index]
-    consumed = sum(entry is not None and entry is not ... for entry in entries)
-    dots = [position for position, entry in enumerate(entries) if entry is ...] or [len(entries)]
-    if consumed > input.ndim or len(dots) > 1:
-        raise ValueError(f"the index does not fit a tensor of {input.ndim} dimensions")
-    entries[dots[0] : dots[0] + 1] = [slice(None)] * (input.ndim - consumed)
-
-    labels = iter(input.labels)
-    output: list[Hashable] = []
-    indexers: dict[Operand, Labels] = {}
-    shapes, places = [], set()
-    for entry in entries:
-        if entry is None:
-            output.append(New(1))
-            continue
-        label = next(labels)
-        if isinstance(entry, slice):
-            length = len(range(*entry.indices(input.shape[label])))
-            output.append(label if length == input.shape[label] and (entry.step or 1) > 0 else New(length))
-        elif type(entry) is not int:
-            shapes.append(_index_shape(entry))
-            if entry is index and len(shapes[-1]) > 1 and not isinstance(entry, Operand):
-                raise ValueError("torch reads a bare nested list as a tuple of indices; write x[rows, ...]")
-            if isinstance(entry, Operand):
-                indexers[entry] = [("index", own) for own in entry.labels]
-            if shapes[-1]:
-                places.add(len(output))
-    # Index tensors broadcast together. Their dimensions go where they stood, or first if they stood apart.
-    picked = _picked(shapes, bool(len(indexers) == len(shapes)))
-    position = places.pop() if len(places) == 1 else 0
-    output[position:position] = picked
-    return Factors({input: input.labels, **indexers}, [output], flows=[moves(input)])
-
-
-def _index_shape(entry: Any) -> tuple[int, ...]:
-    if isinstance(entry, list | tuple | range):
-        nested = {() if type(item) is int else _index_shape(item) for item in entry}
-        if len(nested) <= 1:
-            return (len(entry), *next(iter(nested), ()))
-    if isinstance(entry, Operand) and str(entry.dtype).lower().endswith(("int64", "int32")):
-        return entry.shape
-    raise ValueError(
-        "an index must be an integer, a slice, None, or integer indices; for a mask use where or masked_fill"
-    )
-
-
-def _picked(shapes: Sequence[tuple[int, ...]], all_tensors: bool) -> Labels:
-    """A Python list cannot be sliced to match a sharded index tensor, so with one the dimensions are whole."""
-    picked: list[Hashable] = []
-    for label in range(-max(map(len, shapes), default=0), 0):
-        sizes = [shape[label] for shape in shapes if len(shape) >= -label]
-        picked.append(("index", label) if all_tensors else New(next((size for size in sizes if size != 1), 1)))
-    return picked
 
 
 @factor_rule("select")
