@@ -75,18 +75,18 @@ class OpDispatcher:
         operands = find_dtensors(args, kwargs)
         if not operands:
             raise NoRuleError(f"{name} got a DTensor inside a container other than a list or a tuple")
+        first = operands[0]
+        mesh = first._layout.mesh  # another rank's part is refused here, and needs no other advice
         if rule is None:
             raise NoRuleError(
                 f"{name} has no layout rule, and got {advice.describe((), args, kwargs)}. "
-                + advice.without_rule(args, kwargs)
+                + advice.without_rule(name, args, kwargs)
             )
-        first = operands[0]
-        mesh = first._layout.mesh
         for other in operands:
             if other._layout.mesh is not mesh and other._layout.mesh != mesh:
                 raise RefusalError(
                     f"{name} refuses {advice.describe(rule.operand_names, args, kwargs)}: the meshes differ. "
-                    "redistribute moves a tensor to another mesh of the same ranks."
+                    + advice.across_meshes(name, args, kwargs)
                 )
         if first._needs_history(_flattened((*args, *kwargs.values())), {}):
             return first._record(name, partial(_run, rule, op_call, mesh, overrides), args, kwargs)
@@ -198,11 +198,13 @@ def _refusal(
     if not advise:
         return RefusalError(why)
     reason = " ".join(str(why).split()).rstrip(".")
-    if operator.__name__ == "stack" and "Partial status (norm" in reason:  # where torch's clipping stops
+    if (
+        operator.__name__ in ("stack", "linalg_vector_norm") and "Partial status (norm" in reason
+    ):  # as in torch's clipping
         reason += ". To clip gradients, call hyper_parallel.mc2.clip_grad_norm_"
     return RefusalError(
         f"{operator.__name__} refuses {advice.describe(rule.operand_names, args, kwargs)}: {reason}. "
-        f"{advice.redistribution(accepts, rule.operand_names, args, kwargs)}."
+        f"{advice.redistribution(operator.__name__, accepts, rule.operand_names, args, kwargs)}."
     )
 
 

@@ -125,7 +125,7 @@ def restore(
     ]
     kwargs = {_SPELLINGS.get(name, name): value for name, value in zip(names, values[count:])}
     if kwargs.pop("out", None) is not None:
-        raise ValueError("out= is not supported; assign the result")
+        raise ValueError("out= is not supported")
     return tuple(values[:count]), kwargs, operands
 
 
