@@ -26,7 +26,7 @@ from hyper_parallel.core.shard.errors import RefusalError, RuleError
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
 from hyper_parallel.platform import MINDSPORE_OPERATORS
 from hyper_parallel.platform.mindspore.primitives import composite, unpacked
-from hyper_parallel.platform.mindspore.tensors import Tensor, dtype_of, ops
+from hyper_parallel.platform.mindspore.tensors import Tensor, dtype_of, ops, write_in_place
 
 Run = Callable[..., Any]
 
@@ -45,12 +45,9 @@ class _Operator:
         return self.rule
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = _RUN.get()(*args, **kwargs)
         if not writes_in_place(self.rule, {}):
-            return result
-        if result._data_ptr() != args[0]._data_ptr():  # on a CPU, MindSpore's add_ and its like only return the result
-            args[0].assign_value(result)
-        return args[0]
+            return _RUN.get()(*args, **kwargs)
+        return write_in_place(args[0], lambda target: _RUN.get()(target, *args[1:], **kwargs))
 
 
 def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:

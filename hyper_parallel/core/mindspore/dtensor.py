@@ -16,6 +16,7 @@ from hyper_parallel.core.dtensor.base import (
 from hyper_parallel.core.dtensor.building import Placements, _build_layout, target_layout, whole_shape
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
+from hyper_parallel.core.dtensor.ownership import Owner, check_owner, owner_of
 from hyper_parallel.core.dtensor.placement_types import REDUCE_OPS, Shard
 from hyper_parallel.core.dtensor.sharding import Shape, Sharding
 from hyper_parallel.core.mindspore import calls, gradients, kernels
@@ -39,9 +40,13 @@ def _reflected(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-def _refused(name: str) -> Callable[..., NoReturn]:
+_ON_A_COPY = "do it to whole = x.full_tensor(), which is a copy, and bring the result back with x.copy_(whole)"
+_ON_THE_PART = "call it on to_local(), and wrap the result with DTensor.from_local"
+
+
+def _refused(name: str, advice: str = _ON_A_COPY) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NoRuleError(f"{name} has no layout rule; call it on to_local()")
+        raise NoRuleError(f"{name} has no layout rule; {advice}")
 
     return refuse
 
@@ -157,12 +162,13 @@ class DTensor(DTensorBase, Tensor):
     @property
     def __ms_mutable__(self) -> NoReturn:
         """The compiler asks this of every argument."""
-        raise NotImplementedError("layout rules do not run under mindspore.jit or in graph mode; pass to_local()")
+        raise NotImplementedError("layout rules do not run under mindspore.jit or in graph mode; pass full_tensor()")
 
     asnumpy, tolist, _item, get_bytes = map(_of_whole, ("asnumpy", "tolist", "_item", "get_bytes"))
     __float__, __int__, __index__ = map(_of_whole, ("__float__", "__int__", "__index__"))
     is_contiguous, _need_contiguous, data_ptr = map(_of_local, ("is_contiguous", "_need_contiguous", "data_ptr"))
-    __setitem__, assign_value, set_, move_to = map(_refused, ("__setitem__", "assign_value", "set_", "move_to"))
+    __setitem__, assign_value, set_ = map(_refused, ("__setitem__", "assign_value", "set_"))
+    move_to = _refused("move_to", _ON_THE_PART)
 
     __radd__, __rsub__ = _reflected("__radd__", mint.add), _reflected("__rsub__", mint.sub)
     __rmul__, __rtruediv__ = _reflected("__rmul__", mint.mul), _reflected("__rtruediv__", mint.div)
@@ -171,10 +177,10 @@ class DTensor(DTensorBase, Tensor):
 
     def _whole_values(self) -> Tensor:
         mesh = self.device_mesh
-        if not SKIP_DISPATCH.get() and any(mesh.size(axis) > 1 for axis in Slot.of(self, mesh).varying_axes()):
+        if self._is_split() and not SKIP_DISPATCH.get():
             raise ValueError(
                 f"reading values needs the whole tensor, but it has shape {self._shape} and placements "
-                f"{list(self.placements)} on mesh {mesh}; call full_tensor() or to_local() first"
+                f"{list(self.placements)} on mesh {mesh}; call full_tensor() first"
             )
         return self._local
 
@@ -190,7 +196,7 @@ class DTensor(DTensorBase, Tensor):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         if isinstance(self, Parameter):
             return Parameter, (self.data, self.name, self.requires_grad)
-        return DTensor._wrap, (copied(self._local), self._layout.bare_copy(), self._shape)
+        return _restore, (copied(self._local), self.layout.bare_copy(), self._shape, owner_of(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":
         restore, arguments = self.__reduce_ex__(None)
@@ -248,6 +254,13 @@ def distribute_tensor(tensor: Tensor, device_mesh: DeviceMesh, placements: Place
     target = _build_layout(device_mesh, placements, tensor.ndim).sharding
     everywhere = Layout.from_sharding(device_mesh, Sharding.replicated(tensor.ndim, device_mesh.ndim))
     return DTensor.from_local_with_layout(tensor, everywhere)._copy_under(device_mesh, target)
+
+
+def _restore(local: Tensor, layout: Layout, shape: Shape, owner: Owner | None) -> DTensor:
+    """Stored files call it by this name, and older ones call ``DTensor._wrap``."""
+    restored = DTensor._wrap(local, layout, shape)
+    check_owner(restored, owner)
+    return restored
 
 
 def _require_plain(tensor: Any, caller: str) -> None:

@@ -117,6 +117,16 @@ def memory_of(x: Tensor) -> Any:
     return torch.from_dlpack(to_dlpack(x)) if x.size else to_torch(x)
 
 
+def write_in_place(x: Tensor, write: Callable[[Tensor], Tensor]) -> Tensor:
+    """On a CPU, MindSpore's ``add_`` and its like only return the result, and a write to a view can be lost."""
+    if x.device == "CPU":
+        result = write(copied(x))
+        memory_of(x).copy_(memory_of(result))
+    elif (result := write(x))._data_ptr() != x._data_ptr():
+        x.copy_(result)
+    return x
+
+
 def from_torch(x: Any) -> Tensor:
     """Over the same memory, if ``x`` is contiguous."""
     import torch
