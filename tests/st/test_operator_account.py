@@ -110,6 +110,33 @@ def test_a_backward_of_the_operators_own_is_held_to_the_golden(operator, name):
     assert ("--num-cards=2 --case=ROWS=4 # gradients" in check.account.cases("passed")) == (not kinds)
 
 
+SHIFTED = """
+def make_cases(runtime):
+    return [OperatorCase(((64, 512), (1,)))]
+
+def golden(x, shift):
+    return (x.float() + shift).softmax(-1).to(x.dtype)
+
+class Own(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, shift):
+        ctx.y = golden(x, shift)
+        return ctx.y.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        of_x = ctx.y * (g - (g * ctx.y).sum(-1, keepdim=True))
+        return of_x, of_x.{total}.view(1)
+
+custom_op = Own.apply
+"""
+
+
+@pytest.mark.parametrize(("total", "passes"), [("sum()", True), ("abs().sum()", False)])
+def test_a_gradient_that_cancels_may_keep_its_rounding_and_no_more(operator, total, passes):
+    assert operator(SHIFTED.format(total=total)).check(num_cards=1).passed == passes
+
+
 @pytest.mark.parametrize(
     ("custom", "why"),
     [

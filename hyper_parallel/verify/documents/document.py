@@ -44,7 +44,7 @@ def read(path: Path | None, options: DocumentOptions) -> Document:
         raise UsageError(f"{folder}: no such folder")
     content = read_text(path) if path is not None and exists else ""
     scripts = [parse(block) for block in blocks_of(content)]
-    operator = _operator_name(path, options)
+    operator = operator_name(path, options)
     if exists:
         _require_cases(scripts, str(path))
     given = (vocabulary.CALL, "--call", options.call), (vocabulary.REFERENCE, "--reference", options.reference)
@@ -83,7 +83,7 @@ def _adapter_text(options: DocumentOptions) -> str:
     return text
 
 
-def _operator_name(path: Path | None, options: DocumentOptions) -> str:
+def operator_name(path: Path | None, options: DocumentOptions) -> str:
     """It becomes part of file names."""
     if options.operator is not None:
         if not re.fullmatch(rf"\w[\w.-]{{0,{_MAX_NAME}}}", options.operator):

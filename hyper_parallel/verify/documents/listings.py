@@ -42,7 +42,10 @@ _SHAPES_IN_PROSE = _words(r"[^:]{0,40}(?:shapes|cases|形状|用例)[^:]{0,10}:[
 
 _OF_CASES = _words(r"shape|\bcases?\b|形状|用例")
 _OF_BOUNDARIES = _words(r"boundary|edge|corner|special|边界|特殊")
-_OF_RANGES = _words(r"range|domain|interval|between|范围|区间|定义域")
+#: A range looks like a shape, and so does a count such as 5 x 2.
+_OF_AMOUNTS = _words(
+    r"range|domain|interval|between|\bcounts?\b|total|[x×] ?\d+ ?=|范围|区间|定义域|数量|用例数|总计|合计"
+)
 _OF_REFUSALS = _words(r"unsupported|not supported|invalid|illegal|error|fail|reject|refus|不支持|非法|异常|报错|失败")
 _OF_OTHER_THINGS = _words(r"signature|interface|parameters|arguments|tiling|performance|接口|签名|原型|参数|性能|切分")
 
@@ -189,7 +192,7 @@ def _of_row(line: int, cells: list[tuple[str, str]], about: str) -> Listed:
             return row
         if _VALUE_COLUMN.fullmatch(name) and _NUMBER.fullmatch(cell) and _OF_BOUNDARIES.search(about):
             row.values.append(float(cell))
-        elif not _OF_RANGES.search(f"{name} {cell}") and (_OF_CASES.search(about) or _SHAPE.fullmatch(cell)):
+        elif not _OF_AMOUNTS.search(f"{name} {cell}") and (_OF_CASES.search(about) or _SHAPE.fullmatch(cell)):
             row.shapes += map(_sizes, _SHAPE.findall(cell))
     flat = [cell for name, cell in cells if _DIMENSION_COLUMN.fullmatch(name) and re.fullmatch(r"\d{1,18}", cell)]
     row.shapes += [tuple(map(int, flat))] if len(flat) > 1 else []
@@ -204,7 +207,7 @@ def _of_prose(lines: list[tuple[int, str]]) -> list[Listed]:
             cells = [cell.strip() for cell in text.split("|")]
             found = [cell for cell in cells if _BARE_SHAPE.fullmatch(cell) and not cell.isdigit()]
         else:
-            found = _SHAPE.findall(text) if _SHAPES_IN_PROSE.match(text) and not _OF_RANGES.search(text) else []
+            found = _SHAPE.findall(text) if _SHAPES_IN_PROSE.match(text) and not _OF_AMOUNTS.search(text) else []
         rows += [Listed(line, list(map(_sizes, found)))] if found else []
     return rows
 
@@ -214,7 +217,7 @@ def _of_lines(lines: list[tuple[int, str]], title: str) -> list[Listed]:
     rows = [
         Listed(line, list(map(_sizes, found)), dtypes=_DTYPE.findall(text))
         for line, text in texts
-        if _ROW.match(text) and not _OF_RANGES.search(text) and (found := _SHAPE.findall(text))
+        if _ROW.match(text) and not _OF_AMOUNTS.search(text) and (found := _SHAPE.findall(text))
     ]
     is_cases = _OF_CASES.search(title) or all(_SHAPE.fullmatch(text.rstrip(",")) for _, text in texts)
     return rows if is_cases and 2 * len(rows) >= len(lines) else []

@@ -29,6 +29,8 @@ _ALLOWED = 0.01
 #: Shares of the input's size. The larger ones are for a golden that computes in a narrow type whatever it is given.
 _STEPS = (2**-20, 2**-10, 2**-5)
 _DIRECTIONS = 3
+#: As a share of the largest gradient's norm.
+_CANCELLED = 2**-11
 
 
 @contextmanager
@@ -97,7 +99,8 @@ class GradientTrial:
         if len(set(_from_all(len(self._inputs)))) > 1:
             return [Gradient("the inputs", "unknown", "the ranks have different numbers of inputs")]
         traced = self._traced()
-        largest = max(_from_all(max((_rms(each) for each in self._found if each is not None), default=0.0)))
+        norms = [_rms(each) * each.numel() ** 0.5 for each in self._found if each is not None]
+        largest = max(_from_all(max(norms, default=0.0)))
         return [self._judge(place, traced, largest) for place in range(len(self._inputs))]
 
     def _judge(self, place: int, traced: Sequence[Tensor | None] | None, largest: float) -> Gradient:
@@ -107,22 +110,26 @@ class GradientTrial:
             return Gradient(name, "absent")
         ours = torch.zeros_like(tensor).double() if found is None else found.detach().double()
         unit = torch.finfo(tensor.dtype).eps
+        sizes = _finite(ours).abs()
+        allowed = max(_ALLOWED, 4 * unit, self._rtol) * (sizes + _rms(ours))
         # A gradient that cancels to nothing is left with the rounding of the others' size.
-        allowed = max(_ALLOWED, 4 * unit, self._rtol) * (_finite(ours).abs() + _rms(ours)) + 2 * unit * largest
+        may_cancel = all(_from_all(bool(ours.norm() <= 4 * unit * largest)))
+        zero = max(_CANCELLED, unit / 2) * largest * may_cancel
         is_summed = dist.get_world_size() > 1 and len(set(_from_all(fingerprint([ours])))) == 1
         if traced is not None:
             theirs = torch.zeros_like(ours) if (own := traced[place]) is None else own.double()
-            off = ~((ours - theirs).abs() <= allowed) & (ours != theirs) & theirs.isfinite()
+            peak = 2 * unit * sizes.max() if sizes.numel() else 0  # terms of that size may cancel in any element
+            off = ~((ours - theirs).abs() <= allowed + peak) & theirs.isfinite()
             told = _from_all(_difference(ours, theirs, off))
-            if not any(told):
+            if not any(told) or all(_from_all(bool(theirs.norm() < zero))):
                 return Gradient(name, "right")
             if not is_summed:
                 rank, (text, way) = next((rank, own) for rank, own in enumerate(told) if own)
                 return Gradient(name, "wrong", f"on rank {rank} {text}", way)
-        return self._measured(name, place, ours, allowed, is_summed)
+        return self._measured(name, place, ours, allowed, is_summed, zero)
 
-    def _measured(self, name: str, place: int, ours: Tensor, allowed: Tensor, is_summed: bool) -> Gradient:
-        """``is_summed`` says that all ranks have the same gradient, as after an all-reduce."""
+    def _measured(self, name: str, place: int, ours: Tensor, allowed: Tensor, is_summed: bool, zero: float) -> Gradient:
+        """``is_summed`` says that all ranks have the same gradient. A true one below ``zero`` has cancelled."""
         ranks, tensor = dist.get_world_size(), self._inputs[place]
         directions = [_random(tensor, 100 + draw, is_summed) for draw in range(_DIRECTIONS)]
         claimed = _summed([(ours * each).sum() for each in directions])
@@ -139,6 +146,8 @@ class GradientTrial:
             # An output that all ranks hold counts on each of them, or once. Both conventions are in use.
             truths = [own + shared, own + shared / ranks]
             if any(((claimed - true).abs() <= limit).all() for true in truths):
+                return Gradient(name, "right")
+            if truths[0].abs().max() < zero and (ahead.any() or step == size * _STEPS[-1]):
                 return Gradient(name, "right")
             if is_summed and any(((claimed - ranks * true).abs() <= limit).all() for true in truths):
                 why = "it is summed over the ranks, as a replicated input's is, and the input differs between them"

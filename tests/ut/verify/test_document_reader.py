@@ -392,6 +392,7 @@ UNREAD = {
 }
 HARMLESS = {
     "counts": table("### 用例覆盖统计", "类别;Shape 数量;dtype 数量;总用例数", "常规形状;3;2;6"),
+    "products": table("### Cases", "kind;count;how", "shapes;3 × 2;3 × 2 = 6") + "\nCases:\n\n- total: 5 × 2\n",
     "a summary": table("The cases again:", "shape;dtype;why", "(4,);float32;small"),
     "its values again": table("Boundary values, in short:", "why;value", "zero;0.0", "no number;nan"),
     "a signature": table("### Interface", "name;shape;dtype", "x;(B, S);fp16", "scale;(1,);fp32"),
