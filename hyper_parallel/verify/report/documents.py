@@ -10,7 +10,7 @@ from ..results.verdict import PASSED
 from . import document_markdown
 from . import document_words as words
 from .files import require_writable, write_atomically
-from .widgets import line, new_table
+from .widgets import failure, line, new_table, plain
 
 _FAILURES_SHOWN = 40
 
@@ -29,7 +29,7 @@ def write(check: DocumentCheck) -> None:
     data = strict_json(whole, ensure_ascii=False)
     for path in check.report_files:
         require_writable(path)
-    for path, text in zip(check.report_files, (document_markdown.render(check), data)):
+    for path, text in zip(check.report_files, (plain(document_markdown.render(check)), data)):
         write_atomically(path, text)
 
 
@@ -52,14 +52,15 @@ def show(console: Console, check: DocumentCheck) -> None:
         table.add_row(Text(_printable(dtype)), *map(str, vars(Tally.of(cases)).values()), limit, *worst)
     console.print(table)
     failed = [case for case in check.cases if case.status == FAILED]
+    label = say("failed") if (word := failure(check.findings).plain) == "FAIL" else word
     for case in failed[:_FAILURES_SHOWN]:
         name = " / ".join(filter(None, (case.category, words.described(case, say), str(case.shape or ""))))
         errors = {"MERE": case.mere, "MARE": case.mare, "MaxAbsErr": case.max_abs_error}
         is_plain = len(case.outputs) == 1 and case.mare and not case.outputs[0]["metrics"]["nonfinite_mismatched"]
         why = ", ".join(f"{key} {words.figure(value)}" for key, value in errors.items()) if is_plain else case.reason
-        tell(say("failed"), f"{case.id}  {name}: {why}", "red")
+        tell(label, f"{case.id}  {name}: {why}", "red")
     if len(failed) > _FAILURES_SHOWN:
-        tell(say("failed"), say("more", count=len(failed) - _FAILURES_SHOWN), "red")
+        tell(label, say("more", count=len(failed) - _FAILURES_SHOWN), "red")
     for reason in words.not_run(check):
         tell(say("not-run"), reason, "yellow")
     for warning in check.warnings:

@@ -69,12 +69,10 @@ def _left_out(label: str, checks: list[Json], field: str, most_named: int | None
         names = list(dict.fromkeys(name for name, _ in own))
         is_few = most_named is None or len(names) <= 2
         whose = "" if is_about_one else f"{listed(names) if is_few else counted(len(names), 'operator')}: "
-        texts.append(f"{whose}{reason} ({_cases(count, [case for _, group in own for case in group['cases']])})")
+        named = dict.fromkeys(case for _, group in own for case in group["cases"])
+        which = listed(named) if len(named) == 1 else counted(count, "case")
+        texts.append(whose + reason + f" ({which})" * (which not in reason))
     return Remarks(label, texts, f"{counted(total, 'case')}, for {counted(len(groups), 'reason')}")
-
-
-def _cases(count: int, named: list[str]) -> str:
-    return named[0] if count == len(named) == 1 else counted(count, "case")
 
 
 def _merged(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:

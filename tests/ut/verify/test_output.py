@@ -15,6 +15,7 @@ from hyper_parallel.verify.cli import app
 from hyper_parallel.verify.report import terminal
 from hyper_parallel.verify.report.widgets import new_table
 from hyper_parallel.verify.results import Finding, KnownFinding, LayerResult
+from hyper_parallel.verify.results.documents import DocumentCase, DocumentCheck
 from hyper_parallel.verify.results.limits import LimitCheck
 from tests.helpers import ROOT
 from tests.reports import finding, layouts, precision, report_of, timed
@@ -107,8 +108,12 @@ def test_a_run_whose_failures_are_all_known_shows_no_failure_in_any_table(format
         case.timing = None
     limit = LimitCheck("mm", "A2", "forward", "k=1", None, ["k is 1"], findings=[finding("mm")])
     sections = {"layouts": [layouts(findings=[finding()])], "precision": [precision(status="failed")]}
+    case = DocumentCase("first", "TEST_SHAPES", "document", 1, "2D", "rows", "float16", status="failed")
+    sections["documents"] = [DocumentCheck("acosh", None, None, cases=[case], findings=[finding("acosh")])]
     texts = formats(all_known(report_of(**sections, operators=[untimed], limits=[limit])), verbose=True)
-    assert all(row in prose(texts["terminal"]) for row in ("51% known", "known bf16", "[] known", "k=1 known"))
+    assert all(
+        row in prose(texts["terminal"]) for row in ("51% known", "known bf16", "[] known", "k=1 known", "known first")
+    )
     assert not any("FAIL" in text for text in texts.values()) and not outcomes(texts) & {Failure, Error}
 
 
