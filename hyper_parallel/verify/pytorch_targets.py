@@ -120,7 +120,7 @@ def _file_targets(path: Path, wanted: str | None, built_in: list[OpSpec], resolv
     notes = resolved.notes
     with captured() as rules, declared_specs() as made:
         module = run_as_module(path)
-    names = {_name_of(overload): overload for overload in rules.operators}
+    names = {name_of_overload(overload): overload for overload in rules.operators}
     if not names:
         raise UsageError(f"{path} registers no rule with PyTorch's DTensor, as register_sharding would")
     if wanted is not None and wanted not in names:
@@ -188,5 +188,5 @@ def _calls_by(spec: OpSpec, overload: Any) -> Iterator[examples.Call]:
         yield from examples.calls_of(overload, spec.call or spec.golden, examples.example(sample))
 
 
-def _name_of(overload: Any) -> str:
+def name_of_overload(overload: Any) -> str:
     return str(overload).removesuffix(".default")

@@ -1,9 +1,11 @@
 """``--known`` and ``--write-known``: an entry excuses the failures that it recorded, and no others.
 
 Cases are recorded and held at seed 0. So the file is the same whichever seed wrote it, and a case that passed by the
-luck of its values raises no alarm under another seed.
+luck of its values raises no alarm under another seed. Where a known fault lies in a cache, a case may also have passed
+by the luck of its turn, so it is held with the meshes and the effort that recorded it.
 """
 
+import json
 import os
 import shlex
 from collections import Counter, defaultdict
@@ -15,7 +17,7 @@ from typing import NamedTuple
 from ..fingerprints import digest, name_of
 from ..report import documents
 from ..results import Finding, KnownFinding, Report
-from ..results.account import Check
+from ..results.account import Account, Check
 from ..results.identity import identity_of, scope_in
 from ..results.known import KnownFindings, Place
 from . import known_file
@@ -24,6 +26,8 @@ from .checks import Recheck
 FIRST_REASON = "it was there when this list was made, and has not been examined"
 #: The arguments with which a run may leave out the cases of an entry that does not name them.
 _NARROWING = ("cases", "dtypes", "num_cards", "meshes", "effort")
+_IT_PASSED, _SPREAD = "it passed", ", in cases that the known finding does not excuse"
+_ORDERING = ("cases", "meshes", "effort")
 
 
 class _Checked(NamedTuple):
@@ -32,6 +36,9 @@ class _Checked(NamedTuple):
 
     def findings(self) -> Iterator[tuple[str, Finding]]:
         return ((identity_of(self.place[0], finding), finding) for finding in self.check.findings)
+
+    def new_findings(self) -> list[Finding]:
+        return [finding for finding in self.check.findings if finding.known is None]
 
 
 def accept_known(report: Report, known: str | os.PathLike[str]) -> Report:
@@ -48,9 +55,12 @@ def write_known(report: Report, known: str | os.PathLike[str]) -> Report:
     listed = known_file.read_if_present(path)
     before = set(listed.entries)
     _complete(report, listed, path, is_writing=True)
-    at_seed_0 = _at_seed_0(report, listed, path, is_writing=True) if report.findings else report
+    at_seed_0 = _repeated(report, listed, path, is_writing=True) if report.findings else report
     _record(listed, _checks(at_seed_0, path), with_cases=True)
     _record(listed, _checks(report, path), with_cases=False)
+    for own in _checks(report, path):
+        if own.check.account.depends_on_order:
+            listed.plans[own.place] = _plan_of(report)
     known_file.write(path, listed)
     identities = {entry.id for entry in before}
     added = sum(entry.id not in identities for entry in listed.entries)
@@ -110,12 +120,20 @@ def _complete(report: Report, listed: KnownFindings, path: Path, is_writing: boo
         own.check.count_stops_as_holes()
 
 
-def _at_seed_0(report: Report, listed: KnownFindings, path: Path, is_writing: bool = False) -> Report:
-    if report.seed == 0 or report.repeat is None:
+def _repeated(report: Report, listed: KnownFindings, path: Path, plan: str = "", is_writing: bool = False) -> Report:
+    """The same run at seed 0, and with the arguments of ``plan``."""
+    if report.repeat is None or (report.seed == 0 and plan in ("", _plan_of(report))):
         return report
-    again = report.repeat(seed=0, recheck=recheck_of(listed))
+    changes = {"meshes": (), "effort": None, "cases": (), **json.loads(plan)} if plan else {}
+    again = report.repeat(seed=0, recheck=recheck_of(listed), **changes)
     _complete(again, listed, path, is_writing)
     return again
+
+
+def _plan_of(report: Report) -> str:
+    """The arguments that decide in which order a rule gets its calls."""
+    arguments = report.repeat.keywords if report.repeat else {}
+    return json.dumps({name: arguments[name] for name in _ORDERING if arguments.get(name)})
 
 
 def _record(listed: KnownFindings, checks: list[_Checked], with_cases: bool) -> None:
@@ -129,7 +147,7 @@ def _record(listed: KnownFindings, checks: list[_Checked], with_cases: bool) -> 
             failing[identity].update(finding.failing.items() if with_cases else ())
         seen = passed | {case for pairs in failing.values() for case, _ in pairs}
         for own in here:
-            titles = {identity: finding.title for identity, finding in own.findings()}
+            titles = {identity: finding.title.removesuffix(_SPREAD) for identity, finding in own.findings()}
             for identity, count in Counter(identity for identity, _ in own.findings()).items():
                 old = _entry_for(listed, identity, place) or KnownFinding(identity, FIRST_REASON, titles[identity])
                 kept = {pair for pair in old.failing or () if pair[0] not in seen}
@@ -147,15 +165,19 @@ def _record(listed: KnownFindings, checks: list[_Checked], with_cases: bool) -> 
 
 def _apply(report: Report, listed: KnownFindings, path: Path, at_seed_0: Report | None = None) -> Report:
     checks = _checks(report, path)
-    doubtful = [(own, *pair) for own in checks for pair in _mark(own, listed)]
-    if doubtful:
-        held = _checks(at_seed_0 or _at_seed_0(report, listed, path), path)
-        for own in held if report.seed else ():
-            _mark(own, listed)
-        worse = {own.place for own in held if any(finding.known is None for finding in own.check.findings)}
-        for own, finding, entry in doubtful:
-            if own.place not in worse:
-                _accept(finding, entry)
+    repeats = {"": at_seed_0} if at_seed_0 else {}
+    for own in checks:
+        for finding, entry, spread in _mark(own, listed):
+            plan = "" if at_seed_0 else listed.plans.get(own.place, "")
+            if plan not in repeats:
+                repeats[plan] = _repeated(report, listed, path, plan)
+            held = [each for each in _checks(repeats[plan], path) if each.place == own.place]
+            for each in held if repeats[plan] is not report else ():
+                _mark(each, listed)
+            if repeats[plan] is not report and held and not any(each.new_findings() for each in held):
+                finding.known = entry.reason
+            else:
+                _tell_instead(finding, entry, spread, own.check.account)
     for own in checks:
         for identity, finding in own.findings():
             if finding.known and (used := _entry_for(listed, identity, own.place)) and used.failing is None:
@@ -169,8 +191,8 @@ def _apply(report: Report, listed: KnownFindings, path: Path, at_seed_0: Report 
     return report
 
 
-def _mark(own: _Checked, listed: KnownFindings) -> list[tuple[Finding, KnownFinding]]:
-    """Accept what is excused. Returns the findings that have an entry, and cases that it does not excuse."""
+def _mark(own: _Checked, listed: KnownFindings) -> list[tuple[Finding, KnownFinding, dict[str, str]]]:
+    """Accept what is excused. Returns each other finding that has an entry, with what its new cases did before."""
     before: dict[str, set[str]] = defaultdict(set)
     for case, way in (pair for entry in listed.entries if _is_about(entry, own.place) for pair in entry.failing or ()):
         before[case].add(way)
@@ -183,29 +205,29 @@ def _mark(own: _Checked, listed: KnownFindings) -> list[tuple[Finding, KnownFind
         finding.known = None
         if entry is None or used[identity] > entry.count:
             continue
-        new = [
-            case
-            for case, way in finding.failing.items()
-            if (way not in before[case] if case in before else case in passed or account.groups.get(case) in passed)
-        ]
-        if not new:
-            _accept(finding, entry)
-            continue
-        first = min(new, key=lambda case: (case in before, len(case), case))
-        then = f"failed in another way ({min(before[first])})" if first in before else "passed"
-        finding.details["new"] = (
-            f"a known finding has this cause, and does not excuse {len(new)} of these cases. When it was written, "
-            f"this one {then}, and now it fails ({finding.failing[first]}): "
-        ) + (account.reproduce(first) if first.startswith("--") else first)
-        finding.retell()
-        doubtful.append((finding, entry))
+        spread = {}
+        for case, way in finding.failing.items():
+            if case in before and way not in before[case]:
+                spread[case] = f"it failed in another way: {min(before[case])}"
+            elif case not in before and passed & {case, account.groups.get(case)}:
+                spread[case] = _IT_PASSED
+        if spread:
+            doubtful.append((finding, entry, spread))
+        else:
+            finding.known = entry.reason
     return doubtful
 
 
-def _accept(finding: Finding, entry: KnownFinding) -> None:
-    finding.known = entry.reason
-    if finding.details.pop("new", None):
-        finding.retell()
+def _tell_instead(finding: Finding, entry: KnownFinding, spread: dict[str, str], account: Account) -> None:
+    """Its own story is of the smallest case, which is most likely the known one."""
+    case = min(spread, key=lambda case: (spread[case] != _IT_PASSED, len(case), case))
+    details = {"case": case.removeprefix("--case "), "before": spread[case], "now": finding.failing[case]}
+    details |= {"known": f"only its other cases, because {entry.reason}"}
+    details |= {name: text for name, text in finding.details.items() if name == "rule"}
+    title = f"{finding.title.removesuffix(_SPREAD)}{_SPREAD}"
+    rest = {"cases": len(spread), "fault": entry.id.rpartition("#")[2], "failing": finding.failing}
+    told = Finding.tell(finding.op, finding.kind, finding.blame, title, details, account.reproduce(case), **rest)
+    vars(finding).update(vars(told))
 
 
 def _note_unused(report: Report, listed: KnownFindings, checks: list[_Checked]) -> None:

@@ -1,24 +1,22 @@
-"""Reads and writes a file of known findings. Long lists of cases are packed, so that a person can review the rest."""
+"""Reads and writes a file of known findings: the entries, for a person to review, and a packed line for each check."""
 
-import base64
 import json
-import zlib
 from collections import Counter
-from os.path import commonprefix
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
 from ..report.files import write_atomically
+from ..results.identity import scope_in
 from ..results.known import KnownFinding, KnownFindings, Place
 from ..results.report import strict_json
+from .packing import packed, unpacked
 
 VERSION = 2
 MAX_BYTES = 4 << 20
-_MAX_UNPACKED_BYTES = 64 << 20
-_MOST_UNPACKED = 6
-_IN = " in file "
-_FIELDS = ("id", "reason", "title", "count", "file", "cases", "failing")
+_PLAN = "plan"
+_FIELDS = ("id", "reason", "title", "count", "file", "cases", "example")
 
 
 def read_if_present(path: Path) -> KnownFindings:
@@ -35,75 +33,59 @@ def read(path: Path) -> KnownFindings:
     for (identity, _), count in Counter((entry.id, entry.file) for entry in entries).items():
         if count > 1:
             raise UsageError(f'{path} lists {identity!r} {count} times; keep one entry, with a "count" if need be')
-    passed = content.get("passed", {})
-    if not isinstance(passed, dict):
-        raise _damaged(f'{path}, "passed"')
-    known = KnownFindings(entries)
-    for key, packed in passed.items():
-        scope, _, file = key.partition(_IN)
-        known.passed[scope, file] = {case for case, _ in _unpacked(packed, f"{path}, {key!r}")}
-    for entry in entries:  # or every case would count as one that had not run
-        if entry.failing is not None and (entry.id.rpartition("#")[0], entry.file) not in known.passed:
-            raise _damaged(f'{path}: the line of "passed" for {entry.id!r}')
+    known, records = KnownFindings(entries), content.get("records")
+    for place in dict.fromkeys(_place(entry) for entry in entries if entry.failing is not None):
+        try:
+            rows = [(way, fault, "/".join(parts)) for *parts, fault, way in unpacked(records[_key(place)])]  # type: ignore[index]
+        except (ValueError, TypeError, LookupError) as error:  # or every case would count as one that had not run
+            advice = 'restore it, or delete "cases" from its entries and run with --write-known'
+            raise UsageError(
+                f'{path}: the line of "records" for {_key(place)!r} is missing or damaged; {advice}'
+            ) from error
+        known.passed[place] = {case for _, fault, case in rows if not fault}
+        known.plans.update((place, plan) for plan, fault, _ in rows if fault == _PLAN)
+        for number, entry in enumerate(entries):
+            if entry.failing is not None and _place(entry) == place:
+                failing = frozenset((case, way) for way, fault, case in rows if fault == _fault(entry))
+                entries[number] = replace(entry, failing=failing)
     return known
 
 
 def write(path: Path, known: KnownFindings) -> None:
-    rows = [_row(entry) for entry in sorted(known.entries, key=lambda entry: (entry.id, entry.file))]
-    passed = {_key(place): _packed({(case, "") for case in known.passed[place]}) for place in sorted(known.passed)}
-    text = strict_json({"version": VERSION, "findings": rows, "passed": passed}, ensure_ascii=False)
-    if len(text.encode()) > MAX_BYTES:
-        raise UsageError(
-            f"{path} would be larger than {MAX_BYTES >> 20} MB; keep a file for each job, or lower --effort"
-        )
+    entries = sorted(known.entries, key=lambda entry: (entry.id, entry.file))
+    rows = {place: [[*case.split("/"), "", ""] for case in known.passed[place]] for place in sorted(known.passed)}
+    for entry in entries:
+        for case, way in entry.failing or ():
+            rows[_place(entry)].append([*case.split("/"), _fault(entry), way])
+    for place in rows.keys() & known.plans.keys():
+        rows[place].append([_PLAN, known.plans[place]])
+    records = {_key(place): packed(own) for place, own in rows.items()}
+    content = {"version": VERSION, "findings": list(map(_row, entries)), "records": records}
+    text = strict_json(content, ensure_ascii=False)
+    if len(text.encode(errors="replace")) > MAX_BYTES:
+        raise UsageError(f"{path} would be over {MAX_BYTES >> 20} MB; keep a file for each job, or lower --effort")
     write_atomically(path, text)
 
 
+def _place(entry: KnownFinding) -> Place:
+    return scope_in(entry.id), entry.file
+
+
+def _fault(entry: KnownFinding) -> str:
+    return entry.id[entry.id.rindex("#") :]
+
+
 def _key(place: Place) -> str:
-    return _IN.join(filter(None, place))
+    return " in ".join(filter(None, place))
 
 
 def _row(entry: KnownFinding) -> dict[str, Any]:
     row = {name: value for name, value in entry.to_dict().items() if value not in (1, "")}
     if entry.failing is not None:
-        is_short = len(entry.failing) == len(entry.cases) <= _MOST_UNPACKED
-        row |= {
-            "cases": len(entry.cases),
-            "failing": dict(sorted(entry.failing)) if is_short else _packed(entry.failing),
-        }
+        row["cases"] = len(entry.cases)
+    if entry.cases:
+        row["example"] = min(entry.cases, key=lambda case: (len(case), case))
     return row
-
-
-def _packed(pairs: frozenset[tuple[str, str]] | set[tuple[str, str]]) -> str:
-    """Sorted, each name less what it shares with the one before, in columns, and compressed."""
-    cases, ways = zip(*sorted(pairs)) if pairs else ((), ())
-    shared = [len(commonprefix(pair)) for pair in zip(("", *cases), cases)]  # noqa: RUF071  (no paths)
-    columns = [shared, [case[length:] for case, length in zip(cases, shared)], ways]
-    return base64.b64encode(zlib.compress(json.dumps(columns, separators=(",", ":")).encode(), 9)).decode()
-
-
-def _unpacked(packed: Any, where: str) -> frozenset[tuple[str, str]]:
-    if isinstance(packed, dict) and all(isinstance(way, str) for way in packed.values()):
-        return frozenset(packed.items())
-    pairs, case, room = [], "", _MAX_UNPACKED_BYTES
-    try:
-        stream = zlib.decompressobj()
-        columns = json.loads(stream.decompress(base64.b64decode(packed), room))
-        for length, rest, way in zip(*columns, strict=True):
-            case = case[:length] + rest
-            pairs.append((case, "" + way))
-            if (room := room - len(case)) < 0:
-                break
-    except (ValueError, TypeError, RecursionError, zlib.error) as error:
-        raise _damaged(where) from error
-    if room < 0 or not stream.eof:
-        raise _damaged(where)
-    return frozenset(pairs)
-
-
-def _damaged(where: str) -> UsageError:
-    advice = 'restore it, or delete the "failing" of its entries and run with --write-known'
-    return UsageError(f"{where} is missing or damaged; {advice}")
 
 
 def _parsed(path: Path) -> Any:
@@ -132,6 +114,6 @@ def _entry(row: Any, where: str) -> KnownFinding:
     count = row.get("count", 1)
     if type(count) is not int or count < 1:
         raise UsageError(f'{where}: "count" must be a whole number from 1, not {count!r}')
-    failing = _unpacked(row["failing"], f'{where}, "failing"') if "failing" in row else None
+    failing = frozenset[tuple[str, str]]() if "cases" in row else None
     title, file = (str(row.get(name) or "") for name in ("title", "file"))
     return KnownFinding(row["id"].strip(), row["reason"].strip(), title, count, file, failing)

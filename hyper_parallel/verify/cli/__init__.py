@@ -8,8 +8,7 @@ import typer
 
 from ..errors import UsageError
 from ..ranks import torchrun
-
-plain = str  # TEMP
+from ..report.widgets import filter_streams, plain
 from . import bench, compare, gating, limits, tools, verifying
 from .supervisor import supervised
 
@@ -38,6 +37,7 @@ app.command()(tools.doctor)
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    filter_streams()
     os.environ.pop("HYPER_PARALLEL_PLATFORM", None)  # it is for programs; rules are replayed on torch tensors
     try:
         supervised(_status)

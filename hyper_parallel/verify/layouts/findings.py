@@ -16,7 +16,7 @@ from . import outcomes
 from .case import Case
 from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, nearest, true_layout, way_of_failing
 from .explain import figure_of, picture_of, story
-from .owed import name_of
+from .owed import name_of, order_of
 from .replay import Replayer, Stuck, Subject
 from .script import attach_script
 from .shrink import shortest_history, shrink
@@ -25,6 +25,7 @@ from .verdict import Failure, Outcome, Skip
 #: Failing cases on larger meshes are shrunk before anyone looks for their true layout.
 _MAX_RANKS_TO_CLASSIFY = 32
 
+EARLIER_CALL = "earlier-call"
 _CACHE_FIX = (
     "put all that infer_layout and get_expand_impl read into the cache values (every layout, flag and shape), "
     "and keep nothing on the rule between calls"
@@ -83,7 +84,7 @@ class Investigation:
 
     def add_order_dependent(self, case: Case) -> None:
         self._order_dependent.append(case)
-        self._failing_in_order[name_of(case, self._subject.prefix)] = "its answer depends on the order of calls"
+        self._failing_in_order[order_of(case, self._subject.prefix)] = "an answer depends on it"
 
     def findings(self) -> list[Found]:
         groups: dict[object, _Group] = {}
@@ -295,7 +296,7 @@ class Investigation:
         details = details or {"case": suspects[0].described(self._spec), "true": "it fails only among other calls"}
         details["fix"] = outcomes.CACHE_FIX if self._subject.by_result else _CACHE_FIX
         title = "the answer depends on an earlier call, through the cache"
-        rest = {"cases": count, "fault": "earlier-call", "failing": self._failing_in_order}
+        rest = {"cases": count, "fault": EARLIER_CALL, "failing": self._failing_in_order}
         finding = Finding.tell(self._spec.name, "wrong-layout", "layout", title, details, reproduce, **rest)
         if len({outcome.case.mesh for outcome in replayed}) == 1:  # a script builds one mesh
             attach_script(finding, self._subject, replayed[:-1], replayed[-1])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..geometry import Mesh
 from ..results import Account, Finding, LayoutCheck
 from ..results.verdict import NOT_CHECKED
-from .findings import Found
+from .findings import EARLIER_CALL, Found
 from .lane import Lane, LaneResult
 from .owed import Owed
 
@@ -44,6 +44,7 @@ def _account(lane: Lane, results: Sequence[LaneResult], findings: Sequence[Findi
             account.passed(name)
     for name in (name for finding in findings for name in finding.failing):
         account.failed(name)
+    account.depends_on_order = any(finding.fault == EARLIER_CALL for finding in findings)
     ended_early = any(result.ended_early for result in results)
     if ended_early and keep_going:
         reason = "the replay cannot get past its hangs or crashes"

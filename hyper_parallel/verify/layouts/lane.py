@@ -12,7 +12,7 @@ from ..results import MeshCounts
 from .case import Case, Combination, distinct_sizings
 from .findings import Found, Investigation
 from .missed import missed_rules
-from .owed import Owed, name_of, refusal_of
+from .owed import Owed, name_of, order_of, refusal_of
 from .rank_work import Answer
 from .replay import Replayer, Stuck, Subject
 from .selection import Planned, by_promise, cost, select, with_few_crashes_first
@@ -179,6 +179,8 @@ class _Run:
                 self.result.answers[case] = answer
             if answer != reverse_answer:
                 self.investigation.add_order_dependent(case)
+            elif both_orders:
+                self.result.passed.add(order_of(case, self._subject.prefix))
             if answer == reverse_answer == "refused":
                 refused.append(case.combination)
             else:

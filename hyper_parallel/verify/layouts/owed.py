@@ -13,7 +13,7 @@ import numpy as np
 from ..results.account import Account, Entry
 from ..specs import OpSpec, Sample
 from .case import Case
-from .verdict import CANNOT_EXPRESS, TOO_LARGE, UNAVAILABLE, Outcome, Skip
+from .verdict import CANNOT_EXPRESS, TOO_LARGE, UNAVAILABLE, Outcome
 
 AGAIN = " # second call and backward"
 REFUSED = Entry("not-owed", "the rule refuses every layout of a sample")
@@ -59,6 +59,11 @@ def name_of(case: Case, prefix: str, again: bool = False) -> str:
     return f"--case {prefix}{case.encoded()}{AGAIN * again}"
 
 
+def order_of(case: Case, prefix: str) -> str:
+    """That the rule answers alike when calls come in the reverse order."""
+    return f"{prefix}the order of the calls of sample {case.combination.sample}"
+
+
 def refusal_of(case: Case, prefix: str) -> str:
     """A rule is asked once about a combination, and its refusal stands for all sizes."""
     return f"{name_of(case._replace(sizing='even'), prefix)} # refused"
@@ -73,9 +78,13 @@ class Owed:
     #: Holes that no other case can close.
     holes: dict[str, Entry] = field(default_factory=dict)
 
+    #: The cases that a broken golden left out. An accepted hole must not grow.
+    unjudged: dict[tuple[Case, bool], Entry] = field(default_factory=dict)
+
     def add(self, other: "Owed") -> None:
         self.done |= other.done
         self.holes = other.holes | self.holes
+        self.unjudged |= other.unjudged
         for name, entry in other.undone.items():
             self.leave(name, entry)
 
@@ -90,8 +99,7 @@ class Owed:
         if outcome.verdict == "refused":
             self.leave(whole, REFUSED)
         elif outcome.verdict == "skipped":
-            assert outcome.skip is not None
-            self._note_skip(spec, case, outcome.skip, self.split_by(spec, case))
+            self._note_skip(spec, outcome, self.split_by(spec, case))
         else:
             self.done.update(self.split_by(spec, case))
             if outcome.failure is not None:  # its finding comes first, and no other is needed for this sample
@@ -99,7 +107,7 @@ class Owed:
             if values not in self.done:
                 self._note_values(spec, index, outcome.problems[0].expected)
             if outcome.skip is not None:
-                self._note_skip(spec, case, outcome.skip, [gradients] * spec.differentiable)
+                self._note_skip(spec, outcome, [gradients] * spec.differentiable)
             elif outcome.called_again and gradients not in self.done:
                 self._note_gradients(spec, outcome)
 
@@ -133,11 +141,14 @@ class Owed:
         for name, entry in sorted([*self.undone.items(), *self.holes.items()]):
             if name in self.holes or name not in self.done:
                 account.enter(prefix + name, entry)
+        for (case, again), entry in self.unjudged.items():
+            account.enter(name_of(case, prefix, again), entry)
         for name in sorted(self.done):
             account.passed(prefix + name)
 
-    def _note_skip(self, spec: OpSpec, case: Case, skip: Skip, names: Sequence[str]) -> None:
-        index = case.combination.sample
+    def _note_skip(self, spec: OpSpec, outcome: Outcome, names: Sequence[str]) -> None:
+        case, skip, index = outcome.case, outcome.skip, outcome.case.combination.sample
+        assert skip is not None
         entry = _SKIPS.get(skip.reason, _GOLDEN_FAILS)
         if entry.status == "not-owed":
             names = names[:1]
@@ -146,6 +157,7 @@ class Owed:
             entry = entry._replace(detail=f"{_written(spec, index)}, at {shapes}: {skip.error or skip.reason}")
         if skip.is_broken:
             self.holes.setdefault(_parts(index)[0], entry)
+            self.unjudged[case, outcome.verdict != "skipped"] = entry
         for name in names:
             # A golden that takes few sizes may meet none of them on some mesh.
             if skip.reason == TOO_LARGE or " on mesh " not in name:

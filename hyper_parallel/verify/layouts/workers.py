@@ -20,6 +20,7 @@ from typing import NoReturn
 import torch
 
 from ..errors import UsageError
+from ..record import WATCH
 from ..results import Finding
 from ..results.account import way_of
 from .case import Case
@@ -105,7 +106,9 @@ def _work(lanes: Sequence[Lane], runs: Sequence[Run], channel: Connection, lifel
             if lanes[index].subject.rule.source and not runs:
                 Replayer.on_case = partial(note, index)
             try:
-                channel.send((runs[index] if runs else run_lane)(lanes[index], channel.send))
+                result = (runs[index] if runs else run_lane)(lanes[index], channel.send)
+                WATCH.note_mapped()
+                channel.send(result)
             except UsageError as error:
                 channel.send(error)
             except Exception:

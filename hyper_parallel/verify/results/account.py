@@ -45,6 +45,8 @@ class Account:
     entries: dict[str, Entry] = field(default_factory=dict)
     #: Whether the cases are a sample of more than could be tried.
     sampled: bool = False
+    #: Whether a case may pass or fail by what ran before it.
+    depends_on_order: bool = False
     #: For a failing case, the name under which it passes with others at once, as all sizes of a refused layout do.
     groups: dict[str, str] = field(default_factory=dict)
 

@@ -49,11 +49,5 @@ class Finding:
     def tell(
         op: str, kind: str, blame: str | None, title: str, details: dict[str, str], reproduce: str, **rest: Any
     ) -> "Finding":
-        finding = Finding(op, kind, blame, "", reproduce, title, details, **rest)
-        finding.retell()
-        return finding
-
-    def retell(self) -> None:
-        """Make the message from the title and the details."""
-        parts = [f"{name.capitalize()}: {text}." for name, text in self.details.items()]
-        self.message = " ".join([f"{self.op}: {self.title}.", *parts])
+        message = " ".join([f"{op}: {title}.", *(f"{name.capitalize()}: {text}." for name, text in details.items())])
+        return Finding(op, kind, blame, message, reproduce, title, details, **rest)

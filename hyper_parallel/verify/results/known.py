@@ -31,3 +31,5 @@ class KnownFindings:
     entries: list[KnownFinding] = field(default_factory=list)
     #: The cases that passed beside the entries' own. Any other had not run.
     passed: dict[Place, set[str]] = field(default_factory=dict)
+    #: Where cases depend on their order: the arguments of the run that recorded them, as JSON.
+    plans: dict[Place, str] = field(default_factory=dict)

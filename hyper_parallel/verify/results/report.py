@@ -79,13 +79,15 @@ class Report:
     unchecked: list[Unchecked] = field(default_factory=list)
     #: By file of known findings whose version 1 entries excused something, the command that upgrades it.
     outdated_known: dict[str, str] = field(default_factory=dict)
+    #: The targets that ``--changed-since`` left out, and so did not owe. The schema describes an entry.
+    unaffected: list[dict[str, Any]] = field(default_factory=list)
     #: Makes the same run again, with some arguments changed. Known findings may need that.
     repeat: "partial[Report] | None" = field(default=None, repr=False, compare=False)
 
     def checks(self) -> Iterator[tuple[str, Check]]:
         """Each with its scope, and with its account closed."""
         sections = (*SECTIONS, "unchecked")
-        if not any(getattr(self, section) for section in sections):
+        if not any(getattr(self, section) for section in (*sections, "unaffected")):
             self.unchecked.append(Unchecked.of("hp-verify", "nothing was checked", "name a target that has cases"))
         for section in sections:
             for check in getattr(self, section):
@@ -141,6 +143,7 @@ class Report:
             "shard": self.shard and asdict(self.shard),
             "sources": self.sources,
             "targets": [] if self.only else self.targets,
+            "unaffected": self.unaffected,
             "borrowed": self.borrowed,
             "data": self.data,
             "code": self.code,

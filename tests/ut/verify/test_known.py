@@ -60,7 +60,7 @@ def test_a_code_base_adopts_the_verifier_and_then_mends_a_fault(rule, known):
     first = run(rule(pieces=False, shards=True), "--write-known", known)
     assert first.exit_code == 0 and "PASSED (1 known)" in first.output
     content = json.loads(known.read_text())
-    assert content["version"] == 1 and len(content["findings"]) == 1
+    assert content["version"] == 2 and len(content["findings"]) == 1
     content["findings"][0]["reason"] = "we never [shard] it"
     known.write_text(json.dumps(content))
 
@@ -113,10 +113,9 @@ def test_entries_about_other_subjects_are_kept_and_are_not_stale(known):
     assert [entry["reason"][:9] for entry in json.loads(known.read_text())["findings"]] == ["my reason", "it was th"]
 
 
-def test_a_run_that_checked_nothing_fails_whatever_is_known(known):
-    report = kernel_report("a race")
-    report.precision[0].layers = []
-    assert not write_known(report, known).passed
+def test_a_run_that_checked_nothing_is_not_excused_by_a_known_fault(known):
+    write_known(kernel_report("a race"), known)
+    assert accept_known(kernel_report(), known).verdict == "INCOMPLETE"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -137,7 +136,7 @@ def listing(*entries):
         ("", "is not JSON"),
         ("[" * 100_000, "is not JSON"),
         ('{"schema": 1, "findings": []}', "no list of known findings"),
-        ('{"version": 2, "findings": []}', "format version 2"),
+        ('{"version": 3, "findings": []}', "format version 3"),
         (listing({"reason": "r"}), 'entry 1 needs an "id"'),
         (listing({"id": "a#b", "reason": " "}), 'needs a "reason"'),
         (listing({"id": "a#b", "reason": "r", "cont": 2}), "the field 'cont'"),

@@ -44,7 +44,10 @@ def test_known_findings_still_match_their_faults(tmp_path):
     assert not report.passed and accept_known(report, STORED / "known-1.json").passed and not report.stale
     (tmp_path / "known.json").write_bytes((STORED / "known-1.json").read_bytes())
     write_known(report, tmp_path / "known.json")
-    assert (tmp_path / "known.json").read_bytes() == (STORED / "known-1.json").read_bytes()
+    (old,), (new,) = (
+        json.loads(path.read_text())["findings"] for path in (STORED / "known-1.json", tmp_path / "known.json")
+    )
+    assert old.items() < new.items() and new["file"] == "examples/unchecked_group_rule.py"
 
 
 def test_a_baseline_gives_its_times():
