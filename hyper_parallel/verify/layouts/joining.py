@@ -15,7 +15,8 @@ def joined(lane: Lane, results: Sequence[LaneResult], meshes: Sequence[Mesh], ke
     """``lane`` is the first."""
     subject, spec = lane.subject, lane.subject.spec
     check = LayoutCheck(spec.name, subject.rule.label, spec.family, host=subject.host.name)
-    check.source = None if subject.rule.label == "built-in" else subject.rule.source and str(subject.rule.source)
+    if subject.rule.source and subject.rule.label != "built-in":
+        check.source = str(subject.rule.source)
     order = {str(mesh): position for position, mesh in enumerate(meshes)}
     check.meshes = sorted(
         (mesh for result in results for mesh in result.meshes), key=lambda mesh: order.get(mesh.mesh, 0)

@@ -1,4 +1,4 @@
-"""A pass is earned: what a rule's replay owes and does not check makes it INCOMPLETE, and ordinary work still passes."""
+"""A pass is earned: what a rule's replay owes and does not check makes it INCOMPLETE, and ordinary work passes."""
 
 import pytest
 
