@@ -50,7 +50,8 @@ def weakenings(node):
         block = getattr(node, field, [])
         for index, statement in enumerate(block if isinstance(block, list) else []):
             name = calls(statement)[0] if isinstance(statement, ast.Expr) and calls(statement) else ""
-            if name in ("signal", "wait") or "barrier" in name or "fence" in name:
+            # The interpreter runs a program as one thread, so test_triton_compile.py checks the threads' barriers.
+            if name != "tl.debug_barrier" and (name in ("signal", "wait") or "barrier" in name or "fence" in name):
                 yield from _statement_weakenings(name, field, block, index)
 
 

@@ -106,6 +106,10 @@ class Report:
         """For each check, its findings with their identities."""
         return [[(identity_of(scope, each), each) for each in check.findings] for scope, check in self.checks()]
 
+    def scopes(self) -> set[str]:
+        """What was checked, as identities name it."""
+        return {scope for scope, check in self.checks() if check.account.cases("passed", "failed")}
+
     @property
     def unfinished(self) -> list[str]:
         """Why cases that the user wrote could not be run."""
