@@ -10,6 +10,8 @@ WARNING, TOLERANCE, UPGRADE, NOTE = "Warning", "Tolerance", "Upgrade", "Note"
 NOT_RUN, NOT_REPLAYED, STALE, NOT_OWED = "Not run", "Not replayed", "Stale", "Not owed"
 
 _FEW = 3
+#: Cases are named if that takes no more characters than this.
+_SHORT = 40
 
 
 class Remarks(NamedTuple):
@@ -70,7 +72,8 @@ def _left_out(label: str, checks: list[Json], field: str, most_named: int | None
         is_few = most_named is None or len(names) <= 2
         whose = "" if is_about_one else f"{listed(names) if is_few else counted(len(names), 'operator')}: "
         named = dict.fromkeys(case for _, group in own for case in group["cases"])
-        which = listed(named) if len(named) == 1 else counted(count, "case")
+        is_short = len(named) == 1 or (len(named) == count and len(listed(named)) <= _SHORT)
+        which = listed(named) if is_short else counted(count, "case")
         texts.append(whose + reason + f" ({which})" * (which not in reason))
     return Remarks(label, texts, f"{counted(total, 'case')}, for {counted(len(groups), 'reason')}")
 

@@ -180,12 +180,13 @@ def test_many_holes_with_one_reason_are_told_once(formats):
     assert texts["junit"].count("<error") == 50
 
 
-def test_cases_left_out_after_a_crash_are_counted(formats):
+def test_cases_left_out_after_a_crash_are_told(formats):
     check = precision(status="failed")
     check.findings.append(finding())
     check.account.stopped("--case=2"), check.account.stopped("--case=3")
     assert (
-        "Not run the check stopped after a crash or a hang (2 cases)" in formats(report_of(precision=[check]))["gate"]
+        "Not run the check stopped after a crash or a hang (--case=2, --case=3)"
+        in formats(report_of(precision=[check]))["gate"]
     )
 
 
