@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterator
 from importlib.util import decode_source
 from itertools import count
 from pathlib import Path
@@ -58,6 +59,13 @@ def compiled(path: Path) -> CodeType:
         return compile(parsed(path), str(path), "exec", dont_inherit=True)
     except SyntaxError as error:
         raise failed_to_load(path, error) from error
+
+
+def code_in(code: CodeType) -> Iterator[CodeType]:
+    """Of the functions and classes within it, at any depth."""
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from (inner, *code_in(inner))
 
 
 def top_level_names(tree: ast.Module) -> dict[str, ast.stmt]:

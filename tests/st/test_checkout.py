@@ -15,6 +15,7 @@ import pytest
 
 from hyper_parallel.verify import OpSpec, UsageError, check_layouts
 from hyper_parallel.verify.gating.evidence import gather_reports
+from tests.gate_project import commit
 from tests.helpers import ROOT
 from tests.st.small_layer import write_small_layer
 
@@ -277,6 +278,15 @@ def test_shards_of_a_checkout_make_one_run_wherever_each_job_keeps_it(tmp_path):
     operators = ["AddScalar", "Cos", "Sin", "Tile", "distribute_tensor", "exp", "full_tensor", "redistribute", "relu"]
     assert sorted(check.op for check in first.layouts + second.layouts) == operators
     assert first.shard.of == second.shard.of != edited.shard.of
+
+
+def test_a_change_to_a_checkout_is_found_in_its_own_repository(tmp_path):
+    root = write_small_layer(tmp_path / "march", "march")
+    commit(root)
+    assert check_layouts(["exp"], host=root, changed_since="main").unaffected
+    with (root / "hyper_parallel/core/shard/ops/rules.py").open("a") as rules:
+        rules.write("# edited")
+    assert check_layouts(["exp"], host=root, changed_since="main", meshes=["2"], effort=0.02).layouts
 
 
 def test_a_key_without_signs_and_a_wrong_cut_and_gather_are_found(tmp_path):

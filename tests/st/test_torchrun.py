@@ -11,10 +11,12 @@ def test_two_nodes_run_one_check_that_outlives_a_crash_and_rank_0_reports(operat
     custom = body(
         "custom_op",
         "log(os.environ['GROUP_RANK'], os.environ['LOCAL_RANK'], dist.get_world_size())",
+        "if dist.get_rank() == 2 and len(x) == 4: open(os.path.dirname(__file__) + '/read_last.txt').close()",
         "if dist.get_rank() == 2 and len(x) == 4: print('last words'); os.abort()",
         "return gathered(x)",
     )
     file, report = operator(CASES, GOLDEN, custom), tmp_path / "report.json"
+    (tmp_path / "read_last.txt").touch()
     meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path / 'agents'}"]
     words = ["-m", "hyper_parallel.verify", "bench", file.path, "--correctness-only", "--json", report]
     nodes = [
@@ -41,6 +43,7 @@ def test_two_nodes_run_one_check_that_outlives_a_crash_and_rank_0_reports(operat
     (finding,), (check,) = written["findings"], written["operators"]
     assert "rank 2 was killed by SIGABRT" in finding["message"] and "last words" in finding["picture"]
     assert [case["status"] for case in check["cases"]] == ["failed", "passed", "passed"]
+    assert str(tmp_path / "read_last.txt") in written["sources"]
     places = [file.log(rank)[-1] for rank in range(3)]
     assert (
         sorted(place[1:] for place in places) == [["0", 3], ["0", 3], ["1", 3]]

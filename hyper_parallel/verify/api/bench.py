@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import UsageError
-from ..fingerprints import fingerprints, name_of, names_of, with_neighbours
+from ..fingerprints import name_of, names_of
 from ..operators import OperatorOptions, check_operator_file
 from ..operators.baseline import Baseline
 from ..ranks import ForkServer, joined_ranks
 from ..ranks.world_sizes import written_sizes
+from ..record import Recording, recorded
 from ..report.chart import timing_chart
 from ..report.files import require_writable, write_atomically
 from ..report.timing_csv import timing_csv
@@ -27,6 +28,7 @@ PathLike = str | os.PathLike[str]
 
 
 @repeatable
+@recorded
 def bench(
     target: PathLike,
     *,
@@ -100,7 +102,8 @@ def bench(
         *options.tolerance.words(),
     ]
     options.shard = parse_shard(shard, [str(source)], options.size, device, list(options.cases))
-    sources, done = fingerprints([source]), 0.0
+    record, done = Recording.running(), 0.0
+    record.include([source])
 
     def advance(share: float) -> None:
         nonlocal done
@@ -108,14 +111,14 @@ def bench(
         if progress is not None:
             progress(f"bench: {Path(source).name}", done)
 
-    with ForkServer.borrowed() as server:
+    with ForkServer.borrowed() as server, record.helpers_of(source if isinstance(source, Path) else None) as files:
         check = check_operator_file(source, options, command, server, advance)
     if output is not None:
         write_atomically(Path(output), timing_csv(check))
     if chart is not None:
         write_atomically(Path(chart), timing_chart(check.to_dict()))
-    code = {check.op: {"kernel": list(map(name_of, with_neighbours(source)))}} if isinstance(source, Path) else {}
-    report = Report(seed, environment(), operators=[check], sources=sources, code=code, shard=options.shard)
+    code = {check.op: {"kernel": list(map(name_of, files))}} if files else {}
+    report = Report(seed, environment(), operators=[check], code=code, shard=options.shard)
     report.targets, report.only = names_of([source]), list(options.cases)
     return report
 

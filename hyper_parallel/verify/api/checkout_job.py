@@ -7,19 +7,20 @@ from typing import Any
 
 from ..checkout_targets import resolve_in_checkout
 from ..errors import RankFailure, UsageError
-from ..fingerprints import digest, fingerprints, names_of
+from ..fingerprints import digest, names_of
+from ..gating.affected import Selection
 from ..geometry import Mesh
 from ..hosts.upstream import limits
 from ..hosts.upstream.layer import CheckoutHost
 from ..hosts.upstream.loading import Checkout
-from ..hosts.upstream.tree import Tree
 from ..layouts import check_rules
 from ..layouts.replay import Subject
 from ..layouts.space import Space
 from ..ranks.simulated import SimulatedRanks
+from ..record import Recording
 from ..results import Report, environment
 from ..specs import OpSpec, moves
-from ..targets import Target
+from .changed import affected_rules
 from .checks import Progress, common_words, replay_progress
 from .layout_options import layout_options
 from .shards import shard_on_host
@@ -36,22 +37,27 @@ def check_loaded(
     seed: int,
     timeout: float,
     shard: str | None = None,
+    changed_since: str | None = None,
     **rest: Any,
 ) -> Report:
     options = layout_options(**rest)
+    selection = None if changed_since is None else Selection(changed_since, checkout.tree.package)
     tree, host = checkout.tree, _host(checkout, timeout)
     resolved, not_replayed = resolve_in_checkout(host.checkout, given, operator, bool(options.cases))
     report = Report(seed, environment(), host=tree.described(), notes=resolved.notes, not_replayed=not_replayed)
     report.unchecked = resolved.unchecked
-    report.sources = _sources(tree, given, resolved.targets)
-    report.targets, report.only = names_of(given), list(options.cases)
+    files = [each for each in given if isinstance(each, str | os.PathLike)]
+    Recording.running().include(
+        [*files, *(each.rule.source for each in resolved.targets if each.rule and each.rule.source)]
+    )
+    report.only = list(options.cases)
     is_own = tree.generation == "own"
     report.notes += [] if is_own else host.limits.notes()
     names = [target.words[0] for target in resolved.targets if given]
     report.shard = shard_on_host(shard, names, digest(tree.package), options)
     if not given:
         count = len(host.checkout.rules)
-        replayed = "are split over the shards" if report.shard else "were replayed"
+        replayed = "are split over the shards" if report.shard else "can be replayed" if selection else "were replayed"
         report.notes.append(f"{count - len(not_replayed)} of the {count} names that it registers {replayed}")
     # As an option's value, the word "torch" is no path, and one with a leading dash is another option.
     word = os.path.join(os.curdir, path) if path == "torch" or path.startswith("-") else path
@@ -66,6 +72,9 @@ def check_loaded(
         if target.spec is not None and target.rule is not None
     ]
     rules = report.shard.take(rules, "targets") if report.shard else rules
+    if selection is not None:
+        rules = affected_rules(selection, report, rules, given)
+    report.targets = [name for name in names_of(given) if name in names_of(command[2] for _, command in rules)]
     if options.effort is None and given:
         options = replace(options, effort=1)
     report.layouts = check_rules(rules, options, replay_progress(progress, len(rules)))
@@ -73,14 +82,6 @@ def check_loaded(
         for finding in check.findings if subject.rule.source and subject.rule.make is None else ():
             finding.details["rule"] = host.checkout.described(check.op)
     return report
-
-
-def _sources(tree: Tree, given: Sequence[Any], targets: Sequence[Target]) -> dict[str, str]:
-    """The checkout's package, and the files outside it: the user's, and those that its variables bring in."""
-    rules = {target.rule.source for target in targets if target.rule and target.rule.source}
-    files = [each for each in given if isinstance(each, str | os.PathLike)]
-    files += sorted(each for each in rules if not each.is_relative_to(tree.package))
-    return fingerprints(files, filter(None, (tree.package, os.environ.get("HYPER_PARALLEL_OPS_YAML_DIR"))))
 
 
 def _budget(spec: OpSpec) -> float:

@@ -5,10 +5,12 @@ import signal
 import threading
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from ..errors import UsageError, one_line
 from ..hosts.upstream.loading import Checkout
 from ..hosts.upstream.tree import PACKAGE
+from ..record import recording
 from .checkout import ALIAS, Renaming
 
 
@@ -18,12 +20,18 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=_end_with_parent, args=[descriptor], daemon=True).start()
     tree, path, pickled_targets, options = Renaming(request, PACKAGE, ALIAS).load()
     try:
-        checkout = Checkout(tree)
-        channel.send(("layouts: the checkout is loaded", 0))
-        from .checkout_job import check_loaded  # it imports the layer, which had to be loaded first
+        with recording() as record:
+            # A file that is added to these counts too, though nothing has read it.
+            folders = [tree.package, *map(Path, filter(None, [os.environ.get("HYPER_PARALLEL_OPS_YAML_DIR")]))]
+            record.include_whole(folders, beside=tree.root)
+            checkout = Checkout(tree)
+            channel.send(("layouts: the checkout is loaded", 0))
+            from .checkout_job import check_loaded  # it imports the layer, which had to be loaded first
 
-        targets = Renaming(pickled_targets, PACKAGE, ALIAS).load()
-        channel.send(check_loaded(checkout, path, targets, lambda *step: channel.send(step), **options))
+            targets = Renaming(pickled_targets, PACKAGE, ALIAS).load()
+            report = check_loaded(checkout, path, targets, lambda *step: channel.send(step), **options)
+            record.complete(report)
+        channel.send(report)
     except UsageError as error:
         channel.send(error)
     except ImportError as error:  # the verifier needs a part of the layer that this checkout has moved

@@ -7,11 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from .. import documents
-from ..documents.neighbours import neighbours
+from ..documents.document import operator_name
+from ..documents.host_code import code_beside, register_of
 from ..errors import UsageError
-from ..fingerprints import fingerprints, name_of, names_of, with_neighbours
+from ..fingerprints import name_of, names_of
 from ..fusion import Kernel, PrecisionOptions, check_batch, in_batches
 from ..fusion.cases import LAYERS
+from ..gating.affected import Selection
+from ..gating.declarations import operator_of
 from ..hosts.code import kernel_files, rule_files
 from ..hosts.kernels import BACKENDS, has_kernel
 from ..hosts.native import NativeHost
@@ -21,6 +24,7 @@ from ..layouts.mutation import Scored, score_mutants
 from ..layouts.replay import Subject
 from ..operators import OperatorOptions, check_operator_file
 from ..ranks import ForkServer, joined_ranks
+from ..record import Recording
 from ..report import documents as document_reports
 from ..report.files import require_writable, write_atomically
 from ..results import Report, environment
@@ -48,25 +52,29 @@ class Job:
         request: PrecisionRequest,
         shard: str | None = None,
         about: Sequence[object] = (),
+        changed_since: str | None = None,
     ) -> None:
         """``about`` is what else all the shards of one run have in common."""
         check_seed_and_timeout(seed, timeout)
         given = [given] if isinstance(given, str | os.PathLike | OpSpec) else given
-        self._named = bool(given)
+        self._named, self._record = bool(given), Recording.running()
+        self._selection = None if changed_since is None else Selection(changed_since)
+        self._specs = [each for each in given if isinstance(each, OpSpec)]
         # Expressions with no document are an operator by themselves.
         self._bare_expressions = request.describes_an_operator and not given
         resolved = Resolved() if self._bare_expressions else resolve(given, operator)
         self._targets, self._operator, self._request = resolved.targets, operator, request
         self._seed, self._timeout, self._progress = seed, timeout, progress
-        self._done, self._total = 0.0, 1
+        self._done, self._total, self._skipped = 0.0, 1, list[Target]()
         names = [target.words[0] for target in self._targets if self._named]
         about = (*about, request.device, request.backend, list(request.dtypes), request.num_cards, list(request.cases))
         self.report = Report(seed, environment(), notes=resolved.notes, shard=parse_shard(shard, names, *about))
         self.report.borrowed, self.report.unchecked = resolved.borrowed, resolved.unchecked
-        # A whole layer is like a dtype or a group size: the gate has a threshold for it.
-        self.report.only = [] if set(request.cases) <= set(LAYERS) else list(request.cases)
+        self.report.only = [] if set(request.cases) == set(LAYERS) else list(request.cases)
 
-    def choose(self, suits: Callable[[Target], bool] = lambda target: True, complaint: str = "") -> None:
+    def choose(
+        self, parts: Sequence[str], suits: Callable[[Target], bool] = lambda target: True, complaint: str = ""
+    ) -> None:
         """Keep what this command checks. A named target that it cannot check must not pass unnoticed beside others."""
         suitable = {target.words[0] for target in self._targets if suits(target)}
         for target in self._targets if self._named else ():
@@ -75,11 +83,32 @@ class Job:
         self._targets = list(filter(suits, self._targets))
         if self.report.shard is not None:
             self._targets = self.report.shard.take(self._targets, "targets")
+        if self._selection is not None:
+            self._skipped = [target for target in self._targets if self._skips(self._selection, target, parts)]
+            self._targets = [each for each in self._targets if not any(each is other for other in self._skipped)]
+            self._selection.tell(self.report, bool(self._targets))
         self.rules = [target for target in self._targets if target.rule is not None]
         files = [*(target.words[0] for target in self._targets if self._named), *filter(None, [self._request.adapter])]
         rule_sources = [each.rule.source for each in self.rules if each.rule and each.rule.source]
-        self.report.sources = fingerprints([*files, *rule_sources])
+        self._record.include([*files, *rule_sources])
         self.report.targets = names_of([*files, *rule_sources])
+
+    def _skips(self, selection: Selection, target: Target, parts: Sequence[str]) -> bool:
+        """What was given as an object or an expression has no file that git could speak for."""
+        request, rule, adapter = self._request, target.rule, self._request.adapter
+        is_unplaced = rule is not None and rule.source is None and rule.make is not None
+        if is_unplaced or any(target.spec is each for each in self._specs) or request.call or request.reference:
+            return False
+        own = (rule and rule.source) or target.kernel_file or target.operator_file or target.document
+        files = [*filter(None, [own]), *([Path(adapter)] if adapter and target.document else [])]
+        if spec := target.spec or target.kernel:
+            op = spec.name
+        elif target.document:
+            op = operator_name(target.document, self._document_options())
+        else:
+            op = operator_of(files[0])
+        has = {"rule": rule is not None, "kernel": rule is None or (target.kernel is not None and not own)}
+        return selection.skips(self.report, op, [part for part in parts if has[part]], files, request.device)
 
     def expect(self, units: int) -> None:
         self._total = max(units, 1)
@@ -120,7 +149,10 @@ class Job:
         """Every option is checked here, before anything long has run."""
         request = self._request
         paths = [None] if self._bare_expressions else [each.document for each in self._targets if each.document]
-        if not paths and (request.describes_an_operator or request.input_range is not None):
+        if self._skipped and not self._targets:
+            return []
+        has_document = bool(paths) or any(each.document for each in self._skipped)
+        if not has_document and (request.describes_an_operator or request.input_range is not None):
             raise UsageError(
                 "--call, --reference, --adapter and --input-range are for a case document, or for no target"
             )
@@ -152,7 +184,7 @@ class Job:
             elif self._named:
                 raise UsageError(f"{name} has no {backend} kernel")
         for name, source in kernels:
-            self._note_code(name, "kernel", with_neighbours(source) if source else kernel_files(name, backend))
+            self._note_code(name, "kernel", [source] if source else kernel_files(name, backend))
         save = None if request.save is None else partial(self._save, Path(request.save))
         if request.save is not None:
             require_writable(Path(request.save, "case"))
@@ -176,17 +208,20 @@ class Job:
         return [partial(self._check_kernels, batch, options) for batch in in_batches(kernels.values())]
 
     def _check_kernels(self, batch: Sequence[Kernel], options: PrecisionOptions, server: ForkServer) -> None:
-        self.report.precision += check_batch(
-            batch, options, server, lambda name, share: self._advance(f"precision: {name}", share, of=len(batch))
-        )
+        with self._record.helpers_of(batch[0].source) as files:
+            self.report.precision += check_batch(
+                batch, options, server, lambda name, share: self._advance(f"precision: {name}", share, of=len(batch))
+            )
+        self._note_code(batch[0].spec.name, "kernel", files)
 
     def _check_operator_file(self, path: Path, words: Sequence[str], size: int, server: ForkServer) -> None:
         request = self._request
         options = OperatorOptions(size, request.device, self._seed, self._timeout, request.tolerance, request.cases)
         options.keep_going = request.recheck is not None
         advance = partial(self._advance, f"precision: {path.name}")
-        self.report.operators.append(check_operator_file(path, options, self._command(words), server, advance))
-        self._note_code(self.report.operators[-1].op, "kernel", with_neighbours(path))
+        with self._record.helpers_of(path) as files:
+            self.report.operators.append(check_operator_file(path, options, self._command(words), server, advance))
+        self._note_code(self.report.operators[-1].op, "kernel", files)
 
     def _document_options(self) -> documents.DocumentOptions:
         request = self._request
@@ -207,7 +242,9 @@ class Job:
         )
 
     def _check_document(self, path: Path | None, options: documents.DocumentOptions, server: ForkServer) -> None:
-        self.report.sources = fingerprints(neighbours(path, options)) | self.report.sources
+        if path is not None:  # no run reads op_kernel, but the installed operator was built from it
+            native = [register_of(path), *code_beside(path, "op_host"), *code_beside(path, "op_kernel")]
+            self._record.include(filter(None, native))
         check = documents.check_document(path, options, server, partial(self._advance, "precision: case document"))
         self.report.documents.append(check)
         document_reports.write(check)

@@ -45,6 +45,8 @@ def accept_known(report: Report, known: str | os.PathLike[str]) -> Report:
     """Mark the report's findings that the file excuses, so that they do not fail it, and note the stale entries."""
     path = Path(known)
     listed = known_file.read(path)
+    if path.is_file() and not Path(name_of(path)).is_absolute():  # an entry that is taken out must fail again
+        report.sources |= {name_of(path): digest(path) or ""}
     _complete(report, listed, path, is_writing=False)
     return _apply(report, listed, path)
 

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..fingerprints import PACKAGE, fingerprints, with_imports
+from ..fingerprints import PACKAGE, library_folders, name_of, project
 from ..gating.stamps import stamp
+from ..record import recording
 from ..report.files import write_atomically
 
 _SETTINGS = """\
@@ -30,14 +31,13 @@ include =
 
 @contextmanager
 def measured(output: Path, targets: Iterable[Path]) -> Iterator[None]:
-    """The operator layer and the targets are measured, and the verifier is not."""
+    """The operator layer and what the run loads of the project are measured, and the verifier is not."""
     import coverage
 
-    paths = [path for path in targets if path.is_file()]
-    files = [_pattern(file) for path in paths for file in with_imports(path)]
-    sources = fingerprints(path for path in paths if path.suffix == ".py")
+    folders = dict.fromkeys([project(), *(path.resolve().parent for path in targets if path.is_file())])
+    files = [pattern for folder in folders for pattern in _without_libraries(folder, library_folders())]
     environment = dict(os.environ)
-    with _scratch_folder() as folder:
+    with recording() as record, _scratch_folder() as folder:
         settings = Path(folder, "settings")
         text = _SETTINGS.format(folder=folder, package=_pattern(PACKAGE), files="\n    ".join(files))
         settings.write_text(text, encoding="utf-8")
@@ -52,10 +52,13 @@ def measured(output: Path, targets: Iterable[Path]) -> Iterator[None]:
         measurement.save()
         whole = coverage.CoverageData(f"{folder}/whole")
         whole.add_arcs({})
+        sources = record.sources()
         for path in Path(folder).glob("data.*"):
             part = coverage.CoverageData(str(path))
             part.read()
-            whole.update(part)
+            for name in part.measured_files():  # a module that the run wrote is no part of what it checked
+                if Path(name).is_relative_to(PACKAGE) or name_of(Path(name)) in sources:
+                    whole.add_arcs({name: part.arcs(name) or ()})
         stamp(whole, sources)
         write_atomically(output, Path(folder, "whole").read_bytes())
 
@@ -66,7 +69,9 @@ def _scratch_folder() -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="hp-verify-") as folder:
         words = ["sh", "-c", 'read _; sleep 1; rm -rf -- "$0"', folder]
         quiet = subprocess.DEVNULL
-        with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
+        with subprocess.Popen(
+            words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+        ) as shell:
             try:
                 yield folder
             finally:
@@ -82,6 +87,17 @@ def unmeasured(install: Callable[..., None]) -> Callable[..., None]:
         install(*arguments)
 
     return stop_and_install
+
+
+def _without_libraries(path: Path, libraries: tuple[str, ...]) -> Iterator[str]:
+    """Patterns for all that is there but those. coverage.py's ``omit`` would take this package out with them."""
+    folder = os.path.join(path, "")
+    if folder.startswith(libraries) or path.is_symlink():
+        return
+    if any(each.startswith(folder) for each in libraries):
+        yield from (pattern for child in sorted(path.iterdir()) for pattern in _without_libraries(child, libraries))
+    elif path.is_dir() or path.suffix.lower() == ".py":
+        yield _pattern(path) + "/*" * path.is_dir()
 
 
 def _pattern(path: Path) -> str:

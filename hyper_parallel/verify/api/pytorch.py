@@ -2,16 +2,20 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
-from ..fingerprints import fingerprints, names_of
+from ..fingerprints import name_of, names_of
+from ..gating.affected import Selection
 from ..geometry import Mesh
 from ..layouts import check_rules
 from ..layouts.replay import Subject
-from ..pytorch_targets import resolve_for_pytorch
+from ..pytorch_targets import name_of_overload, resolve_for_pytorch
+from ..record import Recording
 from ..results import Report, environment
 from ..specs import OpSpec
+from .changed import affected_rules
 from .checks import Progress, check_seed_and_timeout, common_words, replay_progress
 from .layout_options import layout_options
 from .shards import shard_on_host
@@ -31,6 +35,7 @@ def check_pytorch(
     meshes: "Meshes",
     missed: bool,
     shard: str | None,
+    changed_since: str | None,
     seed: int,
     timeout: float,
     progress: Progress | None,
@@ -43,6 +48,7 @@ def check_pytorch(
     for mesh in options.meshes:
         _require_affordable(mesh)
     given = [targets] if isinstance(targets, str | os.PathLike | OpSpec) else targets
+    selection = None if changed_since is None else Selection(changed_since)
     resolved = resolve_for_pytorch(given, operator)
     common = ["--host", "torch", *common_words(seed, timeout)]
     rules = [
@@ -53,12 +59,19 @@ def check_pytorch(
     report = Report(
         seed, environment(), host="; ".join(titles), notes=resolved.notes, not_replayed=resolved.not_replayed
     )
-    report.sources = fingerprints(each for each in given if not isinstance(each, OpSpec))
-    report.targets, report.only = names_of(given), list(options.cases)
+    Recording.running().include(each for each in given if not isinstance(each, OpSpec))
+    report.only = list(options.cases)
     report.unchecked = resolved.unchecked
     names = [target.words[0] for target in resolved.targets if given]
     report.shard = shard_on_host(shard, names, "torch", options)
     rules = report.shard.take(rules, "targets") if report.shard else rules
+    if selection is not None:
+        rules = affected_rules(selection, report, rules, given)
+    sources = [subject.rule.source for subject, _ in rules]
+    report.targets = names_of(sources)
+    for target in (each for each in resolved.targets if each.rule.source and each.rule.source in sources):
+        for name in map(name_of_overload, target.host.rules.operators):  # those that --as left out too
+            report.code[f"{target.host.name}/{name}"] = {"rule": [name_of(Path(target.rule.label))]}
     if given and options.effort is None:
         options = replace(options, effort=1)
     report.layouts = check_rules(rules, options, replay_progress(progress, len(rules)))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
 from ..ranks import ForkServer
+from ..record import recorded
 from ..results import Report
 from .checks import DEFAULT_TIMEOUT, Progress, Recheck
 from .repeating import repeatable
@@ -20,6 +21,7 @@ Meshes = Sequence[str | Sequence[int]]
 
 
 @repeatable
+@recorded
 def run(
     targets: Targets = (),
     *,
@@ -28,19 +30,24 @@ def run(
     effort: float | None = None,
     mutants: bool = False,
     shard: str | None = None,
+    changed_since: str | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int = 0,
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
-    """Replay the targets' layout rules, then check the rest on real ranks. ``options`` are ``check_precision``'s."""
+    """Replay the targets' layout rules, then check the rest on real ranks. ``options`` are ``check_precision``'s.
+
+    With ``changed_since``, a branch or a commit, only the targets that the changes against it can affect are checked.
+    """
     from .job import Job
     from .layout_options import layout_options
 
     request = PrecisionRequest(**options)
-    job = Job(targets, operator, seed, timeout, progress, request, shard, ("run", list(meshes), effort, mutants))
-    job.choose()
+    about = ("run", list(meshes), effort, mutants)
+    job = Job(targets, operator, seed, timeout, progress, request, shard, about, changed_since)
+    job.choose(["rule", "kernel"])
     replay = layout_options(meshes, effort, jobs, recheck=request.recheck)
     steps = job.precision_steps(survey=not targets)
     # Made first, so that it imports torch while the layouts are replayed.
@@ -54,6 +61,7 @@ def run(
 
 
 @repeatable
+@recorded
 def check_layouts(
     targets: Targets = (),
     *,
@@ -65,6 +73,7 @@ def check_layouts(
     missed: bool = False,
     host: str | os.PathLike[str] | None = None,
     shard: str | None = None,
+    changed_since: str | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int = 0,
@@ -80,7 +89,7 @@ def check_layouts(
     if host is not None:
         common: dict[str, Any] = {"operator": operator, "meshes": meshes, "effort": effort, "cases": cases}
         common |= {"missed": missed, "shard": shard, "seed": seed, "timeout": timeout}
-        common |= {"jobs": jobs, "progress": progress, "recheck": recheck}
+        common |= {"jobs": jobs, "progress": progress, "recheck": recheck, "changed_since": changed_since}
         if host == "torch":
             from .pytorch import check_pytorch
 
@@ -92,19 +101,23 @@ def check_layouts(
     from .layout_options import layout_options
 
     about = ("layouts", list(meshes), effort, mutants, list(cases))
-    job = Job(targets, operator, seed, timeout, progress, PrecisionRequest(), shard, about)
-    job.choose(lambda target: target.rule is not None, "has no layout rule; check it with `hp-verify precision`")
+    job = Job(targets, operator, seed, timeout, progress, PrecisionRequest(), shard, about, changed_since)
+    job.choose(
+        ["rule"], lambda target: target.rule is not None, "has no layout rule; check it with `hp-verify precision`"
+    )
     job.expect(len(job.rules))
     job.check_layouts(layout_options(meshes, effort, jobs, cases=cases, missed=missed, recheck=recheck), mutants)
     return job.report
 
 
 @repeatable
+@recorded
 def check_precision(
     targets: Targets = (),
     *,
     operator: str | None = None,
     shard: str | None = None,
+    changed_since: str | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
@@ -120,8 +133,9 @@ def check_precision(
     with ForkServer.borrowed() as server:
         from .job import Job
 
-        job = Job(targets, operator, seed, timeout, progress, request, shard)
+        job = Job(targets, operator, seed, timeout, progress, request, shard, (), changed_since)
         job.choose(
+            ["kernel"],
             lambda target: target.rule is None or (target.kernel is not None and target.rule.source is None),
             "is not a fused kernel; check a rule with `hp-verify layouts`",
         )

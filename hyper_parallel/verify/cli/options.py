@@ -29,6 +29,10 @@ Timeout = Annotated[float, option("--timeout", "SECONDS", "For one case.")]
 Json = Annotated[Path | None, option("--json", "FILE", "Also write the result as JSON.")]
 Shard = Annotated[str | None, option("--shard", "I/N", "Only this job's part of a run that N jobs share.")]
 
+ChangedSince = Annotated[
+    str | None, option("--changed-since", "REF", "Only the targets that the changes against this branch can affect.")
+]
+
 Standard = Annotated[
     str | None, option("--standard", "S", "The standard that decides: allclose, mere-mare, cann, l0-l2, snr, exact...")
 ]

@@ -51,6 +51,7 @@ def run(
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
     shard: shared.Shard = None,
+    changed_since: shared.ChangedSince = None,
     *,
     outputs: Outputs,
 ) -> None:
@@ -77,6 +78,7 @@ def layouts(
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
     shard: shared.Shard = None,
+    changed_since: shared.ChangedSince = None,
     *,
     outputs: Outputs,
 ) -> None:
@@ -110,6 +112,7 @@ def precision(
     seed: shared.Seed = 0,
     timeout: shared.Timeout = 60,
     shard: shared.Shard = None,
+    changed_since: shared.ChangedSince = None,
     *,
     outputs: Outputs,
 ) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,24 @@ import coverage
 from coverage.files import flat_rootname
 
 from ..errors import UsageError
-from ..fingerprints import PACKAGE, name_of, path_of
+from ..fingerprints import OURS, PACKAGE, name_of, path_of
 from ..report.files import write_atomically
 from ..report.widgets import spans
 from .changes import changed_lines
 from .coverage_files import CoverageFile, as_usage_error, statement_starts
-from .evidence import python_files
+from .listing import python_files
 from .objections import some
-
-_OURS = (PACKAGE, PACKAGE.with_name("_hp_verify"), PACKAGE.with_name("operator_api.py"))
 
 
 class CodeCoverage:
-    """With ``source``, the files there count even if they never ran, and only they count for the total."""
+    """With ``source``, the files there count even if they never ran, and only they count for the total.
 
-    def __init__(self, files: Sequence[CoverageFile], config: str | None, source: Sequence[str]) -> None:
+    ``skipped`` are the files of targets that no change affects. No job ran them, so they are left out of the total.
+    """
+
+    def __init__(
+        self, files: Sequence[CoverageFile], config: str | None, source: Sequence[str], skipped: Collection[Path] = ()
+    ) -> None:
         for name in (name for name in source if not python_files(Path(name))):
             raise UsageError(
                 f"source lists {name}, which {'has no Python' if Path(name).exists() else 'does not exist'}"
@@ -40,13 +43,16 @@ class CodeCoverage:
             data = self._coverage.get_data()
             for file in files:
                 _add(data, file)
+            if not files:
+                data.add_arcs({})
         self.has_branches = data.has_arcs()
         self._files: dict[Path, dict[str, Any]] = {}
         measured = {path for file in files for path in file.places.values()}
         # To a project that only uses the layer, it is a library like any other.
         if Path.cwd() != PACKAGE.parent:
-            measured = {path for path in measured if not any(map(path.is_relative_to, _OURS))} or measured
+            measured = {path for path in measured if not any(map(path.is_relative_to, OURS))} or measured
         self._wanted = sorted({file.resolve() for name in source for file in python_files(Path(name))} or measured)
+        self._wanted = [path for path in self._wanted if path not in skipped]
 
     @cached_property
     def _counted(self) -> list[Path]:
@@ -104,6 +110,8 @@ class CodeCoverage:
         return {path: self._files[path] for path in paths if path in self._files}
 
     def _analyse(self, paths: Sequence[Path], **selection: Any) -> dict[Path, dict[str, Any]]:
+        if not paths:  # coverage.py would take that for all
+            return {}
         with tempfile.TemporaryDirectory() as folder, as_usage_error():
             self._coverage.json_report(list(map(str, paths)), outfile=f"{folder}/files.json", **selection)
             found = json.loads(Path(folder, "files.json").read_bytes())["files"]

@@ -10,8 +10,8 @@ import coverage
 
 from ..errors import UsageError
 from ..fingerprints import PACKAGE, PACKAGE_NAME, digest, fingerprints, name_of, path_of
+from ..git import tracked_tests
 from ..sources import text_of
-from .changes import tracked_tests
 from .evidence import CurrentCode
 from .stamps import stamp, stamps_in
 

@@ -1,14 +1,19 @@
 """What a Python file holds for a job to check. It is told from the text, since the gate runs no user's code."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..fingerprints import with_imports
+from ..fingerprints import project
+from ..imports import with_imports
 from ..sources import last_name, parsed_or_empty, top_level_names
 
+PYTHON_SUFFIXES = (".py", ".pyw")
+
 _SUFFIX = "DistributedOp"
+_REGISTERS_WITH_TORCH = re.compile(r"register_(sharding|op_strategy|prop_rule|single_dim_strategy)|_custom_op_handlers")
 
 
 class Registration(NamedTuple):
@@ -28,10 +33,27 @@ class Declarations(NamedTuple):
     named_for: list[str]
     #: The name of each OpSpec that it, or a file that it imports, declares. None where it is computed.
     specs: list[str | None]
+    #: Whether it registers a rule with PyTorch's DTensor.
+    has_torch_rule: bool
+
+
+def with_helpers(path: Path) -> list[Path]:
+    """A file, and what its import statements name beside it or from the project's root."""
+    return with_imports(path, roots=[Path.cwd(), project()])
+
+
+def operator_of(path: Path) -> str:
+    """Of an operator file."""
+    name = getattr(getattr(top_level_names(parsed_or_empty(path)).get("OPERATOR_NAME"), "value", None), "value", None)
+    return name if isinstance(name, str) else path.stem
 
 
 def declarations_of(path: Path) -> Declarations:
-    trees = list(map(parsed_or_empty, with_imports(path))) if path.suffix == ".py" else [ast.Module([], [])]
+    trees = (
+        list(map(parsed_or_empty, with_helpers(path)))
+        if path.suffix.lower() in PYTHON_SUFFIXES
+        else [ast.Module([], [])]
+    )
     nodes = [node for tree in trees for node in ast.walk(tree)]
     names, rules = top_level_names(trees[0]), _rule_classes(nodes)
     own = [name for name, node in names.items() if isinstance(node, ast.ClassDef) and name in rules]
@@ -40,14 +62,30 @@ def declarations_of(path: Path) -> Declarations:
         calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in rules)
         return [Registration(_first_text(call), last_name(call.func), last_name(call.func) in own) for call in calls]
 
+    bound = set(_globals_of(trees[0]))
+    used = (last_name(node) for node in ast.walk(trees[0]) if isinstance(node, ast.Name | ast.Attribute))
     made = registrations(_calls_on_import(trees[0]))
     return Declarations(
-        bool({"IMPLEMENTS", "make_cases"} & names.keys() and {"custom_op", "build_plan"} & names.keys()),
+        bool({"IMPLEMENTS", "make_cases"} & bound and {"custom_op", "build_plan", "*"} & bound),
         made,
         [each for each in registrations(ast.walk(trees[0])) if each.is_own_class and each not in made],
         [name.removesuffix(_SUFFIX) for name in own if name.endswith(_SUFFIX)],
         [_first_text(node) for node in nodes if isinstance(node, ast.Call) and last_name(node.func) == "OpSpec"],
+        any(map(_REGISTERS_WITH_TORCH.fullmatch, used)),
     )
+
+
+def _globals_of(scope: ast.AST) -> Iterator[str]:
+    """Also those that are bound under ``if`` or ``try``."""
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        else:
+            yield from _globals_of(node)
 
 
 def _rule_classes(nodes: list[ast.AST]) -> set[str]:

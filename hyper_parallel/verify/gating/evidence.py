@@ -1,16 +1,17 @@
 """Whether the reports are all there, and are about the code as it is now."""
 
-import glob
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..fingerprints import PACKAGE_NAME, digest, digest_of_data, path_of
-from ..report import outline
+from ..git import ignored
 from ..results import Finding
 from ..results.report import SECTIONS
 from ..results.stored import read_report, shards_of
+from ..results.verdict import NOT_CHECKED
+from .listing import matching
 from .objections import objection, some
 
 Json = dict[str, Any]
@@ -18,24 +19,20 @@ Json = dict[str, Any]
 _RERUN = "run the job that writes it, and see that its file reaches this one"
 
 
-def matching(pattern: str) -> list[Path]:
-    """A file's own name comes first, since it may hold brackets."""
-    return [Path(pattern)] if Path(pattern).exists() else sorted(map(Path, glob.glob(pattern, recursive=True)))
-
-
-def python_files(path: Path) -> list[Path]:
-    """Those in a folder, or the file itself."""
-    return sorted(path.rglob("*.py")) if path.is_dir() else [path] * path.exists()
-
-
 class CurrentCode:
     """The files as they are now. Each is read once, since every job's evidence rests on the whole package."""
 
     def __init__(self) -> None:
         self._digest = cache(lambda name: digest(path_of(name)))
+        #: Those that git ignores, and that are not here to be compared.
+        self.left_behind: dict[str, None] = {}
 
     def changed_since(self, sources: Mapping[str, str]) -> list[str]:
-        return [name for name, recorded in sources.items() if self._digest(name) != recorded]
+        changed = [name for name, recorded in sources.items() if self._digest(name) != recorded]
+        # A job's build products stay behind on its machine.
+        absent = ignored([Path(name) for name in changed if self._digest(name) is None])
+        self.left_behind |= dict.fromkeys(name for name in changed if Path(name) in absent)
+        return [name for name in changed if name not in self.left_behind]
 
 
 def stale(path: Path, what: str, changed: Sequence[str]) -> Finding:
@@ -48,10 +45,12 @@ def stale(path: Path, what: str, changed: Sequence[str]) -> Finding:
     return objection(str(path), "stale-report", f"{what} is stale", true, remedy)
 
 
-def gather_reports(patterns: Sequence[str], objections: list[Finding]) -> list[Json]:
+def gather_reports(
+    patterns: Sequence[str], objections: list[Finding], current: CurrentCode | None = None
+) -> list[Json]:
     """A stale report is still read: its findings count."""
     reports: dict[Path, Json] = {}
-    current = CurrentCode()
+    current = current or CurrentCode()
     for pattern in dict.fromkeys(patterns):
         found = {path: reports.get(path.resolve()) or _read(path) for path in matching(pattern)}
         # A pattern may catch the gate's own verdict of last time, which is no job's report.
@@ -65,7 +64,7 @@ def gather_reports(patterns: Sequence[str], objections: list[Finding]) -> list[J
                 objections.append(objection(str(path), "missing-report", "the report is empty", "it is blank", _RERUN))
             elif path.resolve() not in reports:
                 reports[path.resolve()] = report
-                objections += [*_unfinished(path, report), *_outdated(path, report, current)]
+                objections += [*_empty(path, report), *_outdated(path, report, current)]
     objections += _missing_shards(list(reports.values()))
     return list(reports.values())
 
@@ -85,16 +84,18 @@ def _outdated(path: Path, report: Json, current: CurrentCode) -> Iterator[Findin
         yield objection(str(path), "stale-report", "the report is stale", true, "run its job again")
 
 
-def _unfinished(path: Path, report: Json) -> Iterator[Finding]:
-    reasons = [check["unfinished"] for check in report.get("documents", ()) if check.get("unfinished")]
-    is_empty = not any(report.get(section) for section in SECTIONS)
-    told = {outline.scope_of(finding) for finding in report["findings"]}
-    idle = [unit.op for unit in outline.units(report) if unit.name == outline.AS_A_WHOLE and unit.scope not in told]
-    reasons += [f"no case of {some(idle)} was run"] * bool(idle)
-    if reasons or is_empty or (not report["passed"] and all(finding.get("known") for finding in report["findings"])):
-        title = "the report is incomplete" if reasons else "the report is empty"
-        true = "; ".join(reasons) or "its run checked nothing"
-        yield objection(str(path), "missing-report", title, true, "run its job where every case can run")
+def _empty(path: Path, report: Json) -> Iterator[Finding]:
+    """A run that checked nothing has a finding that says so, unless it is from the first release."""
+    if not any(report.get(name) for name in (*SECTIONS, "findings", "unaffected")):
+        true, remedy = "its run checked nothing", "run its job where every case can run"
+        yield objection(str(path), "missing-report", "the report is empty", true, remedy)
+
+
+def outdated_known(report: Json) -> Iterator[Finding]:
+    for file, command in report.get("outdated_known", {}).items():
+        true = "an entry of version 1 excuses any case with its cause, so a new fault could hide behind it"
+        remedy = "upgrade the file with the command below, and commit it"
+        yield objection(file, NOT_CHECKED, "the known findings need an upgrade", true, remedy, command)
 
 
 def _missing_shards(reports: Sequence[Json]) -> Iterator[Finding]:

@@ -3,57 +3,67 @@
 import difflib
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from ..report.widgets import percent
 from ..results import Finding
-from ..results.report import SECTIONS
 from .code_coverage import CodeCoverage
 from .objections import objection, some
 from .settings import OperatorThresholds
+from .worth import Evidence, has_several_ranks
 
 Json = dict[str, Any]
 
 _LISTS = {"dtypes": "--dtype", "ranks": "--num-cards", "layers": "--case", "devices": "--device"}
+_OF_PARTS = {
+    "rule": ("lines", "branches", "layouts", "mutants", "gradients"),
+    "kernel": ("kernel_lines", "kernel_branches", "gradients", *_LISTS),
+}
 _SHORT_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 
 
-def summarise(report: Json, code: CodeCoverage | None, equivalent: Mapping[str, str]) -> list[Json]:
-    """Only what passed counts as checked, and nothing that was narrowed to chosen cases. Kernels come first."""
+def summarise(
+    checks: Sequence[Evidence], files: Json, code: CodeCoverage | None, equivalent: Mapping[str, str]
+) -> list[Json]:
+    """Only what passed on several ranks counts as checked. ``files`` is a report's ``code``. Kernels come first."""
     by_op: dict[str, Json] = defaultdict(
         lambda: {"layouts": None, "mutants": None, "gradients": False, **{name: set() for name in _LISTS}}
     )
-    whole = {section: [check for check in report.get(section, ()) if not check.get("only")] for section in SECTIONS}
+    whole: dict[str, list[Json]] = defaultdict(list)
     replays: dict[str, list[Json]] = defaultdict(list)
-    for check in whole["layouts"]:
-        replays[f"{check['host']}/{check['op']}" if check.get("host") else check["op"]].append(check)
-    for op, checks in replays.items():
-        by_op[op] |= _of_rules(checks, equivalent)
+    for each in (each for each in checks if each.shortfall is None):
+        (replays[each.op] if each.section == "layouts" else whole[each.section]).append(each.check)
+    for op, own_checks in replays.items():
+        by_op[op] |= _of_rules(own_checks, equivalent)
     for check in whole["precision"]:
         own = by_op[check["op"]]
-        for row in (row for row in check["layers"] if row["status"] == "passed"):
+        for row in (row for row in check["layers"] if row["status"] == "passed" and row["ranks"] > 1):
             _add(own, dtypes=row["dtype"], ranks=row["ranks"], layers=row["layer"], devices=check.get("device", "cpu"))
             own["gradients"] |= row.get("cases", {}).get("backward") == "passed"
     for check in whole["operators"]:
         _add(by_op[check["op"]], **({"ranks": check["ranks"], "devices": check["device"]} if check["passed"] else {}))
+        by_op[check["op"]]["gradients"] |= bool(check["passed"] and check.get("gradients"))
     for check in whole["documents"]:
         for case in (case for case in check["cases"] if case["status"] == "passed"):
             device = (case.get("device") or "cpu").partition(":")[0]
             _add(by_op[check["op"]], dtypes=_SHORT_DTYPES.get(case["dtype"], case["dtype"]), devices=device)
+    for each in (each for each in checks if each.op in by_op and _passed_on_one_rank(each)):
+        by_op[each.op]["ranks"] |= {1} if by_op[each.op]["ranks"] else set()  # beside more, it may be required too
     for op, own in by_op.items():
         own |= {name: sorted(own[name]) for name in _LISTS}
         for part in ("rule", "kernel"):
-            files = report.get("code", {}).get(op, {}).get(part)
-            own[part] = code.figures(files) if code and files else None
+            names = files.get(op, {}).get(part)
+            own[part] = code.figures(names) if code and names else None
     return sorted(({"op": op, **own} for op, own in by_op.items()), key=lambda own: not own["ranks"])
 
 
-def devices_used(report: Json) -> set[str]:
-    """Those on whose real ranks any case passed."""
-    checks = {section: [{**check, "only": []} for check in report.get(section, ())] for section in SECTIONS}
-    return {device for own in summarise(checks, None, {}) for device in own["devices"]}
+def _passed_on_one_rank(each: Evidence) -> bool:
+    check = each.check
+    sizes = [row["ranks"] for row in check.get("layers", ()) if row["status"] == "passed"]
+    return not check.get("only") and (1 in sizes or (check.get("ranks") == 1 and check["passed"]))
 
 
 def _add(own: Json, **values: Any) -> None:
@@ -66,9 +76,8 @@ def _of_rules(checks: Sequence[Json], equivalent: Mapping[str, str]) -> Json:
     shares: dict[str, list[list[int]]] = defaultdict(list)
     scores: dict[str, list[Json]] = defaultdict(list)
     for check in checks:
-        rule, meshes = check.get("scope", ""), check["meshes"]
+        rule, meshes = check.get("scope", ""), list(filter(has_several_ranks, check["meshes"]))
         judged = sum(mesh["accepted"] + mesh["refused"] + mesh["crashed"] for mesh in meshes)
-        # A rule that refuses everything has had nothing judged, even if that finding is known.
         judged *= any(mesh["accepted"] for mesh in meshes)
         shares[rule].append([judged, max(sum(mesh["combinations"] for mesh in meshes), 1)])
         mutants = check.get("mutants")
@@ -80,7 +89,11 @@ def _of_rules(checks: Sequence[Json], equivalent: Mapping[str, str]) -> Json:
     return {
         "layouts": min(map(max, shares.values()), key=_ratio),
         "mutants": min(best, key=lambda each: _ratio(each["score"]), default=None),
-        "gradients": any(check["passed"] and mesh["gradients"] for check in checks for mesh in check["meshes"]),
+        "gradients": any(
+            check["passed"] and mesh["gradients"]
+            for check in checks
+            for mesh in filter(has_several_ranks, check["meshes"])
+        ),
     }
 
 
@@ -88,21 +101,30 @@ def _ratio(share: Sequence[int]) -> float:
     return share[0] / share[1] if share[1] else 1
 
 
-def missed_thresholds(operators: Sequence[Json], wanted: Mapping[str, OperatorThresholds]) -> Iterator[Finding]:
+def missed_thresholds(
+    operators: Sequence[Json], wanted: Mapping[str, OperatorThresholds], excused: Collection[tuple[str, str]]
+) -> Iterator[Finding]:
+    """``excused`` has each operator's rule or kernel that no change affects, and that no job ran."""
     for pattern, thresholds in wanted.items():
         chosen = [own for own in operators if fnmatchcase(_folded(own["op"]), _folded(pattern))]
-        if not chosen:
+        if not chosen and not any(fnmatchcase(_folded(op), _folded(pattern)) for op, _ in excused):
             names = {_folded(own["op"]): own["op"] for own in operators}
             near = "".join(
                 f". Did you mean {names[name]}?" for name in difflib.get_close_matches(_folded(pattern), names, 1)
             )
             true, remedy = (
-                "it has thresholds, and is in no report",
+                "it has thresholds, and no report has accepted cases of it on several ranks",
                 f"add it to a job without --case, or correct the name{near}",
             )
             yield objection(pattern, "untested", "no job checks this operator", true, remedy)
         for own in chosen:
-            yield from _missed(own, thresholds)
+            yield from _missed(own, _less(thresholds, {part for op, part in excused if op == own["op"]}))
+
+
+def _less(wanted: OperatorThresholds, parts: Collection[str]) -> OperatorThresholds:
+    """Without what only those parts could meet."""
+    dropped = [name for part in parts for name in _OF_PARTS[part]]
+    return replace(wanted, **{name: getattr(OperatorThresholds(), name) for name in dropped})
 
 
 def missed_code(op: str, what: str, figures: Json | None, name: str, least: float | None) -> Iterator[Finding]:

@@ -1,6 +1,6 @@
 """Holds the layer's registered operators to the specs and the reports."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..fingerprints import name_of
@@ -11,6 +11,7 @@ from ..specs import built_in_specs
 from ..specs.family import FAMILY_SPECS, FamilySpec
 from ..specs.kernels import KERNEL_SPECS, KernelSpec
 from .objections import objection, some
+from .worth import Evidence
 
 Json = dict[str, Any]
 
@@ -26,21 +27,19 @@ def unspecified_operators(report: Json) -> Iterator[Finding]:
             yield objection(name, "no-spec", "a registered operator has no spec, so nothing checks it", true, remedy)
 
 
-def unchecked_built_ins(report: Json) -> Iterator[Finding]:
+def unchecked_built_ins(checks: Sequence[Evidence], skipped: Sequence[Json]) -> Iterator[Finding]:
     """A user's rule or kernel for an operator says nothing of the built-in one."""
     kernels: list[KernelSpec | FamilySpec] = [*KERNEL_SPECS, *FAMILY_SPECS]
     wanted = {
-        "rules": registered_operators().keys() & {spec.name for spec in built_in_specs()},
-        "kernels": {spec.name for spec in kernels if has_kernel(spec.name, BACKENDS[0])},
+        "rule": registered_operators().keys() & {spec.name for spec in built_in_specs()},
+        "kernel": {spec.name for spec in kernels if has_kernel(spec.name, BACKENDS[0])},
     }
-    checks = {
-        "rules": [check for check in _on_this_layer(report) if check["rule"] == "built-in"],
-        "kernels": [check for check in report.get("precision", ()) if check["kernel"].startswith("built-in")],
-    }
-    for what, names in wanted.items():
-        if absent := sorted(names - {check["op"] for check in checks[what] if not check.get("only")}):
-            title = f"some built-in {what} are in no report"
-            yield objection("built-in", "untested", title, some(absent), "run a job with no target", "hp-verify run")
+    met = {(each.op, each.part) for each in checks if each.label.startswith("built-in") and not each.is_idle}
+    met |= {(entry["op"], entry["part"]) for entry in skipped if not entry["files"]}
+    for part, names in wanted.items():
+        if absent := sorted(name for name in names if (name, part) not in met):
+            title, remedy = f"some built-in {part}s are in no report", "run a job with no target, on several ranks"
+            yield objection("built-in", "untested", title, some(absent), remedy, "hp-verify run")
 
 
 def _on_this_layer(report: Json) -> list[Json]:

@@ -9,7 +9,7 @@ from hyper_parallel import collectives, mc2
 from hyper_parallel.core.shard import ops
 from hyper_parallel.core.shard.ops import parallel_ops, parallel_ops_register
 
-from ..fingerprints import with_neighbours
+from ..imports import with_imports
 from .host import Rule
 
 _PROTOCOL = {Path(inspect.getfile(module)).resolve() for module in (parallel_ops, parallel_ops_register)}
@@ -56,4 +56,4 @@ def kernel_files(operator: str, backend: str) -> list[Path]:
 
 @cache
 def _with_helpers(path: Path) -> list[Path]:
-    return [file for file in with_neighbours(path, ops.__name__) if file not in _PROTOCOL]
+    return [file for file in with_imports(path, ops.__name__) if file not in _PROTOCOL]

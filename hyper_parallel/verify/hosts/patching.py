@@ -9,6 +9,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
+from ..sources import code_in
 from .user_files import UserFile
 
 
@@ -19,7 +20,7 @@ def install(path: Path, tree: ast.Module) -> None:
     for module in list(sys.modules.values()):
         name = vars(module).get("__file__") if inspect.ismodule(module) else None
         if isinstance(name, str) and name.endswith(path.name) and Path(name).resolve() == path:
-            changed = {_key(code): code for code in _code_in(compile(tree, name, "exec", dont_inherit=True))}
+            changed = {_key(code): code for code in code_in(compile(tree, name, "exec", dont_inherit=True))}
             for function in _functions_in(module, module.__name__):
                 if function.__code__.co_filename == name and _key(function.__code__) in changed:
                     _replace_code(function, changed[_key(function.__code__)])
@@ -51,12 +52,6 @@ def _replace_code(function: FunctionType, code: CodeType) -> None:
 
 def _key(code: CodeType) -> tuple[str, int]:
     return code.co_name, code.co_firstlineno
-
-
-def _code_in(code: CodeType) -> Iterator[CodeType]:
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from (inner, *_code_in(inner))
 
 
 def _functions_in(owner: Any, module: str) -> Iterator[FunctionType]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import UsageError
+from ..record import Recording
 from . import collective_log
 from .fork_server import ForkServer, tail
 
@@ -18,8 +19,10 @@ class LocalRank:
 
     def __init__(self, server: ForkServer, descriptor: int, variables: Mapping[str, str]) -> None:
         self._server, self._folder = server, Path(tempfile.mkdtemp(dir=server.folder))
-        self._log, self._calls = self._folder / "log", self._folder / "calls"
-        setting = (str(self._log), {**os.environ, **variables}, sys.path, os.getcwd(), self._calls)
+        self._log, self._calls, self._reads = (self._folder / name for name in ("log", "calls", "reads"))
+        # Under torchrun the command, and so its recording, may be in another process.
+        reads = self._reads if Recording.current or "TORCHELASTIC_RUN_ID" in os.environ else None
+        setting = (str(self._log), {**os.environ, **variables}, sys.path, os.getcwd(), self._calls, reads)
         self._pid = server.ask("fork", setting, descriptor)
 
     def forget(self) -> None:
@@ -38,7 +41,10 @@ class LocalRank:
     def print_stack(self) -> None:
         self._server.ask("signal", self._pid)
 
-    def end(self) -> None:
+    def end(self) -> bytes:
+        """Returns the log of the files that it read."""
         with suppress(UsageError):  # with the server gone, the rank has ended itself
             self._server.ask("kill", self._pid)
+        reads = self._reads.read_bytes() if self._reads.exists() else b""
         shutil.rmtree(self._folder, ignore_errors=True)
+        return reads

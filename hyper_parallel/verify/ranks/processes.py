@@ -15,6 +15,7 @@ import cloudpickle
 
 from ..errors import RankFailure, Refusal, UsageError
 from ..hosts import devices
+from ..record import WATCH
 from .fork_server import ForkServer
 from .local import LocalRank
 from .torchrun import Steering
@@ -169,7 +170,7 @@ class ProcessRanks:
             with suppress(UsageError):  # with their server gone, ranks have ended themselves
                 while politely and process.exit_code() is None and time.monotonic() < deadline:
                     time.sleep(0.005)
-                process.end()
+                WATCH.add(process.end())
 
     def __enter__(self) -> "ProcessRanks":
         return self

@@ -27,10 +27,12 @@ import torch.distributed as dist
 
 from ..errors import Refusal, one_line
 from ..hosts import devices
+from ..record import WATCH
 from .collective_log import RECORDER
 
 
 def serve(descriptor: int, folder: str) -> NoReturn:
+    WATCH.install()  # a rank rests on what was imported here
     control = Connection(descriptor)
     statuses: dict[int, int | None] = {}
     lifeline, keeper = os.pipe()  # ranks see it close if this process is killed
@@ -85,7 +87,7 @@ def _reap(statuses: dict[int, int | None], pid: int, wait: bool) -> int | None:
 def _be_rank(channel: Connection, setting: tuple[Any, ...], lifeline: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        log_path, environment, sys.path[:], directory, RECORDER.path = setting
+        log_path, environment, sys.path[:], directory, RECORDER.path, reads = setting
         log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         os.dup2(log, 1)
         os.dup2(log, 2)
@@ -95,11 +97,15 @@ def _be_rank(channel: Connection, setting: tuple[Any, ...], lifeline: int) -> No
         os.environ.clear()
         os.environ.update(environment)
         os.chdir(directory)
+        WATCH.log_to(reads and os.open(reads, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
         random.seed()
         np.random.seed()
         while True:
-            channel.send_bytes(_answer(channel.recv_bytes()))
+            answer = _answer(channel.recv_bytes())
+            WATCH.note_mapped(if_due=True)
+            channel.send_bytes(answer)
     except (EOFError, OSError):
+        WATCH.note_mapped()
         os._exit(0)
     finally:
         os._exit(1)

@@ -75,7 +75,7 @@ def merged(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "host": values("host", list(reports)) or None,
         "code": {},
     }
-    for name in ("findings", *SECTIONS, "notes", "stale", "targets"):
+    for name in ("findings", *SECTIONS, "notes", "stale", "targets", "unaffected"):
         whole[name] = [each for report in reports for each in report.get(name, ())]
     for name in ("not_replayed", "outdated_known"):
         whole[name] = {key: text for report in reports for key, text in report.get(name, {}).items()}

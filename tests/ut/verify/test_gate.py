@@ -1,5 +1,6 @@
 """Each reason for which the gate stays shut, and that it opens once the reason is gone."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,14 +9,11 @@ import pytest
 
 from hyper_parallel import DistributedOp
 from hyper_parallel.verify import UsageError, compare_files, gate, load_report, write_report
-from hyper_parallel.verify.documents import DocumentOptions
-from hyper_parallel.verify.documents.neighbours import neighbours
-from hyper_parallel.verify.fingerprints import names_of
-from hyper_parallel.verify.results import MeshCounts
+from hyper_parallel.verify.results import KnownFinding, LayerResult, MeshCounts
 from hyper_parallel.verify.results.documents import DocumentCase, DocumentCheck
 from hyper_parallel.verify.results.layouts import Mutants, Survivor
 from hyper_parallel.verify.results.report import Shard
-from tests.gate_project import RULE, TRUE, cover, decide, start, store
+from tests.gate_project import RULE, TRUE, cover, decide, git, start, store
 from tests.reports import finding, layouts, precision, report_of, timed
 
 
@@ -40,7 +38,7 @@ def test_a_registered_operator_needs_a_spec():
 
 def test_a_missing_or_empty_report_shuts_it():
     Path("blank.json").write_text("\n")
-    write_report(report_of(), json="idle.json")
+    Path("idle.json").write_text(json.dumps(report_of().to_dict() | {"findings": []}))  # as the first release wrote it
     for name, words in (("absent.json", "no such report"), ("blank.json", "empty"), ("idle.json", "checked nothing")):
         (told,) = decide(reports=["a.json", name])
         assert told.startswith(f"missing-report: {name}") and words in told
@@ -90,64 +88,31 @@ def test_its_own_verdict_of_last_time_is_no_jobs_report():
 
 def test_a_check_of_which_no_case_ran_does_not_pass_beside_others():
     store(operators=[timed(2, "idle", status="skipped")])
-    assert load_report("a.json").passed and "no case of idle was run" in decide()[0]
+    (told,) = decide('targets = ["rules"]')
+    assert told.startswith("not-checked: idle") and gate("a.json").verdict == "INCOMPLETE"
     cases = [DocumentCase("1", "TEST_SHAPES", "document", 1, "", "", "float16", status="passed", device="npu:0")]
-    store(documents=[DocumentCheck("acosh", None, None, cases=cases)], operators=[timed(1)])
+    document = DocumentCheck("acosh", None, None, cases=cases)
+    document.account.passed("--case=1")
+    store(documents=[document], operators=[timed(1)])
     assert decide('operators.acosh = {dtypes = ["fp16"], devices = ["npu"]}\noperators.ring.ranks = [2]') == []
-    store(documents=[DocumentCheck("acosh", None, None, cases=cases, unfinished="one needs a card")])
-    assert "one needs a card" in decide()[0]
 
 
-def test_a_report_rests_on_what_its_rule_imports_from_anywhere_in_the_project(monkeypatch):
-    for name in ("lib/__init__.py", "lib/sizes.py", "src/shared.py", "venv/site-packages/other.py"):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text("")
-    for folder in ("src", "venv/site-packages"):
-        monkeypatch.syspath_prepend(folder)
-    Path("rules/helper.py").write_text("from lib.sizes import N\nimport shared, other, hyper_parallel.mc2")
-    store()
-    ours = {"rules/scale.py", "rules/helper.py", "lib/__init__.py", "lib/sizes.py", "src/shared.py"}
-    assert set(load_report("a.json").to_dict()["sources"]) == {"hyper_parallel/", *ours}
+def test_known_findings_of_version_1_ask_for_their_upgrade():
+    store(outdated_known={"known.json": "hp-verify run --write-known known.json"})
+    result = gate("a.json")
+    assert (result.verdict, result.to_dict()["verdict"]) == ("INCOMPLETE", "INCOMPLETE")
+    assert [(each.op, each.reproduce) for each in result.findings] == [
+        ("known.json", "hp-verify run --write-known known.json")
+    ]
 
 
-@pytest.mark.parametrize(
-    ("text", "loaded"),
-    [
-        ('importlib.import_module("lib.fast")', "lib/fast.py"),
-        ('__import__("impl_fast")', "rules/impl_fast.py"),
-        ('import_module(".impl_fast", __package__)', "rules/impl_fast.py"),
-        ('import_module(f"impl_{kind}")', "rules/impl_fast.py"),
-        ('import_module("lib." + kind)', "lib/fast.py"),
-        ('for name in ("impl_fast", "os"):\n    import_module(name)', "rules/impl_fast.py"),
-        ('spec_from_file_location("x", Path(__file__).with_name("impl_fast.py"))', "rules/impl_fast.py"),
-        ('runpy.run_path(Path(__file__).parents[1] / "lib" / "fast.py")', "lib/fast.py"),
-        ('runpy.run_path(f"{HERE}/../lib/fast.py")', "lib/fast.py"),
-        ('load("ext", [os.path.join(HERE, "csrc[1]", "k.cpp")])', "rules/csrc[1]/k.cpp"),
-    ],
-)
-def test_a_report_rests_on_what_its_rule_loads_without_an_import_statement(text, loaded):
-    for name in (loaded, "rules/unused.py", "rules/below.py"):
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text("import rules.below" if name == loaded else "")
-    Path("rules/helper.py").write_text(f'{text}\nopen(name + ".py")')
-    store()
-    Path("rules/unused.py").write_text("changed = True")
-    assert decide() == []
-    for name in [loaded, "rules/below.py"] if loaded.endswith(".py") else [loaded]:
-        Path(name).write_text("changed = True")
-        assert name in decide()[0]
-
-
-def test_a_document_rests_on_the_modules_that_it_uses_and_on_its_operators_code():
-    used = ["op/test/golden.py", "op/test/kernel.py", "rules/helper.py", "extra.py", "op/op_kernel/k.cpp"]
-    used += ["op/op_host/h.cpp", "register.cpp"]
-    for name in (*used, "op/test/test_op.py"):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text("")
-    text = "见 test_op.py\n- NPU_CALL: `kernel.run(x)`\n```python\nfrom rules import helper\nimport os, golden\n```"
-    Path("op/test/op-test-cases.md").write_bytes(text.encode("utf-16"))
-    found = neighbours(Path("op/test/op-test-cases.md"), DocumentOptions(reference="extra.f"))
-    assert sorted(names_of(found)) == sorted(used)
+def test_whatever_a_job_warned_of_reaches_the_summary():
+    checks = [layouts(warnings=["the values are so small"])]
+    more = {"notes": ["a class was left out"], "not_replayed": {"mean": "it has no spec"}}
+    store("b.json", layouts=checks, stale=[KnownFinding("layouts/Scale#mended", "old")], **more)
+    write_report(gate(["a.json", "b.json"]), markdown="summary.md")
+    summary = Path("summary.md").read_text()
+    assert all(words in summary for words in ("so small", "a class was left out", "it has no spec", "mended"))
 
 
 def test_compared_tensors_make_a_report_stale_if_they_differ_and_not_if_they_stayed_behind():
@@ -211,9 +176,9 @@ def test_a_threshold_is_not_met_by_an_absence():
     assert "add --mutants" in decide("[tool.hp-verify.gate.operators.Scale]\nmutants = 1")[0]
 
 
-def test_a_run_of_chosen_cases_meets_no_threshold_but_shows_a_device_used():
+def test_a_run_of_chosen_cases_meets_no_threshold_and_no_device():
     store(only=["tails"])
-    assert decide('devices = ["cpu"]') == []
+    assert "a required device was not used" in decide('devices = ["cpu"]')[0]
     assert "runs with --case meet no target" in gate("a.json").to_dict()["notes"][-1]
     assert "without --case" in decide('operators.Scale.dtypes = ["bf16"]')[0]
 
@@ -251,7 +216,97 @@ def test_a_rule_that_refuses_everything_has_covered_nothing():
     refusing = layouts(findings=[finding(known="not written yet")])
     refusing.meshes = [MeshCounts("2", 100, refused=100)]
     store(layouts=[refusing])
-    assert "0 of 100" in decide("operators.Scale.layouts = 1")[0]
+    assert "no report has its layouts" in decide("operators.Scale.layouts = 1")[0]
+    assert "no case of it was accepted" in decide('targets = ["rules"]')[0]
+
+
+def on_one_rank():
+    rule, kernel, timing = layouts(), precision(), timed(1, "Scale")
+    rule.meshes = [MeshCounts(mesh, 100, sound=100, gradients=9) for mesh in ("1", "1x1")]
+    kernel.layers[0].ranks = kernel.layers[1].ranks = timing.ranks = 1
+    return {"layouts": [rule], "precision": [kernel], "operators": [timing]}
+
+
+@pytest.mark.parametrize("section", ["layouts", "precision", "operators"])
+@pytest.mark.parametrize("settings", ['targets = ["rules"]', "operators.Scale.layouts = 0", 'devices = ["cpu"]'])
+def test_evidence_from_one_rank_meets_nothing(section, settings):
+    store("b.json")
+    store(**{"layouts": [], "precision": [], section: on_one_rank()[section]})
+    (told,) = decide(settings)
+    assert told.startswith("untested") and "rank" in told
+    assert decide(settings, ["*.json"]) == []
+
+
+def test_one_rank_adds_nothing_to_a_run_on_more():
+    rule, kernel = layouts(), precision()
+    rule.meshes = [MeshCounts("1", 900, sound=900, gradients=9), MeshCounts("2", 100, sound=10)]
+    kernel.layers.append(LayerResult("fused", 1, "fp16", "passed"))
+    store(layouts=[rule], precision=[kernel])
+    told = decide('operators.Scale = {layouts = 50, gradients = true, dtypes = ["fp16"], ranks = [1, 2]}')
+    assert [words in each for words, each in zip(("10 of 100", "no gradient", "not on fp16"), told, strict=True)] == [
+        True
+    ] * 3
+
+
+def test_a_target_whose_cases_all_fail_as_known_is_let_through_and_meets_no_device():
+    kernel = precision(status="failed")
+    kernel.findings = [finding(known="it waits for a driver")]
+    store(layouts=[], precision=[kernel])
+    assert decide('targets = ["rules"]') == []
+    assert "a required device" in decide('devices = ["cpu"]')[0]
+
+
+KERNEL = "IMPLEMENTS = 'all_reduce'\ndef custom_op(x, *, group): ...\n"
+DOCUMENT = "- NPU_CALL: `x + 1`\n- CPU_REF: `x + 1`\n\n```python\nTEST_SHAPES = [(4, 4)]\n```\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("deep/double-test-cases.md", ""),
+        ("cases.MARKDOWN", DOCUMENT),
+        ("K.PY", KERNEL),
+        ("test_kernel.py", "try:\n    import mindspore\nfinally:\n    " + KERNEL.replace("\ndef", "\n    def")),
+        ("timed.py", "from shapes import make_cases\ndef build_plan(context): ..."),
+        ("for_torch.py", "@register_sharding(aten.neg.default)\ndef strategies(x): ..."),
+    ],
+)
+@pytest.mark.parametrize("targets", ["rules", "rules/**/*.*", "rules/**"])
+def test_every_kind_of_target_is_noticed_even_behind_a_link(name, text, targets):
+    path = Path("vendor", name)
+    path.parent.mkdir(parents=True)
+    path.write_text(text)
+    for link, to in (("rules/vendor", "../vendor"), ("vendor/back", "../rules"), ("vendor/up", ".."), ("rules/x", "x")):
+        Path(link).symlink_to(to)
+    write_report(report_of([path], layouts=[layouts("other")]), json="b.json")  # to be imported is not enough
+    (told,) = decide(f'targets = ["{targets}"]', ["*.json"])
+    assert told.startswith(f"untested: {path}")
+
+
+def test_prose_and_written_reports_under_targets_are_no_targets():
+    Path("rules/README.md").write_text("Put a TEST_SHAPES table in each case document.")
+    Path("rules/double_precision_report.md").write_text(DOCUMENT)
+    assert decide('targets = ["rules"]') == []
+
+
+def test_a_build_product_that_stayed_with_its_job_is_noted_and_one_that_differs_is_stale():
+    git("init", "-q")
+    Path(".gitignore").write_text("*.so")
+    Path("k.so").write_bytes(b"\0\r\n")
+    write_report(report_of(["k.so"], layouts=[layouts()]), json="a.json")
+    Path("k.so").write_bytes(b"\0\n")
+    assert "k.so" in decide()[0]
+    Path("k.so").unlink()
+    assert decide() == [] and "k.so" in gate("a.json").to_dict()["notes"][-1]
+
+
+@pytest.mark.parametrize("scored", [True, False])
+def test_an_equivalent_mutant_that_no_longer_exists_is_reported(scored):
+    store(**({} if scored else {"layouts": [layouts("other")]}))
+    names = ["scale.py:rule: 1 -> 0", "scale.py:rule: 7 -> 8", "renamed.py:rule: 1 -> 0"]
+    assert decide("".join(f"equivalent-mutants.'{name}' = 'no matter'\n" for name in names)) == []
+    notes = " ".join(gate("a.json").to_dict()["notes"])
+    assert [f'"{name}" no longer exists' in notes for name in names] == [False, True, True]
 
 
 def test_an_equivalent_mutant_is_set_aside_with_its_reason():

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from hyper_parallel import DistributedOp
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
-from hyper_parallel.verify import UsageError, check_layouts, gate, run, write_report
+from hyper_parallel.verify import UsageError, accept_known, check_layouts, gate, run, write_known, write_report
 from hyper_parallel.verify.cli import app
 from hyper_parallel.verify.targets import resolve
 from tests.helpers import ROOT
@@ -33,6 +33,16 @@ class Square(DistributedOp):
 Square("square")
 """
 CUBE = SQUARE.replace("quare", "quare3").replace("x * x", "x * x * x")
+FOR_TORCH = """
+import torch
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.experimental import register_sharding
+from hyper_parallel.verify import OpSpec
+
+SPECS = [OpSpec("neg", torch.neg, [[(4, 6)]]), OpSpec("abs", torch.abs, [[(4, 6)]])]
+for operator in (torch.ops.aten.neg.default, torch.ops.aten.abs.default):
+    register_sharding(operator)(lambda x: [([Replicate()], [Replicate()])])
+"""
 HEIR = "from gated_square import Square\nclass Abs(Square): ...\nAbs('abs')\n"
 
 
@@ -154,6 +164,24 @@ def test_a_run_of_one_case_vouches_for_no_file():
     assert "if it is no case document" in told()[1]
     write_report(report_of(["rules/op-test-cases.md"], layouts=[layouts()], only=["1"]), json="document.json")
     assert "ran chosen cases of it" in told()[1]
+
+
+def test_a_known_finding_lets_a_merge_through_until_its_entry_is_taken_out():
+    Path("rules/gated_square.py").write_text(SQUARE.replace(GUARD, "if False:"))
+    write_known(check_layouts(["rules/gated_square.py"], **QUICK), "known.txt")
+    write_report(accept_known(check_layouts(["rules/gated_square.py"], **QUICK), "known.txt"), json="job.json")
+    assert gate().passed
+    Path("known.txt").write_text('{"version": 1, "findings": []}')
+    assert "known.txt" in told()[-1] and not gate().passed
+
+
+def test_a_rule_for_pytorch_that_as_left_out_is_unchecked():
+    Path("rules/gated_square.py").write_text(FOR_TORCH)
+    job(host="torch", operator="aten.neg")
+    (only,) = told()
+    assert only.startswith("untested: torch/aten.abs") and "without --as" in only
+    job(host="torch", operator="aten.abs", name="other.json")
+    assert told() == []
 
 
 def test_a_target_that_matches_nothing_is_no_pass():

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from hyper_parallel.verify import UsageError, gate, load_report, write_report
 from hyper_parallel.verify.cli import app
 from hyper_parallel.verify.fingerprints import PACKAGE
-from tests.gate_project import FALSE, RULE, TRUE, cover, decide, git, start, store
+from tests.gate_project import FALSE, RULE, TRUE, commit, cover, decide, git, start, store
 
 
 @pytest.fixture(autouse=True)
@@ -27,11 +27,6 @@ def stamp(name):
 def edit(text):
     Path("rules/scale.py").write_text(text)
     store()
-
-
-def commit(folder="."):
-    for words in (["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "Start"]):
-        git("-C", folder, *words)
 
 
 def test_coverage_of_jobs_is_merged_and_files_that_never_ran_count():

@@ -1,0 +1,189 @@
+"""The most that a target can import or read, told without running it. Whatever is not plain counts as anything."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path, PurePath
+
+from ..errors import UsageError
+from ..imports import IMPORTERS, imports_in
+from ..record.commands import NATIVE_SUFFIXES
+from ..sources import last_name, parsed
+from .listing import is_markdown
+
+#: These open a file only through the functions below. Any other library may read, or be built from, anything.
+_PLAIN_MODULES = re.compile(
+    "__future__|abc|array|ast|bisect|cmath|collections|contextlib|copy|csv|dataclasses|datetime|decimal|enum|fractions"
+    "|functools|gc|hashlib|heapq|importlib|io|itertools|json|logging|math|numbers|operator|os|pathlib|random|re|signal"
+    "|statistics|string|struct|sys|textwrap|threading|time|tomllib|types|typing|typing_extensions|warnings|weakref"
+    "|einops|hyper_parallel|mindspore|ml_dtypes|numpy|operator_api|safetensors|shmem|torch|torch_npu|triton|triton_dist"
+    "|yaml"
+)
+#: They read the one file that is their first argument, or whose method they are.
+_READERS = re.compile(
+    "open|FileIO|load|loadtxt|genfromtxt|fromfile|from_file|memmap|open_memmap|load_file|safe_open|load_checkpoint"
+    "|read_text|read_bytes|exists|is_file|isfile|is_dir|isdir|stat|getsize|getmtime|access|readlink"
+)
+_READ_ANYTHING = re.compile(
+    r"exec|eval|[ri]?glob|iterdir|listdir|scandir|f?walk|system|popen|exec[lv]\w*|(posix_)?spawn\w*|reload|find_spec"
+    r"|spec_from_\w+|\w*FileLoader|machinery|resources|load_library|load_inline|cpp_extension|ctypeslib"
+    r"|load_model|hub|package|Custom|CustomOpBuilder|fromregex|extern_libs|PyTorchFileReader"
+)
+#: Their ``load`` takes a pointer, or a file that is open already.
+_NOT_OF_PATHS = re.compile(r"tl|dl|al|language|json|yaml|tomllib|\w*desc\w*")
+_PATH_BUILDERS = ("Path", "join", "joinpath", "with_name", "str", "fspath", "abspath", "realpath")
+
+
+@dataclass
+class Reach:
+    files: list[Path] = field(default_factory=list)
+    #: Their strings. A file of which one has the name counts, whatever is done with it.
+    text: str = ""
+    is_open: bool = False
+
+    def takes_in(self, path: Path) -> bool:
+        is_native = path.suffix.lower() in NATIVE_SUFFIXES and any(map(is_markdown, self.files))
+        return self.is_open or path in self.files or path.name in self.text or is_native
+
+
+class Project:
+    """``files`` are all that git knows of, those that a change deletes too."""
+
+    def __init__(self, files: Collection[Path]) -> None:
+        self._files = set(files)
+        self._by_name: dict[str, list[Path]] = defaultdict(list)
+        for file in files:
+            self._by_name[file.name].append(file)
+        self._folders = {folder.name for file in files if file.suffix == ".py" for folder in file.parents}
+        self._step = cache(self._reach_of_one)
+
+    def reach(self, targets: Iterable[Path]) -> Reach:
+        whole = Reach(list(dict.fromkeys(targets)))
+        code = set(whole.files)
+        for file in whole.files:
+            own = self._step(file, file in code or file.suffix == ".py")
+            whole.files += [each for each in dict.fromkeys(own.files) if each not in whole.files]
+            code |= {file.resolve()} if file in code else set()
+            whole.text += own.text
+            whole.is_open |= own.is_open
+        return whole
+
+    def _reach_of_one(self, file: Path, is_code: bool) -> Reach:
+        reach = Reach([file.resolve()], is_open=file not in self._files)
+        if not (is_code and file.is_file()):
+            return reach
+        try:
+            tree = _as_python(file) if is_markdown(file) else parsed(file)
+        except (UsageError, RecursionError):
+            return Reach(reach.files, is_open=True)
+        for module, folder in imports_in(file, tree):
+            self._add_module(reach, list(filter(None, module.split("."))), folder, file.parent)
+        nodes = list(ast.walk(tree))
+        # A document may call into a module that it never imports.
+        for name in {node.id for node in nodes if isinstance(node, ast.Name)} if is_markdown(file) else ():
+            if name in self._folders:
+                reach.is_open = True
+            reach.files += self._by_name.get(f"{name}.py", ())
+        for read in _names_read(nodes):
+            found = self._by_name.get(read or "", [])
+            reach.files += found
+            reach.is_open |= not found
+        remarks = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
+        texts = [node.value for node in nodes if isinstance(node, ast.Constant) and id(node) not in remarks]
+        reach.text = "".join(f"{text}\n" for text in texts if isinstance(text, str))
+        # Such an operator comes from a library that is built from somewhere.
+        reach.is_open |= is_markdown(file) and any(getattr(node, "attr", "") == "ops" for node in nodes)
+        return reach
+
+    def _add_module(self, reach: Reach, parts: Sequence[str], start: Path | None, beside: Path) -> None:
+        """Any folder may be on the path, so every file whose path ends in the module's name counts."""
+        found: list[Path] = []
+        for end in range(1, len(parts) + 1):
+            for ending in ((*parts[: end - 1], f"{parts[end - 1]}.py"), (*parts[:end], "__init__.py")):
+                alike = [each for each in self._by_name.get(ending[-1], ()) if each.parts[-len(ending) :] == ending]
+                found += alike if start is None else [each for each in alike if each == start.joinpath(*ending)]
+        if start is not None:
+            found += {start / "__init__.py"} & self._files
+        reach.files += found
+        # A compiled or generated module, or a linked folder, may stand where the name leads.
+        folders = {start or beside, *(each.parent for each in found)}
+        others = [each for folder in folders for part in parts for each in folder.glob(f"{part.strip('*')}.*")]
+        reach.is_open |= any(each.suffix in (".so", ".pyd", ".py") and each not in self._files for each in others)
+        reach.is_open |= any(each.suffix == ".so" for each in others)
+        reach.is_open |= any(each.is_symlink() for part in parts for each in self._by_name.get(part, ()))
+        reach.is_open |= "*" in parts and any(each.name == "__init__.py" for each in found)
+        reach.is_open |= start is None and not found and not _PLAIN_MODULES.fullmatch(parts[0])
+
+
+def _as_python(document: Path) -> ast.Module:
+    from ..documents.markdown import blocks_of, read_text
+    from ..documents.statements import parse
+
+    scripts = map(parse, blocks_of(read_text(document)))
+    tree = ast.Module([each.node for script in scripts for each in script.statements], [])
+    # A call or a reference may be given as a string.
+    for node in list(ast.walk(tree)):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and re.search(r"\w[.(]", node.value):
+            try:
+                tree.body += ast.parse(node.value.strip()).body
+            except (SyntaxError, ValueError):
+                continue
+    return tree
+
+
+def _names_read(nodes: Sequence[ast.AST]) -> Iterator[str | None]:
+    """The name of each file that the code opens, or None where that cannot be told."""
+    calls = {id(node.func): node for node in nodes if isinstance(node, ast.Call)}
+    values = _constants(nodes)
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            words = ".".join([getattr(node, "module", None) or "", *(each.name for each in node.names)]).split(".")
+            renamed = [each.name for each in node.names if each.asname]
+            if any(map(_READ_ANYTHING.fullmatch, words)) or any(map(_opens, renamed)):
+                yield None
+        if not isinstance(node, ast.Name | ast.Attribute) or not isinstance(node.ctx, ast.Load):
+            continue
+        name, call, owner = last_name(node), calls.get(id(node)), getattr(node, "value", None)
+        first = call.args[0] if call and call.args else None
+        if (_READ_ANYTHING.fullmatch(name) and not (name == "eval" and owner)) or (
+            name in IMPORTERS and not (isinstance(first, ast.Constant) and call and len(call.args) == 1)
+        ):
+            yield None
+        elif _READERS.fullmatch(name) and not (name == "load" and owner and _NOT_OF_PATHS.fullmatch(last_name(owner))):
+            yield (_file_name(owner, values) or _file_name(first, values)) if call else None
+
+
+def _opens(name: str) -> bool:
+    return name in IMPORTERS or bool(_READERS.fullmatch(name))
+
+
+def _constants(nodes: Sequence[ast.AST]) -> dict[str, ast.expr]:
+    """The names that are bound once in the whole file, by a plain assignment."""
+    bound = [node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)]
+    bound += [node.arg for node in nodes if isinstance(node, ast.arg)]
+    bound += [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
+    return {
+        target.id: node.value
+        for node in nodes
+        if isinstance(node, ast.Assign)
+        for target in node.targets
+        if isinstance(target, ast.Name) and bound.count(target.id) == 1
+    }
+
+
+def _file_name(node: ast.expr | None, values: dict[str, ast.expr]) -> str | None:
+    """The last part of the path that an expression builds, if that is written out."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return PurePath(node.value).name
+    if isinstance(node, ast.Name):
+        return _file_name(values.get(node.id), {name: own for name, own in values.items() if name != node.id})
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+        return _file_name(node.right, values)
+    if isinstance(node, ast.Call) and last_name(node.func) in _PATH_BUILDERS and node.args:
+        return _file_name(node.args[-1], values)
+    end = node.values[-1] if isinstance(node, ast.JoinedStr) and node.values else getattr(node, "right", None)
+    is_text = isinstance(node, ast.JoinedStr) or isinstance(getattr(node, "op", None), ast.Add)
+    return _file_name(end, values) if is_text and "/" in str(getattr(end, "value", "")) else None
