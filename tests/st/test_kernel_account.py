@@ -130,6 +130,15 @@ def test_three_ranks_may_be_refused_as_the_file_loads(write):
     assert report.passed and "refuses 3 ranks: AssertionError: even" in not_owed(report)
 
 
+@pytest.mark.parametrize(("ranks", "dtypes"), [("size == 3", ["fp16", "bf16"]), ("size > 0", ["bf16", "fp16"])])
+def test_a_refusal_of_one_dtype_hides_no_other_on_three_ranks(write, ranks, dtypes):
+    before = f"assert not ({ranks} and x1.dtype == torch.float16)"
+    text = source(GATHER, top=ONE_SHAPE + "ONE_RANK = BACKWARD = False", before=before, after="out += size == 3")
+    report = run(write, text, num_cards=(), dtypes=dtypes)
+    assert "mismatch" in [each.kind for each in report.findings]
+    assert ("refuses 3 ranks" in not_owed(report)) == (ranks == "size == 3")
+
+
 def test_a_finding_on_fewer_ranks_does_not_hide_three(write):
     text = source(GATHER, top=ONE_SHAPE + "BACKWARD = False", after="x2.add_(size == 2); out += size == 3")
     findings = run(write, text, num_cards=()).findings

@@ -100,6 +100,7 @@ def test_a_program_may_make_and_end_an_hccl_group_of_its_own(ranks):
 
 def test_the_seed_picks_an_autotuned_configuration_for_all_ranks(ranks):
     assert [clean(play(ranks, "language.tuned", seed=seed)) for seed in range(2)] == [[2, 2], [4, 4]]
+    assert clean(play(ranks, "language.tuned", torch.float16)) == [4, 4]
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ from .declared import Declared
 from .refusals import BACKWARD, FORWARD, LOAD, SECOND_BACKWARD
 from .runner import Attempt
 from .sizes import Sizes
+from .ways import way_of_failure
 
 NO_BACKWARD = "the kernel has no backward of its own"
-#: Each refusal costs new ranks. After this many, with no call taken, the kernel refuses that number of ranks.
+#: Each refusal costs new ranks. After this many, with no call taken, the kernel refuses that many ranks in a dtype.
 _ENOUGH = 3
 _LONGEST_REASON = 200
 
@@ -32,10 +33,12 @@ class Excuses:
         plain_backward: Callable[[Task], Task],
     ) -> None:
         self._declared, self._sizes, self._attempt, self._plain_backward = declared, sizes, attempt, plain_backward
-        #: By the number of ranks in a call.
-        self._taken: set[int] = set()
-        self._refusals: Counter[int] = Counter()
+        #: By the number of ranks in a call, and its dtype.
+        self._taken: set[tuple[int, str]] = set()
+        self._refusals: Counter[tuple[int, str]] = Counter()
         self._first_reasons: dict[int, str] = {}
+        #: How ordinary calls were refused. The same refusal on other ranks is not about their number.
+        self._ordinary_refusals: set[str] = set()
         #: By dtype, whether the kernel has gradients to check, and why it takes no inputs that require them.
         self._has_gradients: dict[str, bool] = {}
         self._forward_only: dict[str, str] = {}
@@ -46,23 +49,25 @@ class Excuses:
             return task.case.skipped
         if task.is_alone and (declaration := self._declared.rules_out("ONE_RANK")):
             return declaration
-        refusal = self.of_size(task.size) or self.of_size(task.ranks)
-        return refusal or (self._forward_only.get(task.dtype) if task.is_backward else None)
+        for key in ((task.size, task.dtype), (task.ranks, task.dtype)):
+            if self._refusals[key] >= _ENOUGH and key not in self._taken:
+                return self._first_reasons[key[0]]
+        return self._forward_only.get(task.dtype) if task.is_backward else None
 
-    def of_size(self, ranks: int) -> str | None:
-        """Why nothing is owed on this number of ranks."""
-        return self._first_reasons[ranks] if self._refusals[ranks] >= _ENOUGH and ranks not in self._taken else None
+    def of_size(self, size: int) -> str | None:
+        """Why the kernel has taken no call on this number of ranks, if it has refused some."""
+        return None if any(ranks == size for ranks, _ in self._taken) else self._first_reasons.get(size)
 
     def of_load(self, size: int, refusal: Refusal | None) -> str | None:
         if refusal is None or size != self._sizes.unasked:
             return None
-        return self._refused(size, f"the kernel refuses {size} ranks: {refusal}", _ENOUGH)
+        return self._first_reasons.setdefault(size, f"the kernel refuses {size} ranks: {refusal}"[:_LONGEST_REASON])
 
     def after(self, task: Task, attempt: Attempt[Any, Any]) -> str | None:
         """Why the task is not owed, now that it has run. If there is no reason, it has passed or failed."""
         if not attempt.failed:
-            if task.case.name != PLAIN_COLLECTIVES:
-                self._taken.add(task.ranks)
+            if task.case.name != PLAIN_COLLECTIVES and not task.case.name.endswith("sub-groups"):
+                self._taken.add((task.ranks, task.dtype))
             return NO_BACKWARD if task.is_backward and not attempt.has_gradients else None
         refusal = attempt.refusal
         if refusal and (reason := self._of_gradients(task, attempt, refusal)):
@@ -71,8 +76,13 @@ class Excuses:
             refusal = None
         if task.is_alone and (reason := self._of_one_rank(task, attempt, refusal)):
             return reason
-        if refusal and task.size == self._sizes.unasked:
-            return self._refused(task.size, f"the kernel refuses {task.size} ranks: {refusal}")
+        if refusal is None or attempt.failure is None:
+            return None
+        way = way_of_failure(attempt.failure)
+        if task.size != self._sizes.unasked:
+            self._ordinary_refusals.add(way)
+        elif way not in self._ordinary_refusals:
+            return self._refused(task.size, task.dtype, f"the kernel refuses {task.size} ranks: {refusal}")
         return None
 
     def _of_gradients(self, task: Task, attempt: Attempt[Any, Any], refusal: Refusal) -> str | None:
@@ -101,11 +111,11 @@ class Excuses:
         if alone.fails_like(self._attempt(task._replace(layer="fused"))):
             return None
         if is_declared:
-            return self._refused(1, f"the kernel does not run on a group of one rank: {refusal}")
+            return self._refused(1, task.dtype, f"the kernel does not run on a group of one rank: {refusal}")
         has_hung = alone.failure is not None and alone.failure.kind == "hang"
         reason = "the kernel fails on one rank, which its WORLD_SIZES leaves out"
-        return self._refused(1, reason, _ENOUGH if has_hung else 1)
+        return self._refused(1, task.dtype, reason, _ENOUGH if has_hung else 1)
 
-    def _refused(self, ranks: int, reason: str, times: int = 1) -> str:
-        self._refusals[ranks] += times
+    def _refused(self, ranks: int, dtype: str, reason: str, times: int = 1) -> str:
+        self._refusals[ranks, dtype] += times
         return self._first_reasons.setdefault(ranks, reason[:_LONGEST_REASON])

@@ -109,9 +109,15 @@ def test_the_example_passes(check, ranks, dtype, cases):
         (GATHER, "repeated-calls", "passed"),
         (SCATTER, "backward", "the kernel has no backward of its own"),
         (BACKWARD, "backward", "passed"),
+        (BACKWARD, "backward-twice", "passed"),
+        (
+            BACKWARD.replace("x1, x2, group = ctx.kept", "raise ValueError('later')"),
+            "backward",
+            "the kernel's backward is not implemented: ValueError: later",
+        ),
         (OTHERS, "strides", "passed"),
     ],
-    ids=["gather", "scatter", "backward", "others"],
+    ids=["gather", "scatter", "backward", "twice", "refused", "others"],
 )
 def test_right_kernels_are_no_false_alarm(check, source, case, verdict):
     result = check(source, cases=["fused/small", f"fused/{case}"])

@@ -76,8 +76,8 @@ def tuned_kernel(out, BLOCK: tl.constexpr):
     tl.store(out, BLOCK)
 
 
-def tuned(heap):
-    out = torch.empty(1)
+def tuned(heap, dtype=torch.float32):
+    out = torch.empty(1, dtype=dtype)
     tuned_kernel.cache.clear()
     tuned_kernel[(1,)](out)
     return out.item()

@@ -180,6 +180,9 @@ class Plan:
     def _shape_cases(self) -> Iterator[Case]:
         for place, shape in enumerate(self._pinned):
             yield Case("x".join(map(str, shape.values())), scenarios.placement_and_rounding, LAYERS, (place, place))
+        for shape in (shape for shape in self.declared.shapes if shape not in self._pinned):
+            unfit = f"a shape in SHAPES does not divide among {self.size} ranks"
+            yield Case("x".join(map(str, shape.values())), scenarios.placement_and_rounding, LAYERS, skipped=unfit)
         for name in () if self.declared.shapes else _SHAPES[self._family]:
             # A gather moves x1, whatever n is; a reduction moves the product, whatever k is.
             idle = {"after": ("tail-n", "long-k"), "before": ("tail-k", "long-k")}.get(self.spec.matmul or "", ())

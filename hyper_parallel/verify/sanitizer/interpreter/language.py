@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 #: What Ascend's Triton adds to the language and is not emulated. Unlike a misspelt name, it is no fault of the kernel.
 _ASCEND_ONLY = ("compile_hint", "extract_slice", "get_element", "insert_slice", "multibuffer", "parallel", "sync_block")
+#: Triton tunes anew for each dtype, so one run can try three configurations.
+_TUNING_TURNS = {torch.float16: 1, torch.bfloat16: 2}
 
 
 def install(emulator: "Emulator") -> None:
@@ -44,7 +47,13 @@ def install(emulator: "Emulator") -> None:
     def one_by_seed(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[int]:
         """Any configuration may win on a card, but all ranks must agree, and trial launches would wait for ever."""
         place = tuner.configs.index(config) if config in tuner.configs else 0
-        return [(place - emulator.seed) % len(tuner.configs)] * 3
+        code, dtypes = tuner.base_fn.__code__, (getattr(each, "dtype", None) for each in (*args, *kwargs.values()))
+        emulator.watcher.advice[((code.co_filename, code.co_firstlineno),)] = (
+            f"{code.co_name} has {len(tuner.configs)} autotuned configurations, and each dtype runs one of them. "
+            "Other values of --seed pick the others."
+        )
+        turn = next((_TUNING_TURNS[dtype] for dtype in dtypes if dtype in _TUNING_TURNS), 0)
+        return [(place - emulator.seed - turn) % len(tuner.configs)] * 3
 
     Autotuner._bench = one_by_seed
     triton.runtime.driver.set_active(_Driver())
