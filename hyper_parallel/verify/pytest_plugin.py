@@ -101,7 +101,9 @@ class RuleItem(pytest.Item):
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         if isinstance(excinfo.value, AssertionError | UsageError):
-            return str(excinfo.value).strip()
+            from .report.widgets import plain
+
+            return plain(str(excinfo.value)).strip()
         return super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:

@@ -241,15 +241,16 @@ def test_the_march_generation_from_the_command_line(tmp_path, job):
         "AddScalar",
         "Cos",
         "relu",
-        "Sin",
         "distribute_tensor",
     ]
-    assert {finding["op"] for finding in report["findings"]} == {"exp", "Tile", "redistribute", "full_tensor"}
+    holes = {finding["op"] for finding in report["findings"] if finding["kind"] == "not-checked"}
+    faults = {finding["op"] for finding in report["findings"] if finding["kind"] != "not-checked"}
+    assert (holes, faults) == ({"Sin", "MyOperator"}, {"exp", "Tile", "redistribute", "full_tensor"})
     assert list(report["not_replayed"]) == ["MyOperator"]
     printed = " ".join(done.stdout.split())
     assert "Not replayed MyOperator: it has no spec" in printed
     assert "6 of the 7 names" in printed
-    assert "skipped: the rule calls another framework" in printed
+    assert "the rule needs a framework that the replay lacks" in printed
     # What the layer cannot express is said once, and is no rule's fault.
     assert done.stdout.count("uneven") == 1
     assert "7 rows over 3 ranks gives a tensor of 6 rows" in printed

@@ -98,7 +98,7 @@ def test_stopping_the_command_leaves_no_rank_and_no_child_of_one(job, write, tmp
         command, env=job.env, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     ) as process:
         job.wait_until(started.exists)
-        assert len(job.processes()) == 5
+        assert len(job.processes()) == 6
         process.send_signal(how)
     assert process.returncode in (128 + how, -how)
     job.wait_until(lambda: not job.processes())

@@ -127,7 +127,7 @@ class Owed:
         whole = _parts(index)[0]
         pairs = zip(spec.samples[index].tensors, layouts)
         dims = {dim for arg, layout in pairs if layout for dim, axes in zip(arg.dims, layout.dims) if axes}
-        return [whole, f"{whole} on mesh {case.mesh}", *(f"{whole} with {dim} sharded" for dim in dims)]
+        return [whole, f"{whole} on mesh {case.mesh}", *sorted(f"{whole} with {dim} sharded" for dim in dims - {1})]
 
     def enter(self, account: Account, spec: OpSpec, prefix: str, is_whole: bool) -> None:
         """``is_whole`` is false where the user chose the cases, and so the samples."""
@@ -160,7 +160,7 @@ class Owed:
             self.unjudged[case, outcome.verdict != "skipped"] = entry
         for name in names:
             # A golden that takes few sizes may meet none of them on some mesh.
-            if skip.reason == TOO_LARGE or " on mesh " not in name:
+            if " on mesh " not in name or skip.reason in _SKIPS:
                 self.leave(name, entry)
 
     def _note_values(self, spec: OpSpec, index: int, expected: Sequence[np.ndarray]) -> None:
