@@ -25,7 +25,6 @@ _PHRASES = {
     "known": ("Known: {reason}.", "已知问题：{reason}。"),
     "not-owed": ("The verdict does not cover:", "本结论不涵盖："),
     "warnings": ("Warnings", "警告"),
-    "warning": ("Warning", "警告"),
     "thresholds": ("Precision thresholds", "精度阈值标准"),
     "threshold": ("Threshold", "阈值"),
     "limit": ("{name} limit", "{name} 上限"),

@@ -37,7 +37,7 @@ def show(console: Console, check: DocumentCheck) -> None:
     say, tally = words.words_for(check), check.tally
 
     def tell(label: str, text: str, style: str = "bold") -> None:
-        line(console, Text.assemble((label, style), " " * bool(label and text), _printable(text)))
+        line(console, Text.assemble((label, style), " " * bool(label and text), text))
 
     tell(say("title", op=check.op), "")
     for name, value in words.provenance(check).items():
@@ -49,7 +49,7 @@ def show(console: Console, check: DocumentCheck) -> None:
         figures = [[each for case in cases if (each := getattr(case, name)) is not None] for name in ("mere", "mare")]
         worst = [words.figure(max(each, default=None)) for each in figures]
         limit = words.threshold(check.limits.get(dtype), say)
-        table.add_row(Text(_printable(dtype)), *map(str, vars(Tally.of(cases)).values()), limit, *worst)
+        table.add_row(Text(dtype), *map(str, vars(Tally.of(cases)).values()), limit, *worst)
     console.print(table)
     failed = [case for case in check.cases if case.status == FAILED]
     label = say("failed") if (word := failure(check.findings).plain) == "FAIL" else word
@@ -63,8 +63,6 @@ def show(console: Console, check: DocumentCheck) -> None:
         tell(label, say("more", count=len(failed) - _FAILURES_SHOWN), "red")
     for reason in words.not_run(check):
         tell(say("not-run"), reason, "yellow")
-    for warning in check.warnings:
-        tell(say("warning"), warning, "yellow")
     tell(say("key-findings"), "")
     for number, conclusion in enumerate(check.key_findings, 1):
         tell(f"  {number}.", conclusion, "")
@@ -73,8 +71,3 @@ def show(console: Console, check: DocumentCheck) -> None:
     for path in check.report_files:
         tell(f"{say('written')}:", str(path.resolve()))
     console.print()
-
-
-def _printable(text: str) -> str:
-    """An escape character in a description must not reach the terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)
