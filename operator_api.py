@@ -1,6 +1,6 @@
 """What an operator file imports. docs/reference/operator-files.md describes each name."""
 
-from hyper_parallel.verify.operators.declarations import (
+from hyper_parallel.verify.checks.operator_files.declarations import (
     InputBundle,
     LaunchPlan,
     OperatorCase,

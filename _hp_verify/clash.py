@@ -37,7 +37,7 @@ def obstacle() -> str | None:
     package = Path(spec.origin).parent
     if not is_foreign(package.parent):
         return None
-    if (package / "verify" / "cli").is_dir():
+    if (package / "verify" / "commands").is_dir():
         return f"another {PACKAGE}, such as upstream's, has overwritten files of ours in {package}. {ADVICE}"
     if on_python_path(package.parent):
         return (

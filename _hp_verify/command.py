@@ -10,7 +10,7 @@ def main() -> None:
         print(f"hp-verify: error: {cause}", file=sys.stderr)
         sys.exit(2)
     try:
-        from hyper_parallel.verify import cli
+        from hyper_parallel.verify.commands import cli
     except ImportError as error:
         print(f"hp-verify: error: this environment is unusable: {error}", file=sys.stderr)
         sys.exit(2)

@@ -20,11 +20,11 @@ from torch.distributed.tensor._ops import strategy_validation as validator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hyper_parallel.core.shard.ops.factors.rule import solve
-from hyper_parallel.verify.geometry import Layout, Mesh, all_layouts
+from hyper_parallel.verify.checks.layouts.case import Case, Combination
+from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
 from hyper_parallel.verify.hosts.host import Rule
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.layouts.case import Case, Combination
-from hyper_parallel.verify.layouts.replay import Replayer, Subject
+from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts
 from hyper_parallel.verify.specs import Sample, built_in_specs, find_spec, tensor
 
 OPERATORS = {"mm": torch.ops.aten.mm.default, "add": torch.ops.aten.add.Tensor}

@@ -100,7 +100,7 @@ def _members(cls):
 def _command_line():
     from typer.main import get_command
 
-    from hyper_parallel.verify.cli import app
+    from hyper_parallel.verify.commands.cli import app
 
     found = {}
     for name, command in get_command(app).commands.items():

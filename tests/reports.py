@@ -1,6 +1,6 @@
 """Results made up for the tests of formats and of the gate."""
 
-from hyper_parallel.verify.fingerprints import fingerprints
+from hyper_parallel.verify.files.fingerprints import fingerprints
 from hyper_parallel.verify.results import Finding, LayerResult, LayoutCheck, MeshCounts, PrecisionCheck, Report
 from hyper_parallel.verify.results.operators import CaseResult, OperatorCheck, Timing
 

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.verify.fusion.family.calls import SHARED, Call
-from hyper_parallel.verify.fusion.family.cases import Case
-from hyper_parallel.verify.fusion.family.draws import Draw
-from hyper_parallel.verify.fusion.family.formats import Scheme
-from hyper_parallel.verify.fusion.family.judge import _in_order_of
-from hyper_parallel.verify.fusion.family.on_rank import _experts
+from hyper_parallel.verify.checks.kernels.family.calls import SHARED, Call
+from hyper_parallel.verify.checks.kernels.family.cases import Case
+from hyper_parallel.verify.checks.kernels.family.draws import Draw
+from hyper_parallel.verify.checks.kernels.family.formats import Scheme
+from hyper_parallel.verify.checks.kernels.family.judge import _in_order_of
+from hyper_parallel.verify.checks.kernels.family.on_rank import _experts
 from hyper_parallel.verify.specs.family import FamilySpec
 
 from .closeness import GRADIENT_SLACK, assert_near, under_test

@@ -20,12 +20,12 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.fault_cases.case import Form
 from hyper_parallel.shmem import SymmetricHeap
 from hyper_parallel.verify import RankFailure, sanitizer
-from hyper_parallel.verify.fusion.declared import read_declarations
-from hyper_parallel.verify.fusion.options import DTYPES
+from hyper_parallel.verify.checks.kernels.declared import read_declarations
+from hyper_parallel.verify.checks.kernels.options import DTYPES
+from hyper_parallel.verify.files.sources import run_as_module
 from hyper_parallel.verify.hosts import mindspore_files
 from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
 from hyper_parallel.verify.ranks.card_shapes import accept_card_shapes
-from hyper_parallel.verify.sources import run_as_module
 from hyper_parallel.verify.specs import find_spec
 from hyper_parallel.verify.specs.family import FAMILY_SPECS
 from hyper_parallel.verify.specs.kernels import KERNEL_SPECS, KernelSpec

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from hyper_parallel import DTensor
 from hyper_parallel.verify import RankFailure, run_on_ranks
-from hyper_parallel.verify.geometry import Layout, Mesh, Role
+from hyper_parallel.verify.checks.layouts.case import Case, Combination, reductions
+from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
+from hyper_parallel.verify.checks.layouts.values import Problem, Whole, flatten
 from hyper_parallel.verify.hosts.host import Rank
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.layouts.case import Case, Combination, reductions
-from hyper_parallel.verify.layouts.replay import Replayer, Subject
-from hyper_parallel.verify.layouts.values import Problem, Whole, flatten
+from hyper_parallel.verify.loading.targets import resolve
+from hyper_parallel.verify.numerics.geometry import Layout, Mesh, Role
 from hyper_parallel.verify.specs import OpSpec, TensorArg
-from hyper_parallel.verify.targets import resolve
 
 from .closeness import TestFailed, assert_near, under_test
 

@@ -22,13 +22,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.fault_cases import Case, Form, Kind
 from benchmarks.fault_cases.case import LAYOUT
 from hyper_parallel import DistributedOp
-from hyper_parallel.verify.geometry import Layout, Mesh, all_layouts
+from hyper_parallel.verify.checks.layouts import case as replayed
+from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
+from hyper_parallel.verify.checks.layouts.values import Problem
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.layouts import case as replayed
-from hyper_parallel.verify.layouts.replay import Replayer, Subject
-from hyper_parallel.verify.layouts.values import Problem
+from hyper_parallel.verify.loading.targets import resolve
+from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts
 from hyper_parallel.verify.specs import built_in_specs, find_spec
-from hyper_parallel.verify.targets import resolve
 
 from .score import NOT_APPLICABLE, Alarm, Verdict
 

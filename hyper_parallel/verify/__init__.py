@@ -7,22 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api.bench import bench
-    from .api.gating import gate, load_report, write_report
-    from .api.known import accept_known, write_known
-    from .api.limits import check_limits
-    from .api.machine import doctor, list_operators
-    from .api.scaffolding import scaffold_document
-    from .api.verifying import check_layouts, check_precision, run
-    from .errors import RankFailure, UsageError
-    from .live import CheckFailure, checking
+    from .checks.live import CheckFailure, checking
+    from .checks.tensor_files import compare_files
+    from .commands.bench import bench
+    from .commands.gating import gate, load_report, write_report
+    from .commands.known import accept_known, write_known
+    from .commands.limits import check_limits
+    from .commands.machine import doctor, list_operators
+    from .commands.scaffolding import scaffold_document
+    from .commands.starter import scaffold
+    from .commands.testing import assert_rule
+    from .commands.verifying import check_layouts, check_precision, run
     from .ranks import run_on_ranks
     from .results import Finding, Report
-    from .saved import compare_files
+    from .results.errors import RankFailure, UsageError
     from .specs import OpSpec, Sample, tensor
     from .standards import compare_precision
-    from .starter import scaffold
-    from .testing import assert_rule
 
 __all__ = [
     "CheckFailure",
@@ -55,22 +55,22 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api.bench": ("bench",),
-    "api.gating": ("gate", "load_report", "write_report"),
-    "api.known": ("accept_known", "write_known"),
-    "api.limits": ("check_limits",),
-    "api.machine": ("doctor", "list_operators"),
-    "api.scaffolding": ("scaffold_document",),
-    "api.verifying": ("check_layouts", "check_precision", "run"),
-    "errors": ("RankFailure", "UsageError"),
-    "live": ("CheckFailure", "checking"),
+    "commands.bench": ("bench",),
+    "commands.gating": ("gate", "load_report", "write_report"),
+    "commands.known": ("accept_known", "write_known"),
+    "commands.limits": ("check_limits",),
+    "commands.machine": ("doctor", "list_operators"),
+    "commands.scaffolding": ("scaffold_document",),
+    "commands.verifying": ("check_layouts", "check_precision", "run"),
+    "results.errors": ("RankFailure", "UsageError"),
+    "checks.live": ("CheckFailure", "checking"),
     "ranks": ("run_on_ranks",),
     "results": ("Finding", "Report"),
-    "saved": ("compare_files",),
+    "checks.tensor_files": ("compare_files",),
     "specs": ("OpSpec", "Sample", "tensor"),
     "standards": ("compare_precision",),
-    "starter": ("scaffold",),
-    "testing": ("assert_rule",),
+    "commands.starter": ("scaffold",),
+    "commands.testing": ("assert_rule",),
 }
 
 

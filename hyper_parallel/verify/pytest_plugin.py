@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from .errors import UsageError
+from .results.errors import UsageError
 
 #: The marks by which upstream's Jenkins selects system tests.
 _PLATFORMS = {"cpu": ["cpu_linux"], "cuda": ["platform_gpu"], "npu": ["platform_ascend", "platform_ascend910b"]}
@@ -71,7 +71,7 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
 
 
 def _items(collector: pytest.Collector, targets: list[Any] | tuple[Any, ...]) -> Iterator[pytest.Item]:
-    from .layouts import DEFAULT_MESHES
+    from .checks.layouts import DEFAULT_MESHES
 
     option = collector.config.getoption
     meshes = option("--hp-mesh") or [str(mesh) for mesh in DEFAULT_MESHES]
@@ -95,7 +95,7 @@ class RuleItem(pytest.Item):
         self._target, self._options = target, options
 
     def runtest(self) -> None:
-        from .testing import assert_rule
+        from .commands.testing import assert_rule
 
         assert_rule(self._target, **self._options)
 

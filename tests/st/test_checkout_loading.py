@@ -5,9 +5,9 @@ import re
 import pytest
 
 from hyper_parallel.verify import UsageError, check_layouts, run_on_ranks
-from hyper_parallel.verify.api.checkout import ALIAS
-from hyper_parallel.verify.geometry import Layout, Mesh
+from hyper_parallel.verify.commands.checkout import ALIAS
 from hyper_parallel.verify.hosts.upstream.layer import CheckoutHost
+from hyper_parallel.verify.numerics.geometry import Layout, Mesh
 from tests.helpers import ROOT
 from tests.st.small_layer import write_small_layer
 
@@ -36,7 +36,7 @@ def answers(root, *requests, operator=None):
         spec = util.spec_from_file_location(ALIAS, home)
         spec.loader.exec_module(sys.modules.setdefault(ALIAS, util.module_from_spec(spec)))
         process, tree = (
-            import_module(f"{ALIAS}.verify.{name}") for name in ("api.checkout_process", "hosts.upstream.tree")
+            import_module(f"{ALIAS}.verify.{name}") for name in ("commands.checkout_process", "hosts.upstream.tree")
         )
 
         def attempt(function, *arguments, **options):
@@ -68,7 +68,7 @@ def test_a_checkout_that_cannot_be_used(layer, additions, told):
 
 
 def test_an_import_that_does_not_end_is_given_up(layer, monkeypatch):
-    monkeypatch.setattr("hyper_parallel.verify.api.checkout._SECONDS_TO_LOAD", 0)
+    monkeypatch.setattr("hyper_parallel.verify.commands.checkout._SECONDS_TO_LOAD", 0)
     with pytest.raises(UsageError, match=r"cannot be imported: that did not end in 0\.1 s"):
         check_layouts(host=layer(rules="import time; time.sleep(600)"), timeout=0.1)
 

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from hyper_parallel.verify import UsageError, check_precision, scaffold_document, write_known
-from hyper_parallel.verify.documents import DocumentOptions, check_document
+from hyper_parallel.verify.checks.case_documents import DocumentOptions, check_document
 from hyper_parallel.verify.ranks import ForkServer
 from hyper_parallel.verify.report import documents as reports
 from tests.helpers import ROOT

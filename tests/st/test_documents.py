@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from hyper_parallel.verify import UsageError
-from hyper_parallel.verify.documents import DocumentOptions, check_document
+from hyper_parallel.verify.checks.case_documents import DocumentOptions, check_document
 from hyper_parallel.verify.ranks import ForkServer
 
 EXP = "torch.exp(x.double()).to(dtype)"

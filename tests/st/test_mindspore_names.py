@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from hyper_parallel.verify.geometry import Mesh
-from hyper_parallel.verify.layouts.values import Problem, flatten
+from hyper_parallel.verify.checks.layouts.values import Problem, flatten
+from hyper_parallel.verify.numerics.geometry import Mesh
 from hyper_parallel.verify.specs.mindspore_names import SPECS
 
 ms = pytest.importorskip("mindspore")

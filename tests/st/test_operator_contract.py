@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hyper_parallel.verify import UsageError, bench, check_precision, run
-from hyper_parallel.verify.operators.declarations import ShmemConfig, ShmemEngine
+from hyper_parallel.verify.checks.operator_files.declarations import ShmemConfig, ShmemEngine
 from tests.helpers import ROOT
 from tests.st.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, QUICK, body, plan
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from hyper_parallel.verify.cli import app
+from hyper_parallel.verify.commands.cli import app
 from tests.helpers import ROOT, hp_verify, needs_program
 from tests.st.kernels import GATHER, source
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from hyper_parallel.verify import check_layouts, check_precision, gate, write_report
+from hyper_parallel.verify import check_layouts, check_precision, write_report
+from hyper_parallel.verify import gating as gate
 from tests.gate_project import commit, negation, put
 from tests.helpers import hp_verify, needs_program
 

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from hyper_parallel.shmem import SymmetricHeap
 from hyper_parallel.verify import sanitizer
-from hyper_parallel.verify.errors import UsageError
 from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
+from hyper_parallel.verify.results.errors import UsageError
 from hyper_parallel.verify.sanitizer import board
 
 

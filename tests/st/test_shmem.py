@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from hyper_parallel.shmem import SymmetricHeap, watch
 from hyper_parallel.verify import run_on_ranks
-from hyper_parallel.verify.errors import RankFailure
 from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
+from hyper_parallel.verify.results.errors import RankFailure
 
 
 @pytest.fixture(scope="module")

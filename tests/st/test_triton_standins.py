@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from hyper_parallel.verify import sanitizer
-from hyper_parallel.verify.errors import UsageError
 from hyper_parallel.verify.ranks import ProcessRanks
+from hyper_parallel.verify.results.errors import UsageError
 from tests.helpers import ROOT
 
 from .scenarios import clean, play

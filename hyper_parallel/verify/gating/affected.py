@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
-from ..fingerprints import PACKAGE, name_of
-from ..git import listed, merge_base
-from ..imports import imports_in, with_imports
-from ..record import WATCH
+from ..files.fingerprints import PACKAGE, name_of
+from ..files.git import listed, merge_base
+from ..files.imports import imports_in, with_imports
+from ..files.record import WATCH
+from ..files.sources import MAX_FILE_BYTES
 from ..results import Report
-from ..sources import MAX_FILE_BYTES
+from ..results.errors import UsageError
 from .objections import some
 from .reach import Project, Reach
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from diff_cover.diff_reporter import GitDiffReporter  # type: ignore[import-untyped]
 from diff_cover.git_diff import GitDiffFileTool  # type: ignore[import-untyped]
 
-from ..git import git, listed, merge_base
+from ..files.git import git, listed, merge_base
 
 #: So that neither the user's git settings nor a checkout's line ends change the answer.
 _PLAIN = "--no-color --no-ext-diff --no-textconv --text --src-prefix=a/ --dst-prefix=b/ --ignore-cr-at-eol -M -U0"

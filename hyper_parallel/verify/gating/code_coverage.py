@@ -10,10 +10,10 @@ from typing import Any
 import coverage
 from coverage.files import flat_rootname
 
-from ..errors import UsageError
-from ..fingerprints import OURS, PACKAGE, name_of, path_of
-from ..report.files import write_atomically
+from ..files.fingerprints import OURS, PACKAGE, name_of, path_of
+from ..files.writing import write_atomically
 from ..report.widgets import spans
+from ..results.errors import UsageError
 from .changes import changed_lines
 from .coverage_files import CoverageFile, as_usage_error, statement_starts
 from .listing import python_files

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import coverage
 
-from ..errors import UsageError
-from ..fingerprints import PACKAGE, PACKAGE_NAME, digest, fingerprints, name_of, path_of
-from ..git import tracked_tests
-from ..sources import text_of
+from ..files.fingerprints import PACKAGE, PACKAGE_NAME, digest, fingerprints, name_of, path_of
+from ..files.git import tracked_tests
+from ..files.sources import text_of
+from ..results.errors import UsageError
 from .evidence import CurrentCode
 from .stamps import stamp, stamps_in
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..fingerprints import project
-from ..imports import with_imports
-from ..sources import last_name, parsed_or_empty, top_level_names
+from ..files.fingerprints import project
+from ..files.imports import with_imports
+from ..files.sources import last_name, parsed_or_empty, top_level_names
 
 PYTHON_SUFFIXES = (".py", ".pyw")
 

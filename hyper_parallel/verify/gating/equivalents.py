@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..fingerprints import PACKAGE, path_of
-from ..layouts.mutants import mutants_of
-from ..sources import parsed_or_empty
+from ..checks.layouts.mutants import mutants_of
+from ..files.fingerprints import PACKAGE, path_of
+from ..files.sources import parsed_or_empty
 from .listing import python_files
 
 

@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..fingerprints import PACKAGE_NAME, digest, digest_of_data, path_of
-from ..git import ignored
+from ..files.fingerprints import PACKAGE_NAME, digest, digest_of_data, path_of
+from ..files.git import ignored
 from ..results import Finding
 from ..results.report import SECTIONS
 from ..results.stored import read_report, shards_of

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ..errors import UsageError
+from ..results.errors import UsageError
 from .declarations import PYTHON_SUFFIXES
 
 _NOT_THE_PROJECTS = ("__pycache__", ".git", ".ipynb_checkpoints", "site-packages")
@@ -60,8 +60,8 @@ def _is_case_document(path: Path) -> bool:
     """By its name, or because the reader finds cases in it."""
     if not is_markdown(path) or _DOCUMENT_NAME.search(path.stem):
         return is_markdown(path)
-    from ..documents import DocumentOptions
-    from ..documents.document import read
+    from ..checks.case_documents import DocumentOptions
+    from ..checks.case_documents.document import read
 
     try:
         document = read(path, DocumentOptions())

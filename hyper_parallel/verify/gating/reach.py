@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePath
 
-from ..errors import UsageError
-from ..imports import IMPORTERS, imports_in
-from ..record.commands import NATIVE_SUFFIXES
-from ..sources import last_name, parsed
+from ..files.imports import IMPORTERS, imports_in
+from ..files.record.commands import NATIVE_SUFFIXES
+from ..files.sources import last_name, parsed
+from ..results.errors import UsageError
 from .listing import is_markdown
 
 #: These open a file only through the functions below. Any other library may read, or be built from, anything.
@@ -119,8 +119,8 @@ class Project:
 
 
 def _as_python(document: Path) -> ast.Module:
-    from ..documents.markdown import blocks_of, read_text
-    from ..documents.statements import parse
+    from ..checks.case_documents.markdown import blocks_of, read_text
+    from ..checks.case_documents.statements import parse
 
     scripts = map(parse, blocks_of(read_text(document)))
     tree = ast.Module([each.node for script in scripts for each in script.statements], [])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..fingerprints import name_of
+from ..files.fingerprints import name_of
 from ..hosts.code import registered_operators
 from ..hosts.kernels import BACKENDS, has_kernel
 from ..results import Finding

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import UsageError
+from ..files.sources import text_of
 from ..hosts.devices import BACKENDS
-from ..sources import text_of
+from ..results.errors import UsageError
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
-from ..fingerprints import path_of
-from ..git import merge_base
+from ..files.fingerprints import path_of
+from ..files.git import merge_base
 from ..results import Finding
+from ..results.errors import UsageError
 from .affected import Selection
 from .objections import objection
 from .reach import Reach

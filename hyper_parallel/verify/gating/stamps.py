@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..fingerprints import PACKAGE
+from ..files.fingerprints import PACKAGE
 
 if TYPE_CHECKING:
     from coverage import CoverageData

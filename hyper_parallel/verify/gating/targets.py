@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..fingerprints import name_of, path_of
+from ..files.fingerprints import name_of, path_of
 from ..results import Finding
 from ..specs import built_in_specs, find_spec
 from ..specs.catalog import is_same_operator

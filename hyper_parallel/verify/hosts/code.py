@@ -9,7 +9,7 @@ from hyper_parallel import collectives, mc2
 from hyper_parallel.core.shard import ops
 from hyper_parallel.core.shard.ops import parallel_ops, parallel_ops_register
 
-from ..imports import with_imports
+from ..files.imports import with_imports
 from .host import Rule
 
 _PROTOCOL = {Path(inspect.getfile(module)).resolve() for module in (parallel_ops, parallel_ops_register)}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..geometry import Layout, Mesh, Shape
+from ..numerics.geometry import Layout, Mesh, Shape
 from ..specs import OpSpec, Sample
 
 #: A rule's answer: a layout for each output.

@@ -17,7 +17,7 @@ from hyper_parallel.core.dtensor.sharding import Sharding
 from hyper_parallel.core.shard._op_dispatch import _OP_DISPATCHER, _OVERRIDES, overriding
 from hyper_parallel.mc2.calling import AROUND
 
-from ..geometry import Layout, Mesh, Shape
+from ..numerics.geometry import Layout, Mesh, Shape
 from .host import Held
 
 __all__ = ["PACKAGE", "LiveCall", "LocalCall", "intercepting", "is_distributed", "observe"]

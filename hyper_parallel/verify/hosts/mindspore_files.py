@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..errors import INSTALL_MINDSPORE, UsageError
-from ..sources import imported_modules, parsed, top_level_names
+from ..files.sources import imported_modules, parsed, top_level_names
+from ..results.errors import INSTALL_MINDSPORE, UsageError
 
 Kernel = Callable[..., Any]
 

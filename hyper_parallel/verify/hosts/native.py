@@ -16,8 +16,8 @@ from hyper_parallel.core.shard._op_dispatch import Overrides, distributed_operat
 from hyper_parallel.core.shard.errors import RefusalError, RuleError
 from hyper_parallel.platform import PlatformType
 
-from ..errors import UsageError
-from ..geometry import Layout, Mesh, Shape
+from ..numerics.geometry import Layout, Mesh, Shape
+from ..results.errors import UsageError
 from ..specs import OpSpec
 from .fused_calls import fused_call
 from .host import Claims, Held, Host, Rank, is_deliberate, layout_of

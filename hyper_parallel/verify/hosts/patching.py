@@ -9,7 +9,7 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-from ..sources import code_in
+from ..files.sources import code_in
 from .user_files import UserFile
 
 

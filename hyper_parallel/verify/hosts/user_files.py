@@ -16,9 +16,9 @@ from hyper_parallel.core.shard import ops
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op, scratch_registry
 
-from ..errors import UsageError, failed_to_load
-from ..fingerprints import name_of
-from ..sources import compiled
+from ..files.fingerprints import name_of
+from ..files.sources import compiled
+from ..results.errors import UsageError, failed_to_load
 from ..specs.spec import declared_specs, specs_of
 from .host import Rule
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..errors import UsageError
+from ..results.errors import UsageError
 from .fork_server import ForkServer
 from .processes import ProcessRanks, joined_ranks, most_ranks
 

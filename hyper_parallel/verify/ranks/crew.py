@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..errors import RankFailure, UsageError
+from ..results.errors import RankFailure, UsageError
 from .fork_server import ForkServer
 from .processes import ProcessRanks
 

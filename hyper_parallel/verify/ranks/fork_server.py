@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..errors import UsageError
+from ..results.errors import UsageError
 from .cards import Reservation
 
 

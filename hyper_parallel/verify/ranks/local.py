@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import UsageError
-from ..record import Recording
+from ..files.record import Recording
+from ..results.errors import UsageError
 from . import collective_log
 from .fork_server import ForkServer, tail
 

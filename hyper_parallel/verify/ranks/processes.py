@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from ..errors import RankFailure, Refusal, UsageError
+from ..files.record import WATCH
 from ..hosts import devices
-from ..record import WATCH
+from ..results.errors import RankFailure, Refusal, UsageError
 from .fork_server import ForkServer
 from .local import LocalRank
 from .torchrun import Steering

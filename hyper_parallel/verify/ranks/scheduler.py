@@ -17,7 +17,7 @@ from typing import Protocol
 
 import torch
 
-from ..errors import RankFailure
+from ..results.errors import RankFailure
 
 
 class Waitable(Protocol):

@@ -25,9 +25,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..errors import Refusal, one_line
+from ..files.record import WATCH
 from ..hosts import devices
-from ..record import WATCH
+from ..results.errors import Refusal, one_line
 from .collective_log import RECORDER
 
 

@@ -17,8 +17,8 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from torch._C._distributed_c10d import _register_process_group, _set_thread_isolation_mode  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d as c10d
 
-from ..errors import RankFailure, UsageError, one_line
-from ..geometry import MAX_RANKS
+from ..numerics.geometry import MAX_RANKS
+from ..results.errors import RankFailure, UsageError, one_line
 from .scheduler import Scheduler
 from .simulated_group import BACKEND, Deadlock, Exchange, SimulatedGroup
 

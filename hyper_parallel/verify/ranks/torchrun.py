@@ -15,7 +15,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, ClassVar, NamedTuple
 
-from ..errors import UsageError, one_line
+from ..results.errors import UsageError, one_line
 from .fork_server import ForkServer
 from .local import LocalRank
 

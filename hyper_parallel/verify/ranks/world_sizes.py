@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
-from ..sources import parsed, top_level_names
+from ..files.sources import parsed, top_level_names
+from ..results.errors import UsageError
 
 NAME = "WORLD_SIZES"
 

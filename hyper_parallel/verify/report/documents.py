@@ -3,13 +3,13 @@
 from rich.console import Console
 from rich.text import Text
 
+from ..files.writing import require_writable, write_atomically
 from ..results import SCHEMA, environment
 from ..results.documents import FAILED, DocumentCheck, Tally
 from ..results.report import strict_json
 from ..results.verdict import PASSED
 from . import document_markdown
 from . import document_words as words
-from .files import require_writable, write_atomically
 from .widgets import failure, line, new_table, plain
 
 _FAILURES_SHOWN = 40

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..files.writing import write_atomically
 from ..results.report import strict_json
-from .files import write_atomically
 from .html import html_report
 from .junit import junit_xml
 from .markdown import markdown_summary

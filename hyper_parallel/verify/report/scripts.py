@@ -3,9 +3,9 @@
 from collections import Counter
 from pathlib import Path
 
+from ..files.writing import write_atomically
 from ..results import Report
 from ..results.identity import slug
-from .files import write_atomically
 
 
 def write_scripts(report: Report, folder: Path) -> None:

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from ..errors import UsageError
 from .account import Check, Unchecked
 from .comparisons import TensorComparison
 from .documents import DocumentCheck
+from .errors import UsageError
 from .findings import Finding
 from .identity import identity_of, scope_of
 from .known import KnownFinding

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..errors import UsageError
+from .errors import UsageError
 from .findings import Finding
 from .report import SCHEMA, SECTIONS, strict_json
 from .verdict import PASSED, stored_verdict

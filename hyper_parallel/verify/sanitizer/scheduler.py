@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from greenlet import getcurrent, greenlet
 
-from ..errors import UsageError
 from ..hosts.shmem import SymmetricHeap
+from ..results.errors import UsageError
 from .clocks import Clock, Site, Thread, join, thread_number, tidy
 from .counts import Count, hand_over
 from .stories import Stall, line

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..errors import UsageError
+from ..results.errors import UsageError
 from . import standins
 from .hazards import Hazard
 

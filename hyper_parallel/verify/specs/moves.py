@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..geometry import Layout
+from ..numerics.geometry import Layout
 from .spec import OpSpec, Sample
 from .torch_calls import X
 

@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import UsageError
+from ..results.errors import UsageError
 
 VALUE_KINDS = ("real", "positive", "ties", "non-finite", "integer", "bool", "index")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError
+from ..results.errors import UsageError
 from .formats import grid, holds, round_to
 from .limits import (
     CANN,

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ..errors import UsageError
+from ..results.errors import UsageError
 
 #: Each standard, and what it asks.
 DESCRIPTIONS = {

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..errors import UsageError
+from ..results.errors import UsageError
 from .formats import numpy_dtype
 
 #: Indices of the leading axes, then a range of the next one. The remaining axes are taken whole.

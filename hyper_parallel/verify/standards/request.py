@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
-from ..errors import UsageError
+from ..results.errors import UsageError
 from .limits import STANDARDS, TOLERANCES
 from .rules import Limits, published_limits, relative_limits
 

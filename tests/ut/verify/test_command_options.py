@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hyper_parallel.verify import UsageError, check_layouts, check_precision, load_report, write_report
-from hyper_parallel.verify.cli import app
+from hyper_parallel.verify.commands.cli import app
 from hyper_parallel.verify.ranks import ForkServer
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hyper_parallel.verify.api import machine
+from hyper_parallel.verify.commands import machine
 from tests.helpers import ROOT
 
 SEPARATE = "in a separate environment, and check upstream from there with `hp-verify layouts --host CHECKOUT`"
@@ -33,7 +33,7 @@ def site(tmp_path):
     """Our entry points, and as much of our package as they look at."""
     folder = tmp_path / "site"
     shutil.copytree(ROOT / "_hp_verify", folder / "_hp_verify")
-    (folder / "hyper_parallel" / "verify" / "cli").mkdir(parents=True)
+    (folder / "hyper_parallel" / "verify" / "commands" / "cli").mkdir(parents=True)
     shutil.copy(ROOT / "hyper_parallel" / "__init__.py", folder / "hyper_parallel")
     return folder
 

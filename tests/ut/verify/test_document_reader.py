@@ -10,16 +10,16 @@ import pytest
 import torch
 
 from hyper_parallel.verify import UsageError
-from hyper_parallel.verify.documents import DocumentOptions
-from hyper_parallel.verify.documents.document import read
-from hyper_parallel.verify.documents.host_code import disagreements
-from hyper_parallel.verify.documents.on_rank import Bench
-from hyper_parallel.verify.documents.plan import Plan
-from hyper_parallel.verify.documents.program import Program
-from hyper_parallel.verify.documents.rows import read_row
-from hyper_parallel.verify.documents.scopes import Scopes
-from hyper_parallel.verify.documents.tables import Entry
-from hyper_parallel.verify.documents.words import PHRASES, CannotRun, english
+from hyper_parallel.verify.checks.case_documents import DocumentOptions
+from hyper_parallel.verify.checks.case_documents.document import read
+from hyper_parallel.verify.checks.case_documents.host_code import disagreements
+from hyper_parallel.verify.checks.case_documents.on_rank import Bench
+from hyper_parallel.verify.checks.case_documents.plan import Plan
+from hyper_parallel.verify.checks.case_documents.program import Program
+from hyper_parallel.verify.checks.case_documents.rows import read_row
+from hyper_parallel.verify.checks.case_documents.scopes import Scopes
+from hyper_parallel.verify.checks.case_documents.tables import Entry
+from hyper_parallel.verify.checks.case_documents.words import PHRASES, CannotRun, english
 from tests.helpers import ROOT
 
 CONFIGURATION = "\n## 测试配置\n\n```python\nSUPPORTED_DTYPES = [torch.float32]\nTEST_SHAPES = [(4,)]\n```\n"

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from hyper_parallel import DistributedOp
-from hyper_parallel.verify import UsageError, compare_files, gate, load_report, write_report
+from hyper_parallel.verify import UsageError, compare_files, load_report, write_report
+from hyper_parallel.verify import gating as gate
 from hyper_parallel.verify.results import KnownFinding, LayerResult, MeshCounts
 from hyper_parallel.verify.results.documents import DocumentCase, DocumentCheck
 from hyper_parallel.verify.results.layouts import Mutants, Survivor

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyper_parallel.verify.geometry import Layout, Mesh, all_layouts, blocks
-from hyper_parallel.verify.layouts.case import Case
-from hyper_parallel.verify.layouts.judge import Evidence
-from hyper_parallel.verify.layouts.space import Space
-from hyper_parallel.verify.layouts.values import Problem
+from hyper_parallel.verify.checks.layouts.case import Case
+from hyper_parallel.verify.checks.layouts.judge import Evidence
+from hyper_parallel.verify.checks.layouts.space import Space
+from hyper_parallel.verify.checks.layouts.values import Problem
+from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts, blocks
 from hyper_parallel.verify.results import Report
 from hyper_parallel.verify.specs import OpSpec, Sample, built_in_specs, tensor
 from tests.helpers import chunked, on_mesh

@@ -9,24 +9,24 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyper_parallel.verify.fusion.basic.calls import Call
-from hyper_parallel.verify.fusion.basic.cases import Plan
-from hyper_parallel.verify.fusion.cases import generator_for
-from hyper_parallel.verify.fusion.check import one_thread
-from hyper_parallel.verify.fusion.declared import Declared
-from hyper_parallel.verify.fusion.family.cases import Abilities, cases_of
-from hyper_parallel.verify.fusion.family.draws import Draw
-from hyper_parallel.verify.fusion.family.judge import Judge
-from hyper_parallel.verify.fusion.messages import Packed, Returned
-from hyper_parallel.verify.precision import inputs
-from hyper_parallel.verify.precision.bound import outside
-from hyper_parallel.verify.precision.diagnosis import diagnose, looks_like_rounding
-from hyper_parallel.verify.precision.error_map import error_map
+from hyper_parallel.verify.checks.kernels.basic.calls import Call
+from hyper_parallel.verify.checks.kernels.basic.cases import Plan
+from hyper_parallel.verify.checks.kernels.cases import generator_for
+from hyper_parallel.verify.checks.kernels.check import one_thread
+from hyper_parallel.verify.checks.kernels.declared import Declared
+from hyper_parallel.verify.checks.kernels.family.cases import Abilities, cases_of
+from hyper_parallel.verify.checks.kernels.family.draws import Draw
+from hyper_parallel.verify.checks.kernels.family.judge import Judge
+from hyper_parallel.verify.checks.kernels.messages import Packed, Returned
+from hyper_parallel.verify.numerics import inputs
+from hyper_parallel.verify.numerics.bound import outside
+from hyper_parallel.verify.numerics.diagnosis import diagnose, looks_like_rounding
+from hyper_parallel.verify.numerics.error_map import error_map
 from hyper_parallel.verify.ranks.processes import MOST_JOINED
 from hyper_parallel.verify.specs import find_spec
 from hyper_parallel.verify.specs.family import FAMILY_SPECS
 from hyper_parallel.verify.specs.kernels import KERNEL_SPECS
-from hyper_parallel.verify.tolerance import Tolerance
+from hyper_parallel.verify.standards.tolerance import Tolerance
 
 RANKS = st.integers(1, MOST_JOINED) | st.just(MOST_JOINED)
 SEEDS = st.integers(0, 1 << 30).map(torch.Generator().manual_seed)

@@ -5,7 +5,7 @@ from math import inf, nan
 import pytest
 import torch
 
-from hyper_parallel.verify.fusion.operands import Operand
+from hyper_parallel.verify.checks.kernels.operands import Operand
 
 pytestmark = [
     pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32]),

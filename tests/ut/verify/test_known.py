@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from hyper_parallel.verify import UsageError, accept_known, assert_rule, check_layouts, write_known
-from hyper_parallel.verify.cli import app
+from hyper_parallel.verify.commands.cli import app
 from hyper_parallel.verify.results import Finding, PrecisionCheck, Report
 from hyper_parallel.verify.results.precision import LayerResult
 

@@ -11,13 +11,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS
 from hyper_parallel.verify import check_layouts
-from hyper_parallel.verify.geometry import Mesh
+from hyper_parallel.verify.checks.layouts.case import Case
+from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
+from hyper_parallel.verify.checks.layouts.space import Space
+from hyper_parallel.verify.checks.layouts.values import Problem, flatten
 from hyper_parallel.verify.hosts.host import Rule
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.layouts.case import Case
-from hyper_parallel.verify.layouts.replay import Replayer, Subject
-from hyper_parallel.verify.layouts.space import Space
-from hyper_parallel.verify.layouts.values import Problem, flatten
+from hyper_parallel.verify.numerics.geometry import Mesh
 from hyper_parallel.verify.specs import built_in_specs
 
 UNFUSED = [spec for spec in built_in_specs() if spec.fusion is None]

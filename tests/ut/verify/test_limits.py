@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hyper_parallel.verify import UsageError, check_limits
-from hyper_parallel.verify.cli import app
+from hyper_parallel.verify.commands.cli import app
 
 MKN = {"m": 128, "k": 512, "n": 512}
 TOKENS = {"m": 8, "k": 1024, "experts": 16, "top_k": 2}

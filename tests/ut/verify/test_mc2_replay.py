@@ -7,11 +7,11 @@ import pytest
 
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
 from hyper_parallel.verify import check_layouts
-from hyper_parallel.verify.geometry import Mesh, all_layouts
+from hyper_parallel.verify.checks.layouts.case import Case, Combination
+from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.layouts.case import Case, Combination
-from hyper_parallel.verify.layouts.replay import Replayer, Subject
-from hyper_parallel.verify.targets import resolve
+from hyper_parallel.verify.loading.targets import resolve
+from hyper_parallel.verify.numerics.geometry import Mesh, all_layouts
 from tests.helpers import ROOT
 
 EXAMPLE = ROOT / "examples" / "unchecked_group_rule.py"

@@ -11,7 +11,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from hyper_parallel.verify import load_report, write_report
-from hyper_parallel.verify.cli import app
+from hyper_parallel.verify.commands.cli import app
 from hyper_parallel.verify.report import terminal
 from hyper_parallel.verify.report.widgets import new_table
 from hyper_parallel.verify.results import Finding, KnownFinding, LayerResult

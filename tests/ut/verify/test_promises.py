@@ -6,11 +6,11 @@ import pytest
 
 from hyper_parallel.core.shard.ops import fused_matmul, fused_rule, parallel_all_gather_matmul, parallel_fused_linear
 from hyper_parallel.verify import check_layouts, list_operators
+from hyper_parallel.verify.checks.layouts.promises import broken_promises, makes_promises
+from hyper_parallel.verify.checks.layouts.replay import Subject
 from hyper_parallel.verify.gating.settings import read_settings
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.layouts.promises import broken_promises, makes_promises
-from hyper_parallel.verify.layouts.replay import Subject
-from hyper_parallel.verify.targets import resolve
+from hyper_parallel.verify.loading.targets import resolve
 from tests.helpers import ROOT
 
 GATHER = parallel_all_gather_matmul

@@ -11,14 +11,14 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from hyper_parallel.verify import OpSpec, Sample, UsageError, check_layouts, run_on_ranks, tensor
-from hyper_parallel.verify.geometry import Layout, Mesh, all_layouts, blocks
+from hyper_parallel.verify.checks.layouts.replay import Subject
+from hyper_parallel.verify.checks.layouts.sweep import sweep
 from hyper_parallel.verify.hosts.pytorch import placements
 from hyper_parallel.verify.hosts.pytorch.host import PyTorchHost
 from hyper_parallel.verify.hosts.pytorch.meshes import plain_mesh
 from hyper_parallel.verify.hosts.pytorch.registry import _entries
-from hyper_parallel.verify.layouts.replay import Subject
-from hyper_parallel.verify.layouts.sweep import sweep
-from hyper_parallel.verify.pytorch_targets import resolve_for_pytorch
+from hyper_parallel.verify.loading.pytorch_targets import resolve_for_pytorch
+from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts, blocks
 from hyper_parallel.verify.report import terminal
 from hyper_parallel.verify.specs import built_in_specs, examples, find_spec
 from hyper_parallel.verify.specs.moves import GATHER, REDISTRIBUTE
@@ -290,7 +290,7 @@ def test_where_combinations_are_too_many_to_list_every_kind_of_layout_is_drawn(n
 def test_a_survey_skips_costly_meshes_and_what_pytorch_lacks_is_no_fault(monkeypatch):
     lacking = OpSpec("lacking", torch.neg, [(4,)], call=lambda x: raising(NotImplementedError("no strategy")))
     library, seen = [find_spec("neg", built_in_specs()), lacking], []
-    monkeypatch.setattr("hyper_parallel.verify.pytorch_targets.built_in_specs", lambda: library)
+    monkeypatch.setattr("hyper_parallel.verify.loading.pytorch_targets.built_in_specs", lambda: library)
     monkeypatch.setattr("hyper_parallel.verify.hosts.pytorch.npu_wheel.wheel_folder", lambda: None)
     report = check(meshes=["2", "2x2x2"], effort=0.001, progress=lambda what, done: seen.append(done))
     assert report.passed and report.layouts[-1].op == "neg" and "no strategy" in report.not_replayed["lacking"]

@@ -6,7 +6,7 @@ import torch
 
 from hyper_parallel import DistributedOp
 from hyper_parallel.verify import OpSpec, Sample, UsageError, check_layouts, tensor
-from hyper_parallel.verify.layouts.shrink import shortest_history
+from hyper_parallel.verify.checks.layouts.shrink import shortest_history
 
 SHARDED = "2/0/even/_/tp,_/tp,_"
 

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 from hyper_parallel.verify import UsageError, compare_files
-from hyper_parallel.verify.cli import app
+from hyper_parallel.verify.commands.cli import app
 
 GOLDEN = torch.randn(16, 32, generator=torch.Generator().manual_seed(0))
 SUFFIXES = [".npy", ".npz", ".pt", ".safetensors", ".bin"]
@@ -160,7 +160,7 @@ def test_what_would_not_fit_is_refused_before_it_is_allocated(monkeypatch):
     branching = [GOLDEN]
     for _ in range(40):
         branching = [branching, branching]
-    monkeypatch.setattr("hyper_parallel.verify.saved.readers.MOST_ENTRIES", 100)
+    monkeypatch.setattr("hyper_parallel.verify.checks.tensor_files.readers.MOST_ENTRIES", 100)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 10**6}))
     for path, message in (
         ("claims.npz", "truncated"),

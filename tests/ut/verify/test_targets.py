@@ -2,7 +2,7 @@ import pytest
 
 from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS
 from hyper_parallel.verify import UsageError, check_layouts, check_precision
-from hyper_parallel.verify.targets import resolve
+from hyper_parallel.verify.loading.targets import resolve
 
 IMPORT = "from .parallel_all_gather_matmul import AllGatherMatmulDistributedOp as Base\n"
 

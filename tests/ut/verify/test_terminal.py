@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from hyper_parallel.verify import UsageError, compare_files, load_report, write_report
+from hyper_parallel.verify.files.writing import require_writable, write_atomically
 from hyper_parallel.verify.report import documents, terminal
-from hyper_parallel.verify.report.files import require_writable, write_atomically
 from hyper_parallel.verify.report.scripts import write_scripts
 from hyper_parallel.verify.report.timing_csv import timing_csv
 from hyper_parallel.verify.results import Accuracy, Capability, LayerResult, OperatorInfo

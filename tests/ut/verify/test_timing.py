@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from hyper_parallel.verify import UsageError
-from hyper_parallel.verify.operators.baseline import Baseline, judge_change
-from hyper_parallel.verify.operators.case_run import CaseRun
-from hyper_parallel.verify.operators.file import OperatorFile
+from hyper_parallel.verify.checks.operator_files.baseline import Baseline, judge_change
+from hyper_parallel.verify.checks.operator_files.case_run import CaseRun
+from hyper_parallel.verify.checks.operator_files.file import OperatorFile
 from hyper_parallel.verify.results.operators import CaseResult, OperatorCheck, Timing
 from operator_api import InputBundle, LaunchPlan, OperatorCase, RuntimeContext
 

@@ -16,8 +16,8 @@ from torch._prims_common import make_contiguous_strides_for
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, _redistribute
 
-from ...errors import one_line
-from ...geometry import Layout, Mesh, Shape, coordinates
+from ...numerics.geometry import Layout, Mesh, Shape, coordinates
+from ...results.errors import one_line
 from ...specs import OpSpec
 from ...specs.source import SourceWriter
 from ..host import Dialect, Held, Host, Rule, is_deliberate

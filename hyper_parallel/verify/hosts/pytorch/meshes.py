@@ -4,7 +4,7 @@ import itertools
 
 import torch.distributed.device_mesh as device_mesh
 
-from ...geometry import Shape
+from ...numerics.geometry import Shape
 
 
 def plain_mesh(shape: Shape, names: tuple[str, ...]) -> device_mesh.DeviceMesh:

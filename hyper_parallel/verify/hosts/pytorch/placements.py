@@ -7,7 +7,7 @@ from itertools import permutations
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from ...geometry import Layout, Mesh, Shape, blocks, coordinates
+from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates
 
 _THEIR_KINDS = {"sum": "sum", "avg": "avg", "max": "max", "min": "min", "prod": "product"}
 _OUR_KINDS = {theirs: ours for ours, theirs in _THEIR_KINDS.items()}

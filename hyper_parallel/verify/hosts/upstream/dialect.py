@@ -4,7 +4,7 @@ from collections.abc import Callable
 from inspect import getsource
 from typing import Any
 
-from ...geometry import Layout, Mesh, Shape
+from ...numerics.geometry import Layout, Mesh, Shape
 from ...specs import OpSpec, moves
 from ..host import Dialect, Rule
 from . import calls

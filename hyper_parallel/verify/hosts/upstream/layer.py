@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...geometry import Layout, Mesh, Shape
+from ...numerics.geometry import Layout, Mesh, Shape
 from ...specs import OpSpec, Sample
 from ..host import Claims, Dialect, Held, Host, Rank, Rule, layout_of
 from . import calls, errors

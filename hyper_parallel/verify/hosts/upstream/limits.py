@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ...errors import one_line
-from ...geometry import Mesh, blocks
+from ...numerics.geometry import Mesh, blocks
+from ...results.errors import one_line
 from .loading import Checkout
 
 #: The trials run on this mesh.

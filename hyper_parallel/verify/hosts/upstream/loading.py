@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...errors import UsageError, one_line
+from ...results.errors import UsageError, one_line
 from .rank_state import RankStates
 from .tree import DISPATCHER, PACKAGE, Tree
 

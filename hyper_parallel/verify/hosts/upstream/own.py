@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ...geometry import Mesh
+from ...numerics.geometry import Mesh
 from ...specs import OpSpec
 from ..host import Host, Rank
 from ..native import NativeHost

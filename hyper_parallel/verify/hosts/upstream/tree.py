@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import UsageError
+from ...results.errors import UsageError
 
 PACKAGE = "hyper_parallel"
 DISPATCHER = "core.shard._op_dispatch"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from ...errors import UsageError
+from ...results.errors import UsageError
 from ..standins import HOW_TO_INSTALL, SUPPORTED
 
 if TYPE_CHECKING:

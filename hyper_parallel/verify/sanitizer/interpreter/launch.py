@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import TensorWrapper, _normalize_ty
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...errors import UsageError
+from ...results.errors import UsageError
 from ..buffers import Origin
 from ..scheduler import Index, Launch, running
 from .lanes import cores_used

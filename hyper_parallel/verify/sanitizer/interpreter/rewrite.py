@@ -13,8 +13,8 @@ from typing import Any
 
 from triton.runtime import interpreter
 
-from ...errors import UsageError
-from ...sources import last_name
+from ...files.sources import last_name
+from ...results.errors import UsageError
 from ..scheduler import KERNEL_CODE
 from . import helpers
 

@@ -10,8 +10,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from ...errors import UsageError
 from ...hosts.devices import cann_is_missing
+from ...results.errors import UsageError
 from . import npu
 from .npu import expect_npu
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...errors import UsageError
 from ...hosts.shmem import SymmetricHeap, live_heaps
+from ...results.errors import UsageError
 
 __all__ = [
     "InitAttr",

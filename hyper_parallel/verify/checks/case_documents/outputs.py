@@ -1,0 +1,167 @@
+"""A call's outputs against the reference's, one by one. This happens on a rank."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...numerics.diagnosis import diagnose, way_of_pattern
+from ...results.documents import Phrasebook
+from ...standards import Comparison, compare
+from .options import DocumentOptions
+from .tables import dtype_name
+from .words import CannotRun
+
+Outputs = list[torch.Tensor | None]
+
+#: Of an output's usual size: what float32 arithmetic leaves behind, however small the result.
+_ROUNDING_NOISE = 2**-18
+_FEW = 64
+
+
+@dataclass
+class Verdict:
+    comparisons: list[Comparison] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    #: For each fault, how it fails: in English, and with no figure.
+    ways: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    #: What the errors look like.
+    pattern: str | None = None
+    #: Every fault is rounding noise, at goldens so near zero that a relative error means nothing.
+    is_cancellation: bool = False
+
+
+def flattened(result: Any) -> Outputs:
+    if result is None or isinstance(result, torch.Tensor):
+        return [result]
+    if isinstance(result, np.ndarray | np.generic | Number):
+        return [torch.from_numpy(np.array(result))]
+    if dataclasses.is_dataclass(result):
+        result = tuple(getattr(result, each.name) for each in dataclasses.fields(result))
+    if isinstance(result, Mapping):
+        result = tuple(result[key] for key in sorted(result))
+    if not isinstance(result, tuple | list):
+        raise TypeError(f"the result is a {type(result).__name__}, not a tensor or several")
+    return [output for each in result for output in flattened(each)]
+
+
+def kept(outputs: Outputs) -> Outputs:
+    """Copies on the CPU, which nothing that runs later can change."""
+    return [None if each is None else each.detach().to("cpu", copy=True) for each in outputs]
+
+
+def finite_share(outputs: Outputs) -> float:
+    """Of the output that has the least of it."""
+    floats = [_plain(each) for each in outputs if each is not None and each.numel() and each.is_floating_point()]
+    return min((int(each.isfinite().sum()) / each.numel() for each in floats), default=1.0)
+
+
+def all_zero(outputs: Outputs) -> bool:
+    return not any(bool(_plain(each).ne(0).any()) for each in outputs if each is not None)
+
+
+def limits_of(dtype: torch.dtype, options: DocumentOptions) -> dict[str, float]:
+    """A ``UsageError`` if the options do not suit this dtype."""
+    one = torch.ones(1).to(dtype)
+    return _compare(one, one, one, options).limits
+
+
+def judge(
+    actuals: Outputs, goldens: Outputs, precise: Outputs | None, dtype: Any, options: DocumentOptions, say: Phrasebook
+) -> Verdict:
+    """``precise`` is the reference in float64, where the standard asks for one."""
+    verdict = Verdict()
+    if all(each is None for each in goldens):
+        raise CannotRun("no-output")
+    if len(actuals) != len(goldens):
+        verdict.faults.append(say("output-count", actual=len(actuals), golden=len(goldens)))
+        verdict.ways.append(f"{len(actuals)} outputs")
+        return verdict
+    excused = 0
+    for position, (actual, golden) in enumerate(zip(actuals, goldens)):
+        label = say("output", number=position + 1) if len(goldens) > 1 else ""
+        if actual is None or golden is None:
+            if actual is not golden:
+                verdict.faults.append(label + say("call-none" if actual is None else "reference-none"))
+                verdict.ways.append(f"output {position + 1}: {'None' if actual is None else 'not None'}")
+            continue
+        types = {"actual": dtype_name(actual.dtype), "golden": dtype_name(golden.dtype)}
+        if actual.dtype != golden.dtype:
+            if not _may_differ(actual.dtype, golden.dtype, dtype):
+                verdict.faults.append(label + say("output-dtype", **types))
+                verdict.ways.append(f"output {position + 1}: {types['actual']}")
+                continue
+            verdict.notes.append(say("wider-reference", **types))
+            actual = actual if actual.is_floating_point() else actual.to(golden.dtype)
+        best = precise[position] if precise and actual.is_floating_point() else None
+        baseline = None if best is None else golden.to(actual.dtype)
+        comparison = _compare(actual, golden if best is None else best.double(), baseline, options)
+        verdict.comparisons.append(comparison)
+        if not comparison.passed:
+            verdict.faults.append(label + comparison.summary)
+            way = f"the shape {tuple(actual.shape)}"
+            if actual.shape == golden.shape:
+                pattern = _pattern(actual, golden)
+                verdict.pattern, way = verdict.pattern or pattern, way_of_pattern(pattern)
+                excused += best is None and _is_cancellation(actual, golden, options)
+            verdict.ways.append(f"output {position + 1}: {way}")
+    verdict.is_cancellation = 0 < excused == len(verdict.faults)
+    return verdict
+
+
+def same_values(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    pairs = [(one, other) for one, other in zip(ours, theirs) if isinstance(one, torch.Tensor)]
+    return all(one.shape == other.shape and torch.equal(_bytes(one), _bytes(other)) for one, other in pairs)
+
+
+def _compare(actual: Any, golden: Any, baseline: Any, options: DocumentOptions) -> Comparison:
+    limits: dict[str, Any] = {name: getattr(options, name) for name in ("rtol", "atol", "threshold", "reason")}
+    return compare(actual, golden, options.deciding, reference=baseline, **limits)
+
+
+def _may_differ(actual: torch.dtype, golden: torch.dtype, asked: Any) -> bool:
+    """A reference may keep more precision than the operator, but the operator no less than the case's dtype."""
+    if actual.is_floating_point != golden.is_floating_point or golden.itemsize <= actual.itemsize:
+        return False
+    if actual.is_floating_point:
+        return actual == asked or (actual == torch.float32 and asked != torch.float64)
+    return golden == torch.int64 and actual in (asked, torch.int32) and actual != torch.bool
+
+
+def _pattern(actual: torch.Tensor, golden: torch.Tensor) -> str | None:
+    if actual.is_complex() or (actual.is_floating_point() and actual.dtype.itemsize == 1):
+        return None
+    rtol = 4 * max(torch.finfo(actual.dtype).eps, 2**-15) if actual.is_floating_point() else 0
+    wrong = ~torch.isclose(actual.double(), golden.double(), rtol=rtol, atol=1e-7 * rtol, equal_nan=True)
+    return diagnose(actual, golden, wrong)
+
+
+def _is_cancellation(actual: torch.Tensor, golden: torch.Tensor, options: DocumentOptions) -> bool:
+    if options.deciding not in ("mere-mare", "cann") or not actual.is_floating_point():
+        return False
+    ours, theirs = actual.double(), golden.to(actual.dtype).double()
+    sizes = theirs[theirs.isfinite()].abs()
+    if not sizes.numel():
+        return False
+    usual = float(sizes.kthvalue(max(3 * sizes.numel() // 4, 1)).values)
+    if sizes.numel() < _FEW:  # they may all be near zero, and then say nothing of the usual size
+        usual = max(usual, 1.0)
+    format = torch.finfo(actual.dtype)
+    noise = max(usual * _ROUNDING_NOISE, format.smallest_normal * format.eps)
+    quiet = torch.where((ours - theirs).abs() <= noise, theirs, ours).to(actual.dtype)
+    return _compare(quiet, golden, None, options).passed
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Few operators take 8-bit floats."""
+    return tensor.float() if tensor.dtype.itemsize == 1 else tensor
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().cpu().reshape(-1)
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8) if flat.numel() else flat

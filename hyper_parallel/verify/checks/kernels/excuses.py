@@ -1,0 +1,121 @@
+"""Which calls a kernel need not make.
+
+A crash or a hang is a finding. Only a refusal is excused, and only of an unusual call: one on a number of ranks that
+nobody asked for, on one rank, with inputs that require grad, or a second backward.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ...results.errors import Refusal
+from .cases import PLAIN_COLLECTIVES, Task
+from .declared import Declared
+from .refusals import BACKWARD, FORWARD, LOAD, SECOND_BACKWARD
+from .runner import Attempt
+from .sizes import Sizes
+from .ways import way_of_failure
+
+NO_BACKWARD = "the kernel has no backward of its own"
+#: Each refusal costs new ranks. After this many, with no call taken, the kernel refuses that many ranks in a dtype.
+_ENOUGH = 3
+_LONGEST_REASON = 200
+
+
+class Excuses:
+    """``attempt`` runs any task. ``plain_backward`` gives the gradients that a kernel is likeliest to take."""
+
+    def __init__(
+        self,
+        declared: Declared,
+        sizes: Sizes,
+        attempt: Callable[[Task], Attempt[Any, Any]],
+        plain_backward: Callable[[Task], Task],
+    ) -> None:
+        self._declared, self._sizes, self._attempt, self._plain_backward = declared, sizes, attempt, plain_backward
+        #: By the number of ranks in a call, and its dtype.
+        self._taken: set[tuple[int, str]] = set()
+        self._refusals: Counter[tuple[int, str]] = Counter()
+        self._first_reasons: dict[int, str] = {}
+        #: How ordinary calls were refused. The same refusal on other ranks is not about their number.
+        self._ordinary_refusals: set[str] = set()
+        #: By dtype, whether the kernel has gradients to check, and why it takes no inputs that require them.
+        self._has_gradients: dict[str, bool] = {}
+        self._forward_only: dict[str, str] = {}
+
+    def before(self, task: Task) -> str | None:
+        """Why the task is not owed, if that is known without running it."""
+        if task.case.skipped:
+            return task.case.skipped
+        if task.is_alone and (declaration := self._declared.rules_out("ONE_RANK")):
+            return declaration
+        for key in ((task.size, task.dtype), (task.ranks, task.dtype)):
+            if self._refusals[key] >= _ENOUGH and key not in self._taken:
+                return self._first_reasons[key[0]]
+        return self._forward_only.get(task.dtype) if task.is_backward else None
+
+    def of_size(self, size: int) -> str | None:
+        """Why the kernel has taken no call on this number of ranks, if it has refused some."""
+        return None if any(ranks == size for ranks, _ in self._taken) else self._first_reasons.get(size)
+
+    def of_load(self, size: int, refusal: Refusal | None) -> str | None:
+        if refusal is None or size != self._sizes.unasked:
+            return None
+        return self._first_reasons.setdefault(size, f"the kernel refuses {size} ranks: {refusal}"[:_LONGEST_REASON])
+
+    def after(self, task: Task, attempt: Attempt[Any, Any]) -> str | None:
+        """Why the task is not owed, now that it has run. If there is no reason, it has passed or failed."""
+        if not attempt.failed:
+            if task.case.name != PLAIN_COLLECTIVES and not task.case.name.endswith("sub-groups"):
+                self._taken.add((task.ranks, task.dtype))
+            return NO_BACKWARD if task.is_backward and not attempt.has_gradients else None
+        refusal = attempt.refusal
+        if refusal and (reason := self._of_gradients(task, attempt, refusal)):
+            return reason[:_LONGEST_REASON]
+        if refusal and refusal.by_autograd:
+            refusal = None
+        if task.is_alone and (reason := self._of_one_rank(task, attempt, refusal)):
+            return reason
+        if refusal is None or attempt.failure is None:
+            return None
+        way = way_of_failure(attempt.failure)
+        if task.size != self._sizes.unasked:
+            self._ordinary_refusals.add(way)
+        elif way not in self._ordinary_refusals:
+            return self._refused(task.size, task.dtype, f"the kernel refuses {task.size} ranks: {refusal}")
+        return None
+
+    def _of_gradients(self, task: Task, attempt: Attempt[Any, Any], refusal: Refusal) -> str | None:
+        """A kernel that has gradients may not refuse some of the calls for them, which would hide the others."""
+        if refusal.step == SECOND_BACKWARD:
+            return f"the kernel does not go backward twice through one call: {refusal}"
+        if refusal.step == LOAD or not task.is_backward or self._declared.backward:
+            return None
+        if task.dtype not in self._has_gradients:
+            ordinary = task._replace(size=self._sizes.ordinary[0], layer="fused")
+            plain = self._attempt(self._plain_backward(ordinary))
+            self._has_gradients[task.dtype] = plain.has_gradients or bool(plain.failure and not plain.refusal)
+        if self._has_gradients[task.dtype]:
+            return None
+        is_in_doubt = refusal.step == FORWARD and not refusal.by_autograd
+        if is_in_doubt and self._attempt(task._replace(without_gradients=True)).fails_like(attempt):
+            return None  # it refuses the dtype, the shape or the ranks
+        what = "'s backward is not implemented" if refusal.step == BACKWARD else " takes no inputs that require grad"
+        return self._forward_only.setdefault(task.dtype, f"the kernel{what}: {refusal}"[:_LONGEST_REASON])
+
+    def _of_one_rank(self, task: Task, alone: Attempt[Any, Any], refusal: Refusal | None) -> str | None:
+        """One rank is tried even outside WORLD_SIZES, to tell whose fault a failure among the others is."""
+        is_declared = self._declared.takes(1)
+        if is_declared and refusal is None:
+            return None
+        if alone.fails_like(self._attempt(task._replace(layer="fused"))):
+            return None
+        if is_declared:
+            return self._refused(1, task.dtype, f"the kernel does not run on a group of one rank: {refusal}")
+        has_hung = alone.failure is not None and alone.failure.kind == "hang"
+        reason = "the kernel fails on one rank, which its WORLD_SIZES leaves out"
+        return self._refused(1, task.dtype, reason, _ENOUGH if has_hung else 1)
+
+    def _refused(self, ranks: int, dtype: str, reason: str, times: int = 1) -> str:
+        self._refusals[ranks, dtype] += times
+        return self._first_reasons.setdefault(ranks, reason[:_LONGEST_REASON])

@@ -1,0 +1,45 @@
+"""On which numbers of ranks a kernel is checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...ranks.world_sizes import NAME, undeclared
+from ...results.errors import UsageError
+from .options import Kernel, PrecisionOptions
+
+#: The default numbers of ranks are powers of two, which hide faults of a ring's arithmetic.
+_ODD_SIZE = 3
+_NO_CARDS = "more ranks than the machine has cards"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    ordinary: Sequence[int] = ()
+    #: One that nobody asked for. A kernel file may refuse it, and each case runs there in one dtype.
+    unasked: int | None = None
+    #: Why each of the other default, declared or requested sizes is not owed.
+    left_out: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def every(self) -> list[int]:
+        return [*self.ordinary, *filter(None, [self.unasked])]
+
+
+def choose_sizes(kernel: Kernel, options: PrecisionOptions, declared: Sequence[int]) -> Sizes:
+    """``declared`` is empty for a kernel that takes any."""
+    wanted = options.sizes if options.sizes_are_asked or not declared else declared
+    chosen = [size for size in wanted if not declared or (size in declared and size <= options.cards)]
+    if not chosen and options.sizes_are_asked:
+        raise undeclared(kernel.label, declared, wanted)
+    if not chosen:
+        raise UsageError(f"{kernel.label} declares {NAME} = {list(declared)}; at most {options.cards} can run here")
+
+    def why(size: int) -> str:
+        if declared and size not in declared:
+            return f"the file declares {NAME} = {list(declared)}"
+        return "left out by --num-cards" if options.sizes_are_asked and size <= options.cards else _NO_CARDS
+
+    others = dict.fromkeys([*options.sizes, *options.default_sizes, *declared])
+    is_narrowed = declared or options.sizes_are_asked or options.cases
+    looks = kernel.source is not None and not is_narrowed and max(chosen) > _ODD_SIZE and _ODD_SIZE not in chosen
+    return Sizes(chosen, _ODD_SIZE if looks else None, {size: why(size) for size in others if size not in chosen})

@@ -1,0 +1,165 @@
+"""Divides the check of each rule into lanes that can run side by side, and joins what they find."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ...numerics.geometry import Layout, Mesh
+from ...results import LayoutCheck
+from ...results.errors import UsageError
+from ...specs import moves
+from .case import Case, Combination
+from .findings import Found
+from .joining import joined
+from .lane import Lane, LaneResult, run_lane
+from .owed import AGAIN
+from .replay import Subject
+from .values import Problem
+from .workers import run_in_workers
+
+DEFAULT_MESHES = tuple(map(Mesh, [(2,), (3,), (2, 2), (2, 3), (4, 1), (2, 2, 2), (3, 1, 2)]))
+
+#: A survey's, for the fused operators with many operands, each of whose calls costs far more than another's.
+_SURVEY_MESHES = (Mesh((3,)), Mesh((2, 2)))
+
+#: Fixed, so that the cases do not depend on the number of cores.
+_LANES = 2
+_MOST_RESTARTS, _LATER_TIMEOUT = 64, 10
+
+
+@dataclass(frozen=True)
+class LayoutOptions:
+    meshes: Sequence[Mesh] = DEFAULT_MESHES
+    #: None surveys a whole library: each operator gets a small effort, by its number of samples.
+    effort: float | None = 1
+    #: Replay just these, in order, as a finding's command asks.
+    cases: Sequence[str] = ()
+    missed: bool = False
+    #: Forked processes to use; 0 stays in this one.
+    jobs: int = 0
+    #: With known findings: by operator, their cases. Those are replayed too, and no failure ends a check.
+    recheck: Mapping[str, Sequence[str]] | None = None
+
+    def words(self) -> list[str]:
+        """What a command needs to choose the same cases again."""
+        if self.cases:
+            return [word for case in self.cases for word in ("--case", case)]
+        meshes = () if tuple(self.meshes) == DEFAULT_MESHES else self.meshes
+        effort = [] if self.effort in (None, 1) else ["--effort", str(self.effort)]
+        return [*(word for mesh in meshes for word in ("--mesh", str(mesh))), *effort]
+
+
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Replay makes small objects by the million, and each full collection walks all of torch."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_garbage_collection()
+def check_rules(
+    rules: Sequence[tuple[Subject, Sequence[str]]], options: LayoutOptions, advance: Callable[[str, float], None]
+) -> list[LayoutCheck]:
+    """Each rule comes with the command that would check it again. ``advance`` is told each share of a rule done."""
+    rules = [(_with_working_samples(subject), command) for subject, command in rules]
+    divided = [[_with_options(lane, options) for lane in _lanes(*rule, options)] for rule in rules]
+    lanes = [lane for own in divided for lane in own]
+    shares = [1 / len(own) for own in divided for _ in own]
+
+    def advance_lane(index: int, share: float) -> None:
+        advance(lanes[index].subject.spec.name, share * shares[index])
+
+    results = _run(lanes, options.jobs, advance_lane)
+    if options.recheck is not None:
+        results = [_past_fatal_cases(*pair, options.jobs) for pair in zip(lanes, results)]
+    remaining = iter(results)
+    checks = [
+        joined(own[0], [next(remaining) for _ in own], options.meshes, options.recheck is not None)
+        for own in divided
+        if own
+    ]
+    if rules and not checks:
+        raise UsageError(
+            f"{options.cases[0]!r} is not a case of {rules[0][0].spec.name}; copy it from a finding's command"
+        )
+    return checks
+
+
+def _run(lanes: Sequence[Lane], jobs: int, advance: Callable[[int, float], None]) -> list[LaneResult]:
+    if jobs:
+        return run_in_workers(lanes, jobs, advance)
+    return [run_lane(lane, partial(advance, index)) for index, lane in enumerate(lanes)]
+
+
+def _past_fatal_cases(lane: Lane, result: LaneResult, jobs: int) -> LaneResult:
+    """A hang or a crash may be a known one, so the lane starts again without the cases that resemble it."""
+    subject, found = lane.subject, list[Found]()
+    while result.fatal is not None and len(subject.fatal) < _MOST_RESTARTS:
+        found += result.found
+        subject = replace(subject, fatal=(*subject.fatal, result.fatal), timeout=min(subject.timeout, _LATER_TIMEOUT))
+        (result,) = _run([replace(lane, subject=subject)], jobs, lambda *_: None)
+    return replace(result, found=[*found, *result.found])
+
+
+def _with_options(lane: Lane, options: LayoutOptions) -> Lane:
+    spec, known = lane.subject.spec, []
+    for name in (options.recheck or {}).get(spec.name, ()):
+        with suppress(UsageError):  # it is of another spec, or is no call
+            text = name.removeprefix(f"--case {lane.subject.prefix}").removesuffix(AGAIN)
+            known.append((Case.decoded(text, spec), name.endswith(AGAIN)))
+    return replace(lane, scope=options.words(), known=sorted(known, key=lambda planned: planned[1]))
+
+
+def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> list[Lane]:
+    spec = subject.spec
+    if options.cases:
+        own = [text for text in options.cases if "".join(text.rpartition(":")[:2]) == subject.prefix]
+        cases = [Case.decoded(text.removeprefix(subject.prefix), spec) for text in own]
+        return [Lane(subject, command, cases=cases)] if cases else []
+    effort = options.effort or (1 if spec.fusion and spec.fusion.inputs else 0.012 * (1 + len(spec.samples)))
+    if subject.budget is not None:
+        effort = (options.effort or 1) * subject.budget
+    if subject.by_result:  # one lane, since the costly part is to shrink what both would find
+        effort = options.effort or (1 if spec.family == moves.FAMILY else 0.03 * (1 + len(spec.samples)))
+        return [Lane(subject, command, options.meshes, effort)]
+    meshes = options.meshes
+    if options.effort is None and spec.fusion and spec.fusion.splits and tuple(meshes) == DEFAULT_MESHES:
+        meshes, effort = _SURVEY_MESHES, effort / 2
+    count = min(_LANES, len(meshes))
+    return [
+        Lane(subject, command, meshes[first::count], effort / count, (), options.missed, is_first=not first)
+        for first in range(count)
+    ]
+
+
+def _with_working_samples(subject: Subject) -> Subject:
+    """A golden may hold a size of its own, as ``x.reshape(-1, 6)`` does. Its sample is then tried only as written."""
+    spec, mesh = subject.spec, Mesh((1,))
+    if spec.family != "user" and not any(sample.is_resized for sample in spec.samples):
+        return subject
+    kept, errors = [], []
+    for index, sample in enumerate(spec.samples):
+        case = Case(mesh, Combination(index, None, tuple(Layout.whole(len(arg.dims), mesh) for arg in sample.tensors)))
+        sizes = (
+            (5, 7, 3, 11, *range(2, len(sample.symbols)))[: len(sample.symbols)]
+            if sample.is_resized
+            else case.sizes(spec)
+        )
+        if case.is_too_large(sizes, sample.shapes(sizes)):
+            kept.append(sample)
+            continue
+        problem = Problem(spec, index, sizes, mesh, 0, runner=subject.goldens)
+        if problem.undefined or not problem.expected:
+            errors.append(str(problem.undefined or "no output"))
+        if not (sample.is_resized and problem.undefined):
+            kept.append(sample)
+    # A hang or an exit is no bad input, and gets its finding.
+    if len(errors) == len(spec.samples) and not errors[-1].startswith(("Timeout", "SystemExit")):
+        raise UsageError(f"the golden of {spec.name} works on none of its samples: {errors[-1]}")
+    return replace(subject, spec=replace(spec, samples=kept))

@@ -1,0 +1,71 @@
+"""Joins the lanes of one rule into its check: the findings, one for each cause, and the account."""
+
+import shlex
+from collections.abc import Sequence
+
+from ...numerics.geometry import Mesh
+from ...results import Account, Finding, LayoutCheck
+from ...results.verdict import NOT_CHECKED
+from .findings import EARLIER_CALL, Found
+from .lane import Lane, LaneResult
+from .owed import Owed
+
+
+def joined(lane: Lane, results: Sequence[LaneResult], meshes: Sequence[Mesh], keep_going: bool) -> LayoutCheck:
+    """``lane`` is the first."""
+    subject, spec = lane.subject, lane.subject.spec
+    check = LayoutCheck(spec.name, subject.rule.label, spec.family, host=subject.host.name)
+    if subject.rule.source and subject.rule.label != "built-in":
+        check.source = str(subject.rule.source)
+    order = {str(mesh): position for position, mesh in enumerate(meshes)}
+    check.meshes = sorted(
+        (mesh for result in results for mesh in result.meshes), key=lambda mesh: order.get(mesh.mesh, 0)
+    )
+    check.missed = [advice for result in results for advice in result.missed]
+    by_cause: dict[object, Found] = {}
+    for found in sorted((found for result in results for found in result.found), key=lambda found: found.order):
+        if (first := by_cause.setdefault(found.cause, found).finding) is not found.finding:
+            first.cases += found.finding.cases
+            first.failing |= found.finding.failing
+    check.findings = [found.finding for found in by_cause.values()]
+    check.account = _account(lane, results, check.findings, keep_going)
+    # A named case that is refused on every rank is what its finding asked for.
+    is_judged = check.total("sound") or (lane.cases and check.total("refused"))
+    if not (is_judged or check.findings or check.account.cases("not-checked")):
+        check.findings = [_nothing_checked(check, results[0].last_refusal, lane)]
+    return check
+
+
+def _account(lane: Lane, results: Sequence[LaneResult], findings: Sequence[Finding], keep_going: bool) -> Account:
+    account, owed = Account(shlex.join(lane.command), sampled=not lane.cases), Owed()
+    for result in results:
+        owed.add(result.owed)
+        account.groups |= result.refusals
+        for name in result.passed:
+            account.passed(name)
+    for name in (name for finding in findings for name in finding.failing):
+        account.failed(name)
+    account.depends_on_order = any(finding.fault == EARLIER_CALL for finding in findings)
+    ended_early = any(result.ended_early for result in results)
+    if ended_early and keep_going:
+        reason = "the replay cannot get past its hangs or crashes"
+        account.not_checked("the other cases", reason, "mend those first")
+    elif ended_early:
+        account.stopped("the other cases")
+    owed.enter(account, lane.subject.spec, lane.subject.prefix, is_whole=not (lane.cases or ended_early))
+    return account
+
+
+def _nothing_checked(check: LayoutCheck, reason: str, lane: Lane) -> Finding:
+    refused, can_list = check.total("refused"), not lane.subject.by_result
+    details = {
+        "true": f"{refused} combinations were refused, and none was accepted and replayed"
+        + (f" (the last reason: {reason})" if reason else ""),
+        "fix": "accept the layouts for which the local kernel is right" + "; --missed lists them" * can_list,
+    }
+    command = shlex.join([*lane.command, *lane.scope])
+    if refused:
+        return Finding.tell(check.op, "nothing-checked", "layout", "the rule refuses everything", details, command)
+    details = {"true": "the host can express none of its cases", "fix": "add a sample, or choose other meshes"}
+    title, fault = "no case could be replayed", "nothing-checked-no-case-could-be-replayed"
+    return Finding.tell(check.op, NOT_CHECKED, None, title, details, command, fault=fault)

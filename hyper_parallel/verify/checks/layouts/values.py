@@ -1,0 +1,263 @@
+"""Input values that let nothing pass by luck, each rank's pieces of them, and the golden's answers."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates
+from ...specs import OpSpec, TensorArg
+from ...specs.spec import Blocks
+from .goldens import GoldenFailure, GoldenRunner, means_no_backward
+
+_MAX_CACHED_BYTES = 64 << 20
+_NUMPY_DTYPES = {torch.float64, torch.float32, torch.float16, torch.int64, torch.int32, torch.bool}
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype not in _NUMPY_DTYPES and tensor.is_floating_point():
+        tensor = tensor.detach().double()
+    return tensor.numpy(force=True)
+
+
+def flatten(result: Any) -> list[Any]:
+    """An operator's outputs, in order."""
+    if isinstance(result, (tuple, list)):
+        return [leaf for item in result for leaf in flatten(item)]
+    return [] if result is None else [result]
+
+
+class Whole:
+    """A whole tensor, and its pieces under any layout."""
+
+    def __init__(self, array: np.ndarray, unit: float, mesh: Mesh, rng: np.random.Generator) -> None:
+        self.array, self._unit, self._mesh = array, unit, mesh
+        #: How many times larger than the values the pieces of a sum are.
+        self.spread = 1
+        self._noise_seed = int(rng.integers(1 << 62))
+        self._pieces: dict[tuple[Layout, int], np.ndarray] = {}
+        self._stacks: dict[tuple[str | None, ...], np.ndarray] = {}
+
+    def piece(self, layout: Layout, rank: int) -> np.ndarray:
+        """A view, which the caller must copy before anything may write to it."""
+        piece = self._pieces.get((layout, rank))
+        if piece is None:
+            piece = self._pieces[layout, rank] = self._cut(layout, rank)
+        return piece
+
+    def _cut(self, layout: Layout, rank: int) -> np.ndarray:
+        block = blocks(self._mesh, layout.dims, self.array.shape)[rank]
+        if not any(layout.partial):
+            return np.asarray(self.array[block])
+        if layout.partial not in self._stacks:
+            self._stacks[layout.partial] = self._stack(layout.partial)
+        place = [index for index, kind in zip(coordinates(self._mesh)[rank], layout.partial) if kind]
+        return np.asarray(self._stacks[layout.partial][(*place, *block)])
+
+    def _stack(self, partial: tuple[str | None, ...]) -> np.ndarray:
+        """Pieces, indexed by the Partial axes. The first axis is combined first, so it is split last."""
+        rng = np.random.default_rng(self._noise_seed)
+        stack, spread = self.array, self.spread
+        for kind, count in reversed(list(zip(partial, self._mesh.shape))):
+            if kind:
+                stack, spread = _split(stack, kind, count, self._unit, spread, rng), 1
+        return stack
+
+
+def _split(total: np.ndarray, kind: str, count: int, unit: float, spread: int, rng: np.random.Generator) -> np.ndarray:
+    """Lopsided, signed pieces that differ on every rank and combine to ``total`` with no rounding."""
+    shape = (count, *total.shape)
+    # Each element has one rank that makes it come out right, and the ranks take turns in a random order.
+    turns = (rng.permutation(total.size) + rng.integers(count)).reshape(total.shape) % count
+    decides = turns == np.arange(count).reshape(count, *[1] * total.ndim)
+    if kind == "all":
+        return total | (~decides & (rng.random(shape) < 0.7))
+    signs = rng.integers(0, 2, shape) * 2 - 1
+    if kind == "prod":
+        # At most two ranks hold other than 1 or -1, so that a long axis cannot overflow.
+        factors = signs * np.where(np.roll(decides, 1, axis=0), 2.0 ** rng.integers(1, 3, shape), 1.0)
+        factors = np.where(decides, 1.0, factors)
+        return np.where(decides, total / factors.prod(axis=0), factors)
+    reach = max(int(np.abs(total).max(initial=0, where=np.isfinite(total)) / unit), 2)
+    noise = (rng.integers(1, 2 * reach + 1, shape) * unit).astype(total.dtype)
+    if kind in ("max", "min"):
+        return np.where(decides, total, total - noise if kind == "max" else total + noise)
+    noise = np.where(decides, 0, noise * signs * spread)
+    return np.where(decides, (total * count if kind == "avg" else total) - noise.sum(axis=0), noise)
+
+
+class _FloatTypes(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen = {torch.float64}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.is_floating_point():
+            self.seen.add(result.dtype)
+        return result
+
+
+class Problem:
+    """One sample at one set of sizes: the whole inputs, and what a single device makes of them."""
+
+    def __init__(
+        self,
+        spec: OpSpec,
+        index: int,
+        sizes: Shape,
+        mesh: Mesh,
+        seed: int,
+        variation: int = 0,
+        runner: GoldenRunner | None = None,
+    ) -> None:
+        """Odd variations are rough: fractions for an exact operator, else Partial pieces that are large and cancel."""
+        self.spec, self.sample, self._mesh, self._rough = spec, spec.samples[index], mesh, variation % 2 == 1
+        self._runner = runner or GoldenRunner()
+        self.shapes = self.sample.shapes(sizes)
+        self._rng = np.random.default_rng([seed, variation, zlib.crc32(repr((index, sizes)).encode())])
+        named = dict(zip(self.sample.symbols, sizes))
+        self._blocks = Blocks(*sizes[len(named) :]) if len(sizes) > len(named) else None
+        self.inputs = [self._whole(arg, shape, named) for arg, shape in zip(self.sample.tensors, self.shapes)]
+        #: Why the operator is not defined for these arguments, if it is not.
+        self.undefined: GoldenFailure | None = None
+        #: Once ``gradients`` has been asked for and is None: the error, if there was one.
+        self.no_gradients: GoldenFailure | None = None
+        copies = [whole.array.copy() for whole in self.inputs]
+        try:
+            self.outputs = self._runner.run(self.sample, lambda: self._golden(list(map(torch.from_numpy, copies))))
+        except GoldenFailure as error:
+            self.undefined, self.outputs = error, []
+        self.expected = [as_array(output) for output in self.outputs]
+        #: For each input, whether one device writes to it too, as embedding does under max_norm.
+        self.written = [copy.tobytes() != whole.array.tobytes() for copy, whole in zip(copies, self.inputs)]
+        if self._rough and not spec.exact and self.coarsest == torch.float64:
+            for arg, whole in zip(self.sample.tensors, self.inputs):
+                whole.spread = 64 if arg.values in ("real", "positive") else 1
+
+    @cached_property
+    def coarsest(self) -> torch.dtype:
+        """The least precise floating type that the operator computes in, as a norm does that casts to fp32 and back."""
+        watch = _FloatTypes()
+        watch.seen.update(output.dtype for output in self.outputs if output.is_floating_point())
+
+        def call(function: Callable[..., Any]) -> None:
+            args, kwargs = self.sample.bind([torch.from_numpy(whole.array.copy()) for whole in self.inputs])
+            with watch:
+                function(*args, **kwargs)
+
+        for what, function in ((self.sample, self.spec.golden), ("call", self.spec.call)):
+            if function and self.spec.family == "user":
+                with suppress(GoldenFailure):  # a kernel that communicates stops at its first collective
+                    self._runner.run(what, partial(call, function))
+        return max(watch.seen, key=lambda dtype: torch.finfo(dtype).eps)
+
+    @cached_property
+    def seeds(self) -> list[Whole | None]:
+        """The gradient that backward starts from, for each floating-point output."""
+        return [
+            self._whole(TensorArg(()), tuple(output.shape), {}) if output.is_floating_point() else None
+            for output in self.outputs
+        ]
+
+    def given(self, results: Sequence[np.ndarray]) -> "Problem":
+        """For a random operator: this problem, with the draws that its results show."""
+        known = Problem.__new__(Problem)
+        known.__dict__.update(self.__dict__, _result=torch.from_numpy(np.array(results[0])))
+        known.__dict__.pop("gradients", None)
+        inputs = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
+        known.outputs = self._runner.run(self.sample, partial(known._golden, inputs))
+        known.expected = [as_array(output) for output in known.outputs]
+        return known
+
+    @cached_property
+    def gradients(self) -> list[np.ndarray | None] | None:
+        """Each input's gradient, or None if the golden gives none."""
+        try:
+            return self._runner.run((self.sample, "backward"), self._gradients)
+        except GoldenFailure as failure:
+            # For one of torch's operators, the golden is the operator, and its error says that it has no backward.
+            failure.is_broken = self.spec.family == "user" and not means_no_backward(str(failure))
+            self.no_gradients = failure
+            return None
+
+    def _gradients(self) -> list[np.ndarray | None] | None:
+        leaves = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
+        leaves = [leaf.requires_grad_(leaf.is_floating_point()) for leaf in leaves]
+        with torch.enable_grad():
+            outputs = self._golden([leaf.clone() for leaf in leaves])
+            pairs = [(out, seed) for out, seed in zip(outputs, self.seeds) if seed and out.requires_grad]
+            if not pairs:
+                return None
+            terms = [(out * torch.from_numpy(seed.array).to(out.dtype)).sum().double() for out, seed in pairs]
+            torch.stack(terms).sum().backward()
+        return [None if leaf.grad is None else as_array(leaf.grad) for leaf in leaves]
+
+    def _golden(self, tensors: list[Tensor]) -> list[Tensor]:
+        args, kwargs = self.sample.bind(tensors, self._blocks)
+        if self.spec.random:
+            kwargs["result"] = self.__dict__.get("_result")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the odd sizes that it is given on purpose
+            outputs = flatten(self.spec.golden(*args, **kwargs))
+        return [torch.as_tensor(output) for output in ([*outputs, tensors[0]] if self.spec.in_place else outputs)]
+
+    def _whole(self, arg: TensorArg, shape: Shape, sizes: dict[str, int]) -> Whole:
+        rng, count, unit = self._rng, prod(shape), 1.0
+        if arg.values == "bool":
+            flat = (rng.permutation(count) + rng.integers(2)) % 2 == 0
+        elif arg.values == "index":
+            limit = sizes[arg.below] if isinstance(arg.below, str) else int(arg.below or 1)
+            flat = rng.permutation(limit)[rng.permutation(count) % max(min(limit, count - 1), 1)]
+        elif arg.values == "choices":  # each row picks different experts, and some are far more popular
+            assert self._blocks is not None
+            odds = rng.random(int(arg.below or 1) * self._blocks.ranks) ** 2 + 0.01
+            picks = [rng.choice(len(odds), shape[1], replace=False, p=odds / odds.sum()) for _ in range(shape[0])]
+            flat = np.array(picks, dtype=np.int64)
+        elif arg.values == "ties":
+            flat = rng.integers(-1, 2, count).astype(np.float64)
+        else:
+            # Distinct magnitudes, none zero, and both signs wherever there are two elements.
+            flat = rng.permutation(2 * count + 6)[:count] + 2
+            if arg.values != "positive":
+                flat = flat * (1 - 2 * ((rng.permutation(count) + rng.integers(2)) % 2))
+            if arg.values != "integer":
+                # Exact operators get multiples of the mesh size, since a right rule may divide a term by an axis.
+                unit = (
+                    self._mesh.size * (43 / 64 if self._rough else 1)
+                    if self.spec.exact
+                    else 2.0 ** (2 - (2 * count + 8).bit_length())
+                )
+                # Other values lie halfway between steps, and so off the round numbers where derivatives have poles.
+                flat = (flat + 0.5 * (not self.spec.exact)) * unit
+            if arg.values == "non-finite":
+                flat = np.choose(rng.permutation(count) % 6, [np.nan, np.inf, -np.inf, flat, flat, flat])
+        return Whole(flat.reshape(shape), unit, self._mesh, rng)
+
+
+class Problems:
+    """Cases of different layouts share problems, so the golden runs once for each set of sizes."""
+
+    def __init__(self, spec: OpSpec, mesh: Mesh, seed: int, runner: GoldenRunner) -> None:
+        self._spec, self._mesh, self._seed, self._runner = spec, mesh, seed, runner
+        self._known: dict[tuple[int, Shape, int], Problem] = {}
+        self._bytes = 0
+
+    def get(self, sample: int, sizes: Shape, variation: int) -> Problem:
+        key = sample, sizes, variation
+        if key not in self._known:
+            if self._bytes > _MAX_CACHED_BYTES:
+                self._known, self._bytes = {}, 0
+            problem = self._known[key] = Problem(
+                self._spec, sample, sizes, self._mesh, self._seed, variation, self._runner
+            )
+            self._bytes += sum(whole.array.nbytes for whole in problem.inputs) * 4 * self._mesh.size
+        return self._known[key]

@@ -1,0 +1,110 @@
+"""What a call means on one device: its golden, over whole tensors."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...hosts.live import LiveCall
+from ...specs import OpSpec
+
+#: Their results hold whatever the memory held.
+UNINITIALISED = {"empty_like", "new_empty"}
+#: They do not read the values of their first argument, which may be such a result.
+_OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
+
+
+class NoGolden(Exception):
+    """The call cannot be judged. The message says why."""
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
+    supply: Iterator[Tensor] = iter(tensors)
+    return tree_map_only(Tensor, lambda _: next(supply), value)
+
+
+def decoded(stored: Any, k_dim: int = -1) -> Any:
+    """A quantised operand's or a scale's values. FP4 is packed in pairs along k, low half first."""
+    if stored is None or stored.dtype != torch.float4_e2m1fn_x2:
+        return None if stored is None else stored.double()
+    codes = stored.view(torch.uint8).long()
+    codes = torch.stack([codes % 16, codes // 16], k_dim).flatten(k_dim - 1, k_dim)
+    exponent, fraction = codes // 2 % 4, codes.double() % 2 / 2
+    return (1 - 2 * (codes // 8)) * torch.where(exponent > 0, (1 + fraction) * 2.0 ** (exponent - 1), fraction)
+
+
+class Meaning:
+    """A torch function is its own golden, and so is a user's operator that has no spec."""
+
+    def __init__(self, call: LiveCall, spec: OpSpec | None) -> None:
+        self._call, self._spec = call, spec
+        self._from_spec = spec is not None and spec.family in ("mc2", "user")
+        self.ignores_first = call.name in _OVERWRITING or call.name.endswith("_like") or call.name.startswith("new_")
+        self.is_quantised = spec is not None and spec.family == "mc2" and "output_dtype" in call.kwargs
+        #: Set by a run that drew random numbers. Its values then cannot be compared.
+        self.drew = False
+
+    @property
+    def is_product(self) -> bool:
+        return self._spec is not None and self._spec.family in ("mc2", "matmul")
+
+    def operand_name(self, position: int) -> str:
+        """Tensors given by keyword come last, and go by that."""
+        named = [name for name, value in self._call.kwargs.items() for _ in tensors_in(value)]
+        if position >= (count := len(tensors_in(self._call.args))):
+            return named[position - count]
+        return self._spec.operand_name(position) if self._spec else f"input {position}"
+
+    def outputs(self, tensors: Sequence[Tensor], result: Tensor | None = None) -> list[Tensor]:
+        """``result`` is the call's own, which shows a random operator's draws."""
+        args, kwargs = with_tensors((self._call.args, self._call.kwargs), tensors)
+        golden, stored = self._call.operator, None
+        if self.is_quantised:
+            stored, args = args[0], (decoded(args[0]), decoded(args[1], -1 if kwargs["trans_x2"] else -2))
+            kwargs = tree_map_only(Tensor, decoded, kwargs)
+        if self._spec is not None and (self._from_spec or (self._call.name == "dropout" and kwargs.get("p") != 1)):
+            golden = self._spec.golden
+            args, kwargs = _fitted(golden, args, kwargs | ({"result": result} if self._spec.random else {}))
+        before = torch.get_rng_state()
+        try:
+            with _Alone(), torch.autocast("cpu", enabled=False):
+                outputs = tensors_in(golden(*args, **kwargs))
+            return outputs if stored is None else [outputs[0], stored][: len(outputs)]  # x1 travels as it is stored
+        except NoGolden:
+            raise
+        except (Exception, SystemExit) as error:
+            raise NoGolden(f"its golden raised {type(error).__name__}: {error}") from error
+        finally:
+            self.drew |= not torch.equal(before, torch.get_rng_state())
+            torch.set_rng_state(before)
+
+
+def _fitted(golden: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Without the arguments that only say how to communicate, which a golden does not take."""
+    try:
+        parameters = inspect.signature(golden).parameters.values()
+    except ValueError:  # a built-in function
+        return args, kwargs
+    kinds = [each.kind for each in parameters]
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        args = args[: sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
+    if inspect.Parameter.VAR_KEYWORD not in kinds:
+        kwargs = {each.name: kwargs[each.name] for each in parameters if each.name in kwargs}
+    return args, kwargs
+
+
+class _Alone(TorchFunctionMode):
+    """One rank runs the golden, and would wait for ever in a collective."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            raise NoGolden("it communicates, and has no spec; pass one as specs=[...]")
+        return func(*args, **(kwargs or {}))

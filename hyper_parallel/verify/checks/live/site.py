@@ -1,0 +1,47 @@
+"""Where in the user's program a call was made."""
+
+import linecache
+import sys
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ...hosts.live import PACKAGE
+
+_NOT_THE_USERS = PACKAGE, Path(torch.__file__).parent
+
+
+class Site(NamedTuple):
+    """``module`` is named as ``named_modules`` of the outermost running module names it; "" outside any."""
+
+    module: str
+    file: str
+    line: int
+
+    def described(self) -> dict[str, str]:
+        source = linecache.getline(self.file, self.line).strip()
+        place = {"line": f"{self.file}:{self.line}" + (f": {source}" if source else "")}
+        return {"module": self.module, **place} if self.module else place
+
+
+def current_site() -> Site:
+    frames = list(traceback.walk_stack(sys._getframe()))
+    selves = [frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name in ("forward", "_call_impl")]
+    modules = [each for each in selves if isinstance(each, nn.Module)]
+    file, line = next(
+        (
+            (frame.f_code.co_filename, line)
+            for frame, line in frames
+            if not any(Path(frame.f_code.co_filename).is_relative_to(folder) for folder in _NOT_THE_USERS)
+        ),
+        ("?", 0),
+    )
+    return Site(_name(modules[0], modules[-1]) if modules else "", file, line)
+
+
+def _name(inner: nn.Module, outer: nn.Module) -> str:
+    path = next((name for name, module in outer.named_modules() if module is inner), "")
+    return f"{path} ({type(inner).__name__})" if path else type(inner).__name__

@@ -1,0 +1,280 @@
+"""One case on one rank: its inputs and plan, the checked launches, and the timed ones."""
+
+import gc
+import random
+import time
+import zlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import sanitizer
+from ...hosts.shmem import SymmetricHeap
+from ...ranks.collective_log import RECORDER
+from ...results.errors import UsageError
+from ...standards.limits import DUAL
+from ...standards.tolerance import Tolerance
+from . import nested
+from .declarations import InputBundle, LaunchPlan, OperatorCase, PrepareContext, RuntimeContext
+from .file import OperatorFile
+from .judge import Wrong, judge
+from .resources import CaseResources
+from .snapshots import Snapshot, can_be_saved
+
+_NUDGES = 3
+
+
+def seed_everything(*parts: int) -> None:
+    seed = zlib.crc32(repr(parts).encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+class CaseRun:
+    def __init__(
+        self, file: OperatorFile, case: OperatorCase, runtime: RuntimeContext, heap: SymmetricHeap | None
+    ) -> None:
+        self._file, self._case, self._runtime = file, case, runtime
+        self.resources = CaseResources(runtime, file.dtype, heap, file.shmem)
+        self.golden: Any = None
+
+    @cached_property
+    def inputs(self) -> InputBundle:
+        return self._make_inputs()
+
+    def prepare(self) -> None:
+        file, inputs = self._file, self.inputs
+        file.require_callable_with("golden", file.golden, *inputs.args, **inputs.kwargs)
+        if file.build_plan is not None:
+            self.plan = self._checked(
+                file.build_plan(PrepareContext(self._case, inputs, self._runtime, self.resources))
+            )
+        else:
+            file.require_callable_with("custom_op", file.custom_op, *inputs.args, **inputs.kwargs)
+            self.plan = LaunchPlan(self._on_inputs(file.custom_op), None)
+        self.input_tensors = list(filter(can_be_saved, nested.tensors((inputs.args, inputs.kwargs))))
+        with sanitizer.unobserved():
+            self._remember_inputs()
+            # What the plan has put in its outputs is where every launch starts. The rest is poisoned anew.
+            outputs = filter(can_be_saved, nested.tensors(self.plan.outputs))
+            self._buffers = [
+                Snapshot(each, unwritten=True, only_unwritten=True) for each in self.resources.workspaces()
+            ]
+            self._buffers += [Snapshot(each, self.resources.may_hold_poison(each)) for each in outputs]
+
+    def run_golden(self, tolerance: Tolerance) -> None:
+        self.restore_inputs()
+        if self.plan.before_golden is not None:
+            self.plan.before_golden()
+            with sanitizer.unobserved():
+                self._remember_inputs()
+        # Held to the end, so that the operator is not handed this memory, with the right values in it.
+        with self._file.naming_mistakes(NameError, ImportError):
+            self._original = self._on_inputs(self._file.golden)()
+        self.golden = _copied(self._original)
+        self._precise = self._precise_golden() if tolerance.standard in DUAL else None
+
+    def nudged_goldens(self) -> list[Any]:
+        """Of inputs that are moved by one rounding, alike on every rank."""
+        goldens, generator = [], torch.Generator().manual_seed(0)
+        for _ in range(_NUDGES):
+            self.restore_inputs()
+            if self.plan.before_golden is not None:
+                self.plan.before_golden()
+            with sanitizer.unobserved():
+                for snapshot in self._saved:
+                    snapshot.nudge(generator)
+            goldens.append(_copied(self._on_inputs(self._file.golden)()))
+        self.restore_inputs()
+        return goldens
+
+    def check(self, tolerance: Tolerance, launches: int) -> list[Wrong]:
+        """Each wrong output, at its first wrong launch. Every rank makes every launch, so that all stay in step."""
+        found: dict[str, Wrong] = {}
+        shared: list[Snapshot] = []
+        for launch in range(launches):
+            returned = self._launch(launch, shared)
+            result = nested.mapped(returned, sanitizer.read_result)
+            with sanitizer.unobserved():
+                for wrong in judge(result, self.golden, self._precise, tolerance, launch):
+                    if found.setdefault(wrong.mismatch.path, wrong).is_doubt and not wrong.is_doubt:
+                        found[wrong.mismatch.path] = wrong
+                shared = shared or self._shared(returned, self._original)
+        with sanitizer.unobserved():
+            for snapshot in shared if found else ():
+                snapshot.restore()
+        return list(found.values())
+
+    def time(self, path: str, runs: int) -> list[float]:
+        """Microseconds for each run of ``path``: golden, custom, or one of the file's parts."""
+        plan, runtime = self.plan, self._runtime
+        if path == "custom":
+            hook, call = plan.before_custom, plan.launch
+        else:
+            hook, call = plan.before_golden, self._on_inputs(self._file.parts.get(path, self._file.golden))
+        measure = _by_clock if runtime.device.type == "cpu" else _by_events(runtime)
+        samples, collecting = [], gc.isenabled()
+        RECORDER.pause()
+        for _ in range(runs):
+            if hook is not None:
+                hook()
+            runtime.synchronize()
+            runtime.barrier()
+            runtime.synchronize()
+            gc.disable()
+            try:
+                samples.append(measure(call))
+            finally:
+                if collecting:
+                    gc.enable()
+            if self.resources.shares_memory and hook is not None:
+                runtime.barrier()  # the next hook may reset what a slower peer is still reading
+        return samples
+
+    def close(self) -> None:
+        if self.resources.shares_memory:
+            self._runtime.synchronize()
+            self._runtime.barrier()  # a peer may still be using this rank's buffers
+        self.resources.release()
+
+    def restore_inputs(self) -> None:
+        """A golden or an operator may work in place."""
+        with sanitizer.unobserved():
+            for snapshot in self._saved:
+                snapshot.restore()
+
+    def _shared(self, returned: Any, golden: Any) -> list[Snapshot]:
+        """Buffers that custom_op returns and the golden has filled."""
+        theirs, inputs = (
+            {each.data_ptr() for each in nested.tensors(own) if can_be_saved(each)}
+            for own in (golden, self.input_tensors)
+        )
+        ours = filter(can_be_saved, nested.tensors(returned) if self._file.build_plan is None else ())
+        return [Snapshot(each) for each in ours if each.data_ptr() in theirs - inputs]
+
+    def _launch(self, launch: int, shared: list[Snapshot]) -> Any:
+        plan, runtime = self.plan, self._runtime
+        with sanitizer.unobserved():
+            self._meet_if_sharing()
+            for snapshot in self._buffers:
+                snapshot.restore(launch)
+            for snapshot in shared:
+                snapshot.spoil(launch)
+            self.restore_inputs()
+            self._meet_if_sharing()
+        RECORDER.begin(launch + 1)
+        if plan.before_custom is not None:
+            plan.before_custom()
+        # A plan may count on the timer's barrier after its set-up and after its hook, and on no other.
+        if launch == 0 or plan.before_custom is not None:
+            runtime.synchronize()
+            runtime.barrier()
+        returned = plan.launch()
+        runtime.synchronize()
+        return returned if self._file.build_plan is None else plan.outputs
+
+    def _meet_if_sharing(self) -> None:
+        if self.resources.shares_memory:
+            self._runtime.synchronize()
+            self._runtime.barrier()
+
+    def _precise_golden(self) -> Any:
+        """The file's golden is the same-precision reference; on wider inputs it is the high-precision one."""
+
+        def widened(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.is_floating_point():
+                return value.to(torch.float32 if value.itemsize < 4 else torch.float64)
+            return value
+
+        self.restore_inputs()
+        kwargs = {name: widened(value) for name, value in self.inputs.kwargs.items()}
+        precise = self._file.golden(*map(widened, self.inputs.args), **kwargs)
+        pairs = zip(nested.tensors(precise), nested.tensors(self.golden))
+        if any(wide.is_floating_point() and wide.itemsize <= own.itemsize for wide, own in pairs):
+            raise self._file.mistake("golden", "l0 to l2 need a golden that returns a wider type for wider inputs")
+        return precise
+
+    def _remember_inputs(self) -> None:
+        self._saved = list(map(Snapshot, self.input_tensors))
+
+    def _on_inputs(self, function: Any) -> Callable[[], Any]:
+        args, kwargs = self.inputs.args, self.inputs.kwargs
+        return lambda: function(*args, **kwargs)
+
+    def _make_inputs(self) -> InputBundle:
+        file = self._file
+        if file.input_factory is None:
+            return InputBundle(
+                tuple(_random(shape, file.dtype, self._runtime.device) for shape in self._case.input_shapes)
+            )
+        with file.naming_mistakes(NameError, ImportError):
+            made = file.input_factory(self._case, self._runtime)
+        bundle = made if isinstance(made, InputBundle) else InputBundle(made)
+        if not isinstance(bundle.args, tuple | list) or not hasattr(bundle.kwargs, "items"):
+            what = type(bundle.kwargs if isinstance(bundle.args, tuple | list) else bundle.args).__name__
+            raise file.mistake(
+                "input_factory",
+                f"input_factory gave a {what}; return a tuple, as (tensor,), or InputBundle(args=..., kwargs=...)",
+            )
+        return InputBundle(tuple(bundle.args), dict(bundle.kwargs))
+
+    def _checked(self, plan: Any) -> LaunchPlan:
+        if not isinstance(plan, LaunchPlan):
+            raise self._plan_mistake(
+                f"build_plan returned {type(plan).__name__}; return LaunchPlan(launch=..., outputs=...)"
+            )
+        if callable(plan.cleanup):
+            self.resources.defer(plan.cleanup)
+        for name in ("launch", "before_golden", "before_custom", "cleanup"):
+            function = getattr(plan, name)
+            if function is None and name != "launch":
+                continue
+            if not callable(function):
+                raise self._plan_mistake(
+                    f"the plan's {name} is {type(function).__name__}; pass a function, without calling it"
+                )
+            self._file.require_callable_with(f"the plan's {name}", function)
+        if plan.outputs is None or callable(plan.outputs):
+            what = type(plan.outputs).__name__
+            raise self._plan_mistake(f"the plan's outputs is {what}; pass the tensors that launch writes")
+        return plan
+
+    def _plan_mistake(self, text: str) -> UsageError:
+        return self._file.mistake("build_plan", text)
+
+
+def _copied(result: Any) -> Any:
+    with sanitizer.unobserved():
+        return nested.mapped(result, lambda tensor: tensor.detach().clone())
+
+
+def _random(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Drawn on the CPU, so that a seed gives the same inputs on every device."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(tuple(shape), dtype=dtype if dtype.itemsize > 4 else torch.float32).to(device, dtype)
+    low, high = (0, 2) if dtype == torch.bool else (-8, 9) if dtype.is_signed else (0, 17)
+    return torch.randint(low, high, tuple(shape)).to(device, dtype)
+
+
+def _by_clock(call: Callable[[], Any]) -> float:
+    began = time.perf_counter_ns()
+    call()
+    return (time.perf_counter_ns() - began) / 1000
+
+
+def _by_events(runtime: RuntimeContext) -> Callable[[Callable[[], Any]], float]:
+    start, end = (getattr(runtime.torch, runtime.device.type).Event(enable_timing=True) for _ in range(2))
+
+    def measure(call: Callable[[], Any]) -> float:
+        start.record()
+        call()
+        end.record()
+        runtime.synchronize()
+        return start.elapsed_time(end) * 1000
+
+    return measure

@@ -1,0 +1,1 @@
+"""Users' files: their text and syntax, their digests, git, what a run read, and atomic writes."""

@@ -1,0 +1,108 @@
+"""Reads users' Python files. They are the users' own code, and run with their rights."""
+
+import ast
+import re
+import sys
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Iterator
+from importlib.util import decode_source
+from itertools import count
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from ..results.errors import UsageError, failed_to_load
+
+MAX_FILE_BYTES = 4 << 20
+
+_serial = count()
+
+
+def text_of(path: Path, what: str) -> str:
+    """Decoded as Python would, or as the UTF-16 that PowerShell's redirection writes. ``what`` is the kind of file."""
+    try:
+        if not path.is_file():
+            raise UsageError(f"{path} is not a file" if path.exists() else f"{path}: no such file")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB, the limit for {what}")
+        data = path.read_bytes()
+        if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+            return re.sub("\r\n?", "\n", data.decode("utf-16"))
+        return decode_source(re.sub(b"\r\n?", b"\n", data))
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}") from error
+    except (SyntaxError, ValueError, LookupError) as error:
+        raise UsageError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8 ({error})") from error
+
+
+def parsed(path: Path) -> ast.Module:
+    try:
+        return ast.parse(text_of(path, "a Python file"), str(path))
+    except (SyntaxError, ValueError) as error:
+        raise failed_to_load(path, error) from error
+
+
+def parsed_or_empty(path: Path) -> ast.Module:
+    """For a look at a file whose own check says what is wrong with it."""
+    try:
+        return parsed(path)
+    except UsageError:
+        return ast.Module([], [])
+
+
+def last_name(node: ast.expr) -> str:
+    """``c`` of ``c`` and of ``a.b.c``. Any other expression has none."""
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def compiled(path: Path) -> CodeType:
+    try:
+        return compile(parsed(path), str(path), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise failed_to_load(path, error) from error
+
+
+def code_in(code: CodeType) -> Iterator[CodeType]:
+    """Of the functions and classes within it, at any depth."""
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from (inner, *code_in(inner))
+
+
+def top_level_names(tree: ast.Module) -> dict[str, ast.stmt]:
+    """The last statement that binds each global name, found without running the file."""
+    found: dict[str, ast.stmt] = {}
+    for statement in tree.body:
+        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found[statement.name] = statement
+        elif isinstance(statement, ast.Import | ast.ImportFrom):
+            found |= {alias.asname or alias.name: statement for alias in statement.names}
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+            found |= {node.id: statement for node in names if isinstance(node.ctx, ast.Store)}
+    return found
+
+
+def imported_modules(tree: ast.Module) -> set[str]:
+    found = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            found.add(node.module)
+    return found
+
+
+def run_as_module(path: Path) -> ModuleType:
+    """As for a script, its neighbours come first on the path. It may import them relatively too."""
+    code, folder = compiled(path), str(path.resolve().parent)
+    package = ModuleType(f"_user_folder_{next(_serial)}")
+    package.__path__ = [folder]
+    module = ModuleType(f"{package.__name__}.{path.stem.replace('.', '_')}")
+    module.__package__, module.__file__ = package.__name__, str(path)
+    sys.modules.update({package.__name__: package, module.__name__: module})
+    sys.path.insert(0, folder)
+    try:
+        exec(code, module.__dict__)
+    except (Exception, SystemExit) as error:
+        raise failed_to_load(path, error) from error
+    return module
