@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 from ..results.errors import UsageError
 from .fork_server import ForkServer
+from .pool import AdaptiveTimeout, RankPool
 from .processes import ProcessRanks, joined_ranks, most_ranks
 
-__all__ = ["ForkServer", "ProcessRanks", "joined_ranks", "most_ranks", "run_on_ranks"]
+__all__ = ["AdaptiveTimeout", "ForkServer", "ProcessRanks", "RankPool", "joined_ranks", "most_ranks", "run_on_ranks"]
 
 T = TypeVar("T")
 

@@ -23,6 +23,8 @@ class RankFailure(Exception):
         self.own_errors: list[Exception | None] = []
         #: By rank, the collectives that it had entered.
         self.collectives: list[list[Any]] = []
+        #: In a ``RankPool``: whose code was running, and whether a hang was given less than the whole timeout.
+        self.during, self.cut_short = "", False
 
     def __str__(self) -> str:
         return f"{self.summary}\n{self.detail}".rstrip()
