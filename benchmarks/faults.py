@@ -15,11 +15,11 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # most of the faults are the tests' own
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for the corpus, which the tests share
 
-from benchmarks.fault_cases import Case, Kind, catalogue, sample
 from benchmarks.fault_judges.running import JUDGES, verdicts
 from benchmarks.fault_judges.score import Score, Verdict, outcome
+from tests.corpus import Case, Kind, catalogue, sample
 
 Results = list[tuple[Case, dict[str, Verdict]]]
 

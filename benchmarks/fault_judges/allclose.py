@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from benchmarks.fault_cases import Case, Form
-from benchmarks.fault_cases.case import LAYOUT
+from tests.corpus import Case, Form
+from tests.corpus.case import LAYOUT
 
 from . import allclose_ranks, allclose_rules
 from .score import Alarm, Verdict

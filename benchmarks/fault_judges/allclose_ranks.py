@@ -17,7 +17,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.fault_cases.case import Form
 from hyper_parallel.shmem import SymmetricHeap
 from hyper_parallel.verify import RankFailure, sanitizer
 from hyper_parallel.verify.checks.kernels.declared import read_declarations
@@ -30,6 +29,7 @@ from hyper_parallel.verify.specs import find_spec
 from hyper_parallel.verify.specs.family import FAMILY_SPECS
 from hyper_parallel.verify.specs.kernels import KERNEL_SPECS, KernelSpec
 from operator_api import InputBundle, PrepareContext, RuntimeContext
+from tests.corpus.case import Form
 
 from . import allclose_family
 from .closeness import GRADIENT_SLACK, TestFailed, assert_near, under_test

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.fault_cases.case import Case
+from tests.corpus.case import Case
 
 from .score import Verdict
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from benchmarks.fault_cases.case import Case
+from tests.corpus.case import Case
 
 LEAST_RIGHTLY_BLAMED = 0.9
 

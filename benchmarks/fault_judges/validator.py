@@ -19,8 +19,6 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard, init_
 from torch.distributed.tensor._ops import strategy_validation as theirs
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.fault_cases import Case, Form, Kind
-from benchmarks.fault_cases.case import LAYOUT
 from hyper_parallel import DistributedOp
 from hyper_parallel.verify.checks.layouts import case as replayed
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
@@ -29,6 +27,8 @@ from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.loading.targets import resolve
 from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts
 from hyper_parallel.verify.specs import built_in_specs, find_spec
+from tests.corpus import Case, Form, Kind
+from tests.corpus.case import LAYOUT
 
 from .score import NOT_APPLICABLE, Alarm, Verdict
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from benchmarks.fault_cases import Case, Form
 from hyper_parallel.verify import check_layouts, check_precision
+from tests.corpus import Case, Form
 
 from .score import Alarm, Verdict
 

@@ -7,7 +7,7 @@ import pytest
 
 from hyper_parallel.verify import UsageError, bench
 from hyper_parallel.verify.checks.operator_files.baseline import MAX_BYTES
-from tests.st.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, body, plan
+from tests.corpus.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, body, plan
 
 ONCE = {"warmup": 0, "repeats": 1}
 

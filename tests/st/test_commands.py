@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
+from tests.corpus.kernel_parts import GATHER, source
 from tests.helpers import hp_verify
-from tests.st.kernels import GATHER, source
 
 
 def test_run_checks_both_fused_operators_on_four_real_ranks(job, tmp_path):

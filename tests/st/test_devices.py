@@ -3,8 +3,8 @@
 import pytest
 
 from hyper_parallel.verify import bench, check_precision
+from tests.corpus.kernel_parts import SCATTER, source
 from tests.helpers import ROOT
-from tests.st.kernels import SCATTER, source
 
 pytestmark = [pytest.mark.level0, pytest.mark.allcards, pytest.mark.essential, pytest.mark.usefixtures("warm_server")]
 

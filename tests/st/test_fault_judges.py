@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.fault_cases import catalogue
 from benchmarks.fault_judges import allclose
 from benchmarks.fault_judges.score import outcome
+from tests.corpus import catalogue
 
 
 @pytest.mark.parametrize(

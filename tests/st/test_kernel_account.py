@@ -3,8 +3,8 @@
 import pytest
 
 from hyper_parallel.verify import UsageError, accept_known, bench, check_precision, write_known
-from tests.st import test_family as family
-from tests.st.kernels import BACKWARD, GATHER, REDUCE, source
+from tests.corpus import family_kernels as family
+from tests.corpus.kernel_parts import BACKWARD, GATHER, REDUCE, source
 
 pytestmark = pytest.mark.usefixtures("warm_server")
 

@@ -3,7 +3,8 @@
 import pytest
 
 from hyper_parallel.verify import accept_known, write_known
-from tests.st.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, QUICK, body
+from tests.corpus.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, body
+from tests.st.operator_files import QUICK
 
 FP32 = "DTYPE = torch.float32\n"
 

@@ -7,8 +7,20 @@ import shlex
 import pytest
 
 from hyper_parallel.verify import UsageError
+from tests.corpus.operator_files import (
+    CASES,
+    CUSTOM,
+    GOLDEN,
+    HEAP,
+    ONCE,
+    ONE_CASE,
+    RIGHT,
+    UNWRITTEN,
+    body,
+    plan,
+)
 from tests.helpers import hp_verify
-from tests.st.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, QUICK, body, plan
+from tests.st.operator_files import QUICK
 
 FP32 = "DTYPE = torch.float32\n"
 SUMS = (
@@ -83,35 +95,6 @@ def test_a_small_fault_is_not_taken_for_rounding(operator, fault):
     assert "rounding alone" not in finding.message
 
 
-HEAP = "SHMEM = ShmemConfig(local_mem_size=1 << 16)\n"
-ZEROS = body("golden", "return gathered(x) * 0")
-ONCE = "calls = []"
-
-UNWRITTEN = {
-    "nothing": (GOLDEN, plan(launch="None")),
-    "half": (GOLDEN, plan(launch="out[:4].copy_(gathered(x)[:4])")),
-    "zeros that are expected": (ZEROS, plan(launch="None")),
-    "symmetric": (ZEROS, HEAP, plan("out = context.shmem_tensor(out.shape)", launch="None")),
-    "integers": ("DTYPE = torch.int32", ZEROS, plan(launch="None")),
-    "through a workspace": (ZEROS, plan("work = context.empty(out.shape)", launch="out.copy_(work)")),
-    "a flag that is never reset": (
-        GOLDEN,
-        plan(
-            ONCE,
-            "work = context.empty(out.shape)",
-            launch="(calls or calls.append(work.copy_(gathered(x))), out.copy_(work))",
-        ),
-    ),
-    "the golden's own buffer": (
-        "KEPT = torch.zeros(4 * dist.get_world_size(), 8)",
-        body("golden", "return KEPT.copy_(gathered(x))"),
-        body("custom_op", "return KEPT"),
-    ),
-    "torch.empty": (GOLDEN, body("custom_op", "return torch.empty_like(gathered(x))")),
-    "only the first launch writes": (GOLDEN, plan(ONCE, launch="calls or calls.append(out.copy_(gathered(x)))")),
-}
-
-
 @pytest.mark.parametrize("name", UNWRITTEN)
 def test_old_contents_cannot_pass_for_a_result(operator, name):
     (finding,) = operator(ONE_CASE, *UNWRITTEN[name]).check().findings
@@ -139,51 +122,6 @@ def test_no_golden_is_the_poison_of_both_launches(operator, dtype, value):
     parts = f"DTYPE = torch.{dtype}", ONE_CASE, body("golden", f"return gathered(x).fill_({value})")
     assert operator(*parts, plan(launch="None")).check().findings
     assert not operator(*parts, plan(launch=f"out.fill_({value})")).check().findings
-
-
-DOUBLED = body("golden", "return x * 2")
-RIGHT = {
-    "accumulates": (GOLDEN, plan(launch="out.add_(gathered(x))", extra="before_custom=out.zero_")),
-    "accumulates, with no hook": (GOLDEN, plan("out.zero_()", launch="out.add_(gathered(x))")),
-    "staged, then in place": (DOUBLED, plan("out = context.empty(x.shape).copy_(x)", launch="out.mul_(2)")),
-    "transposes in place": (body("golden", "return x.t().clone()"), body("custom_op", "return x.t_()")),
-    "an expanded output": (
-        body("golden", "return x.expand(3, 4, 8)"),
-        plan("one = context.empty(x.shape)", "out = one.expand(3, 4, 8)", launch="one.copy_(x)"),
-    ),
-    "in inference mode": (
-        GOLDEN,
-        "\n@torch.inference_mode()"
-        + plan("out = out.clone()", launch="torch.inference_mode()(out.copy_)(gathered(x))"),
-    ),
-    "padded with the poison": (
-        "DTYPE = torch.int8",
-        body("golden", "return torch.cat([x, x * 0 - 1])"),
-        plan("out = out[:8]", "out[4:] = -1", launch="out[:4].copy_(x)"),
-    ),
-    "a result on one rank only": tuple(
-        body(name, "return () if dist.get_rank() else (x + 1,)") for name in ("golden", "custom_op")
-    ),
-    "a stacked gather": (
-        GOLDEN,
-        plan(launch="dist.all_gather_single(out.view(-1, 4, 8), x)"),
-    ),
-    "a plan in place": (DOUBLED, plan("out = x", launch="x.mul_(2)")),
-    "custom_op in place": (DOUBLED, body("custom_op", "return x.mul_(2)")),
-    "a golden in place": (body("golden", "return x.mul_(2)"), body("custom_op", "return x * 2")),
-    "restores its own input": (
-        DOUBLED,
-        plan("out = torch.empty_like(x)", launch="out.mul_(2)", extra="before_custom=lambda: out.copy_(x)"),
-    ),
-    "padding set once": (
-        body("golden", "return torch.cat([x, x * 0])"),
-        plan("out = out[:8]", "out[4:] = 0", launch="out[:4].copy_(x)"),
-    ),
-    "outputs filled in by the launch": (
-        body("golden", "return {'y': x * 2, 'count': 3, 'none': None}"),
-        plan("out = {}", launch="out.update(y=x + x, count=3, none=None)"),
-    ),
-}
 
 
 @pytest.mark.parametrize("name", RIGHT)

@@ -7,8 +7,9 @@ import pytest
 
 from hyper_parallel.verify import UsageError, bench, check_precision, run
 from hyper_parallel.verify.checks.operator_files.declarations import ShmemConfig, ShmemEngine
+from tests.corpus.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, body, plan
 from tests.helpers import ROOT
-from tests.st.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, QUICK, body, plan
+from tests.st.operator_files import QUICK
 
 HEAP = "\nSHMEM = ShmemConfig(engine=ShmemEngine.UDMA, local_mem_size=1 << 16)\n"
 

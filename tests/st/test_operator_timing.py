@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 import pytest
 
 from hyper_parallel.verify import UsageError, bench
+from tests.corpus.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, body, plan
 from tests.helpers import ROOT, hp_verify
-from tests.st.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, QUICK, body, plan
+from tests.st.operator_files import QUICK
 
 CLOCK = """
 NOW = [0]

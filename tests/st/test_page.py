@@ -10,9 +10,9 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from hyper_parallel.verify import check_layouts, check_precision, write_report
+from tests.corpus.kernel_parts import GATHER, source
 from tests.helpers import ROOT, needs_program
 from tests.reports import NASTY, timed
-from tests.st.kernels import GATHER, source
 
 JENKINS_POLICY = "sandbox allow-same-origin; default-src 'none'; img-src 'self'; style-src 'self';"
 QUIET = ("quic", "gpu", "background-networking", "component-update", "sync")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from hyper_parallel.verify.commands.cli import app
+from tests.corpus.kernel_parts import GATHER, source
 from tests.helpers import ROOT, hp_verify, needs_program
-from tests.st.kernels import GATHER, source
 
 RULE = """
 from hyper_parallel import DistributedOp

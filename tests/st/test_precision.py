@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from hyper_parallel.verify import UsageError, check_precision
+from tests.corpus.kernel_faults import FAULTS
+from tests.corpus.kernel_parts import BACKWARD, EXCHANGE, GATHER, REDUCE, SCATTER, source
 from tests.helpers import ROOT, hp_verify
-from tests.st.kernels import BACKWARD, EXCHANGE, FAULTS, GATHER, REDUCE, SCATTER, source
 
 pytestmark = pytest.mark.usefixtures("warm_server")
 

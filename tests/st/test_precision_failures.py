@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.st.kernels import GATHER, source
+from tests.corpus.kernel_parts import GATHER, source
 from tests.st.test_precision import check, skipped
 
 pytestmark = pytest.mark.usefixtures("warm_server")

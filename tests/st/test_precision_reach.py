@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.fault_cases import catalogue
 from hyper_parallel.verify import check_precision
-from tests.st.kernels import GATHER, source
+from tests.corpus import catalogue
+from tests.corpus.kernel_parts import GATHER, source
 
 pytestmark = pytest.mark.usefixtures("warm_server")
 

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from tests.st.operator_files import CASES, GOLDEN, body
+from tests.corpus.operator_files import CASES, GOLDEN, body
 
 
 def test_two_nodes_run_one_check_that_outlives_a_crash_and_rank_0_reports(operator, job, tmp_path):

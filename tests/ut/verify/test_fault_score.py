@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.fault_cases import Case, Form, Kind, catalogue, sample, tested
 from benchmarks.fault_judges import allclose
 from benchmarks.fault_judges.score import NOT_APPLICABLE, Alarm, Score, Verdict, outcome
+from tests.corpus import Case, Form, Kind, catalogue, labels, sample
 
 FAULT = Case("fault", Form.KERNEL, Kind.TAIL, "", "computation")
 CORRECT = Case("correct", Form.KERNEL, Kind.TAIL, "")
@@ -27,9 +27,9 @@ def test_there_are_sixty_faults_of_every_kind_and_as_many_correct_variants(chose
         compile(case.source, case.id, "exec")
 
 
-def test_every_label_names_a_fault_of_the_tests():
-    labelled = {name for table in (tested.KINDS, tested.BLAMES) for names in table.values() for name in names}
-    assert labelled <= {case.name for case in tested.cases()}
+def test_every_label_names_a_fault():
+    labelled = {name for table in (labels.KINDS, labels.BLAMES) for names in table.values() for name in names}
+    assert labelled <= {case.name for case in catalogue()}
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from tests.ut.verify.test_library_faults import RIGHT as TESTED
-
 from . import rule_parts as parts
 from .case import LAYOUT, Case, Form, Kind, edited
+from .rule_faults import RIGHT as TESTED
 
 
 def passing(operator: str, kinds: str) -> str:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from tests.helpers import ROOT
-from tests.ut.verify import test_family_replay, test_mc2_replay
 
+from . import family_rule_faults, scatter_rule_faults
 from .case import LAYOUT, Case, Form, Kind
 
 
 def _rule(head: str, lines: tuple[str, ...]) -> str:
     imports = "from hyper_parallel import DTensor, collectives"
-    return "\n    ".join([f"{test_mc2_replay.HEADER}{imports}\nclass {head}:", *lines])
+    return "\n    ".join([f"{scatter_rule_faults.HEADER}{imports}\nclass {head}:", *lines])
 
 
 def gather(*lines: str) -> str:
@@ -41,7 +41,7 @@ def unfused_scatter(axis: str, product: str = "x1 @ (x2.t() if trans_x2 else x2)
 
 
 def family(operator: str, method: str = "") -> str:
-    return test_family_replay.HEADER.format(name=operator, lax="pass", method=method)
+    return family_rule_faults.HEADER.format(name=operator, lax="pass", method=method)
 
 
 _ROWS_IN_MESH_ORDER = (

@@ -1,80 +1,11 @@
-"""Kernel files with places for a fault, and the faults. Their kinds and blames are model-labelled."""
+"""Faults in kernel files, each with the case that shows it and what its finding must say."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-_HEAD = """
-import os, random, signal, subprocess, sys, time
-import torch
-import torch.distributed as dist
-state = {{}}
-{top}
-def product(a, b):
-    return (a.float() @ b.float()).to(a.dtype)
-"""
-_START = """
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
-    state["calls"] = state.get("calls", 0) + 1
-    {before}
-"""
-GATHER = f"""{_HEAD}
-IMPLEMENTS = "all_gather_matmul"
-def custom_op(x1, x2, *, group):{_START}
-    parts = [x1.new_empty(x1.shape) for _ in range(size)]
-    {{move}}
-    {{between}}
-    rows = torch.cat(parts)
-    out = product(rows, x2)
-    {{after}}
-    return out
-"""
-SCATTER = f"""{_HEAD}
-IMPLEMENTS = "MatmulReduceScatter"
-def custom_op(x1, x2, *, group):{_START}
-    x1 = product(x1, x2)
-    parts = [torch.empty_like(x1) for _ in range(size)]
-    {{move}}
-    {{between}}
-    out = sum(parts).chunk(size)[rank]
-    {{after}}
-    return out
-"""
-REDUCE = SCATTER.replace("MatmulReduceScatter", "matmul_all_reduce").replace(".chunk(size)[rank]", "")
-EXCHANGE = f"""{_HEAD}
-IMPLEMENTS = "reverse_all_to_all"
-def custom_op(x1, *, group):{_START}
-    parts = [x1.new_empty(x1.shape) for _ in range(size)]
-    {{move}}
-    {{between}}
-    out = torch.cat([part.chunk(size)[rank] for part in parts], 1)
-    {{after}}
-    return out
-"""
-BACKWARD = f"""{_HEAD}
-IMPLEMENTS = "all_gather_matmul"
-class Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x1, x2, group):
-        parts = [x1.new_empty(x1.shape) for _ in range(dist.get_world_size(group))]
-        dist.all_gather(parts, x1.contiguous(), group=group)
-        ctx.rows, ctx.x2, ctx.group = state[x1.shape[1]], _, _ = torch.cat(parts), x2.detach(), group
-        return product(ctx.rows, x2)
-    @staticmethod
-    def backward(ctx, gradient):
-        rank, size, rows = dist.get_rank(ctx.group), dist.get_world_size(ctx.group), ctx.rows
-        {{before}}
-        local = product(gradient, ctx.x2.t())
-        total = local.clone()
-        dist.all_reduce(total, group=ctx.group)
-        {{between}}
-        return total.chunk(size)[rank], product(rows.t(), gradient), None
-def custom_op(x1, x2, *, group):
-    return Fused.apply(x1, x2, group)
-"""
-
-
-def source(template, **lines):
-    move = "dist.all_gather(parts, x1.contiguous(), group=group)"
-    return template.format(**{"top": "", "before": "", "move": move, "between": "", "after": "", **lines})
+from .case import Case, Form
+from .kernel_parts import BACKWARD, EXCHANGE, GATHER, REDUCE, SCATTER, source
+from .labels import labelled
 
 
 class Seeded(NamedTuple):
@@ -301,3 +232,10 @@ FAULTS = {
     ),
     "a tail refused": Seeded(GATHER, {"before": "assert len(x2) % 16 == 0"}, "crash", _ALONE, "MULTIPLE_OF"),
 }
+
+
+def cases() -> Iterator[Case]:
+    for name, fault in FAULTS.items():
+        # To declare the dtype that a fault needs would be a hint.
+        dtype = "bf16" if fault.dtype == "bf16" else None
+        yield labelled(name, Form.KERNEL, source(fault.template, **fault.lines), fault.blame, fault.kind, dtype)

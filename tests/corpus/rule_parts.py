@@ -1,9 +1,9 @@
 """Correct rules for torch operators, as the text of rule files. ``rules`` varies them."""
 
-from tests.ut.verify import test_library_faults
+from . import rule_faults
 
 HEADER = (
-    test_library_faults.HEADER
+    rule_faults.HEADER
     + """
 import torch.nn.functional as F
 from hyper_parallel import collectives

@@ -1,12 +1,6 @@
-"""The tests' own tables of faults, with labels. A fault that is added to a table comes here as ``Kind.OTHER``."""
+"""Kinds and blames of the faults in the ``FAULTS`` tables. A fault that is not named here is of ``Kind.OTHER``."""
 
-from collections.abc import Iterator
-
-from tests.st import kernels, operator_files, test_family, test_operator_checks
-from tests.st.mindspore import test_kernel_files as mindspore
-from tests.ut.verify import test_family_replay, test_library_faults, test_mc2_replay
-
-from .case import COMMUNICATION, COMPUTATION, FUSION, LAYOUT, Case, Form, Kind
+from .case import COMMUNICATION, COMPUTATION, FUSION, Case, Form, Kind
 
 # fmt: off
 KINDS = {
@@ -95,43 +89,8 @@ _BLAME_OF = {name: blame for blame, names in BLAMES.items() for name in names}
 _MAY_CRASH = ("the group ignored", "backward over the whole job")
 
 
-def cases() -> Iterator[Case]:
-    yield from _rules()
-    yield from _kernels()
-    yield from _operator_files()
-
-
-def _fault(name: str, form: Form, source: str, blame: str | None, shows_as: str = "", dtype: str | None = None) -> Case:
+def labelled(
+    name: str, form: Form, source: str, blame: str | None, shows_as: str = "", dtype: str | None = None
+) -> Case:
     crashes = shows_as in ("crash", "nothing-checked") or name in _MAY_CRASH
     return Case(name, form, _KIND_OF.get(name, Kind.OTHER), source, blame or _BLAME_OF[name], dtype, crashes)
-
-
-def _rules() -> Iterator[Case]:
-    for name, (source, _) in test_library_faults.FAULTS.items():
-        yield _fault(name, Form.RULE, test_library_faults.HEADER + source, LAYOUT)
-    for name, (body, shows_as, _) in test_mc2_replay.FAULTS.items():
-        source = f"{test_mc2_replay.HEADER}\nclass MatmulReduceScatterDistributedOp(Scatter):{body}"
-        yield _fault(name, Form.RULE, source, LAYOUT, shows_as)
-    for name, (operator, lax, method) in test_family_replay.FAULTS.items():
-        source = test_family_replay.HEADER.format(name=operator, lax=lax, method=method)
-        yield _fault(name, Form.RULE, source, LAYOUT, "crash")  # pieces that a lax rule accepts may not fit
-
-
-def _kernels() -> Iterator[Case]:
-    for name, fault in kernels.FAULTS.items():
-        # To declare the dtype that a fault needs would be a hint.
-        dtype = "bf16" if fault.dtype == "bf16" else None
-        yield _fault(name, Form.KERNEL, kernels.source(fault.template, **fault.lines), fault.blame, fault.kind, dtype)
-    for name, (source, right, wrong, _, shows_as, blame) in test_family.FAULTS.items():
-        yield _fault(name, Form.FAMILY, test_family.HEADER + source.replace(right, wrong), blame, shows_as, "bf16")
-    for name, (source, right, wrong, _, shows_as, blame) in mindspore.FAULTS.items():
-        yield _fault(name, Form.MINDSPORE, mindspore.HEAD + source.replace(right, wrong, 1), blame, shows_as, "bf16")
-
-
-def _operator_files() -> Iterator[Case]:
-    head = operator_files.HEAD + operator_files.ONE_CASE
-    for name, parts in test_operator_checks.UNWRITTEN.items():
-        # "half" lacks its peers' rows. The others leave their result unwritten with no peer at all.
-        yield _fault(name, Form.OPERATOR, head + "".join(parts), COMMUNICATION if name == "half" else COMPUTATION)
-    for name, parts in test_operator_checks.RIGHT.items():
-        yield Case(name, Form.OPERATOR, Kind.OTHER, head + "".join(parts))
