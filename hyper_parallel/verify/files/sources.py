@@ -1,42 +1,21 @@
 """Reads users' Python files. They are the users' own code, and run with their rights."""
 
 import ast
-import re
 import sys
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
-from importlib.util import decode_source
 from itertools import count
 from pathlib import Path
 from types import CodeType, ModuleType
 
 from ..results.errors import UsageError, failed_to_load
-
-MAX_FILE_BYTES = 4 << 20
+from .text import read_text
 
 _serial = count()
 
 
-def text_of(path: Path, what: str) -> str:
-    """Decoded as Python would, or as the UTF-16 that PowerShell's redirection writes. ``what`` is the kind of file."""
-    try:
-        if not path.is_file():
-            raise UsageError(f"{path} is not a file" if path.exists() else f"{path}: no such file")
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB, the limit for {what}")
-        data = path.read_bytes()
-        if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
-            return re.sub("\r\n?", "\n", data.decode("utf-16"))
-        return decode_source(re.sub(b"\r\n?", b"\n", data))
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}") from error
-    except (SyntaxError, ValueError, LookupError) as error:
-        raise UsageError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8 ({error})") from error
-
-
 def parsed(path: Path) -> ast.Module:
     try:
-        return ast.parse(text_of(path, "a Python file"), str(path))
+        return ast.parse(read_text(path, "a Python file"), str(path))
     except (SyntaxError, ValueError) as error:
         raise failed_to_load(path, error) from error
 

@@ -13,7 +13,6 @@ from ..files.fingerprints import PACKAGE, name_of
 from ..files.git import listed, merge_base
 from ..files.imports import imports_in, with_imports
 from ..files.record import WATCH
-from ..files.sources import MAX_FILE_BYTES
 from ..results import Report
 from ..results.errors import UsageError
 from .objections import some
@@ -178,7 +177,7 @@ def _imports_any(file: Path, packages: set[str], modules: set[str]) -> bool:
 def _lists_known_findings(path: Path) -> bool:
     """An entry that is taken out must fail again."""
     with suppress(OSError, ValueError, RecursionError):
-        if path.suffix == ".json" and path.stat().st_size <= MAX_FILE_BYTES:
+        if path.suffix == ".json" and path.stat().st_size <= 4 << 20:
             content = json.loads(path.read_bytes())
             return isinstance(content, dict) and {"version", "findings"} <= content.keys()
     return False

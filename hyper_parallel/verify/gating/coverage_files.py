@@ -10,7 +10,7 @@ import coverage
 
 from ..files.fingerprints import PACKAGE, PACKAGE_NAME, digest, fingerprints, name_of, path_of
 from ..files.git import tracked_tests
-from ..files.sources import text_of
+from ..files.text import read_text
 from ..results.errors import UsageError
 from .evidence import CurrentCode
 from .stamps import stamp, stamps_in
@@ -81,7 +81,7 @@ def _fits(lines: list[int], file: Path) -> bool:
     """Data in which a comment or a blank line ran is of another version. An empty module runs its line 1."""
     if not lines or file.suffix != ".py":
         return True
-    text = dict(enumerate(text_of(file, "a Python file").split("\n"), 1))
+    text = dict(enumerate(read_text(file, "a Python file").split("\n"), 1))
     odd = {line for line in lines if line > 1 and text.get(line, "").strip()[:1] in ("", "#")}
     return not odd or odd <= statement_starts(file).keys()  # they may lie inside a string
 
@@ -91,7 +91,7 @@ def statement_starts(file: Path) -> dict[int, int]:
     starts: dict[int, int] = {}
     first = 0
     with suppress(SyntaxError, tokenize.TokenError):
-        for token in tokenize.generate_tokens(io.StringIO(text_of(file, "a Python file")).readline):
+        for token in tokenize.generate_tokens(io.StringIO(read_text(file, "a Python file")).readline):
             if token.type == tokenize.NEWLINE:
                 first = 0
             elif token.type not in _NO_CODE:

@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 from ..files.imports import IMPORTERS, imports_in
 from ..files.record.commands import NATIVE_SUFFIXES
 from ..files.sources import last_name, parsed
+from ..files.text import read_text
 from ..results.errors import UsageError
 from .listing import is_markdown
 
@@ -119,10 +120,10 @@ class Project:
 
 
 def _as_python(document: Path) -> ast.Module:
-    from ..checks.case_documents.markdown import blocks_of, read_text
+    from ..checks.case_documents.markdown import blocks_of
     from ..checks.case_documents.statements import parse
 
-    scripts = map(parse, blocks_of(read_text(document)))
+    scripts = map(parse, blocks_of(read_text(document, "a case document", 1)))
     tree = ast.Module([each.node for script in scripts for each in script.statements], [])
     # A call or a reference may be given as a string.
     for node in list(ast.walk(tree)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..files.sources import text_of
+from ..files.text import read_text
 from ..hosts.devices import BACKENDS
 from ..results.errors import UsageError
 
@@ -92,7 +92,7 @@ def read_settings(path: Path | None) -> Settings:
     if path is None and not file.exists():
         return Settings()
     try:
-        whole = tomllib.loads(text_of(file, "settings"))
+        whole = tomllib.loads(read_text(file, "settings"))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{file} is not TOML: {error}") from error
     tools = _table(whole.get("tool", {}), f"{file}: tool")

@@ -341,7 +341,7 @@ def test_a_mistake_in_the_settings_is_an_error(text, words):
         gate(["a.json"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
 def test_settings_as_windows_saves_them(encoding):
     Path("pyproject.toml").write_bytes("[tool.hp-verify.gate]\r\ndevices = ['npu']\r\n".encode(encoding))
     assert [each.op for each in gate(["a.json"]).findings] == ["npu"]
@@ -360,11 +360,9 @@ def test_other_tools_tables_are_left_alone():
         ({"cobertura": "c.xml"}, "need coverage data"),
         ({"config": "absent.toml"}, "no such file"),
         ({"config": "rules/helper.py"}, r"has no \[tool.hp-verify.gate\]"),
-        ({"config": "gbk.toml"}, "save it as UTF-8"),
         ({"reports": ["rules"]}, "cannot be read"),
     ],
 )
 def test_bad_usage_is_an_error(options, words):
-    Path("gbk.toml").write_bytes("[tool.hp-verify.gate]\n\n# 门禁".encode("gbk"))
     with pytest.raises(UsageError, match=words):
         gate(**{"reports": ["a.json"], **options})

@@ -5,10 +5,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...files.text import read_text
 from ...results.errors import UsageError, failed_to_load
 from . import roles, vocabulary
 from .listings import Listing, listings_of
-from .markdown import blocks_of, read_text
+from .markdown import blocks_of
 from .options import DocumentOptions
 from .roles import Source
 from .statements import Broken, Script, names_read, parse
@@ -42,7 +43,7 @@ def read(path: Path | None, options: DocumentOptions) -> Document:
         raise UsageError(f"{missing}Without a case document, give both --call and --reference, or an --adapter")
     if not folder.is_dir():
         raise UsageError(f"{folder}: no such folder")
-    content = read_text(path) if path is not None and exists else ""
+    content = read_text(path, "a case document", 1) if path is not None and exists else ""
     scripts = [parse(block) for block in blocks_of(content)]
     operator = operator_name(path, options)
     if exists:
@@ -75,7 +76,7 @@ def _adapter_text(options: DocumentOptions) -> str:
     if options.adapter is None:
         return ""
     path = Path(options.adapter)
-    text = read_text(path)
+    text = read_text(path, "an adapter", 1)
     try:
         compile(text, str(path), "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:

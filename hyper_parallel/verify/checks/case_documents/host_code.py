@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ...files.text import read_text
 from ...results.documents import Phrasebook
 from ...results.errors import UsageError
 from .document import Document
-from .markdown import read_text
 from .roles import Source
 from .vocabulary import CALL
 
@@ -87,7 +87,7 @@ def _of_dtypes(declared: set[str], code: str, say: Phrasebook) -> Iterator[str]:
 
 def _code(path: Path) -> str:
     with suppress(UsageError):
-        return _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", read_text(path))
+        return _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", read_text(path, "C++ source", 1))
     return ""
 
 

@@ -5,20 +5,13 @@ import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from charset_normalizer import from_bytes
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
-from ...results.errors import UsageError
 from . import vocabulary
 from .vocabulary import with_ascii_punctuation
 
-MAX_BYTES = 1 << 20
-
-#: Most likely first: short Chinese text is often valid in a later one too.
-_ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]
 _PYTHON = re.compile(r"py.*|ipython\d?|text|txt|plain.*|", re.I)
 _TABLE_NAME = re.compile(rf"[\W\d]*({'|'.join(vocabulary.TABLES)})(?![A-Za-z_])")
 _NAMES = "|".join((*vocabulary.TABLES, *vocabulary.SETTINGS))
@@ -48,20 +41,6 @@ class Block:
     @property
     def is_benchmark(self) -> bool:
         return any(vocabulary.BENCHMARK_HEADING.search(heading) for heading in self.headings)
-
-
-def read_text(path: Path) -> str:
-    try:
-        if not path.is_file():
-            raise UsageError(f"{path} is not a file")
-        if path.stat().st_size > MAX_BYTES:
-            raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a case document or an adapter")
-        matches = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1.0)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}") from error
-    if not matches:
-        raise UsageError(f"{path} is not text in UTF-8, UTF-16 or GBK")
-    return str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
 
 
 def tree_of(text: str) -> SyntaxTreeNode:
