@@ -1,1 +1,1 @@
-"""Inputs that each answer one question, the bound that rounding alone can reach, and the reading of an error."""
+"""What every check shares: input values, the comparison with a golden, and the diagnosis of an error."""

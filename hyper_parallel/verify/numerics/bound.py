@@ -4,8 +4,14 @@ A correct kernel accumulates each rank's product in fp32, in any order, and roun
 round again at each hop between ranks, in any order. Nothing here was tuned to make a kernel pass.
 """
 
+from math import inf
+from typing import Any, TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
+
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 _FP32_UNIT = torch.finfo(torch.float32).eps / 2
 
@@ -22,7 +28,13 @@ def rounding_bound(terms: Tensor, steps: int, partials: Tensor, roundings: int, 
     return accumulation + hops + 2 * roundings * limits.smallest_normal  # subnormals may be flushed
 
 
-def outside(actual: Tensor, golden: Tensor, bound: Tensor | None) -> Tensor:
-    """Marks each element beyond the bound, or unequal if there is none. NaN and infinity must match in place."""
-    wrong = actual != golden if bound is None else ~((actual - golden).abs() <= bound) & (actual != golden)
-    return wrong & ~(actual.isnan() & golden.isnan())
+def outside(actual: Array, golden: Array, bound: Any) -> Array:
+    """Marks each element beyond the bound, or unequal if that is None. NaN and infinity must match in place.
+
+    It takes numpy arrays too, which are quicker for the tiny tensors of layout replay.
+    """
+    differs = (actual != golden) & ((actual == actual) | (golden == golden))
+    if bound is None:
+        return differs
+    error = abs(actual - golden)
+    return differs & ~((error <= bound) & (error < inf))

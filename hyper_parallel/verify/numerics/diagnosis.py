@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..results.account import way_of
 
-#: Fewer elements than this agree with almost any story.
+#: Fewer elements than this agree with almost any explanation.
 ENOUGH = 4
 _MAX_ELEMENTS = 1 << 24
 _FRACTIONS = {2: "half", 3: "a third", 4: "a quarter", 5: "a fifth", 6: "a sixth", 7: "a seventh", 8: "an eighth"}
@@ -35,7 +35,7 @@ def diagnose(actual: Tensor, expected: Tensor, wrong: Tensor, around: Surroundin
     error = _error(actual, expected, wrong)
     if error is None:
         return None
-    what = next(_stories(error, around or Surroundings()), None)
+    what = next(_explanations(error, around or Surroundings()), None)
     return "; ".join(part for part in (what, locate(error.wrong, error.expected != 0)) if part) or None
 
 
@@ -98,7 +98,7 @@ def _error(actual: Tensor, expected: Tensor, wrong: Tensor) -> _Error | None:
     return _Error(actual.detach().cpu().double(), expected.detach().cpu().double(), wrong.cpu(), unit)
 
 
-def _stories(error: _Error, around: Surroundings) -> Iterator[str]:
+def _explanations(error: _Error, around: Surroundings) -> Iterator[str]:
     """The plainest first."""
     values, golden = error.actual[error.wrong], error.expected[error.wrong]
     if not golden.isfinite().any():
@@ -147,8 +147,8 @@ def _moved_blocks(error: _Error, around: Surroundings) -> Iterator[str]:
                 continue
             for source, candidate in enumerate(around.goldens[owner].chunk(size, dim)):
                 if block.matches(candidate):
-                    meant = "" if owner == rank else f" for {name[owner]}"
-                    yield f"{name[rank]} holds {name[source]}'s block{meant} in {span}, where {name[place]}'s belongs"
+                    whose = "" if owner == rank else f" for {name[owner]}"
+                    yield f"{name[rank]} holds {name[source]}'s block{whose} in {span}, where {name[place]}'s belongs"
 
 
 def _reordered(error: _Error) -> Iterator[str]:
@@ -184,14 +184,14 @@ def _rounded(error: _Error) -> Iterator[str]:
         yield "the errors are small and scattered, as from rounding"
 
 
-def locate(wrong: Tensor, telling: Tensor | None = None) -> str | None:
-    """Where the marks lie, if they keep to a region. ``telling`` marks the elements that could have been wrong."""
+def locate(wrong: Tensor, informative: Tensor | None = None) -> str | None:
+    """Where the marks lie, if they keep to a region. ``informative`` marks the elements that could have been wrong."""
     if wrong.sum() == 1:
         return f"only the element at {wrong.nonzero()[0].tolist()} is wrong" if wrong.numel() > 1 else None
     spans = []
     for dim, length in enumerate(wrong.shape):
         hit = wrong.movedim(dim, 0).reshape(length, -1).any(1)
-        if telling is not None and (hit | ~telling.movedim(dim, 0).reshape(length, -1).any(1)).all():
+        if informative is not None and (hit | ~informative.movedim(dim, 0).reshape(length, -1).any(1)).all():
             continue
         lines = hit.nonzero()[:, 0]
         first, last, steps = int(lines[0]), int(lines[-1]), lines.diff().unique().tolist()
