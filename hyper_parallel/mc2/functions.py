@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.core.dtensor.base import DTensorBase, Kwargs, mindspore_layer
+from hyper_parallel.core.dtensor.base import DTensorBase, Kwargs, plugin_for
 from hyper_parallel.core.shard.ops.fused_matmul import check_options, group_axis_name
 from hyper_parallel.core.shard.ops.fused_shapes import sequence_index
 from hyper_parallel.mc2 import linear
@@ -210,10 +210,10 @@ def _base_call(
     options: Kwargs,
 ) -> Any:
     """Upstream's rules know two matrices and no bias. Any other call has a rule of its own, under the second name."""
-    if not isinstance(x1, Tensor) and (layer := mindspore_layer(x1)):
+    if not isinstance(x1, Tensor) and (plugin := plugin_for(x1)):
         if backend is not None or sequence_dim not in (0, -2):
             raise ValueError("for MindSpore tensors the device chooses the back end, and the operands are matrices")
-        return layer.fused_matmul(names[0], x1, x2, group, size, **options)
+        return plugin.fused_matmul(names[0], x1, x2, group, size, **options)
     x1, x2 = autocast(x1, x2)
     check_optional_tensors(bias=options["bias"])
     if x1.ndim > 2 or options["bias"] is not None:

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.platform import devices
-from hyper_parallel.platform.platform import _new_group_of_members_only
 from hyper_parallel.platform.rank_local import RankLocalDict
+from hyper_parallel.platform.torch_platform import new_group_of_members_only
 
 _NAMES = RankLocalDict("communicator names")
 _TWINS = RankLocalDict("twin groups")
@@ -52,5 +52,5 @@ def communicator_name(group: ProcessGroup) -> str:
 def twin(group: ProcessGroup) -> ProcessGroup:
     """The same ranks over a second communicator, for operators that allow no others on theirs."""
     if group not in _TWINS:
-        _TWINS[group] = _new_group_of_members_only(tuple(dist.get_process_group_ranks(group)))
+        _TWINS[group] = new_group_of_members_only(tuple(dist.get_process_group_ranks(group)))
     return _TWINS[group]

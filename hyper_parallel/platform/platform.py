@@ -1,113 +1,19 @@
-"""Ranks and process groups, behind the object that upstream's rules get from ``get_platform()``."""
+"""Chooses the object that upstream's rules get from ``get_platform()``. Upstream has these names at this path."""
 
 import os
-import zlib
-from collections.abc import Sequence
-from enum import Enum
-from importlib import import_module
-from typing import Any
 
-from hyper_parallel.platform import devices
-from hyper_parallel.platform.rank_local import RankLocalDict, default_group
+from hyper_parallel.platform.torch_platform import EXISTING_COMM_GROUPS, TORCH, PlatformType, TorchPlatform
 
-#: Process groups by their ranks, so that meshes share communicators.
-EXISTING_COMM_GROUPS = RankLocalDict("groups")
-
-
-class PlatformType(Enum):
-    MINDSPORE = "mindspore"
-    PYTORCH = "pytorch"
-
-
-class TorchPlatform:
-    """torch, imported on first need: layout inference runs without it."""
-
-    platform_type = PlatformType.PYTORCH
-
-    @property
-    def Tensor(self) -> type:
-        import torch
-
-        return torch.Tensor
-
-    def get_rank(self) -> int:
-        world = default_group()
-        return 0 if world is None else world.rank()
-
-    def get_world_size(self) -> int:
-        world = default_group()
-        return 1 if world is None else world.size()
-
-    def has_process_group(self) -> bool:
-        return default_group() is not None
-
-    def join_launcher(self, device_type: str) -> None:
-        """Start the default process group if there is none and a launcher such as torchrun describes one."""
-        if self.has_process_group() or not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-            return
-        import torch.distributed as dist
-
-        if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
-            devices.listen_on_loopback()
-        devices.claim(device_type, int(os.environ.get("LOCAL_RANK", "0")))
-        dist.init_process_group(devices.BACKENDS[device_type])
-
-    def split_group(self, partition: Sequence[tuple[int, ...]]) -> Any:
-        """Make a process group of each set of ranks, in the given order, and return this rank's."""
-        import torch.distributed as dist
-
-        rank, everyone = self.get_rank(), tuple(range(self.get_world_size()))
-        # All ranks of a job come here together, and must all create the same groups: hence one key for the lot.
-        whole_job = sum(map(len, partition)) == len(everyone)
-        key = tuple(sorted(ranks for ranks in partition if whole_job or rank in ranks))
-        if key not in EXISTING_COMM_GROUPS:
-            if key == (everyone,):
-                groups = [dist.group.WORLD]
-            elif whole_job:
-                groups = [dist.new_group(list(ranks), sort_ranks=False) for ranks in key]
-            else:
-                groups = [_new_group_of_members_only(ranks) for ranks in key]
-            EXISTING_COMM_GROUPS[key] = next((group for group, ranks in zip(groups, key) if rank in ranks), None)
-        return EXISTING_COMM_GROUPS[key]
-
-    def get_process_group_ranks(self, group: Any) -> tuple[int, ...]:
-        import torch.distributed as dist
-
-        if not isinstance(group, dist.ProcessGroup):
-            raise ValueError(f"{group!r} is not a process group that this rank belongs to")
-        return tuple(dist.get_process_group_ranks(group))
-
-    def differentiable_all_reduce(self, data: Any, op: str, group: Any) -> Any:
-        from hyper_parallel.collectives import all_reduce
-
-        return all_reduce(data, group, op)
-
-
-def _new_group_of_members_only(ranks: tuple[int, ...]) -> Any:
-    """torch names such a group by how many others a rank has, so members with different histories would never meet."""
-    from torch.distributed import distributed_c10d as c10d
-
-    stem = f"mesh{zlib.crc32(repr(ranks).encode()):08x}_"
-    name = stem + str(sum(known.startswith(stem) for known in c10d._world.pg_names.values()))
-    original, c10d._hash_ranks_to_str = c10d._hash_ranks_to_str, lambda ranks: name
-    try:
-        return c10d.new_group(list(ranks), use_local_synchronization=True, sort_ranks=False)
-    finally:
-        c10d._hash_ranks_to_str = original
-
-
-_PLATFORM = TorchPlatform()
-
-
-def chosen_platform() -> PlatformType:
-    """By HYPER_PARALLEL_PLATFORM, as upstream chooses. Unset, it is torch, whatever else is installed."""
-    name = os.environ.get("HYPER_PARALLEL_PLATFORM", "").strip().lower()
-    if name not in ("", "torch", "mindspore"):
-        raise ValueError(f"HYPER_PARALLEL_PLATFORM must be torch or mindspore, not {name!r}")
-    return PlatformType.MINDSPORE if name == "mindspore" else PlatformType.PYTORCH
+__all__ = ["EXISTING_COMM_GROUPS", "PlatformType", "get_platform"]
 
 
 def get_platform() -> TorchPlatform:
-    if chosen_platform() is PlatformType.MINDSPORE:
-        return import_module("hyper_parallel.platform.mindspore.groups").PLATFORM
-    return _PLATFORM
+    """By HYPER_PARALLEL_PLATFORM, as upstream chooses. Unset, it is torch, whatever else is installed."""
+    name = os.environ.get("HYPER_PARALLEL_PLATFORM", "").strip().lower()
+    if name == "mindspore":
+        from hyper_parallel.platform.mindspore.platform import PLATFORM
+
+        return PLATFORM
+    if name not in ("", "torch"):
+        raise ValueError(f"HYPER_PARALLEL_PLATFORM must be torch or mindspore, not {name!r}")
+    return TORCH

@@ -3,22 +3,21 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import Any, Literal
 
 from hyper_parallel.shmem.allocator import Allocation
 
-if TYPE_CHECKING:
-    from hyper_parallel.shmem.heap import SymmetricHeap
-
+#: A ``SymmetricHeap``, which imports this module.
+Heap = Any
 Event = Literal["open", "allocate", "free", "close"]
-Observer = Callable[[Event, "SymmetricHeap", Allocation | None], None]
+Observer = Callable[[Event, Heap, Allocation | None], None]
 
-_heaps: list["SymmetricHeap"] = []
+_heaps: list[Heap] = []
 _observers: list[Observer] = []
 _thread = threading.local()
 
 
-def live_heaps() -> list["SymmetricHeap"]:
+def live_heaps() -> list[Heap]:
     """This process's open heaps, oldest first."""
     return list(_heaps)
 
@@ -29,7 +28,7 @@ def observe(observer: Observer) -> Callable[[], None]:
     return lambda: _observers.remove(observer)
 
 
-def announce(event: Event, heap: "SymmetricHeap", allocation: Allocation | None = None) -> None:
+def announce(event: Event, heap: Heap, allocation: Allocation | None = None) -> None:
     if event == "open":
         _heaps.append(heap)
     elif event == "close":

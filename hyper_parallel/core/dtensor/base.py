@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
@@ -23,6 +22,8 @@ Kwargs = dict[str, Any]
 SKIP_DISPATCH: ContextVar[bool] = ContextVar("skip_dispatch", default=False)
 #: While a rule runs, DTensors are twins whose local tensors carry the graph, and so are those that it makes.
 INSIDE_RULE: ContextVar[bool] = ContextVar("inside_rule", default=False)
+#: For each framework other than torch, by its module's name: a function that imports the package for its tensors.
+PLUGINS: dict[str, Callable[[], Any]] = {}
 
 
 class GradientRefusal(NotImplementedError):
@@ -162,11 +163,11 @@ def framework_of(local: Any) -> type[DTensorBase] | None:
     return next((wrappers[plain] for plain in wrappers if isinstance(local, plain)), None)
 
 
-def mindspore_layer(*values: Any) -> Any:
-    """``core.mindspore`` if one of the values is a MindSpore tensor, or else None. It never loads MindSpore."""
-    tensor_class = getattr(sys.modules.get("mindspore"), "Tensor", ())
-    if any(isinstance(value, tensor_class) for value in values):
-        return import_module("hyper_parallel.core.mindspore")
+def plugin_for(value: Any) -> Any:
+    """The package that distributes another framework's tensor, or None. It never loads that framework."""
+    for framework, load in PLUGINS.items():
+        if isinstance(value, getattr(sys.modules.get(framework), "Tensor", ())):
+            return load()
     return None
 
 

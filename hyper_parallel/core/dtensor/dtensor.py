@@ -22,7 +22,7 @@ from hyper_parallel.core.dtensor.base import (
     SkipDTensorDispatch,
     assumed_shape,
     find_dtensors,
-    mindspore_layer,
+    plugin_for,
 )
 from hyper_parallel.core.dtensor.building import _LAYOUT_CACHE as _LAYOUT_CACHE  # upstream's tests clear it here
 from hyper_parallel.core.dtensor.building import Placements, _build_layout, target_layout, whole_shape
@@ -76,8 +76,8 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         ``run_check`` communicates to confirm that the ranks agree on the global shape. ``stride`` is
         accepted as upstream accepts it, and has no effect.
         """
-        if layer := mindspore_layer(local_tensor):
-            return layer.DTensor.from_local(local_tensor, device_mesh, placements, run_check=run_check, shape=shape)
+        if plugin := plugin_for(local_tensor):
+            return plugin.DTensor.from_local(local_tensor, device_mesh, placements, run_check=run_check, shape=shape)
         _require_plain(local_tensor, "from_local")
         layout = _build_layout(device_mesh, placements, local_tensor.ndim)
         if run_check:
@@ -87,8 +87,8 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     @staticmethod
     @untraced
     def from_local_with_layout(local: Tensor, layout: Layout, *, shape: Sequence[int] | None = None) -> "DTensor":
-        if layer := mindspore_layer(local):
-            return layer.DTensor.from_local_with_layout(local, layout, shape=shape)
+        if plugin := plugin_for(local):
+            return plugin.DTensor.from_local_with_layout(local, layout, shape=shape)
         whole = whole_shape(local.shape, layout, shape)
         return gradients.from_local(DTensor, local, layout.bare_copy(), whole)
 
@@ -219,8 +219,8 @@ def distribute_tensor(tensor: Tensor, device_mesh: DeviceMesh, placements: Place
     The result always stands for ``tensor``: under ``Partial()``, the first rank holds it and the others
     zeros. A leaf gives a new leaf, with the same ``requires_grad``.
     """
-    if layer := mindspore_layer(tensor):
-        return layer.distribute_tensor(tensor, device_mesh, placements)
+    if plugin := plugin_for(tensor):
+        return plugin.distribute_tensor(tensor, device_mesh, placements)
     _require_plain(tensor, "distribute_tensor")
     target = _build_layout(device_mesh, placements, tensor.ndim).sharding
     source = tensor.detach() if tensor.is_leaf else tensor

@@ -120,13 +120,13 @@ def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _run_engine(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """A scalar's implicit gradient is a replicated one, so that the loss counts once."""
-    seeds_name = "grad_outputs" if func is torch.autograd.grad else "grad_tensors"
-    if kwargs.get(seeds_name) is None:
+    keyword = "grad_outputs" if func is torch.autograd.grad else "grad_tensors"
+    if kwargs.get(keyword) is None:
         roots = [args[0]] if isinstance(args[0], Tensor) else args[0]
-        seeds = [
+        grad_outputs = [
             _constant(root, 1) if isinstance(root, DTensorBase) and prod(root._shape) == 1 else None for root in roots
         ]
-        kwargs = {**kwargs, seeds_name: seeds}
+        kwargs = {**kwargs, keyword: grad_outputs}
     return redispatch_function(func, (), args, kwargs)
 
 

@@ -257,7 +257,7 @@ def distribute_tensor(tensor: Tensor, device_mesh: DeviceMesh, placements: Place
 
 
 def _restore(local: Tensor, layout: Layout, shape: Shape, owner: Owner | None) -> DTensor:
-    """Stored files call it by this name, and older ones call ``DTensor._wrap``."""
+    """Stored files call it by this name."""
     restored = DTensor._wrap(local, layout, shape)
     check_owner(restored, owner)
     return restored

@@ -1,4 +1,4 @@
-"""The host side of each kernel: what it refuses, its outputs and buffers, and its launch."""
+"""The launcher of each kernel: what it refuses, its outputs and buffers, and its launch."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext

@@ -28,7 +28,7 @@ from hyper_parallel.platform.mindspore.cpu_kernels import Change
 from hyper_parallel.platform.mindspore.groups import name_of
 from hyper_parallel.platform.mindspore.standins import StandIns
 from hyper_parallel.platform.mindspore.tensors import is_recording
-from hyper_parallel.platform.platform import _new_group_of_members_only
+from hyper_parallel.platform.torch_platform import new_group_of_members_only
 
 #: The modules that have collectives. Each turns a primitive's result into a handle with functions of these names.
 _CALLERS = ("mint.distributed.distributed", "communication.comm_func", "ops.function.comm_func")
@@ -63,7 +63,7 @@ class Groups:
         return True
 
     def create_group(self, name: str, ranks: list[int], options: Any) -> bool:
-        self._by_name[name] = _new_group_of_members_only(tuple(sorted(ranks)))
+        self._by_name[name] = new_group_of_members_only(tuple(sorted(ranks)))
         return True
 
     def get_rank_id(self, name: str) -> int:

@@ -13,7 +13,7 @@ from mindspore.mint import distributed as dist
 
 from hyper_parallel import DTensor, Partial, init_device_mesh, mc2
 from hyper_parallel.platform.mindspore.emulation import ascend_over_gloo
-from hyper_parallel.platform.mindspore.groups import PLATFORM
+from hyper_parallel.platform.mindspore.platform import PLATFORM
 from hyper_parallel.platform.rank_local import RankLocalDict
 
 from . import operators, programs

@@ -1,4 +1,4 @@
-"""What the rules of the fused family share: reading a call, moving the group's axis, and where scales must lie."""
+"""What the rules of the fused operators share: reading a call, moving the group's axis, and where scales must lie."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -198,13 +198,13 @@ class _Pending:
     def _pass_through(self, axis: int, partial: Mapping[Operand, str], flows: Sequence[Flow]) -> None:
         kinds = set(partial.values())
         kind = "sum" if kinds == set(LINEAR) else next(iter(kinds)) if len(kinds) == 1 else ""
-        family = "norm" if kind.startswith("norm") else kind
+        reduction = "norm" if kind.startswith("norm") else kind
         for flow in flows:
             members = [member for member in flow.members if member is not None]
-            if family not in flow.kinds or not all(operand in members for operand in partial):
+            if reduction not in flow.kinds or not all(operand in members for operand in partial):
                 continue
             # Weights belong to one tensor, and a replicated value has no pieces under a norm.
-            if (kind == "weighted" and len(partial) > 1) or (family == "norm" and len(members) > len(partial)):
+            if (kind == "weighted" and len(partial) > 1) or (reduction == "norm" and len(members) > len(partial)):
                 continue
             # An average of integers is truncated, and a sum of booleans or short integers wraps around.
             inexact = any(not op.is_float if own == "avg" else op.wraps and own == "sum" for op, own in partial.items())
@@ -212,7 +212,7 @@ class _Pending:
                 continue
             for member in members:
                 self.wanted[member][axis] = kind
-            self.output[axis] = kind if family == "norm" else flow.kinds[kind]
+            self.output[axis] = kind if reduction == "norm" else flow.kinds[kind]
             if kind not in LINEAR and self._grid.shape[axis] > 1:
                 self.whole_gradient &= flow.affine and all(op in members for op in self._held if op.is_float)
             return
