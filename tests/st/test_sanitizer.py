@@ -127,17 +127,17 @@ def test_a_wait_for_an_exact_value_can_miss_it(ranks):
     assert results == [["a signal can be overwritten before its waiter has seen it"]] * 3
 
 
-@pytest.mark.parametrize("how", ["host", "store", "atomic"])
+@pytest.mark.parametrize("how", ["launcher", "store", "atomic"])
 def test_a_late_reset_can_erase_a_signal(ranks, how):
     clean(play(ranks, "plain.reset", how, True))
     outcome = play(ranks, "plain.reset", how, False)
     assert outcome.kinds == {"race"}
     assert "atomic_xchg" in outcome.text
-    assert ("flag.zero_()" in outcome.text) == (how == "host")
+    assert ("flag.zero_()" in outcome.text) == (how == "launcher")
 
 
 @pytest.mark.parametrize("reader", ["caller", "sum", "by index", "view", "the rest", "the rest by index"])
-def test_the_host_races_with_a_peer_on_what_it_reads(ranks, reader):
+def test_the_launcher_races_with_a_peer_on_what_it_reads(ranks, reader):
     clean(play(ranks, "plain.result_in_place", True, reader))
     reads_it = reader in ("caller", "sum", "by index")
     assert play(ranks, "plain.result_in_place", False, reader).kinds == ({"race"} if reads_it else set())
@@ -280,10 +280,10 @@ def test_a_fill_outside_any_watch_counts(ranks):
     assert found == ["element 7 of rank 1's symmetric buffer buffer (signals)"]
 
 
-def test_a_wait_and_the_host_may_not_read_unwritten_memory_either(ranks):
+def test_a_wait_and_the_launcher_may_not_read_unwritten_memory_either(ranks):
     assert "zero the buffer first" in play(ranks, "memory.flag_never_zeroed").text
-    clean(play(ranks, "memory.host_reads", 8))
-    assert "host: read by sum" in play(ranks, "memory.host_reads", 5).text
+    clean(play(ranks, "memory.launcher_reads", 8))
+    assert "launcher: read by sum" in play(ranks, "memory.launcher_reads", 5).text
 
 
 @pytest.mark.parametrize("watched", [True, False])
@@ -317,17 +317,17 @@ def test_a_deadlock_is_seen_wherever_the_other_ranks_wait(triton_server, other):
     with ProcessRanks(triton_server, 2) as ranks:
         (hang,) = play(ranks, "plain.one_is_stuck", other).hazards
     assert hang.details["rank 0"].startswith("program 0 waits for element 0 ")
-    assert hang.details["rank 1"].startswith("host waits for rank 0, at ")
+    assert hang.details["rank 1"].startswith("launcher waits for rank 0, at ")
 
 
 def test_a_skipped_collective_is_a_deadlock():
     with ProcessRanks(ForkServer.shared(), 2) as ranks:  # of its own: the collective stays unfinished
         (hang,) = play(ranks, "plain.skips_a_collective").hazards
     assert hang.details["rank 0"] == "has finished"
-    assert hang.details["rank 1"].startswith("host waits in allreduce for rank 0, at ")
+    assert hang.details["rank 1"].startswith("launcher waits in allreduce for rank 0, at ")
 
 
-@pytest.mark.parametrize("how", ["push", "pull", "the host reads"])
+@pytest.mark.parametrize("how", ["push", "pull", "the launcher reads"])
 def test_a_fast_ranks_next_add_can_be_counted_for_a_slow_ranks(ranks, how):
     outcome = play(ranks, "counters.gather", how)
     assert outcome.results == [[2.0, 3.0, 4.0]] * 3 and outcome.kinds == {"race"}

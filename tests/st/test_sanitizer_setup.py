@@ -14,7 +14,7 @@ from hyper_parallel.shmem import SymmetricHeap
 from hyper_parallel.verify import sanitizer
 from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
 from hyper_parallel.verify.results.errors import UsageError
-from hyper_parallel.verify.sanitizer import board
+from hyper_parallel.verify.sanitizer import shared_state
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_ranks_on_two_machines_are_refused(triton_server, write):
 
     def body():
         # What a rank elsewhere offers is, on this machine, the name of some other file.
-        dist.distributed_c10d._get_default_store().set(board._STORE_KEY, f"hp-verify-elsewhere {unrelated}")
+        dist.distributed_c10d._get_default_store().set(shared_state._STORE_KEY, f"hp-verify-elsewhere {unrelated}")
         with pytest.raises(UsageError, match="all ranks on one machine"):
             sanitizer.install(0)
 

@@ -78,8 +78,8 @@ def test_a_deadlock_at_many_lines_names_the_first_few(ranks):
         ("nothing", "unobserved", False),
     ],
 )
-def test_the_host_may_read_a_peers_write_once_it_has_heard_from_that_peer(ranks, between, read, races):
-    assert play(ranks, "waits.host_reads", between, read).kinds == ({"race"} if races else set())
+def test_the_launcher_may_read_a_peers_write_once_it_has_heard_from_that_peer(ranks, between, read, races):
+    assert play(ranks, "waits.launcher_reads", between, read).kinds == ({"race"} if races else set())
 
 
 def test_an_empty_tensor_races_with_nothing(ranks):

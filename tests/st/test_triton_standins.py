@@ -25,13 +25,13 @@ def ranks(triton_server):
 
 
 def test_a_whole_program_from_its_process_group_to_its_last_barrier(ranks):
-    assert clean(play(ranks, "host.whole_program")) == [
+    assert clean(play(ranks, "launcher.whole_program")) == [
         ([1.0 - rank] * 3, [1.0] * 3, (rank, 2), [0, 0, 0], True) for rank in range(2)
     ]
 
 
 def test_every_name_for_a_card_means_the_cpu(ranks):
-    assert clean(play(ranks, "host.devices")) == [({"cpu"}, (4, 8), 2, True)] * 2
+    assert clean(play(ranks, "launcher.devices")) == [({"cpu"}, (4, 8), 2, True)] * 2
 
 
 def test_only_kernels_that_take_whole_cores_have_two_lanes(ranks):
@@ -95,7 +95,7 @@ def test_a_non_blocking_put_arrives_when_nothing_is_watched(ranks):
 
 
 def test_a_program_may_make_and_end_an_hccl_group_of_its_own(ranks):
-    assert clean(play(ranks, "host.own_group")) == [(2, False)] * 2
+    assert clean(play(ranks, "launcher.own_group")) == [(2, False)] * 2
 
 
 def test_the_seed_picks_an_autotuned_configuration_for_all_ranks(ranks):
@@ -131,20 +131,20 @@ def test_the_seed_picks_an_autotuned_configuration_for_all_ranks(ranks):
         ("language", "a launch in a launch", UsageError, "integers_kernel is launched from inside a kernel"),
         ("language", "a grid of four", ValueError, "one to three lengths"),
         ("language", "another device", UsageError, "the argument out is on meta"),
-        ("host", "no cores", UsageError, "HP_VERIFY_AI_CORES must be a whole number from 1 to 64"),
-        ("host", "an event too early", RuntimeError, "must be recorded first"),
-        ("host", "a stream", UsageError, "torch.npu.Stream is not supported"),
-        ("host", "a vendor operator", UsageError, "torch_npu.npu_rms_norm is not supported"),
-        ("host", "a host call", UsageError, "shmem.aclshmem_malloc is not supported"),
-        ("host", "a module", UsageError, "triton_dist.kernels is not supported"),
-        ("host", "the driver", UsageError, "load_binary is not supported"),
-        ("host", "Ascend's language", UsageError, "tl.extract_slice is not supported"),
-        ("host", "a misspelling", AttributeError, "has no attribute 'lode'"),
-        ("host", "another world", UsageError, "of 7, but this is rank 0 of 2"),
-        ("host", "another place", UsageError, "has that place in no process group"),
-        ("host", "too large", ValueError, "40 GB"),
-        ("host", "twice", RuntimeError, "called twice"),
-        ("host", "outside a kernel", UsageError, "belongs inside a @triton.jit kernel"),
+        ("launcher", "no cores", UsageError, "HP_VERIFY_AI_CORES must be a whole number from 1 to 64"),
+        ("launcher", "an event too early", RuntimeError, "must be recorded first"),
+        ("launcher", "a stream", UsageError, "torch.npu.Stream is not supported"),
+        ("launcher", "a vendor operator", UsageError, "torch_npu.npu_rms_norm is not supported"),
+        ("launcher", "a launcher call", UsageError, "shmem.aclshmem_malloc is not supported"),
+        ("launcher", "a module", UsageError, "triton_dist.kernels is not supported"),
+        ("launcher", "the driver", UsageError, "load_binary is not supported"),
+        ("launcher", "Ascend's language", UsageError, "tl.extract_slice is not supported"),
+        ("launcher", "a misspelling", AttributeError, "has no attribute 'lode'"),
+        ("launcher", "another world", UsageError, "of 7, but this is rank 0 of 2"),
+        ("launcher", "another place", UsageError, "has that place in no process group"),
+        ("launcher", "too large", ValueError, "40 GB"),
+        ("launcher", "twice", RuntimeError, "called twice"),
+        ("launcher", "outside a kernel", UsageError, "belongs inside a @triton.jit kernel"),
     ],
 )
 def test_a_call_that_is_wrong_or_not_emulated_is_an_error(ranks, module, how, kind, words):

@@ -111,9 +111,9 @@ class Buffers:
         self._sort()
         return copies[self._rank]
 
-    def is_to_come(self, key: Any) -> bool:
-        family, number = key
-        return family in self._heaps.values() and number > self._counts[family]
+    def is_pending(self, key: Any) -> bool:
+        series, number = key
+        return series in self._heaps.values() and number > self._counts[series]
 
     def free(self, heap: SymmetricHeap, allocation: Allocation) -> None:
         for buffer in self.symmetric.values():
@@ -175,9 +175,9 @@ class Buffers:
     def search_again(self) -> None:
         self._searched = False
 
-    def _next(self, family: Hashable) -> Hashable:
-        self._counts[family] += 1
-        return family, self._counts[family]
+    def _next(self, series: Hashable) -> Hashable:
+        self._counts[series] += 1
+        return series, self._counts[series]
 
     def _sort(self) -> None:
         live = (copy for buffer in self.symmetric.values() if buffer.live for copy in buffer.copies.values())

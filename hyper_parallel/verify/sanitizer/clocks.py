@@ -1,9 +1,9 @@
 """Happens-before, as vector clocks.
 
-A thread is a rank's host, one program of a launch, or a queue of non-blocking transfers. Each rank counts its own
-ticks, and a clock maps a thread to the last tick known of it. A host's entry stands for its whole rank: launches run
-one after another, so whoever knows of a host's tick knows of every program that ran before it. That keeps clocks as
-small as one launch, however many launches there have been. Clocks are never changed in place.
+A thread is a rank's launcher (its own Python code), one program of a launch, or a queue of non-blocking transfers.
+Each rank counts its own ticks, and a clock maps a thread to the last tick known of it. A launcher's entry stands for
+its whole rank: launches run one after another, so whoever knows of a launcher's tick knows of every program that ran
+before it. That keeps clocks as small as one launch, however many there have been. Clocks are never changed in place.
 """
 
 from typing import Any, NamedTuple
@@ -33,10 +33,10 @@ class Access(NamedTuple):
     start: int
     stop: int
     #: The thread of the program's other vector lane, or 0.
-    twin: int
+    other_lane: int
     #: Why a signal that this thread waited for gave it no ordering, if one did not.
     remark: str
-    #: Which of its rank's launches made it, counted from 1; 0 for the host.
+    #: Which of its rank's launches made it, counted from 1; 0 for the launcher.
     launch: int
 
     def precedes(self, clock: Clock) -> bool:
@@ -44,21 +44,21 @@ class Access(NamedTuple):
 
 
 class Thread:
-    """Whoever makes accesses. A host's ``number`` is its rank."""
+    """A source of accesses. A launcher's ``number`` is its rank."""
 
-    twin = 0
+    other_lane = 0
     remark = ""
     #: Its recent waits on counters, and what it would know without them, if there are any.
     counts: tuple[Any, ...] = ()
-    sure: Clock | None = None
+    firm_clock: Clock | None = None
 
     def __init__(self, number: int, who: str, clock: Clock) -> None:
         self.number, self.who, self.clock = number, who, clock
 
-    def learn(self, clock: Clock) -> None:
+    def acquire(self, clock: Clock) -> None:
         self.clock = join(self.clock, clock)
-        if self.sure is not None:
-            self.sure = join(self.sure, clock)
+        if self.firm_clock is not None:
+            self.firm_clock = join(self.firm_clock, clock)
 
 
 def thread_number(rank: int, slot: int) -> int:
@@ -70,8 +70,8 @@ def join(clock: Clock, other: Clock) -> Clock:
     return clock | later if later else clock
 
 
-def tidy(clock: Clock) -> Clock:
-    """Drop the entries that their hosts' entries imply."""
+def prune(clock: Clock) -> Clock:
+    """Drop the entries that their launchers' entries imply."""
     return {
         thread: tick
         for thread, tick in clock.items()

@@ -1,4 +1,4 @@
-"""Host collectives as ordering. A rank comes after those whose data it needs, from the moment it has waited."""
+"""The launcher's collectives as ordering. A rank comes after those whose data it needs, once it has waited."""
 
 import itertools
 from collections.abc import Callable, Hashable
@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from .buffers import bytes_of, is_plain, span_of
 from .clocks import READ, WRITE, Site, Thread
-from .scheduler import Launch, ranks_in_words
-from .stories import Stall
+from .messages import Stall
+from .scheduler import Launch, format_ranks
 from .watcher import Watcher
 
 _FROM_ROOT = ("broadcast", "broadcast_", "scatter_")
@@ -20,14 +20,14 @@ _TO_ROOT = ("reduce_", "gather_")
 
 class _Pending(NamedTuple):
     name: str
-    meeting: Hashable
+    rendezvous: Hashable
     sources: list[int]
     outputs: list[torch.Tensor]
     site: Site
     #: torch's handle; a functional collective has only its results.
     work: Any
     results: list[torch.Tensor]
-    #: The accesses that may be under way, for as long as the host has no way to know that they are over.
+    #: The accesses that may be under way, for as long as the launcher has no way to know that they are over.
     unfinished: list[tuple[torch.Tensor, int]]
     group: str
     number: int
@@ -65,8 +65,8 @@ class Collectives:
 
         for tensor in inputs:
             self._access(tensor, READ, name.strip("_"), site)
-        meeting = self._link.meeting(*series)
-        self._link.post(meeting, targets, {} if silent else self._watcher.release(self._watcher.host))
+        rendezvous = self._link.rendezvous(*series)
+        self._link.post(rendezvous, targets, {} if silent else self._watcher.release(self._watcher.launcher))
         result = run()
         leaves = tree_leaves(result)
         works = [dist.Work.unbox(each) for each in leaves if isinstance(each, torch.ScriptObject)]
@@ -75,7 +75,7 @@ class Collectives:
         work = works[0] if works else None
         pending = _Pending(
             name.strip("_"),
-            meeting,
+            rendezvous,
             sources,
             outputs,
             site,
@@ -93,13 +93,13 @@ class Collectives:
         return result
 
     def finish(self, chosen: Callable[[_Pending], bool]) -> None:
-        """The host is about to wait for some of its collectives."""
+        """The launcher is about to wait for some of its collectives."""
         for pending in [each for each in self._pending if (each.silent or self._watcher.observing) and chosen(each)]:
             self._pending = [each for each in self._pending if each is not pending]
             self._complete(pending)
 
-    def excuse(self, chosen: Callable[[_Pending], bool]) -> None:
-        """The host may learn that these are over in a way that is not followed here."""
+    def assume_finished(self, chosen: Callable[[_Pending], bool]) -> None:
+        """The launcher may learn that these are over in a way that is not followed here."""
         for pending in filter(chosen, self._pending):
             pending.unfinished.clear()
 
@@ -107,7 +107,7 @@ class Collectives:
         """A collective that nobody has waited for runs beside the launch, however soon it really ends."""
         watcher, number = self._watcher, launch.new_thread()
         watcher.now += 1
-        thread = Thread(number, "host", launch.start | {number: watcher.now})
+        thread = Thread(number, "launcher", launch.start | {number: watcher.now})
         for pending in self._pending:
             for tensor, kind in pending.unfinished:
                 buffer = watcher.buffers.of(tensor) if is_plain(tensor) and tensor.numel() else None
@@ -122,17 +122,17 @@ class Collectives:
         self._pending.clear()
 
     def _complete(self, pending: _Pending) -> None:
-        link, host = self._link, self._watcher.host
+        link, launcher = self._link, self._watcher.launcher
         # A card runs a group's collectives in order.
         if not pending.silent:
-            self.excuse(lambda other: other.group == pending.group and other.number < pending.number)
+            self.assume_finished(lambda other: other.group == pending.group and other.number < pending.number)
 
         def absent() -> list[int]:
-            return link.absent(pending.meeting, pending.sources)
+            return link.absent(pending.rendezvous, pending.sources)
 
         def certain() -> bool:
-            """A rank that has not imported Triton takes part without a word."""
-            return any(link.board.active[rank] for rank in absent())
+            """A rank that has not imported Triton takes part without sending messages."""
+            return any(link.shared.active[rank] for rank in absent())
 
         def ready() -> bool:
             over = pending.work.is_completed() if pending.work else not certain()
@@ -140,12 +140,12 @@ class Collectives:
             return over or not absent()
 
         def stalls() -> list[Stall]:
-            what = f"waits {'' if pending.silent else f'in {pending.name} '}for {ranks_in_words(absent())}"
-            return [Stall(link.rank, "host", what, pending.site)]
+            what = f"waits {'' if pending.silent else f'in {pending.name} '}for {format_ranks(absent())}"
+            return [Stall(link.rank, "launcher", what, pending.site)]
 
         link.wait(ready, stalls, certain)
-        for clock in link.take(pending.meeting).values():
-            host.learn(clock)
+        for clock in link.take(pending.rendezvous).values():
+            launcher.acquire(clock)
         for tensor in pending.outputs:
             self._access(tensor, WRITE, pending.name, pending.site)
 

@@ -11,27 +11,27 @@ import torch.distributed as dist
 
 from ..hosts.shmem import SymmetricHeap, live_heaps
 from . import interpreter
-from .board import Board
 from .buffers import is_plain
 from .clocks import READ
 from .hazards import Hazard
-from .host import Host
 from .link import Link
 from .scheduler import Index, Launch
+from .shared_state import SharedState
 from .standins import npu
+from .torch_mode import TorchAccessMode
 from .watcher import Watcher
 
 
 class Emulator:
-    def __init__(self, board: Board, seed: int) -> None:
+    def __init__(self, shared: SharedState, seed: int) -> None:
         self.seed = seed
-        self.link = Link(board)
+        self.link = Link(shared)
         self.watcher = Watcher(self.link)
-        self._host = Host(self.watcher)
+        self._torch_mode = TorchAccessMode(self.watcher)
         self._launches_before_watch = 0
         self._patch_torch()
         interpreter.patch(self)
-        board.active[board.rank] = 1
+        shared.active[shared.rank] = 1
 
     def begin(self, on_time: bool) -> None:
         """Start a watch; late, if Triton was imported in the middle of it."""
@@ -40,8 +40,8 @@ class Emulator:
         self._launches_before_watch = self.watcher.launches
         self.watcher.begin(forget)
         if forget:
-            self._host.collectives.forget()
-        self._host.attach()
+            self._torch_mode.collectives.forget()
+        self._torch_mode.attach()
 
     def observe(self, observing: bool) -> None:
         self.watcher.observing = observing
@@ -51,7 +51,7 @@ class Emulator:
 
     def end(self) -> list[Hazard]:
         self.watcher.observing = False
-        self._host.detach()
+        self._torch_mode.detach()
         self.link.flush()
         self.link.receive()
         self.link.inside = False
@@ -59,37 +59,37 @@ class Emulator:
 
     def read_result(self, tensor: torch.Tensor) -> None:
         if self.watcher.observing:
-            self._host.access(tensor, READ, "the caller", line=())
+            self._torch_mode.access(tensor, READ, "the caller", line=())
 
     def launch(
         self, body: Callable[[], None], grid: Index, lanes: int, mixed: bool, heap: SymmetricHeap | None,
         on_switch: Callable[[Index], None],
     ) -> None:  # fmt: skip
-        board = self.link.board
+        shared = self.link.shared
         if not self.watcher.observing:
-            board.dirty[board.rank] = self.link.watch + 1
+            shared.dirty[shared.rank] = self.link.watch + 1
         else:
-            self._host.attach()  # torch restores its modes after a backward pass, in which Triton may have come
+            self._torch_mode.attach()  # torch restores its modes after a backward pass, in which Triton may have come
         self.watcher.launches += 1
-        order = random.Random(f"{self.seed} {board.rank} {self.watcher.launches - self._launches_before_watch}")
+        order = random.Random(f"{self.seed} {shared.rank} {self.watcher.launches - self._launches_before_watch}")
         launch = Launch(self.watcher, grid, lanes, mixed, heap or next(reversed(live_heaps()), None))
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
             if launch.watched:
-                self._host.collectives.overlap(launch)
+                self._torch_mode.collectives.overlap(launch)
             launch.run(body, order, on_switch)
 
     def _patch_torch(self) -> None:
-        collectives, watcher = self._host.collectives, self.watcher
+        collectives, watcher = self._torch_mode.collectives, self.watcher
         wait, data_ptr = dist.Work.wait, torch.Tensor.data_ptr
 
-        def wait_and_learn(work: Any, *args: Any, **kwargs: Any) -> Any:
+        def wait_and_acquire(work: Any, *args: Any, **kwargs: Any) -> Any:
             if watcher.link.inside:
                 collectives.finish(lambda pending: pending.work is work)
             return wait(work, *args, **kwargs)
 
-        def excusing(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def assuming_finished(usual: Callable[[Any], Any]) -> Callable[[Any], Any]:
             def ask(work: Any) -> Any:
-                collectives.excuse(lambda pending: pending.work is work)
+                collectives.assume_finished(lambda pending: pending.work is work)
                 return usual(work)
 
             return ask
@@ -101,8 +101,8 @@ class Emulator:
                     watcher.buffers.of(tensor)
             return data_ptr(tensor)
 
-        dist.Work.wait = wait_and_learn  # type: ignore[method-assign, assignment]
+        dist.Work.wait = wait_and_acquire  # type: ignore[method-assign, assignment]
         for name in ("is_completed", "get_future"):
-            setattr(dist.Work, name, excusing(getattr(dist.Work, name)))
+            setattr(dist.Work, name, assuming_finished(getattr(dist.Work, name)))
         torch.Tensor.data_ptr = remembered_data_ptr  # type: ignore[method-assign, assignment]
         npu.on_synchronize.append(lambda: collectives.finish(lambda pending: watcher.link.inside))

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .clocks import SET, Access, Clock, join
-from .counts import Add, Tally
+from .counters import Add, AddHistory
 
 _WORDS = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
 _MAX_HISTORY = 4096
 
-# How far an atomic's ordering reaches.
-NOBODY, PROGRAM, RANK, EVERYONE = range(4)
+# The scope of an atomic's ordering.
+UNORDERED, PROGRAM, RANK, SYSTEM = range(4)
 
 Test = Callable[[int], bool]
 
@@ -32,14 +32,14 @@ class Change:
     value: int
     access: Access | None = None
     clock: Clock = field(default_factory=dict)
-    reach: int = NOBODY
+    sync_scope: int = UNORDERED
     #: The kernel does not look at the old value.
     blind: bool = False
     #: An earlier write that this one may come before or after, with a different outcome.
-    rival: Access | None = None
+    conflict: Access | None = None
     #: It is blind, and adds to the word.
     adds: bool = False
-    #: By the releasing rank and reach: what an acquire of this value learns. Worked out on demand.
+    #: By the releasing rank and scope: what an acquire of this value learns. Worked out on demand.
     releases: dict[tuple[int, int], Clock] | None = None
     #: This rank's threads that have read the value.
     readers: dict[int, Access] = field(default_factory=dict)
@@ -55,10 +55,10 @@ class Flag:
     def __init__(self, address: int, width: int, value: int) -> None:
         self.word = word_at(address, width)
         self.history = [Change(value, releases={})]
-        self.tally = Tally(value)
+        self.add_history = AddHistory(value)
         self._waits: dict[int, tuple[Access, Test]] = {}
         self._awaited = False
-        self._rivals: list[tuple[Access, Access]] = []
+        self._conflicts: list[tuple[Access, Access]] = []
 
     def oldest(self, clock: Clock) -> int:
         """The place in the history before which a thread can no longer read."""
@@ -71,14 +71,14 @@ class Flag:
         places = range(self.oldest(clock), len(self.history))
         return next((place for place in places if test(self.history[place].value)), None)
 
-    def acquire(self, place: int, clock: Clock, rank: int, reach: int) -> Clock:
+    def acquire(self, place: int, clock: Clock, rank: int, sync_scope: int) -> Clock:
         """What a thread of ``rank`` knows once it has acquired a value."""
         for (source, released), theirs in self._releases(place).items():
-            if min(reach, released) >= (RANK if source == rank else EVERYONE):
+            if min(sync_scope, released) >= (RANK if source == rank else SYSTEM):
                 clock = join(clock, theirs)
         return clock
 
-    def rival_of(self, kind: int, value: int, clock: Clock) -> Access | None:
+    def conflicting_write(self, kind: int, value: int, clock: Clock) -> Access | None:
         """A blind write that a new one does not know of, where the order of the two decides what the word holds."""
         for change in reversed(self.history):
             if change.access is None or change.seen_by(clock):
@@ -91,25 +91,25 @@ class Flag:
                 break
         return None
 
-    def append(self, change: Change, host: Clock) -> list[tuple[Access, Access]]:
+    def append(self, change: Change, launcher: Clock) -> list[tuple[Access, Access]]:
         """Add a write. Returns the pairs of accesses between which a signal can be lost."""
         assert change.access is not None
         if change.adds:
-            self.tally.add(Add(change.value - self.history[-1].value, change.access, change.clock))
+            self.add_history.add(Add(change.value - self.history[-1].value, change.access, change.clock))
         else:
-            self.tally.restart(change.value, change.clock)
-        self._prune(host)
+            self.add_history.restart(change.value, change.clock)
+        self._prune(launcher)
         self.history.append(change)
-        if change.rival is not None and not self._rivals:
-            self._rivals.append((change.rival, change.access))
+        if change.conflict is not None and not self._conflicts:
+            self._conflicts.append((change.conflict, change.access))
         self._waits = {thread: wait for thread, wait in self._waits.items() if not wait[0].precedes(change.clock)}
         return self._lost(list(self._waits.values()), [change])
 
     def awaited(self, place: int, access: Access, test: Test | None) -> list[tuple[Access, Access]]:
         """Note that a wait ended on a value. Returns the pairs of accesses between which a signal can be lost."""
         self._awaited = True
-        twin = self._waits.get(access.twin)
-        if test is None or (twin is not None and twin[0].site == access.site):
+        other_lane = self._waits.get(access.other_lane)
+        if test is None or (other_lane is not None and other_lane[0].site == access.site):
             return self._lost([], [])
         self._waits[access.thread] = (access, test)
         return self._lost([(access, test)], self.history[place + 1 :])
@@ -121,7 +121,7 @@ class Flag:
             for change in later
             if change.access is not None and change.blind and not test(change.value)
         ]
-        return missed + self._rivals if self._awaited else missed
+        return missed + self._conflicts if self._awaited else missed
 
     def _releases(self, place: int) -> dict[tuple[int, int], Clock]:
         start = place
@@ -132,14 +132,14 @@ class Flag:
         for change in self.history[start + 1 : place + 1]:
             assert change.access is not None
             releases = {} if change.access.kind == SET else dict(releases)
-            if change.reach >= RANK:
-                source = (change.access.rank, change.reach)
+            if change.sync_scope >= RANK:
+                source = (change.access.rank, change.sync_scope)
                 releases[source] = join(change.clock, releases.get(source, {}))
             change.releases = releases
         return releases
 
-    def _prune(self, host: Clock) -> None:
+    def _prune(self, launcher: Clock) -> None:
         """Drop the values that no thread of this rank can read any more."""
-        while len(self.history) > 1 and (len(self.history) >= _MAX_HISTORY or self.history[1].known_to(host)):
+        while len(self.history) > 1 and (len(self.history) >= _MAX_HISTORY or self.history[1].known_to(launcher)):
             self._releases(1)
             del self.history[0]

@@ -32,7 +32,7 @@ class Part(NamedTuple):
     span: range
 
 
-def admit(program: Program, pointers: Pointers, kind: int, verb: str) -> tuple[np.ndarray, list[Part]]:
+def check_bounds(program: Program, pointers: Pointers, kind: int, verb: str) -> tuple[np.ndarray, list[Part]]:
     """The mask less every element that lies outside its allocation, and the elements that are left, by buffer."""
     watcher, width = program.launch.watcher, pointers.width
     addresses = _chosen(pointers)
@@ -106,7 +106,7 @@ def plain(program: Program, pointers: Pointers, kind: int, verb: str) -> np.ndar
                 where = span if count == 1 else Rows(span[::step], length)
                 _record(program, pointers, buffer, where, span, kind, verb, site())
                 return pointers.mask
-    mask, parts = admit(program, pointers, kind, verb)
+    mask, parts = check_bounds(program, pointers, kind, verb)
     record(program, pointers, parts, kind, verb)
     return mask
 

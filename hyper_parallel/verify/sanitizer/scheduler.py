@@ -12,9 +12,9 @@ from greenlet import getcurrent, greenlet
 
 from ..hosts.shmem import SymmetricHeap
 from ..results.errors import UsageError
-from .clocks import Clock, Site, Thread, join, thread_number, tidy
-from .counts import Count, hand_over
-from .stories import Stall, line
+from .clocks import Clock, Site, Thread, join, prune, thread_number
+from .counters import CounterWait, merge_into_launcher
+from .messages import Stall, line
 from .watcher import Watcher
 
 #: By id: the code of users' kernels and device functions, whose lines a finding names.
@@ -47,7 +47,7 @@ class Program(Thread):
     moves = 0
     #: A block store to symmetric memory since the last fence, and the flag that ``remark`` is about.
     unfenced: Site = ()
-    doubted: object = None
+    remarked_flag: object = None
 
     def __init__(self, launch: "Launch", slot: int, index: Index, lane: int) -> None:
         who = f"program {index[0] if launch.grid[1:] == (1, 1) else index}"
@@ -55,7 +55,7 @@ class Program(Thread):
         super().__init__(number, f"{who}, lane {lane}" if launch.lanes > 1 else who, {})
         self.launch, self.index, self.lane = launch, index, lane
         if launch.lanes > 1:
-            self.twin = thread_number(launch.rank, slot ^ 1)
+            self.other_lane = thread_number(launch.rank, slot ^ 1)
         self.greenlet: greenlet | None = None
         self.unfinished: dict[int, Transfer] = {}
         self.queues: dict[tuple[int, str, int | None], int] = {}
@@ -67,7 +67,7 @@ class Program(Thread):
 
     def wait(self, ready: Callable[[], bool], waits_for: Callable[[], str]) -> None:
         """Two lanes stop even if they need not, which keeps them in step."""
-        if self.twin or not ready():
+        if self.other_lane or not ready():
             self.ready, self.waits_for = ready, waits_for
             self.pause()
             self.ready = None
@@ -84,7 +84,7 @@ class Launch:
         self.size = grid[0] * grid[1] * grid[2] * lanes
         self.scheduler = getcurrent()
         self._slots = itertools.count(self.size)
-        self.start = watcher.release(watcher.host)
+        self.start = watcher.release(watcher.launcher)
         self._first_tick = watcher.now = watcher.now + 1
         self._barrier = _Barrier()
 
@@ -97,10 +97,10 @@ class Launch:
         turn: Any = (
             Program(self, n * self.lanes + lane, index, lane) for n, index in indices for lane in range(self.lanes)
         )
-        host = self.watcher.host
-        learnt: Clock = self.start
-        sure: Clock = host.sure or self.start
-        counts: dict[Count, None] = dict.fromkeys(host.counts)
+        launcher = self.watcher.launcher
+        acquired: Clock = self.start
+        firm_clock: Clock = launcher.firm_clock or self.start
+        counts: dict[CounterWait, None] = dict.fromkeys(launcher.counts)
         waiting: list[Program] = []
         try:
             while True:
@@ -113,19 +113,19 @@ class Launch:
                         waiting.append(program)
                     else:
                         others = {t: tick for t, tick in program.clock.items() if t != program.number}
-                        learnt, sure = join(learnt, others), join(sure, program.sure or others)
+                        acquired, firm_clock = join(acquired, others), join(firm_clock, program.firm_clock or others)
                         counts.update(dict.fromkeys(program.counts))
                 if not waiting:
                     break
                 turn, waiting = waiting, []
                 self.link.receive()
                 if not moved:
-                    self._rest(turn)
+                    self._block(turn)
         finally:
             Launch.running = None
             self.watcher.now += 1
-            host.clock = tidy(learnt | {self.rank: self.watcher.now})
-            hand_over(host, sure, list(counts), self.watcher.launches)
+            launcher.clock = prune(acquired | {self.rank: self.watcher.now})
+            merge_into_launcher(launcher, firm_clock, list(counts), self.watcher.launches)
             self.watcher.end_launch()
             for program in [*waiting, *(turn if isinstance(turn, list) else ())]:
                 if program.greenlet:
@@ -143,42 +143,45 @@ class Launch:
             for clock in barrier.clocks:
                 barrier.clock = join(barrier.clock, clock)
             if self.watched and not barrier.in_flight:
-                barrier.clock = tidy(barrier.clock | {self.rank: self.watcher.now})
+                barrier.clock = prune(barrier.clock | {self.rank: self.watcher.now})
                 self.watcher.now += 1
             barrier.tick = self.watcher.now
-            barrier.meeting = link.meeting("barrier", ranks)
-            link.post(barrier.meeting, ranks, barrier.clock)
+            barrier.rendezvous = link.rendezvous("barrier", ranks)
+            link.post(barrier.rendezvous, ranks, barrier.clock)
 
         def ready() -> bool:
-            if barrier.meeting is not None and not barrier.over and not link.absent(barrier.meeting, ranks):
-                for clock in link.take(barrier.meeting).values():
+            if barrier.rendezvous is not None and not barrier.over and not link.absent(barrier.rendezvous, ranks):
+                for clock in link.take(barrier.rendezvous).values():
                     barrier.clock = join(barrier.clock, clock)
                 barrier.over = True
             return barrier.over
 
         def waits_for() -> str:
-            if barrier.meeting is None:
+            if barrier.rendezvous is None:
                 return f"waits in {name}, which only {len(barrier.clocks)} of this rank's {self.size} programs reach"
-            return f"waits in {name} for {ranks_in_words(link.absent(barrier.meeting, ranks))}"
+            return f"waits in {name} for {format_ranks(link.absent(barrier.rendezvous, ranks))}"
 
         program.wait(ready, waits_for)
         if self.watched:
             program.clock = barrier.clock | {program.number: barrier.tick}
-            program.sure, program.counts = None, ()
+            program.firm_clock, program.counts = None, ()
 
     def _step(self, program: Program, body: Callable[[], None], on_switch: Callable[[Index], None]) -> None:
         if program.greenlet is None:
             program.clock = self.start | {program.number: self._first_tick}
-            host = self.watcher.host
-            if host.sure is not None:
-                program.sure, program.counts = host.sure | {self.rank: self.start[self.rank]}, host.counts
+            launcher = self.watcher.launcher
+            if launcher.firm_clock is not None:
+                program.firm_clock, program.counts = (
+                    launcher.firm_clock | {self.rank: self.start[self.rank]},
+                    launcher.counts,
+                )
             program.greenlet = greenlet(body, self.scheduler)
             program.greenlet.gr_context = copy_context()  # numpy 2 keeps its error state there
         Launch.running = program
         on_switch(program.index)
         program.greenlet.switch()
 
-    def _rest(self, programs: list[Program]) -> None:
+    def _block(self, programs: list[Program]) -> None:
         def stalls() -> list[Stall]:
             ordered = sorted(programs, key=lambda each: each.number)
             return [Stall(self.rank, p.who, p.waits_for(), site(p.greenlet and p.greenlet.gr_frame)) for p in ordered]
@@ -190,7 +193,7 @@ class _Barrier:
     def __init__(self) -> None:
         self.clocks: list[Clock] = []
         self.clock: Clock = {}
-        self.meeting: Any = None
+        self.rendezvous: Any = None
         self.in_flight = self.over = False
         self.tick = 0
 
@@ -204,7 +207,7 @@ def running() -> Program:
 def complete(program: Program, only: Callable[[Transfer], bool] = lambda transfer: True) -> None:
     """Wait for a program's non-blocking transfers."""
     done = {thread: transfer.tick for thread, transfer in program.unfinished.items() if only(transfer)}
-    program.learn(done)
+    program.acquire(done)
     program.unfinished = {thread: each for thread, each in program.unfinished.items() if thread not in done}
     program.unfenced = ()
 
@@ -225,5 +228,5 @@ def unsupported(what: str) -> UsageError:
     return UsageError(f"{line(where) + ': ' if where else ''}{what} is not supported on emulated ranks")
 
 
-def ranks_in_words(ranks: list[int]) -> str:
+def format_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) != 1)} {', '.join(map(str, ranks))}"

@@ -8,27 +8,26 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
-
 from ..results.errors import UsageError
-from . import standins
 from .hazards import Hazard
 
 if TYPE_CHECKING:
-    from .board import Board
+    import numpy as np
+    import torch
+
     from .emulator import Emulator
+    from .shared_state import SharedState
 
 
 class _Rank:
     installed = False
     seed = 0
-    board: "Board | None" = None
+    shared: "SharedState | None" = None
     emulator: "Emulator | None" = None
     inside = False
     unobserved = 0
     #: Marked before Triton was imported: the tensor, its name and its poison.
-    marks: list[tuple["weakref.ref[torch.Tensor]", str, np.ndarray]]
+    marks: "list[tuple[weakref.ref[torch.Tensor], str, np.ndarray]]"
 
 
 _rank = _Rank()
@@ -44,15 +43,17 @@ def preload() -> None:
 
 def install(seed: int, source: Path | None = None) -> None:
     """Make this rank able to run Triton and Ascend code. Every rank calls it, before it loads the file ``source``."""
+    from . import standins
+
     _rank.seed = seed
     if _rank.emulator is not None:
         _rank.emulator.seed = seed
     if not _rank.installed:
         _rank.installed = True
         with suppress(ImportError, AttributeError, OSError):  # said when Triton is imported, if it ever is
-            from .board import Board
+            from .shared_state import SharedState
 
-            _rank.board = Board()
+            _rank.shared = SharedState()
         standins.install(_start)
     with suppress(OSError):
         if source is not None and any(word in source.read_bytes() for word in (b"npu", b"hccl")):
@@ -60,13 +61,15 @@ def install(seed: int, source: Path | None = None) -> None:
 
 
 def _start() -> None:
-    if _rank.board is None:
+    from . import standins
+
+    if _rank.shared is None:
         raise UsageError("Triton kernels run on a CPU only on Linux, with all ranks on one machine")
     if find_spec("greenlet") is None:
         raise standins.TritonMissing(f"Triton kernels need greenlet on a CPU: {standins.HOW_TO_INSTALL}")
     from .emulator import Emulator
 
-    emulator = _rank.emulator = Emulator(_rank.board, _rank.seed)
+    emulator = _rank.emulator = Emulator(_rank.shared, _rank.seed)
     for reference, name, poison in _rank.marks:
         tensor = reference()
         if tensor is not None:
@@ -85,11 +88,11 @@ def watching() -> Iterator[list[Hazard]]:
     kernel ran unwatched or a rank raised in between. What runs outside is not seen, collectives included.
     """
     found: list[Hazard] = []
-    board = _rank.board
-    if board is None or _rank.inside:
+    shared = _rank.shared
+    if shared is None or _rank.inside:
         yield found
         return
-    board.entered[board.rank] += 1
+    shared.entered[shared.rank] += 1
     _rank.inside, completed = True, False
     try:
         if _rank.emulator is not None:
@@ -103,12 +106,12 @@ def watching() -> Iterator[list[Hazard]]:
         _rank.inside = False
         if _rank.emulator is not None:
             found.extend(_rank.emulator.end())
-        watch = board.entered[board.rank]
+        watch = shared.entered[shared.rank]
         if not completed:
-            board.dirty[board.rank] = watch + 1
+            shared.dirty[shared.rank] = watch + 1
         if not completed or _rank.emulator is None:
-            board.stops[board.rank] += 1
-            board.gone[board.rank] = board.finished[board.rank] = watch
+            shared.stops[shared.rank] += 1
+            shared.gone[shared.rank] = shared.finished[shared.rank] = watch
 
 
 @contextmanager
@@ -125,8 +128,10 @@ def unobserved() -> Iterator[None]:
             _rank.emulator.observe(_rank.inside and not _rank.unobserved)
 
 
-def mark_uninitialised(tensor: torch.Tensor, name: str) -> None:
+def mark_uninitialised(tensor: "torch.Tensor", name: str) -> None:
     """Say that a tensor, just poisoned, holds nothing. Peers must not be writing to it meanwhile."""
+    import torch
+
     if not _rank.installed or not tensor.is_cpu:
         return
     with unobserved():
@@ -140,7 +145,7 @@ def mark_uninitialised(tensor: torch.Tensor, name: str) -> None:
         _rank.marks = [*(mark for mark in _rank.marks if mark[0]() is not None), (weakref.ref(tensor), name, poison)]
 
 
-def read_result(tensor: torch.Tensor) -> torch.Tensor:
+def read_result(tensor: "torch.Tensor") -> "torch.Tensor":
     """A copy of a call's result, read as its caller would: a peer's write that may still be under way is a race."""
     if _rank.emulator is not None:
         _rank.emulator.read_result(tensor)
@@ -154,5 +159,5 @@ def launches() -> int:
 
 
 def advice() -> list[str]:
-    """Doubts about the kernels watched so far that are no findings, a sentence each."""
+    """Warnings about the kernels watched so far that are not findings, a sentence each."""
     return [] if _rank.emulator is None else sorted(_rank.emulator.watcher.advice.values())

@@ -62,17 +62,17 @@ class Shadow:
         self._cells = [Cell(False)]
         self._limit = _SPARE_CELLS
 
-    def visit(self, access: Access, clock: Clock, where: Where, sure: Clock | None = None) -> list[Fault]:
+    def visit(self, access: Access, clock: Clock, where: Where, firm_clock: Clock | None = None) -> list[Fault]:
         """Record an access. Accesses must come in an order that agrees with happens-before.
 
-        An earlier access that precedes ``clock`` and not ``sure`` is given as a fault too, for the caller to weigh.
+        An earlier access that precedes ``clock`` and not ``firm_clock`` is a fault too, for the caller to resolve.
         """
         found: list[tuple[int, Access | None]] = []
 
         def step(number: int) -> Cell:
             cell, faults = _after(self._cells[number], access, clock)
-            if sure is not None:
-                faults += _in_doubt(self._cells[number], access, clock, sure)
+            if firm_clock is not None:
+                faults += _suspected(self._cells[number], access, clock, firm_clock)
             found.extend((number, other) for other in faults)
             return cell
 
@@ -173,26 +173,26 @@ def _after(cell: Cell, new: Access, clock: Clock) -> tuple[Cell, list[Access | N
     faults: list[Access | None] = []
     unwritten = cell.unwritten
     for old in cell.accesses:
-        if old.precedes(clock) or (old.twin and _twin_precedes(old, cell, clock)):
+        if old.precedes(clock) or (old.other_lane and _other_lane_precedes(old, cell, clock)):
             unwritten &= old.kind != SET
             if old.kind in replaces:
                 continue
         elif old.kind in conflicts:
             faults.append(old)
         kept.append(old)
-    if faults and new.twin and new.kind == WRITE and _repeats_twin(new, cell, clock):
+    if faults and new.other_lane and new.kind == WRITE and _repeats_other_lane(new, cell, clock):
         faults = []
     if unwritten and not faults and new.kind in (READ, POLL, UPDATE):
         faults = [None]
     return Cell(cell.unwritten and new.kind not in (WRITE, UPDATE), (*kept, new)), faults
 
 
-def _in_doubt(cell: Cell, new: Access, clock: Clock, sure: Clock) -> list[Access]:
+def _suspected(cell: Cell, new: Access, clock: Clock, firm_clock: Clock) -> list[Access]:
     return [
         old
         for old in cell.accesses
-        if old.kind in _CONFLICTS[new.kind] and old.precedes(clock) and not old.precedes(sure)
-        if not (old.twin and _twin_precedes(old, cell, clock))
+        if old.kind in _CONFLICTS[new.kind] and old.precedes(clock) and not old.precedes(firm_clock)
+        if not (old.other_lane and _other_lane_precedes(old, cell, clock))
     ]
 
 
@@ -200,15 +200,15 @@ def _in_doubt(cell: Cell, new: Access, clock: Clock, sure: Clock) -> list[Access
 # the same line, the card makes it once: either lane's copy stands for it.
 
 
-def _twin_precedes(old: Access, cell: Cell, clock: Clock) -> bool:
+def _other_lane_precedes(old: Access, cell: Cell, clock: Clock) -> bool:
     return old.kind in (READ, WRITE, POLL) and any(
-        each.thread == old.twin and each.site == old.site and each.kind == old.kind and each.precedes(clock)
+        each.thread == old.other_lane and each.site == old.site and each.kind == old.kind and each.precedes(clock)
         for each in cell.accesses
     )
 
 
-def _repeats_twin(new: Access, cell: Cell, clock: Clock) -> bool:
+def _repeats_other_lane(new: Access, cell: Cell, clock: Clock) -> bool:
     same_line = [each for each in cell.accesses if each.site == new.site and each.kind == WRITE]
     return all(each.thread != new.thread for each in same_line) and any(
-        each.thread == new.twin and not each.precedes(clock) for each in same_line
+        each.thread == new.other_lane and not each.precedes(clock) for each in same_line
     )

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import memory, stories
+from . import memory, messages
 from .buffers import Buffer
 from .clocks import POLL, SET, UPDATE, Access, Clock, join
-from .counts import lean_on
-from .flags import EVERYONE, NOBODY, RANK, Change, Flag, Test, word_at
+from .counters import rely_on_counter
+from .flags import RANK, SYSTEM, UNORDERED, Change, Flag, Test, word_at
 from .memory import Part, Pointers
 from .scheduler import Program
 from .watcher import place_of
@@ -33,11 +33,11 @@ COMPARISONS = {
 }
 
 
-class Order(NamedTuple):
+class MemoryOrder(NamedTuple):
     """How far an atomic acquires, and how far it releases."""
 
-    acquire: int = NOBODY
-    release: int = NOBODY
+    acquire: int = UNORDERED
+    release: int = UNORDERED
 
 
 class Condition(NamedTuple):
@@ -56,23 +56,23 @@ class Condition(NamedTuple):
 
 
 def write(
-    program: Program, pointers: Pointers, perform: Callable[[np.ndarray], np.ndarray], order: Order, verb: str,
+    program: Program, pointers: Pointers, perform: Callable[[np.ndarray], np.ndarray], order: MemoryOrder, verb: str,
     *, overwrites: bool, blind: bool, integer: bool = True, adds: bool = False, known: Clock | None = None,
 ) -> np.ndarray:  # fmt: skip
     """An atomic that may write. ``perform(mask)`` does it, and gives the old values. ``known`` is released too."""
     launch, watcher = program.launch, program.launch.watcher
-    if program.twin and pointers.mask.size == 1:
+    if program.other_lane and pointers.mask.size == 1:
         program.pause()  # for the other lane to catch up
     if not launch.watched:
         return perform(pointers.mask)
     kind = SET if overwrites and blind else UPDATE
-    mask, parts = memory.admit(program, pointers, kind, verb)
+    mask, parts = memory.check_bounds(program, pointers, kind, verb)
     count = sum(len(part.offsets) for part in parts)
-    if count > 1 and (not integer or count > MAX_FLAGS or (blind and order == Order())):
+    if count > 1 and (not integer or count > MAX_FLAGS or (blind and order == MemoryOrder())):
         memory.record(program, pointers, parts, kind, verb)
         return perform(mask)
 
-    with watcher.link.board if any(part.buffer.key for part in parts) else nullcontext():
+    with watcher.link.shared if any(part.buffer.key for part in parts) else nullcontext():
         watcher.link.receive()
         result = perform(mask)
         olds: dict[int, int] = {}
@@ -93,24 +93,29 @@ def write(
             access = accesses[part.buffer]._replace(start=offset, stop=offset + pointers.width)
             old, new = flag.history[-1].value, flag.word.value
             if not blind:
-                _saw(program, flag, len(flag.history) - 1, access, order.acquire)
+                _record_read(program, flag, len(flag.history) - 1, access, order.acquire)
             if blind or new != old or (order.release and not overwrites):
-                rival = flag.rival_of(kind, new, clock) if blind else None
-                change = Change(new, access, join(clock, known or {}), order.release, blind, rival, blind and adds)
+                conflict = flag.conflicting_write(kind, new, clock) if blind else None
+                change = Change(new, access, join(clock, known or {}), order.release, blind, conflict, blind and adds)
                 watcher.publish(part.buffer, offset, old, change)
         watcher.link.flush()
     return result
 
 
 def poll(
-    program: Program, pointers: Pointers, load: Callable[[np.ndarray], np.ndarray], reach: int, verb: str, integer: bool
+    program: Program,
+    pointers: Pointers,
+    load: Callable[[np.ndarray], np.ndarray],
+    sync_scope: int,
+    verb: str,
+    integer: bool,
 ) -> np.ndarray:
     """An atomic that only reads. Reading again and again moves on through the values that the word has held."""
     if program.reads is None:
         program.pause()  # a loop of any other kind may be waiting too
     if not program.launch.watched:
         return load(pointers.mask)
-    mask, parts = memory.admit(program, pointers, POLL, verb)
+    mask, parts = memory.check_bounds(program, pointers, POLL, verb)
     accesses = memory.record(program, pointers, parts, POLL, verb)
     result, count = load(mask), sum(len(part.offsets) for part in parts)
     if count > 1 and (not integer or count > MAX_FLAGS):
@@ -125,8 +130,8 @@ def poll(
             if times > (1 if program.retrying else 3):
                 place, times = place + 1, 1
         program.polls[flag] = (flag.history[place], times)
-        _acquire(program, flag, place, reach)
-        _saw(program, flag, place, access, reach)
+        _acquire(program, flag, place, sync_scope)
+        _record_read(program, flag, place, access, sync_scope)
         if program.reads is not None:
             program.launch.watcher.report_lost(buffer, flag.awaited(place, access, None))
         bits[mask & (pointers.addresses == np.uint64(buffer.start + access.start))] = flag.history[place].value
@@ -134,18 +139,18 @@ def poll(
 
 
 def wait(
-    program: Program, pointer: Pointers, condition: Condition, reach: int, verb: str, patience: float | None = None
+    program: Program, pointer: Pointers, condition: Condition, sync_scope: int, verb: str, timeout: float | None = None
 ) -> int | None:
-    """Wait for one word. Returns the value that ended the wait, or None after ``patience`` seconds without one."""
+    """Wait for one word. Returns the value that ended the wait, or None after ``timeout`` seconds without one."""
     watcher, width = program.launch.watcher, pointer.width
     address, test = int(pointer.addresses.item()), condition.test(width)
     word = word_at(address, width)
 
     def block(ready: Callable[[], bool]) -> bool:
-        if patience is None:
+        if timeout is None:
             program.wait(ready, waits_for)
             return True
-        give_up = time.monotonic() + patience
+        give_up = time.monotonic() + timeout
         program.pause()
         while not ready() and time.monotonic() < give_up:
             time.sleep(1e-4)
@@ -154,7 +159,7 @@ def wait(
 
     def waits_for() -> str:
         wanted, held = f"{condition.comparison} {condition.value}", condition.number(word.value, width)
-        return f"waits for {word_in_words(program, address, width, pointer.name)} to be {wanted}, but it is {held}"
+        return f"waits for {describe_word(program, address, width, pointer.name)} to be {wanted}, but it is {held}"
 
     if not program.launch.watched:
         seen: list[int] = []
@@ -166,7 +171,7 @@ def wait(
 
         return seen[0] if block(arrived) else None
 
-    parts = memory.admit(program, pointer, POLL, verb)[1]
+    parts = memory.check_bounds(program, pointer, POLL, verb)[1]
     if not parts:
         return next(
             bits for step in (0, 1, -1) if test(bits := (condition.value + step) % (1 << 8 * width)) or step < 0
@@ -187,19 +192,19 @@ def wait(
         return None
     flag, place = found[0]
     oldest = flag.oldest(program.clock)
-    if flag.tally and reach:
-        gained = flag.acquire(place, {}, access.rank, reach)
-        count = flag.tally.awaited(access, flag.history[place].value, program.clock, gained)
+    if flag.add_history and sync_scope:
+        gained = flag.acquire(place, {}, access.rank, sync_scope)
+        count = flag.add_history.awaited(access, flag.history[place].value, program.clock, gained)
         watcher.counts[count.number] = count
-        lean_on(program, count)
+        rely_on_counter(program, count)
     else:
-        _acquire(program, flag, place, reach)
-    _saw(program, flag, place, access, reach, since=oldest + 1)
-    watcher.report_lost(buffer, flag.awaited(place, access, test if reach and patience is None else None))
+        _acquire(program, flag, place, sync_scope)
+    _record_read(program, flag, place, access, sync_scope, since=oldest + 1)
+    watcher.report_lost(buffer, flag.awaited(place, access, test if sync_scope and timeout is None else None))
     return flag.history[place].value
 
 
-def word_in_words(program: Program, address: int, width: int, name: str) -> str:
+def describe_word(program: Program, address: int, width: int, name: str) -> str:
     buffer = program.launch.watcher.buffers.at(address)
     if buffer is None:
         return f"the word at {address:#x}"
@@ -213,24 +218,26 @@ def _flags(program: Program, parts: list[Part], accesses: list[Access]) -> Itera
             yield part.buffer, access._replace(start=offset, stop=offset + access.width), flag
 
 
-def _acquire(program: Program, flag: Flag, place: int, reach: int) -> None:
-    program.clock = flag.acquire(place, program.clock, program.launch.rank, reach)
-    if program.sure is not None:
-        program.sure = flag.acquire(place, program.sure, program.launch.rank, reach)
+def _acquire(program: Program, flag: Flag, place: int, sync_scope: int) -> None:
+    program.clock = flag.acquire(place, program.clock, program.launch.rank, sync_scope)
+    if program.firm_clock is not None:
+        program.firm_clock = flag.acquire(place, program.firm_clock, program.launch.rank, sync_scope)
 
 
-def _saw(program: Program, flag: Flag, place: int, access: Access, reach: int, since: int | None = None) -> None:
+def _record_read(
+    program: Program, flag: Flag, place: int, access: Access, sync_scope: int, since: int | None = None
+) -> None:
     """Note that a program has read a value, and why it was not ordered after the writer, if it was not."""
     flag.history[place].readers.setdefault(access.thread, access)
-    if program.doubted is flag:
-        program.remark, program.doubted = "", None
+    if program.remarked_flag is flag:
+        program.remark, program.remarked_flag = "", None
     for change in flag.history[place if since is None else since : place + 1]:
         if change.access is None or change.access.precedes(program.clock) or not change.blind:
             continue
-        needed = RANK if change.access.rank == access.rank else EVERYONE
+        needed = RANK if change.access.rank == access.rank else SYSTEM
         scope = 'scope="gpu"' if needed == RANK else 'scope="sys"'
-        if change.reach < needed:
-            program.remark = f'the signal at {stories.line(change.access.site)} needs sem="release" and {scope}'
-        elif reach < needed:
-            program.remark = f'the wait at {stories.line(access.site)} needs sem="acquire" and {scope}'
-        program.doubted = flag
+        if change.sync_scope < needed:
+            program.remark = f'the signal at {messages.line(change.access.site)} needs sem="release" and {scope}'
+        elif sync_scope < needed:
+            program.remark = f'the wait at {messages.line(access.site)} needs sem="acquire" and {scope}'
+        program.remarked_flag = flag

@@ -1,38 +1,18 @@
-"""Users' code under watch in a rank, and what was seen, in a form that a parent without torch can read."""
+"""Runs users' code under the sanitizer in a rank, and reads the hazards in the parent, which may have no torch."""
 
-import linecache
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
-from ..results.account import way_of
 from ..results.errors import RankFailure
+from .hazards import Deadlock, Hazard
+from .session import watching
 
 #: What a fork server preloads for kernels that run in Triton's interpreter.
 INTERPRETER = f"{__package__}:preload"
 
 
-class Hazard(NamedTuple):
-    kind: str  # race, out-of-bounds, uninitialised-read or hang
-    title: str
-    details: dict[str, str]
-    key: Hashable
-    local: bool = False
-
-    def blame(self, alone: bool) -> str:
-        computing = alone and (self.local or self.kind not in ("race", "hang"))
-        return "computation" if computing else "communication"
-
-    @property
-    def way(self) -> str:
-        """For known findings: the text of its lines, since their numbers change with any edit above them."""
-        sites = self.key[1:] if isinstance(self.key, tuple) else ()
-        lines = sorted(way_of(linecache.getline(*site[0])) for site in sites if site)
-        return "; ".join([way_of(self.title), *lines])
-
-
-class Stuck(Exception):
+class DeadlockFound(Exception):
     """The sanitizer found a deadlock. It is the last of ``hazards``; the races before it are often its cause."""
 
     follows_from_others = True  # a peer that has crashed leaves this rank stuck too
@@ -47,28 +27,26 @@ def watched(device: str) -> Iterator[list[Hazard]]:
     """On a CPU the sanitizer is on, and ``torch.empty`` holds NaN, so that old contents cannot pass for a result."""
     import torch
 
-    from .. import sanitizer
-
     found: list[Hazard] = []
-    seen: list[sanitizer.Hazard] = []
+    seen: list[Hazard] = []
     before = torch.are_deterministic_algorithms_enabled()
     # torch fills new memory only in this mode. On a card the mode would also change which kernels run.
     if device == "cpu" and not before:
         torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
-        with sanitizer.watching() as seen:
+        with watching() as seen:
             yield found
-    except sanitizer.Deadlock as error:
-        raise Stuck([Hazard(**vars(each)) for each in (*seen, error.hazard)]) from None
+    except Deadlock as error:
+        raise DeadlockFound([*seen, error.hazard]) from None
     finally:
         if device == "cpu" and not before:
             torch._C._set_deterministic_algorithms(False)
-        found += [Hazard(**vars(each)) for each in seen]
+        found += seen
 
 
 def hazards_of(failure: RankFailure) -> list[Hazard]:
     """Empty unless the failure is a deadlock that the sanitizer found."""
-    stuck = [error for error in failure.own_errors if isinstance(error, Stuck)]
+    stuck = [error for error in failure.own_errors if isinstance(error, DeadlockFound)]
     return [hazard for error in stuck for hazard in error.hazards] if failure.own_errors[:1] == stuck[:1] else []
 
 

@@ -42,7 +42,7 @@ def receive_kernel(out, slot, counter, count, bases, me, size, HOW: tl.constexpr
         for peer in range(size):
             arrive(counter + 1, bases, me, peer)
         await_count(counter + 1, count, "direct", "acquire", "sys")
-    if HOW != "the host reads":
+    if HOW != "the launcher reads":
         for peer in range(size):
             source = on(slot, bases, me, peer) + me * 16 if HOW == "pull" else slot + peer * 16
             tl.store(out + peer * 16 + tl.arange(0, 16), tl.load(source + tl.arange(0, 16)))
@@ -56,7 +56,7 @@ def gather(heap, how, calls=3):
         counter, rounds = (counters[call % 2 :], call // 2 + 1) if how == "a counter each" else (counters, call + 1)
         send_kernel[(1,)](x, slot, counter, bases, heap.rank, size, how)
         receive_kernel[(1,)](out, slot, counter, rounds * size, bases, heap.rank, size, how)
-        if how == "the host reads":
+        if how == "the launcher reads":
             out.copy_(slot)
         with sanitizer.unobserved():  # so that no rank does get ahead
             dist.barrier()
@@ -69,7 +69,7 @@ def remembered(heap):
     gc.collect()  # the waits are held weakly, so those in dead cycles would count too
     watcher = session._rank.emulator.watcher
     waits = [count for count in watcher.counts.values() if count.waits[0].launch > watcher.launches - 60]
-    return len(waits), max(len(count.adds) for count in waits), len(watcher._doubts)
+    return len(waits), max(len(count.adds) for count in waits), len(watcher._suspects)
 
 
 @triton.jit

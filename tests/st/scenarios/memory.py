@@ -106,7 +106,7 @@ def written_while_allocating(heap):
     def dawdle(*args):
         compare(*args)
         link = session._rank.emulator.link
-        while heap.rank == 0 and not link.board.mail[0]:
+        while heap.rank == 0 and not link.shared.mail[0]:
             time.sleep(0.01)
         link.receive()
 
@@ -123,7 +123,7 @@ def flag_never_zeroed(heap):
     wait_kernel[(1,)](heap.empty(1, torch.int32), 0)
 
 
-def host_reads(heap, written):
+def launcher_reads(heap, written):
     buffer = heap.empty(8, torch.int32)
     buffer[:written] = 1
     torch.zeros_like(buffer)
@@ -153,5 +153,5 @@ def history(heap):
         buffers = [watcher.buffers.of(each) for each in (exchange.inbox, exchange.flags)]
         cells = [each.shadow._cells[number] for each in buffers for number in set(each.shadow._entries)]
         values = [flag.history for copy in buffers[1].copies.values() for flag in copy.flags.values()]
-        counts.append(max(map(len, [watcher.host.clock, *values, *(cell.accesses for cell in cells)])))
+        counts.append(max(map(len, [watcher.launcher.clock, *values, *(cell.accesses for cell in cells)])))
     return counts

@@ -178,7 +178,7 @@ def reset(heap, how, barrier):
     """Rank 1 resets its flag, and rank 0 signals it. The reset always runs first, so that nothing hangs."""
     flag, bases = zeros(heap, 1, torch.int32), torch.tensor(heap.bases)
     if heap.rank == 1:
-        flag.zero_() if how == "host" else poke_kernel[(1,)](flag, bases, 1, 1, 0, how == "atomic")
+        flag.zero_() if how == "launcher" else poke_kernel[(1,)](flag, bases, 1, 1, 0, how == "atomic")
     dist.barrier() if barrier else _unobserved_barrier()
     if heap.rank == 0:
         poke_kernel[(1,)](flag, bases, 0, 1, 1, True)
@@ -277,7 +277,7 @@ def raises_on_rank_0(heap):
 
 
 def overlaps_a_collective(heap, how):
-    """The collective is over in any case, but the host may not know."""
+    """The collective is over in any case, but the launcher may not know."""
     halves, bases = torch.zeros(2, 4), torch.tensor(heap.bases)
     work = dist.all_reduce(halves[0], async_op=True)
     _unobserved_barrier()

@@ -1,4 +1,4 @@
-"""Less usual ways to signal and to wait, between the programs of one rank and between hosts."""
+"""Less usual ways to signal and to wait, between the programs of one rank and between launchers."""
 
 import torch
 import torch.distributed as dist
@@ -169,7 +169,7 @@ READS = {
 }
 
 
-def host_reads(heap, between, read):
+def launcher_reads(heap, between, read):
     """Rank 1 writes the first element of rank 0's box."""
     box = zeros(heap, 2, torch.float32)
     if heap.rank == 1:

@@ -1,18 +1,14 @@
 """Every change that is made to Triton, applied from this one place. The patches hold for the rest of the process."""
 
-from typing import TYPE_CHECKING
-
 import triton
 import triton.language as tl
 
 from ...results.errors import UsageError
 from ..standins import HOW_TO_INSTALL, SUPPORTED
-
-if TYPE_CHECKING:
-    from ..emulator import Emulator
+from .device import Device
 
 
-def patch(emulator: "Emulator") -> None:
+def patch(device: Device) -> None:
     if not triton.__version__.startswith(f"{SUPPORTED}."):
         raise UsageError(
             f"kernels run on a CPU with Triton {SUPPORTED}, whose interpreter is patched, but {triton.__version__} is "
@@ -26,10 +22,10 @@ def patch(emulator: "Emulator") -> None:
     from . import block_pointers, hooks, language, launch, memo, shortcuts
 
     arithmetic.install()
-    language.install(emulator)
+    language.install(device)
     hooks.install()
     memo.install()
     shortcuts.install()
     block_pointers.install()
-    launch.install(emulator)
+    launch.install(device)
     interpreter.InterpreterBuilder.concurrent_programs = True  # the Triton back end of mc2 asks

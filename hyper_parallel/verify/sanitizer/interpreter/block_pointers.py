@@ -32,7 +32,7 @@ class BlockPointer:
     def store(self, value: Any, **options: Any) -> None:
         tl.store(self, value, **options)
 
-    def spelt_out(self, boundary_check: Any, mask: Any) -> tuple[Any, Any]:
+    def expanded(self, boundary_check: Any, mask: Any) -> tuple[Any, Any]:
         """The block's pointers and its mask. A dimension that is not checked may run outside."""
         if mask is not None:
             raise ValueError("a block pointer takes boundary_check, and no mask")
@@ -64,7 +64,7 @@ def install() -> None:
         **options: Any,
     ) -> Any:  # fmt: skip
         if type(pointer) is BlockPointer:
-            pointer, mask = pointer.spelt_out(boundary_check, mask)
+            pointer, mask = pointer.expanded(boundary_check, mask)
             other = None if mask is None else _PADDING[getattr(padding_option, "value", padding_option)]
         elif boundary_check or padding_option:
             raise ValueError("boundary_check and padding_option are for block pointers; use a mask")
@@ -72,7 +72,7 @@ def install() -> None:
 
     def store(pointer: Any, value: Any, mask: Any = None, boundary_check: Any = (), **options: Any) -> Any:
         if type(pointer) is BlockPointer:
-            pointer, mask = pointer.spelt_out(boundary_check, mask)
+            pointer, mask = pointer.expanded(boundary_check, mask)
         elif boundary_check:
             raise ValueError("boundary_check is for block pointers; use a mask")
         return usual_store(pointer, value, mask, **options)

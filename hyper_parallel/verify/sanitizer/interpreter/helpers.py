@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime.interpreter import interpreter_semantic
 
 from ..scheduler import running
-from ..spins import Spin
+from ..spin_loops import Spin
 from .shortcuts import scalar
 
 __all__ = ["BUILTINS", "PURE", "Spin", "assigned", "blind", "both", "counted", "either", "negated", "state", "until"]

@@ -16,16 +16,16 @@ from .. import memory, signals
 from ..arithmetic import atomic_cas, atomic_rmw
 from ..buffers import Origin
 from ..clocks import READ, WRITE, Clock
-from ..flags import EVERYONE, NOBODY, PROGRAM, RANK
+from ..flags import PROGRAM, RANK, SYSTEM, UNORDERED
 from ..memory import Pointers
 from ..scheduler import Program, running
-from ..signals import Condition, Order
-from ..spins import Reading
+from ..signals import Condition, MemoryOrder
+from ..spin_loops import PolledValue
 
-_REACH = {ir.MEM_SYNC_SCOPE.CTA: PROGRAM, ir.MEM_SYNC_SCOPE.GPU: RANK, ir.MEM_SYNC_SCOPE.SYSTEM: EVERYONE}
+_SCOPES = {ir.MEM_SYNC_SCOPE.CTA: PROGRAM, ir.MEM_SYNC_SCOPE.GPU: RANK, ir.MEM_SYNC_SCOPE.SYSTEM: SYSTEM}
 _SEM, _OP = ir.MEM_SEMANTIC, ir.ATOMIC_OP
 _NEUTRAL_AT_ZERO = (_OP.ADD, _OP.FADD, _OP.OR, _OP.XOR, _OP.UMAX)
-_SLOWER, _MAX_PATIENCE = 1e4, 10  # than a card, for a poll's timeout; seconds
+_SLOWER, _MAX_TIMEOUT = 1e4, 10  # than a card, for a poll's timeout; seconds
 
 
 def install() -> None:
@@ -60,34 +60,34 @@ def pointers_of(handle: Any, mask: Any = None) -> Pointers:
 
 def signal(handle: Any, op: Any, value: Any, verb: str, blind: bool = True, known: Clock | None = None) -> Any:
     """An atomic that releases to every rank, for the libraries' calls."""
-    order = Order(NOBODY if blind else EVERYONE, EVERYONE)
+    order = MemoryOrder(UNORDERED if blind else SYSTEM, SYSTEM)
     return _update(handle, None, op, value, order, verb, blind, known)
 
 
-def wait(handle: Any, comparison: str, value: int, reach: int, verb: str, patience: float | None = None) -> Any:
+def wait(handle: Any, comparison: str, value: int, sync_scope: int, verb: str, timeout: float | None = None) -> Any:
     """The handle of the value that ended the wait, or None."""
     program, pointer, kind = running(), pointers_of(handle), _element(handle)
-    bits = signals.wait(program, pointer, Condition(comparison, value, kind.kind == "i"), reach, verb, patience)
+    bits = signals.wait(program, pointer, Condition(comparison, value, kind.kind == "i"), sync_scope, verb, timeout)
     if bits is None:
         return None
     return _note(program, pointer, np.array([bits], f"u{kind.itemsize}").view(kind), handle)
 
 
-def poll(handle: Any, mask: Any, reach: int, verb: str, other: Any = None) -> TensorHandle:
+def poll(handle: Any, mask: Any, sync_scope: int, verb: str, other: Any = None) -> TensorHandle:
     program, pointers, kind = running(), pointers_of(handle, mask), _element(handle)
     integer = handle.get_element_ty().is_int()
     if program.until is not None and integer and pointers.mask.size == 1 and pointers.mask.all():
         comparison, bound = program.until
         bound = getattr(bound, "value", bound)
         if isinstance(bound, int) or (isinstance(bound, tl.tensor) and bound.dtype.is_int() and not bound.shape):
-            return wait(handle, comparison, int(bound.__index__()), reach, "wait")
-    data = signals.poll(program, pointers, lambda mask: _read(pointers, mask, kind, other), reach, verb, integer)
+            return wait(handle, comparison, int(bound.__index__()), sync_scope, "wait")
+    data = signals.poll(program, pointers, lambda mask: _read(pointers, mask, kind, other), sync_scope, verb, integer)
     return _note(program, pointers, data, handle)
 
 
 def _load(builder: Any, handle: Any, mask: Any, other: Any, cache_policy: Any, is_volatile: bool) -> TensorHandle:
     if is_volatile:
-        return poll(handle, mask, NOBODY, "volatile load", other)
+        return poll(handle, mask, UNORDERED, "volatile load", other)
     program, pointers = running(), pointers_of(handle, mask)
     if program.launch.watched:
         pointers = pointers._replace(mask=memory.plain(program, pointers, READ, "load"))
@@ -139,21 +139,23 @@ def _atomic_store(builder: Any, handle: Any, value: Any, mask: Any, sem: Any, sc
     _write(handle, mask, store, _order(sem, scope), "atomic_store", overwrites=True, blind=True)
 
 
-def _atomic_poll(builder: Any, handle: Any, expected: Any, timeout: Any, sem: Any, scope: Any) -> TensorHandle:
-    patience = min(timeout.data.item() * 1e-9 * _SLOWER, _MAX_PATIENCE) if isinstance(timeout, TensorHandle) else None
+def _atomic_poll(builder: Any, handle: Any, expected: Any, timeout_ns: Any, sem: Any, scope: Any) -> TensorHandle:
+    timeout = (
+        min(timeout_ns.data.item() * 1e-9 * _SLOWER, _MAX_TIMEOUT) if isinstance(timeout_ns, TensorHandle) else None
+    )
     matched = []
     for address, value in zip(handle.data.ravel(), expected.data.ravel().tolist()):
         element = TensorHandle(np.array([address]), handle.dtype)
         element.origin = handle.origin
-        matched.append(wait(element, "==", value, _order(sem, scope).acquire, "atomic_poll", patience) is not None)
+        matched.append(wait(element, "==", value, _order(sem, scope).acquire, "atomic_poll", timeout) is not None)
         if not matched[-1]:
-            patience = 0
+            timeout = 0
             _load(builder, element, None, None, None, True)  # for a loop around this to know what it spins on
     return TensorHandle(np.array(matched).reshape(handle.data.shape), tl.int1)
 
 
 def _update(
-    handle: Any, mask: Any, op: Any, value: Any, order: Order, verb: str, blind: bool, known: Clock | None = None
+    handle: Any, mask: Any, op: Any, value: Any, order: MemoryOrder, verb: str, blind: bool, known: Clock | None = None
 ) -> TensorHandle:
     def perform(allowed: np.ndarray) -> np.ndarray:
         return atomic_rmw(op, handle, value, TensorHandle(allowed, tl.int1), _SEM.ACQUIRE_RELEASE).data
@@ -162,7 +164,7 @@ def _update(
     return _write(handle, mask, perform, order, verb, overwrites=overwrites, adds=adds, blind=blind, known=known)
 
 
-def _write(handle: Any, mask: Any, perform: Any, order: Order, verb: str, **how: Any) -> TensorHandle:
+def _write(handle: Any, mask: Any, perform: Any, order: MemoryOrder, verb: str, **how: Any) -> TensorHandle:
     program, pointers = running(), pointers_of(handle, mask)
     used = [pointers.mask]
 
@@ -181,16 +183,16 @@ def _write(handle: Any, mask: Any, perform: Any, order: Order, verb: str, **how:
 def _note(program: Program, pointers: Pointers, data: np.ndarray, handle: Any) -> TensorHandle:
     """A polling loop must know what it has read, to sleep until some of it changes."""
     if program.reads is not None:
-        mask = memory.admit(program, pointers, READ, "load")[0] if program.launch.watched else pointers.mask
+        mask = memory.check_bounds(program, pointers, READ, "load")[0] if program.launch.watched else pointers.mask
         held = data[mask]
 
-        def in_words() -> str:
-            word = signals.word_in_words(program, int(pointers.addresses[mask][0]), pointers.width, pointers.name)
+        def describe() -> str:
+            word = signals.describe_word(program, int(pointers.addresses[mask][0]), pointers.width, pointers.name)
             return f"{word}, which stays {held[0]}" + (f" (and on {len(held) - 1} more)" if len(held) > 1 else "")
 
         if len(held):
             changed = lambda: _read(pointers, mask, data.dtype)[mask].tobytes() != held.tobytes()  # noqa: E731
-            program.reads.append(Reading(changed, in_words))
+            program.reads.append(PolledValue(changed, describe))
     return TensorHandle(data, handle.get_element_ty())
 
 
@@ -205,9 +207,9 @@ def _element(handle: Any, known: dict[str, np.dtype] = {}) -> np.dtype:  # noqa:
     return known[name]
 
 
-def _order(sem: Any, scope: Any) -> Order:
+def _order(sem: Any, scope: Any) -> MemoryOrder:
     acquires, releases = (sem in (kind, _SEM.ACQUIRE_RELEASE) for kind in (_SEM.ACQUIRE, _SEM.RELEASE))
-    return Order(_REACH[scope] if acquires else NOBODY, _REACH[scope] if releases else NOBODY)
+    return MemoryOrder(_SCOPES[scope] if acquires else UNORDERED, _SCOPES[scope] if releases else UNORDERED)
 
 
 def _int_to_pointer(builder: Any, number: Any, kind: Any) -> TensorHandle:

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import triton
@@ -19,10 +19,7 @@ from triton.runtime.autotuner import Autotuner
 from ..arithmetic import library_function
 from ..scheduler import unsupported
 from ..standins import npu
-
-if TYPE_CHECKING:
-    from ..emulator import Emulator
-
+from .device import Device
 
 #: What Ascend's Triton adds to the language and is not emulated. Unlike a misspelt name, it is no fault of the kernel.
 _ASCEND_ONLY = ("compile_hint", "extract_slice", "get_element", "insert_slice", "multibuffer", "parallel", "sync_block")
@@ -30,7 +27,7 @@ _ASCEND_ONLY = ("compile_hint", "extract_slice", "get_element", "insert_slice", 
 _TUNING_TURNS = {torch.float16: 1, torch.bfloat16: 2}
 
 
-def install(emulator: "Emulator") -> None:
+def install(device: Device) -> None:
     # The interpreter does this anew for each launch and each call of a device function, and it takes milliseconds.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     builder = interpreter.interpreter_builder
@@ -48,12 +45,12 @@ def install(emulator: "Emulator") -> None:
         """Any configuration may win on a card, but all ranks must agree, and trial launches would wait for ever."""
         place = tuner.configs.index(config) if config in tuner.configs else 0
         code, dtypes = tuner.base_fn.__code__, (getattr(each, "dtype", None) for each in (*args, *kwargs.values()))
-        emulator.watcher.advice[((code.co_filename, code.co_firstlineno),)] = (
+        device.watcher.advice[((code.co_filename, code.co_firstlineno),)] = (
             f"{code.co_name} has {len(tuner.configs)} autotuned configurations, and each dtype runs one of them. "
             "Other values of --seed pick the others."
         )
         turn = next((_TUNING_TURNS[dtype] for dtype in dtypes if dtype in _TUNING_TURNS), 0)
-        return [(place - emulator.seed - turn) % len(tuner.configs)] * 3
+        return [(place - device.seed - turn) % len(tuner.configs)] * 3
 
     Autotuner._bench = one_by_seed
     triton.runtime.driver.set_active(_Driver())

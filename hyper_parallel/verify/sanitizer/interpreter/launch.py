@@ -6,7 +6,7 @@ Tensors are neither copied in nor written back, since peers may be writing them.
 import inspect
 import operator
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -17,14 +17,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...results.errors import UsageError
 from ..buffers import Origin
 from ..scheduler import Index, Launch, running
+from .device import Device
 from .lanes import cores_used
 from .rewrite import rewritten
 
-if TYPE_CHECKING:
-    from ..emulator import Emulator
 
-
-def install(emulator: "Emulator") -> None:
+def install(device: Device) -> None:
     builder = interpreter.interpreter_builder
 
     def switch(index: Index) -> None:
@@ -45,13 +43,13 @@ def install(emulator: "Emulator") -> None:
         x, y, z = (*sizes, 1, 1)[:3]
         origins: list[Origin] = []
         arguments = {
-            name: value if name in constants else _convert(emulator, name, value, origins)
+            name: value if name in constants else _convert(device, name, value, origins)
             for name, value in bound.arguments.items()
         }
         heap = next((origin.buffer.heap for origin in origins if origin.buffer.heap), None)
         body = rewritten(kernel.fn)
         builder.set_grid_dim(x, y, z)
-        emulator.launch(lambda: body(**arguments), (x, y, z), *cores_used(kernel.fn), heap, switch)
+        device.launch(lambda: body(**arguments), (x, y, z), *cores_used(kernel.fn), heap, switch)
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         running()
@@ -73,16 +71,16 @@ def _parameters(function: Any) -> tuple[inspect.Signature, set[str]]:
     }
 
 
-def _convert(emulator: "Emulator", name: str, value: Any, origins: list[Origin]) -> Any:
+def _convert(device: Device, name: str, value: Any, origins: list[Origin]) -> Any:
     if isinstance(value, tuple):
-        items = [_convert(emulator, f"{name}[{place}]", each, origins) for place, each in enumerate(value)]
+        items = [_convert(device, f"{name}[{place}]", each, origins) for place, each in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     converted = interpreter._implicit_cvt(value)
     tensor = value.base if isinstance(value, TensorWrapper | TensorDescriptor) else value
     if isinstance(tensor, torch.Tensor):
         if not tensor.is_cpu:
             raise UsageError(f"the argument {name} is on {tensor.device}, but these ranks run kernels on the cpu")
-        buffer = emulator.watcher.buffers.of(tensor)
+        buffer = device.watcher.buffers.of(tensor)
         assert buffer is not None
         origins.append(Origin(buffer, name))
         (converted.handle if isinstance(converted, tl.tensor) else converted.handle.base).origin = origins[-1]

@@ -82,7 +82,7 @@ class _Rewriter(interpreter.ASTTransformer):
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
         if not _names(node.targets) & self._read:
-            _say_it_is_blind(node.value)
+            _mark_blind(node.value)
         node.value = _helper("assigned", node.value, at=node.value)
         return node
 
@@ -103,12 +103,12 @@ class _Rewriter(interpreter.ASTTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         self.generic_visit(node)
-        _say_it_is_blind(node.value)
+        _mark_blind(node.value)
         return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
-        deciding, polls = _what_decides(node)
-        _say_what_it_waits_for(node)
+        deciding, polls = _condition_inputs(node)
+        _mark_wait_condition(node)
         self.generic_visit(node)
         if not polls:
             return node
@@ -123,12 +123,12 @@ class _Rewriter(interpreter.ASTTransformer):
         return wrapper
 
 
-def _say_it_is_blind(call: ast.expr) -> None:
+def _mark_blind(call: ast.expr) -> None:
     if isinstance(call, ast.Call) and last_name(call.func).startswith("atomic_"):
         call.func = _helper("blind", call.func, at=call.func)
 
 
-def _say_what_it_waits_for(loop: ast.While) -> None:
+def _mark_wait_condition(loop: ast.While) -> None:
     """``while poll(...) < x: pass`` and ``while v < x: v = poll(...)`` can sleep until the word is at least x."""
     test, (body, *more) = loop.test, loop.body
     if more or not isinstance(test, ast.Compare) or len(test.ops) != 1 or type(test.ops[0]) not in _ENDS:
@@ -146,7 +146,7 @@ def _say_what_it_waits_for(loop: ast.While) -> None:
             return
 
 
-def _what_decides(loop: ast.While) -> tuple[tuple[str, ...], bool]:
+def _condition_inputs(loop: ast.While) -> tuple[tuple[str, ...], bool]:
     """The variables on which a loop's condition depends, and whether it may depend on memory."""
     assignments = list(_assignments(loop.body, []))
     sources: list[ast.AST] = [loop.test]

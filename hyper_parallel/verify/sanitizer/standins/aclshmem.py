@@ -1,4 +1,4 @@
-"""``import shmem``: aclshmem's host calls, over the symmetric heap. Nothing listens on ``ip_port``."""
+"""``import shmem``: aclshmem's calls outside kernels, over the symmetric heap. Nothing listens on ``ip_port``."""
 
 from dataclasses import dataclass, field
 from enum import Enum

@@ -7,7 +7,7 @@ from triton._C.libtriton import ir
 
 from .. import memory
 from ..clocks import Clock
-from ..flags import EVERYONE
+from ..flags import SYSTEM
 from ..interpreter import hooks
 from ..interpreter.shortcuts import scalar
 from ..scheduler import complete, running, unsupported
@@ -21,7 +21,7 @@ _ENUMERATIONS = {
     "CMP": ACLSHMEMCmpOp, "SIGNAL": ACLSHMEMSignalOp, "TEAM": ACLSHMEMTeam, "TRANSPORT": ACLSHMEMTransport,
     "ATOMIC": ACLSHMEMAtomicOp,
 }  # fmt: skip
-_CONSTANTS = {f"ACLSHMEM_{family}_{each.name}": each for family, members in _ENUMERATIONS.items() for each in members}
+_CONSTANTS = {f"ACLSHMEM_{prefix}_{each.name}": each for prefix, members in _ENUMERATIONS.items() for each in members}
 globals().update(_CONSTANTS)
 
 __all__ = [
@@ -119,7 +119,7 @@ def signal_op(sig_addr: Any, signal: Any, sig_op: Any, pe: Any) -> None:
 
 def signal_wait_until(sig_addr: Any, cmp_: Any, cmp_val: Any) -> Any:
     comparison = list(COMPARISONS)[ACLSHMEMCmpOp(number(cmp_))]
-    value = hooks.wait(pointer(sig_addr).handle, comparison, number(cmp_val), EVERYONE, "wait")
+    value = hooks.wait(pointer(sig_addr).handle, comparison, number(cmp_val), SYSTEM, "wait")
     return scalar(value.data.item(), sig_addr.dtype.element_ty)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from ..flags import EVERYONE, NOBODY
+from ..flags import SYSTEM, UNORDERED
 from ..interpreter import hooks
 from ..interpreter.shortcuts import scalar
 from ..scheduler import running
@@ -39,7 +39,7 @@ def wait(barrierPtrs: Any, numBarriers: Any, scope: Any, semantic: Any, waitValu
     step = _SLOT * 8 // pointer(barrierPtrs).dtype.element_ty.primitive_bitwidth
     for slot in range(number(numBarriers)):
         hooks.wait(
-            (barrierPtrs + slot * step).handle, "==", number(waitValue), EVERYONE if acquires else NOBODY, "wait"
+            (barrierPtrs + slot * step).handle, "==", number(waitValue), SYSTEM if acquires else UNORDERED, "wait"
         )
     return scalar(0, tl.int32)
 

@@ -25,7 +25,7 @@ on_synchronize: list[Callable[[], None]] = []
 
 
 class Absent(UsageError, AttributeError):
-    """``hasattr`` takes it for a no."""
+    """An AttributeError too, so that ``hasattr`` is False."""
 
 
 def absent(what: str) -> Absent:

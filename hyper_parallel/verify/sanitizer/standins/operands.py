@@ -8,7 +8,7 @@ import triton.language as tl
 from triton._C.libtriton import ir
 
 from ...hosts.shmem import SymmetricHeap
-from .. import stories
+from .. import messages
 from ..clocks import Clock
 from ..interpreter import hooks, shortcuts
 from ..scheduler import running, site
@@ -34,7 +34,7 @@ def pointer(value: Any) -> Any:
 def team() -> tuple[int, ...]:
     """The global ranks that share the launch's heap."""
     launch = running().launch
-    return launch.heap.ranks if launch.heap else tuple(range(launch.link.board.size))
+    return launch.heap.ranks if launch.heap else tuple(range(launch.link.shared.size))
 
 
 def heap_of(local: Any) -> SymmetricHeap:
@@ -69,8 +69,8 @@ def send_signal(local: Any, value: Any, add: bool, peer: Any, verb: str, known: 
         raise TypeError(f"{verb} needs a pointer to 32- or 64-bit integers, not {target.dtype}")
     if program.unfenced and program.unfenced not in program.launch.watcher.advice:
         program.launch.watcher.advice[program.unfenced] = (
-            f"{stories.line(site())} signals with no fence() since the store at {stories.line(program.unfenced)}. The "
-            "sanitizer takes a signal to follow earlier stores, but an NPU may need libshmem_device.fence() there."
+            f"{messages.line(site())} signals with no fence() since the store at {messages.line(program.unfenced)}. "
+            "The sanitizer takes a signal to follow earlier stores, but an NPU may need libshmem_device.fence() there."
         )
     hooks.signal(
         target.handle, ir.ATOMIC_OP.ADD if add else ir.ATOMIC_OP.XCHG, as_element(value, target), verb, known=known

@@ -17,13 +17,13 @@ _ROWS = 9
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
-class Board:
+class SharedState:
     """Each row has a counter for each rank, and only that rank writes it, but for ``mail`` and ``deadlocks``."""
 
     def __init__(self) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         length = 8 * _ROWS * self.size
-        self._file = _shared_file(length) if self.size > 1 else _new_file("board", length)
+        self._file = _shared_file(length) if self.size > 1 else _new_file("sanitizer", length)
         counters = memoryview(mmap.mmap(self._file, length)).cast("q")
         rows = [counters[row * self.size : (row + 1) * self.size] for row in range(_ROWS)]
         #: The latest watch that the rank has entered; has finished; has left without waiting for its peers.
@@ -47,9 +47,9 @@ class Board:
         if not self._depth:
             fcntl.flock(self._file, fcntl.LOCK_UN)
 
-    def deliver(self, rank: int, letter: bytes) -> None:
+    def deliver(self, rank: int, message: bytes) -> None:
         """Append to a rank's mailbox. The caller holds the lock."""
-        rest = memoryview(letter)
+        rest = memoryview(message)
         while rest:
             written = os.pwrite(self._file, rest, (rank + 1) * _MAILBOX + self.mail[rank])
             self.mail[rank] += written
@@ -57,12 +57,12 @@ class Board:
 
     def collect(self) -> bytes:
         """Empty this rank's mailbox."""
-        letters = b""
+        received = b""
         with self:
-            while missing := self.mail[self.rank] - len(letters):
-                letters += os.pread(self._file, missing, (self.rank + 1) * _MAILBOX + len(letters))
+            while missing := self.mail[self.rank] - len(received):
+                received += os.pread(self._file, missing, (self.rank + 1) * _MAILBOX + len(received))
             self.mail[self.rank] = 0
-        return letters
+        return received
 
 
 def _new_file(name: str, length: int) -> int:

@@ -79,7 +79,7 @@ def _twice():
 MISUSES = {
     "a stream": lambda: torch.npu.Stream(),
     "a vendor operator": lambda: torch_npu.npu_rms_norm,
-    "a host call": lambda: ash.aclshmem_malloc,
+    "a launcher call": lambda: ash.aclshmem_malloc,
     "a module": lambda: __import__("triton_dist.kernels"),
     "the driver": lambda: driver.active.utils.load_binary,
     "Ascend's language": lambda: tl.extract_slice,

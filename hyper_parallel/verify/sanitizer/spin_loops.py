@@ -6,9 +6,9 @@ from typing import NamedTuple
 from .scheduler import running
 
 
-class Reading(NamedTuple):
+class PolledValue(NamedTuple):
     changed: Callable[[], bool]
-    in_words: Callable[[], str]
+    describe: Callable[[], str]
 
 
 class Spin:
@@ -17,7 +17,7 @@ class Spin:
     def __enter__(self) -> "Spin":
         program = self._program = running()
         self._outermost = program.reads is None
-        self._reads: list[Reading] = [] if program.reads is None else program.reads
+        self._reads: list[PolledValue] = [] if program.reads is None else program.reads
         self._first = len(self._reads)
         self._states: set[Hashable] = set()
         self._moves = program.moves
@@ -35,7 +35,7 @@ class Spin:
         program.retrying = True
         if self._moves == program.moves and state in self._states:
             reads = self._reads[self._first :]
-            what = f"spins on {reads[-1].in_words()}" if reads else "loops for ever"
+            what = f"spins on {reads[-1].describe()}" if reads else "loops for ever"
             program.wait(lambda: any(read.changed() for read in reads), lambda: what)
             program.moves += 1
         program.pause()

@@ -1,4 +1,4 @@
-"""What torch does on the host during a watch: reads and writes of buffers, ``empty``, and collectives."""
+"""What torch does in the launcher during a watch: reads and writes of buffers, ``empty``, and collectives."""
 
 import sys
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ _COLLECTIVES = ("c10d", "_c10d_functional")
 _NOT_OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "shmem"))
 
 
-class Host(TorchDispatchMode):
+class TorchAccessMode(TorchDispatchMode):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self._watcher = watcher
@@ -90,16 +90,16 @@ class Host(TorchDispatchMode):
         if not len(where):
             return
         if buffer.key is None and (kind == WRITE or not buffer.marked):
-            if kind == WRITE:  # the host's own tensors are ordered anyway
+            if kind == WRITE:  # the launcher's own tensors are ordered anyway
                 buffer.shadowed().declare(where, width, unwritten=False)
             return
         if buffer.key is None:
             buffer.notice_unseen_writes()
         span = span_of(where, width)
         verb = f"{'read' if kind == READ else 'write'} by {name}"
-        access = watcher.describe(watcher.host, kind, verb, caller() if line is None else line, "", width, span)
+        access = watcher.describe(watcher.launcher, kind, verb, caller() if line is None else line, "", width, span)
         watcher.link.receive()
-        watcher.record(buffer, access, watcher.host, where)
+        watcher.record(buffer, access, watcher.launcher, where)
 
     def _selective(self, func: Any, name: str, parameters: list[str], args: tuple[Any, ...], kwargs: Any) -> None:
         """Find the elements in question by doing the same to a stand-in."""

@@ -2,7 +2,7 @@
 
 A wait acquires the adds that happened to come first. In another run a different one, such as a fast sender's next,
 may take the place of one of them. So a thread also keeps what it would know without such waits, and a pair of accesses
-that only they order is put aside. It is a race if each of them can see the same count with no add that follows the
+that only they order is suspected. It is a race if each of them can see the same count with no add that follows the
 earlier access. Every list here is cut short, and what is cut off is trusted, which can hide a race but not invent one.
 """
 
@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .clocks import Access, Clock, Thread, join, tidy
+from .clocks import Access, Clock, Thread, join, prune
 
 _MAX_ADDS = 64  # before a wait, and as many after it
 _MAX_WAITS = 16  # for each thread
@@ -28,7 +28,7 @@ class Add(NamedTuple):
 
 
 @dataclass(eq=False)
-class Count:
+class CounterWait:
     """A wait that ended on the value ``seen``. Its thread knew ``before``, and has ``gained`` the rest."""
 
     number: int
@@ -42,7 +42,7 @@ class Count:
     settled: Clock
     adds: list[Add]
 
-    def stand_in(self, earlier: Access) -> Access | None:
+    def substitute_add(self, earlier: Access) -> Access | None:
         """An add that completes the count although ``earlier`` has not happened, if there is one."""
         if earlier.precedes(self.settled):
             return None
@@ -61,7 +61,7 @@ class Count:
         return None
 
 
-class Tally:
+class AddHistory:
     """The latest adds to one word, and the waits that the next could still be counted by."""
 
     def __init__(self, value: int) -> None:
@@ -69,7 +69,7 @@ class Tally:
         self._settled: Clock = {}
         self._adds: deque[Add] = deque()
         #: Each with the number of adds that there had been.
-        self._open: deque[tuple[Count, int]] = deque(maxlen=_MAX_ADDS)
+        self._open: deque[tuple[CounterWait, int]] = deque(maxlen=_MAX_ADDS)
         self._total = 0
 
     def __bool__(self) -> bool:
@@ -95,32 +95,37 @@ class Tally:
         self._adds.clear()
         self._open.clear()
 
-    def awaited(self, wait: Access, seen: int, before: Clock, gained: Clock) -> Count:
-        twins = (
+    def awaited(self, wait: Access, seen: int, before: Clock, gained: Clock) -> CounterWait:
+        paired = (
             each.waits
             for each, _ in reversed(self._open)
-            if [(wait.twin, wait.site, wait.launch)] == [(own.thread, own.site, own.launch) for own in each.waits]
+            if [(wait.other_lane, wait.site, wait.launch)] == [(own.thread, own.site, own.launch) for own in each.waits]
         )
-        waits: list[Access] = next(twins, []) if wait.twin else []
+        waits: list[Access] = next(paired, []) if wait.other_lane else []
         waits.append(wait)
-        count = Count(next(_numbers), waits, seen, before, gained, self._base, self._settled, list(self._adds))
+        count = CounterWait(next(_numbers), waits, seen, before, gained, self._base, self._settled, list(self._adds))
         self._open.append((count, self._total))
         return count
 
 
-def lean_on(thread: Thread, count: Count) -> None:
-    sure = thread.clock if thread.sure is None else thread.sure
+def rely_on_counter(thread: Thread, count: CounterWait) -> None:
+    firm_clock = thread.clock if thread.firm_clock is None else thread.firm_clock
     thread.clock = join(thread.clock, count.gained)
-    _keep(thread, sure, [*thread.counts, count], 0)
+    _keep(thread, firm_clock, [*thread.counts, count], 0)
 
 
-def hand_over(host: Thread, sure: Clock, counts: list[Count], launch: int) -> None:
-    """At a launch's end, the host leans on what its programs did."""
-    _keep(host, tidy(sure | {host.number: host.clock[host.number]}), counts, launch - LAUNCHES_FOLLOWED + 1)
+def merge_into_launcher(launcher: Thread, firm_clock: Clock, counts: list[CounterWait], launch: int) -> None:
+    """At a launch's end, the launcher takes over its programs' waits on counters."""
+    _keep(
+        launcher,
+        prune(firm_clock | {launcher.number: launcher.clock[launcher.number]}),
+        counts,
+        launch - LAUNCHES_FOLLOWED + 1,
+    )
 
 
-def _keep(thread: Thread, sure: Clock, counts: list[Count], first_launch: int) -> None:
+def _keep(thread: Thread, firm_clock: Clock, counts: list[CounterWait], first_launch: int) -> None:
     kept = [count for count in counts[-_MAX_WAITS:] if count.waits[0].launch >= first_launch]
     for count in set(counts).difference(kept):
-        sure = join(sure, count.gained)
-    thread.sure, thread.counts = sure if kept else None, tuple(kept)
+        firm_clock = join(firm_clock, count.gained)
+    thread.firm_clock, thread.counts = firm_clock if kept else None, tuple(kept)

@@ -1,4 +1,4 @@
-"""The words of each hazard."""
+"""The message of each hazard."""
 
 import linecache
 from contextlib import suppress
@@ -14,7 +14,7 @@ _SIGNALS = ("notify", "signal_op", "putmem_signal", "int_p", "atomic_xchg")
 
 
 class Stall(NamedTuple):
-    """Somebody who cannot go on, or has no more to do."""
+    """A thread that is blocked, or has finished."""
 
     rank: int
     who: str
@@ -113,14 +113,14 @@ def uninitialised(access: Access, place: Place, start: int, stop: int) -> Hazard
 def out_of_bounds(access: Access, place: Place | None, live: bool, outside: int) -> Hazard:
     if place is None:
         memory = "no live tensor or symmetric allocation holds the address"
-        told = f"rank {access.rank}, {access.who}: {access.verb} at {line(access.site)}"
+        described = f"rank {access.rank}, {access.who}: {access.verb} at {line(access.site)}"
     else:
         memory = place.named(access.name)
         memory += f" has {place.size // access.width} elements" if live else " has been freed"
-        told = _access(access)
+        described = _access(access)
     details = {
         "memory": memory,
-        "access": told,
+        "access": described,
         "outcome": f"blocked for {outside} element{'s' * (outside != 1)}",
         "likely fix": "mask the tail, and check the offsets, the strides and the buffer's size",
     }
