@@ -16,8 +16,8 @@ from torch import Tensor
 from hyper_parallel import DTensor
 from hyper_parallel.verify import RankFailure, run_on_ranks
 from hyper_parallel.verify.checks.layouts.case import Case, Combination, reductions
+from hyper_parallel.verify.checks.layouts.problems import GlobalTensor, Problem, flatten
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
-from hyper_parallel.verify.checks.layouts.values import Problem, Whole, flatten
 from hyper_parallel.verify.hosts.host import Rank
 from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.loading.targets import resolve
@@ -31,9 +31,13 @@ _MOST_ON_A_MESH = 60
 
 
 class _RandomProblem(Problem):
-    def _whole(self, arg: TensorArg, shape: tuple[int, ...], sizes: dict[str, int]) -> Whole:
-        whole = super()._whole(arg, shape, sizes)
-        return Whole(self._rng.standard_normal(shape), 1, self._mesh, self._rng) if arg.values == "real" else whole
+    def _draw(self, arg: TensorArg, shape: tuple[int, ...], sizes: dict[str, int]) -> GlobalTensor:
+        whole = super()._draw(arg, shape, sizes)
+        return (
+            GlobalTensor(self._values.normal(shape).numpy(), 1, self._mesh, self._values)
+            if arg.values == "real"
+            else whole
+        )
 
 
 def failure(path: Path) -> str | None:
@@ -111,7 +115,7 @@ def _compare(layer: Rank, leaves: list[Any], problem: Problem, gradients: list[A
         assert_near(output, golden, golden.dtype)
     if not gradients:
         return
-    terms = [(out * torch.from_numpy(seed.array)).sum() for out, seed in zip(outputs, problem.seeds) if seed]
+    terms = [(out * torch.from_numpy(seed.array)).sum() for out, seed in zip(outputs, problem.grad_outputs) if seed]
     try:
         sum(terms).backward()
     except Exception as error:
@@ -120,7 +124,7 @@ def _compare(layer: Rank, leaves: list[Any], problem: Problem, gradients: list[A
         raise
     for leaf, golden in zip(leaves, gradients):
         if golden is not None:
-            assert_near(_whole(leaf.grad), torch.from_numpy(golden), problem.coarsest)
+            assert_near(_whole(leaf.grad), torch.from_numpy(golden), problem.lowest_precision)
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -21,8 +21,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hyper_parallel import DistributedOp
 from hyper_parallel.verify.checks.layouts import case as replayed
+from hyper_parallel.verify.checks.layouts.problems import Problem
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
-from hyper_parallel.verify.checks.layouts.values import Problem
 from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.loading.targets import resolve
 from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hyper_parallel.verify.checks.layouts.values import Problem, flatten
+from hyper_parallel.verify.checks.layouts.problems import Problem, flatten
 from hyper_parallel.verify.numerics.geometry import Mesh
 from hyper_parallel.verify.specs.mindspore_names import SPECS
 

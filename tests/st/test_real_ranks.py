@@ -17,10 +17,10 @@ from hyper_parallel import init_device_mesh
 from hyper_parallel.core.shard._op_dispatch import Overrides, overriding
 from hyper_parallel.verify import run_on_ranks
 from hyper_parallel.verify.checks.layouts.case import Case
+from hyper_parallel.verify.checks.layouts.problems import Problem
 from hyper_parallel.verify.checks.layouts.rank_work import RankWork
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
 from hyper_parallel.verify.checks.layouts.space import Space
-from hyper_parallel.verify.checks.layouts.values import Problem
 from hyper_parallel.verify.hosts.host import Rule
 from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.numerics.geometry import Mesh

@@ -12,8 +12,8 @@ from ..checks.case_documents.host_code import code_beside, register_of
 from ..checks.kernels import Kernel, PrecisionOptions, check_batch, in_batches
 from ..checks.kernels.cases import LAYERS
 from ..checks.layouts import LayoutOptions, check_rules
-from ..checks.layouts.mutation import Scored, score_mutants
 from ..checks.layouts.replay import Subject
+from ..checks.mutants.scoring import Scored, score_mutants
 from ..checks.operator_files import OperatorOptions, check_operator_file
 from ..files.fingerprints import name_of, names_of
 from ..files.record import Recording

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..checks.layouts.mutants import mutants_of
+from ..checks.mutants.changes import mutants_of
 from ..files.fingerprints import PACKAGE, path_of
 from ..files.sources import parsed_or_empty
 from .listing import python_files

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyper_parallel.verify.checks.layouts.case import Case
-from hyper_parallel.verify.checks.layouts.judge import Evidence
+from hyper_parallel.verify.checks.layouts.judge import ShardedResult
+from hyper_parallel.verify.checks.layouts.problems import Problem
 from hyper_parallel.verify.checks.layouts.space import Space
-from hyper_parallel.verify.checks.layouts.values import Problem
 from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts, blocks
 from hyper_parallel.verify.results import Report
 from hyper_parallel.verify.specs import OpSpec, Sample, built_in_specs, tensor
@@ -21,7 +21,7 @@ IDENTITY = OpSpec("identity", lambda x: x, [Sample(tensor("a b"))], exact=True)
 
 def evidence(pieces, expected, exact=False):
     arrays = [np.array(piece, dtype=float) for piece in pieces]
-    return Evidence(Mesh((len(pieces),)), arrays, np.array(expected, dtype=float), torch.float64, exact)
+    return ShardedResult(Mesh((len(pieces),)), arrays, np.array(expected, dtype=float), torch.float64, exact)
 
 
 @pytest.mark.parametrize("length", [1, 5, 12, 13])
@@ -36,7 +36,7 @@ def test_pieces_fit_their_own_layout_and_reveal_it(layout):
     mesh = Mesh((2, 3))
     (whole,) = Problem(IDENTITY, 0, (12, 7), mesh, 0).inputs
     pieces = [whole.piece(layout, rank) for rank in range(6)]
-    fitting = list(Evidence(mesh, pieces, whole.array, torch.float64, True).true_layouts())
+    fitting = list(ShardedResult(mesh, pieces, whole.array, torch.float64, True).true_layouts())
     assert layout in fitting and len(set(np.abs(whole.array).flat)) == 84
     if all(layout.role(axis) is not None for axis in (0, 1)):
         assert fitting == [layout]

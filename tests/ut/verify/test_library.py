@@ -12,9 +12,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS
 from hyper_parallel.verify import check_layouts
 from hyper_parallel.verify.checks.layouts.case import Case
+from hyper_parallel.verify.checks.layouts.problems import Problem, flatten
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
 from hyper_parallel.verify.checks.layouts.space import Space
-from hyper_parallel.verify.checks.layouts.values import Problem, flatten
 from hyper_parallel.verify.hosts.host import Rule
 from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.numerics.geometry import Mesh

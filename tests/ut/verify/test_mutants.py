@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hyper_parallel.verify import check_layouts
-from hyper_parallel.verify.checks.layouts.mutants import mutants_of
+from hyper_parallel.verify.checks.mutants.changes import mutants_of
 from hyper_parallel.verify.hosts.patching import install
 from hyper_parallel.verify.hosts.user_files import UserFile
 

@@ -119,8 +119,8 @@ class Case(NamedTuple):
         ]
         if group is not None:
             parts.append(f"group {self.mesh.names[group]!r}" + ", as a process group" * self.passes_process_group)
-        args, kwargs = sample.bind([_Name(spec.operand_name(n)) for n in range(len(layouts))], _Name("group"))
-        if kwargs or not all(isinstance(arg, _Name) for arg in args):
+        args, kwargs = sample.bind([Identifier(spec.operand_name(n)) for n in range(len(layouts))], Identifier("group"))
+        if kwargs or not all(isinstance(arg, Identifier) for arg in args):
             written = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
             parts.append(f"called as {spec.name}({', '.join(written)})")
         return "; ".join([f"mesh {self.mesh.described()}", *parts])
@@ -151,7 +151,9 @@ class Case(NamedTuple):
         return case
 
 
-class _Name(str):
+class Identifier(str):
+    """Its repr has no quotes."""
+
     __repr__ = str.__str__
 
 

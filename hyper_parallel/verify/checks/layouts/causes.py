@@ -33,9 +33,9 @@ def nearest(claim: Layout | None, candidates: Iterable[Layout]) -> Layout | None
 
 
 def true_layout(failure: Failure) -> Layout | None:
-    if failure.evidence is None or failure.claim is None or failure.symptom not in ("values", "ndim"):
+    if failure.sharded is None or failure.claim is None or failure.symptom not in ("values", "ndim"):
         return None
-    return nearest(failure.claim.layout, failure.evidence.true_layouts())
+    return nearest(failure.claim.layout, failure.sharded.true_layouts())
 
 
 def cause_of(failure: Failure, truth: Layout | None) -> Cause:
@@ -59,14 +59,14 @@ def cause_of(failure: Failure, truth: Layout | None) -> Cause:
     return Cause("output", "shard" if any(isinstance(role, int) for pair in differing for role in pair) else "partial")
 
 
-def way_of_failing(outcome: Outcome, truth: Layout | None) -> str:
+def failure_signature(outcome: Outcome, truth: Layout | None) -> str:
     """For known findings. Any change to the rule's answer, to the true layout or to the error is another way."""
     failure, mesh = outcome.failure, outcome.case.mesh
     assert failure is not None
-    if failure.evidence is None or failure.claim is None:
+    if failure.sharded is None or failure.claim is None:
         return f"{failure.stage}: {way_of(failure.text)}"
     claim = failure.claim.layout.described(mesh) if failure.claim.layout else "plain"
-    values = np.concatenate([piece.ravel() for piece in failure.evidence.pieces])
+    values = np.concatenate([piece.ravel() for piece in failure.sharded.pieces])
     true = truth.described(mesh) if truth else "in no layout"
     if values.size and not (values.any() and np.isfinite(values).any()):
         true = "not finite" if values.any() else "zero"

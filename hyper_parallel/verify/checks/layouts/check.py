@@ -1,4 +1,4 @@
-"""Divides the check of each rule into lanes that can run side by side, and joins what they find."""
+"""Divides the check of each rule into tasks that can run side by side, and merges what they find."""
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,11 +12,11 @@ from ...results.errors import UsageError
 from ...specs import moves
 from .case import Case, Combination
 from .findings import Found
-from .joining import joined
-from .lane import Lane, LaneResult, run_lane
+from .merging import merged
 from .owed import AGAIN
+from .problems import Problem
 from .replay import Subject
-from .values import Problem
+from .task import Task, TaskResult, run_task
 from .workers import run_in_workers
 
 DEFAULT_MESHES = tuple(map(Mesh, [(2,), (3,), (2, 2), (2, 3), (4, 1), (2, 2, 2), (3, 1, 2)]))
@@ -25,7 +25,7 @@ DEFAULT_MESHES = tuple(map(Mesh, [(2,), (3,), (2, 2), (2, 3), (4, 1), (2, 2, 2),
 _SURVEY_MESHES = (Mesh((3,)), Mesh((2, 2)))
 
 #: Fixed, so that the cases do not depend on the number of cores.
-_LANES = 2
+_TASKS = 2
 _MOST_RESTARTS, _LATER_TIMEOUT = 64, 10
 
 
@@ -68,19 +68,19 @@ def check_rules(
 ) -> list[LayoutCheck]:
     """Each rule comes with the command that would check it again. ``advance`` is told each share of a rule done."""
     rules = [(_with_working_samples(subject), command) for subject, command in rules]
-    divided = [[_with_options(lane, options) for lane in _lanes(*rule, options)] for rule in rules]
-    lanes = [lane for own in divided for lane in own]
+    divided = [[_with_options(task, options) for task in _tasks(*rule, options)] for rule in rules]
+    tasks = [task for own in divided for task in own]
     shares = [1 / len(own) for own in divided for _ in own]
 
-    def advance_lane(index: int, share: float) -> None:
-        advance(lanes[index].subject.spec.name, share * shares[index])
+    def advance_task(index: int, share: float) -> None:
+        advance(tasks[index].subject.spec.name, share * shares[index])
 
-    results = _run(lanes, options.jobs, advance_lane)
+    results = _run(tasks, options.jobs, advance_task)
     if options.recheck is not None:
-        results = [_past_fatal_cases(*pair, options.jobs) for pair in zip(lanes, results)]
+        results = [_past_fatal_cases(*pair, options.jobs) for pair in zip(tasks, results)]
     remaining = iter(results)
     checks = [
-        joined(own[0], [next(remaining) for _ in own], options.meshes, options.recheck is not None)
+        merged(own[0], [next(remaining) for _ in own], options.meshes, options.recheck is not None)
         for own in divided
         if own
     ]
@@ -91,49 +91,49 @@ def check_rules(
     return checks
 
 
-def _run(lanes: Sequence[Lane], jobs: int, advance: Callable[[int, float], None]) -> list[LaneResult]:
+def _run(tasks: Sequence[Task], jobs: int, advance: Callable[[int, float], None]) -> list[TaskResult]:
     if jobs:
-        return run_in_workers(lanes, jobs, advance)
-    return [run_lane(lane, partial(advance, index)) for index, lane in enumerate(lanes)]
+        return run_in_workers(tasks, jobs, advance)
+    return [run_task(task, partial(advance, index)) for index, task in enumerate(tasks)]
 
 
-def _past_fatal_cases(lane: Lane, result: LaneResult, jobs: int) -> LaneResult:
-    """A hang or a crash may be a known one, so the lane starts again without the cases that resemble it."""
-    subject, found = lane.subject, list[Found]()
+def _past_fatal_cases(task: Task, result: TaskResult, jobs: int) -> TaskResult:
+    """A hang or a crash may be a known one, so the task starts again without the cases that resemble it."""
+    subject, found = task.subject, list[Found]()
     while result.fatal is not None and len(subject.fatal) < _MOST_RESTARTS:
         found += result.found
         subject = replace(subject, fatal=(*subject.fatal, result.fatal), timeout=min(subject.timeout, _LATER_TIMEOUT))
-        (result,) = _run([replace(lane, subject=subject)], jobs, lambda *_: None)
+        (result,) = _run([replace(task, subject=subject)], jobs, lambda *_: None)
     return replace(result, found=[*found, *result.found])
 
 
-def _with_options(lane: Lane, options: LayoutOptions) -> Lane:
-    spec, known = lane.subject.spec, []
+def _with_options(task: Task, options: LayoutOptions) -> Task:
+    spec, known = task.subject.spec, []
     for name in (options.recheck or {}).get(spec.name, ()):
         with suppress(UsageError):  # it is of another spec, or is no call
-            text = name.removeprefix(f"--case {lane.subject.prefix}").removesuffix(AGAIN)
+            text = name.removeprefix(f"--case {task.subject.prefix}").removesuffix(AGAIN)
             known.append((Case.decoded(text, spec), name.endswith(AGAIN)))
-    return replace(lane, scope=options.words(), known=sorted(known, key=lambda planned: planned[1]))
+    return replace(task, scope=options.words(), known=sorted(known, key=lambda planned: planned[1]))
 
 
-def _lanes(subject: Subject, command: Sequence[str], options: LayoutOptions) -> list[Lane]:
+def _tasks(subject: Subject, command: Sequence[str], options: LayoutOptions) -> list[Task]:
     spec = subject.spec
     if options.cases:
         own = [text for text in options.cases if "".join(text.rpartition(":")[:2]) == subject.prefix]
         cases = [Case.decoded(text.removeprefix(subject.prefix), spec) for text in own]
-        return [Lane(subject, command, cases=cases)] if cases else []
+        return [Task(subject, command, cases=cases)] if cases else []
     effort = options.effort or (1 if spec.fusion and spec.fusion.inputs else 0.012 * (1 + len(spec.samples)))
     if subject.budget is not None:
         effort = (options.effort or 1) * subject.budget
-    if subject.by_result:  # one lane, since the costly part is to shrink what both would find
+    if subject.is_black_box:  # one task, since the costly part is to shrink what both would find
         effort = options.effort or (1 if spec.family == moves.FAMILY else 0.03 * (1 + len(spec.samples)))
-        return [Lane(subject, command, options.meshes, effort)]
+        return [Task(subject, command, options.meshes, effort)]
     meshes = options.meshes
     if options.effort is None and spec.fusion and spec.fusion.splits and tuple(meshes) == DEFAULT_MESHES:
         meshes, effort = _SURVEY_MESHES, effort / 2
-    count = min(_LANES, len(meshes))
+    count = min(_TASKS, len(meshes))
     return [
-        Lane(subject, command, meshes[first::count], effort / count, (), options.missed, is_first=not first)
+        Task(subject, command, meshes[first::count], effort / count, (), options.missed, is_first=not first)
         for first in range(count)
     ]
 

@@ -1,4 +1,4 @@
-"""Tells the story of one failing case: what was claimed, what is true, who holds what, and the likely fix."""
+"""Explains one failing case: what was claimed, what is true, who holds what, and the likely fix."""
 
 from math import prod
 from typing import Any
@@ -10,14 +10,14 @@ from ...numerics.geometry import Block, Layout, blocks, coordinates
 from ...specs import OpSpec
 from .case import Case
 from .causes import UNCOMPUTABLE, Cause
-from .judge import Evidence
-from .values import Problem, as_array, flatten
+from .judge import ShardedResult
+from .problems import Problem, as_array, flatten
 from .verdict import Failure
 
 _PICTURE_RANKS, _FIGURE_RANKS = 8, 64
 
 #: For each cause: the finding's kind, its title, and the likely fix.
-_STORIES = {
+_EXPLANATIONS = {
     Cause("output", "order"): (
         "wrong-layout",
         "the joint sharding is in the wrong order",
@@ -76,22 +76,13 @@ _STORIES = {
 }
 
 
-def story(
+def explain(
     spec: OpSpec, case: Case, problem: Problem, failure: Failure, cause: Cause, truth: Layout | None
 ) -> tuple[str, str, dict[str, str]]:
     """The finding's kind, title and details."""
-    kind, title, fix = _STORIES.get(cause) or _STORIES[Cause(cause.stage)]
-    details = {"case": case.described(spec)}
-    claim = failure.claim
-    if claim is not None:
-        claimed = claim.layout.described(case.mesh) if claim.layout else "a plain tensor"
-        details["claimed"] = f"{failure.subject} is {claimed}, of global shape {claim.shape}"
-    details["true"] = failure.text + (f" ({failure.place})" if failure.place else "")
-    if failure.subject and claim is None:
-        details["true"] = f"{failure.subject}: {details['true']}"
+    kind, title, fix = _EXPLANATIONS.get(cause) or _EXPLANATIONS[Cause(cause.stage)]
+    details = {"case": case.described(spec), **claim_and_truth(case, failure, truth)}
     if truth is not None:
-        if failure.symptom == "values":
-            details["true"] = f"it is {truth.described(case.mesh)}; {details['true']}"
         if cause.stage == "output":
             fix = f"return {truth.described(case.mesh)}, which is {_as_code(truth, case)}" + (f"; {fix}" if fix else "")
     elif cause == UNCOMPUTABLE:
@@ -104,19 +95,29 @@ def story(
     return "hang" if failure.symptom == "hang" else kind, title, details
 
 
+def claim_and_truth(case: Case, failure: Failure, truth: Layout | None) -> dict[str, str]:
+    true = failure.text + (f" ({failure.place})" if failure.place else "")
+    if (claim := failure.claim) is None:
+        return {"true": f"{failure.subject}: {true}" if failure.subject else true}
+    if truth is not None and failure.symptom == "values":
+        true = f"it is {truth.described(case.mesh)}; {true}"
+    claimed = claim.layout.described(case.mesh) if claim.layout else "a plain tensor"
+    return {"claimed": f"{failure.subject} is {claimed}, of global shape {claim.shape}", "true": true}
+
+
 def figure_of(failure: Failure, truth: Layout | None) -> dict[str, Any] | None:
     """Who holds what."""
-    claim, evidence = failure.claim, failure.evidence
-    if not (evidence and claim and failure.symptom == "values"):
+    claim, sharded = failure.claim, failure.sharded
+    if not (sharded and claim and failure.symptom == "values"):
         return None
-    mesh = evidence.mesh
-    claimed = claim.layout or Layout.whole(evidence.expected.ndim, mesh)
+    mesh = sharded.mesh
+    claimed = claim.layout or Layout.whole(sharded.expected.ndim, mesh)
     ranks = [
         {
             "rank": rank,
             "coordinates": list(map(int, coordinate)),
-            "claimed": _part(evidence, claimed, rank),
-            "holds": _part(evidence, truth, rank) if truth else _located(evidence, rank),
+            "claimed": _part(sharded, claimed, rank),
+            "holds": _part(sharded, truth, rank) if truth else _located(sharded, rank),
         }
         for rank, coordinate in enumerate(coordinates(mesh)[:_FIGURE_RANKS])
     ]
@@ -132,16 +133,16 @@ def _as_code(layout: Layout, case: Case) -> str:
 def _fix_without_layout(spec: OpSpec, case: Case, problem: Problem, failure: Failure) -> str:
     refuse = "refuse these inputs with a ValueError"
     _, group, layouts = case.combination
-    evidence, claim = failure.evidence, failure.claim and failure.claim.layout
-    actual = evidence.assembled(claim) if evidence and claim else None
-    if evidence and claim and actual is not None and evidence.dtype.is_floating_point:
-        if _repeats_a_term(case, problem, evidence, claim, actual):
+    sharded, claim = failure.sharded, failure.claim and failure.claim.layout
+    actual = sharded.assembled(claim) if sharded and claim else None
+    if sharded and claim and actual is not None and sharded.dtype.is_floating_point:
+        if _repeats_a_term(case, problem, sharded, claim, actual):
             return (
                 "a replicated term is added on every rank of a Partial axis, and so counts once for each: "
                 f"add it on one rank only in get_expand_impl, or {refuse}"
             )
         with np.errstate(all="ignore"):
-            ratios = (actual / evidence.expected)[evidence.expected != 0]
+            ratios = (actual / sharded.expected)[sharded.expected != 0]
         if ratios.size > 1 and np.allclose(ratios, ratios[0]) and not np.isclose(ratios[0], 1):
             return f"every value is {ratios[0]:.4g} times the true one: check which sums are taken, or {refuse}"
     for position, layout in enumerate(layouts):
@@ -161,12 +162,12 @@ def _fix_without_layout(spec: OpSpec, case: Case, problem: Problem, failure: Fai
     joint = {axes for layout in layouts if layout for axes in layout.dims if len(axes) > 1}
     if len(joint) > len({frozenset(axes) for axes in joint}):
         return f"the inputs are jointly sharded in different orders: compare the orders too, and {refuse}"
-    if evidence and evidence.dtype == torch.int64:
+    if sharded and sharded.dtype == torch.int64:
         return f"an index into a rank's shard is not an index into the whole tensor: {refuse}"
     return f"{refuse}, or make the local kernel right for them in get_expand_impl"
 
 
-def _repeats_a_term(case: Case, problem: Problem, evidence: Evidence, claim: Layout, actual: np.ndarray) -> bool:
+def _repeats_a_term(case: Case, problem: Problem, sharded: ShardedResult, claim: Layout, actual: np.ndarray) -> bool:
     """With the split inputs at zero, the golden gives the replicated term. Is the error a multiple of it?"""
     summed = tuple(axis for axis, kind in enumerate(claim.partial) if kind == "sum")
     tensors = [
@@ -180,7 +181,7 @@ def _repeats_a_term(case: Case, problem: Problem, evidence: Evidence, claim: Lay
         return False
     extra = case.mesh.ranks_along(summed) - 1
     return bool(
-        extra and term.shape == actual.shape and term.any() and np.allclose(actual - evidence.expected, extra * term)
+        extra and term.shape == actual.shape and term.any() and np.allclose(actual - sharded.expected, extra * term)
     )
 
 
@@ -197,8 +198,8 @@ def picture_of(figure: dict[str, Any] | None) -> str:
     return "\n".join(lines + [f"... and {others} more"] * (others > 0))
 
 
-def _part(evidence: Evidence, layout: Layout, rank: int) -> str:
-    block = _written(blocks(evidence.mesh, layout.dims, evidence.expected.shape)[rank])
+def _part(sharded: ShardedResult, layout: Layout, rank: int) -> str:
+    block = _written(blocks(sharded.mesh, layout.dims, sharded.expected.shape)[rank])
     kinds = " then ".join(dict.fromkeys(kind for kind in layout.partial if kind))
     return f"a piece of the {kinds} for {block}" if kinds else block
 
@@ -207,13 +208,13 @@ def _written(block: Block) -> str:
     return "[" + ", ".join(f"{part.start}:{part.stop}" for part in block) + "]" if block else "the value"
 
 
-def _located(evidence: Evidence, rank: int) -> str:
+def _located(sharded: ShardedResult, rank: int) -> str:
     """Where a rank's rows come from, if they are whole rows of the true result."""
-    piece, expected = evidence.pieces[rank], evidence.expected
+    piece, expected = sharded.pieces[rank], sharded.expected
     if piece.ndim == 0 == expected.ndim:
         return f"{piece.item():.6g}, where the value is {expected.item():.6g}"
     if piece.shape[1:] == expected.shape[1:] and piece.ndim == expected.ndim and piece.size > 0 and len(piece) <= 16:
-        sources = [[n for n, row in enumerate(expected) if evidence.equal(own, row)] for own in piece]
+        sources = [[n for n, row in enumerate(expected) if sharded.equal(own, row)] for own in piece]
         if all(len(found) == 1 for found in sources):
             return "rows " + ", ".join(str(found[0]) for found in sources)
     return f"other values, of shape {piece.shape}"

@@ -12,12 +12,12 @@ from ...numerics.geometry import Layout, Mesh
 from ...results import Finding
 from ...results.account import way_of
 from ...results.identity import slug
-from . import outcomes
+from . import black_box
 from .case import Case
-from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, nearest, true_layout, way_of_failing
-from .explain import figure_of, picture_of, story
+from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, failure_signature, nearest, true_layout
+from .explain import explain, figure_of, picture_of
 from .owed import name_of, order_of
-from .replay import Replayer, Stuck, Subject
+from .replay import ReplayAborted, Replayer, Subject
 from .script import attach_script
 from .shrink import shortest_history, shrink
 from .verdict import Failure, Outcome, Skip
@@ -39,25 +39,25 @@ class _Group:
     count: int
     #: As a finding has them.
     failing: dict[str, str] = field(default_factory=dict)
-    #: The case to tell, where the user chose the cases. The smallest one still names the fault.
-    asked: Case | None = None
+    #: The case to report, where the user chose the cases. The smallest one still names the fault.
+    named_case: Case | None = None
 
 
 class Found(NamedTuple):
-    """A finding, with what it takes to merge it with another lane's."""
+    """A finding, with what it takes to merge it with another task's."""
 
     cause: object
-    order: tuple[int, ...]  # of two with one cause, the lesser is told
+    order: tuple[int, ...]  # of two with one cause, the lesser is reported
     finding: Finding
 
 
-class Investigation:
+class FailureLog:
     def __init__(
-        self, subject: Subject, command: Sequence[str], scope: Sequence[str] = (), as_asked: bool = False
+        self, subject: Subject, command: Sequence[str], scope: Sequence[str] = (), cases_are_named: bool = False
     ) -> None:
-        self._scope, self._as_asked = scope, as_asked
+        self._scope, self._cases_are_named = scope, cases_are_named
         self._subject, self._spec, self._command = subject, subject.spec, command
-        self._cause_of = outcomes.outcome_of if subject.by_result else cause_of
+        self._cause_of = black_box.coarse_cause if subject.is_black_box else cause_of
         self._buckets: dict[object, _Group] = {}
         self._alone: dict[Case, tuple[Outcome, Cause | None]] = {}
         self._needed: dict[Case, tuple[str, ...]] = {}
@@ -79,7 +79,7 @@ class Investigation:
         key = (cause, failure.stage, self._trigger(case, cause), self._is_rare(case))
         known = self._buckets.setdefault(key, _Group(case, cause, 0))
         known.count += 1
-        known.failing[name_of(case, self._subject.prefix, outcome.called_again)] = way_of_failing(outcome, truth)
+        known.failing[name_of(case, self._subject.prefix, outcome.called_again)] = failure_signature(outcome, truth)
         known.case = min(known.case, case, key=Case.complexity)
 
     def add_order_dependent(self, case: Case) -> None:
@@ -105,7 +105,7 @@ class Investigation:
             known = groups.setdefault(self._fault(case, cause), _Group(case, cause, 0))
             known.count += bucket.count
             known.failing |= bucket.failing
-            known.asked = (known.asked or bucket.case) if self._as_asked else None
+            known.named_case = (known.named_case or bucket.case) if self._cases_are_named else None
             if self._order(case) < self._order(known.case):
                 known.case, known.cause = case, cause
         found = [Found(key, self._order(group.case), self._finding(group)) for key, group in groups.items()]
@@ -114,14 +114,14 @@ class Investigation:
         return found
 
     def _order(self, case: Case) -> tuple[int, ...]:
-        """A silent wrong answer tells more than a kernel's error."""
+        """A silent wrong answer is more informative than a kernel's error."""
         return self._failure(case).stage == "kernel", self._is_rare(case), *case.complexity()
 
     def _is_rare(self, case: Case) -> bool:
         """Where one finding stands for several faults, it should show the one that programs meet."""
-        return self._subject.has_old_faults and case.has_rare_reduction()
+        return self._subject.is_checkout and case.has_rare_reduction()
 
-    def stuck(self, error: Stuck) -> Found:
+    def aborted(self, error: ReplayAborted) -> Found:
         details = {"case": error.case.described(self._spec), "true": error.failure.summary}
         kind = error.failure.kind
         title = "the rule or its kernel does not return" if kind == "hang" else "the replay of this case crashed"
@@ -139,8 +139,8 @@ class Investigation:
             found = self._cause_alone(other)
             if found is None or found.stage != cause.stage:
                 return False
-            # On a layer with many faults, a smaller case may be a loud one, which would hide the silent one.
-            if self._subject.has_old_faults:
+            # On a layer with many faults, a smaller case may raise, which would hide a silently wrong result.
+            if self._subject.is_checkout:
                 is_silent, was_silent = (self._failure(own).stage != "kernel" for own in (other, case))
                 if was_silent and not is_silent and other[:2] != case[:2]:
                     return False
@@ -155,16 +155,16 @@ class Investigation:
 
     def _trigger(self, case: Case, cause: Cause) -> Any:
         """Where no layout is true, what the inputs have in common is all that tells two faults apart."""
-        if self._subject.by_result:
-            return () if cause == CACHE else outcomes.needs(case, self._spec)
+        if self._subject.is_black_box:
+            return () if cause == CACHE else black_box.needs(case, self._spec)
         return (case.has_partial_input(), case.is_uneven(self._spec)) if cause == UNCOMPUTABLE else None
 
     def _fault(self, case: Case, cause: Cause) -> object:
         """For a shrunk case. One that still has a plain tensor needs it, whichever way the result is then wrong."""
-        if self._subject.by_result:
+        if self._subject.is_black_box:
             return cause, self._needs(case, cause)
         needs_plain = None in case.combination.layouts and cause.stage == "output"
-        if self._subject.has_old_faults and None in case.combination.layouts and cause.stage == "rule":
+        if self._subject.is_checkout and None in case.combination.layouts and cause.stage == "rule":
             return Cause("rule", "plain")  # one fault, at whichever line each input's missing layout is read
         return "plain" if needs_plain else (cause, self._trigger(case, cause))
 
@@ -180,7 +180,7 @@ class Investigation:
 
     def _name(self, case: Case, cause: Cause) -> str:
         """``_fault`` in words, for the finding's identity. A crash's line moves with every edit, so it is left out."""
-        trigger = self._needs(case, cause) if self._subject.by_result else None
+        trigger = self._needs(case, cause) if self._subject.is_black_box else None
         if self._fault(case, cause) == "plain":
             return "output-plain-input"
         if self._fault(case, cause) == Cause("rule", "plain"):
@@ -208,11 +208,7 @@ class Investigation:
                 # The second call has other values. If those fail when they come first, the cache is not at fault.
                 swapped = self._run([case], variation=1)
                 outcome = swapped if swapped.failure is not None and swapped.failure.stage != "repeat" else outcome
-            if (
-                self._subject.has_old_faults
-                and outcome.failure
-                and re.fullmatch(r"output [1-9]", outcome.failure.subject)
-            ):
+            if self._subject.is_checkout and outcome.failure and re.fullmatch(r"output [1-9]", outcome.failure.subject):
                 # An earlier output, such as a few indices, may be right by luck, and the seed must not name the cause.
                 others = (self._run([case], variation) for variation in (2, 4, 6))
                 outcome = next((own for own in others if own.failure and own.failure.subject == "output 0"), outcome)
@@ -230,28 +226,28 @@ class Investigation:
     def _confirmed_truth(self, case: Case) -> Layout | None:
         """A layout may fit a small tensor by luck, so it must fit other values too."""
         failure = self._failure(case)
-        if true_layout(failure) is None or failure.evidence is None or failure.claim is None:
+        if true_layout(failure) is None or failure.sharded is None or failure.claim is None:
             return None
-        candidates = list(failure.evidence.true_layouts())
+        candidates = list(failure.sharded.true_layouts())
         for variation in range(1, 6):
             outcome = self._run([case], variation)
             other = outcome.failure
             if other is None:  # the claim itself fits these values, so neither it nor a rival is always right
                 candidates = [layout for layout in candidates if not set(layout.partial) & {"max", "min", "all"}]
-            elif other.evidence is not None and other.subject == failure.subject:
-                candidates = [layout for layout in candidates if other.evidence.against(layout) is None]
+            elif other.sharded is not None and other.subject == failure.subject:
+                candidates = [layout for layout in candidates if other.sharded.against(layout) is None]
         return nearest(failure.claim.layout, candidates)
 
     def _finding(self, group: _Group) -> Finding:
-        case = group.asked or group.case
+        case = group.named_case or group.case
         outcome, failure, truth = self._alone[case][0], self._failure(case), self._confirmed_truth(case)
-        cause = self._cause_of(failure, truth) if group.asked else group.cause
-        if self._subject.by_result:
-            kind, title, details = outcomes.story(
+        cause = self._cause_of(failure, truth) if group.named_case else group.cause
+        if self._subject.is_black_box:
+            kind, title, details = black_box.explain(
                 self._spec, case, failure, truth, outcome.added, self._needs(case, cause)
             )
         else:
-            kind, title, details = story(self._spec, case, outcome.problems[0], failure, cause, truth)
+            kind, title, details = explain(self._spec, case, outcome.problems[0], failure, cause, truth)
         figure = figure_of(failure, truth)
         rest = {"figure": figure, "picture": picture_of(figure), "cases": group.count, "failing": group.failing}
         rest["fault"] = self._name(group.case, group.cause)
@@ -268,7 +264,7 @@ class Investigation:
 
             def differs(before: Sequence[Case]) -> bool:
                 after = self._run([*before, case])  # noqa: B023
-                if self._subject.by_result:
+                if self._subject.is_black_box:
                     return after.failure is not None
                 return (after.verdict, after.claims) != (alone.verdict, alone.claims)  # noqa: B023
 
@@ -294,7 +290,7 @@ class Investigation:
                 reproduce = self._reproduce([*history, case]) if len(history) <= 8 else reproduce
                 break
         details = details or {"case": suspects[0].described(self._spec), "true": "it fails only among other calls"}
-        details["fix"] = outcomes.CACHE_FIX if self._subject.by_result else _CACHE_FIX
+        details["fix"] = black_box.CACHE_FIX if self._subject.is_black_box else _CACHE_FIX
         title = "the answer depends on an earlier call, through the cache"
         rest = {"cases": count, "fault": EARLIER_CALL, "failing": self._failing_in_order}
         finding = Finding.tell(self._spec.name, "wrong-layout", "layout", title, details, reproduce, **rest)

@@ -38,8 +38,10 @@ class GoldenRunner:
             try:
                 results.append(function())
             except (Exception, SystemExit) as error:
-                is_meant = isinstance(error, _OUT_OF_DOMAIN) or (is_deliberate(error) and isinstance(error, Exception))
-                failures.append(GoldenFailure(one_line(error), not is_meant))
+                is_expected = isinstance(error, _OUT_OF_DOMAIN) or (
+                    is_deliberate(error) and isinstance(error, Exception)
+                )
+                failures.append(GoldenFailure(one_line(error), not is_expected))
 
         if self.timeout is None:
             attempt()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...numerics.bound import outside
 from ...numerics.geometry import Layout, Mesh, Shape, blocks, local_shapes, peers, shardings, with_partials
 
 #: Rounding in fp64, with room for long sums: 2**14 units in the last place.
@@ -21,11 +22,11 @@ _COMBINE: dict[str, np.ufunc] = {
     "min": np.minimum,
     "prod": np.multiply,
     "all": np.minimum,
+    "weighted": np.add,
 }
-_COMBINE["weighted"] = np.add
 
 
-class Seen(NamedTuple):
+class LocalPart(NamedTuple):
     """One rank's part of a tensor, and what the layer claims about the whole."""
 
     local: np.ndarray
@@ -35,12 +36,12 @@ class Seen(NamedTuple):
     weight: float | None = None
 
 
-def weighed(mesh: Mesh, seen: Sequence[Seen]) -> list[np.ndarray]:
+def weighted_pieces(mesh: Mesh, parts: Sequence[LocalPart]) -> list[np.ndarray]:
     """The local tensors. Those of a weighted mean are scaled by their share, so that they add up to it."""
-    pieces, claim = [part.local for part in seen], seen[0].layout
+    pieces, claim = [part.local for part in parts], parts[0].layout
     if claim is not None and "weighted" in claim.partial:
         for ranks in peers(mesh, tuple(axis for axis, kind in enumerate(claim.partial) if kind == "weighted")):
-            weights = np.array([seen[rank].weight for rank in ranks], dtype=float)
+            weights = np.array([parts[rank].weight for rank in ranks], dtype=float)
             with np.errstate(all="ignore"):
                 for rank, share in zip(ranks, weights / weights.sum()):
                     pieces[rank] = np.asarray(pieces[rank] * share)
@@ -59,7 +60,7 @@ class Mismatch(NamedTuple):
     text: str
 
 
-class Evidence:
+class ShardedResult:
     """The ranks' local tensors beside the single-device answer."""
 
     def __init__(
@@ -69,16 +70,16 @@ class Evidence:
         expected: np.ndarray,
         dtype: torch.dtype,
         exact: bool,
-        coarsest: torch.dtype | None = None,
+        lowest_precision: torch.dtype | None = None,
     ) -> None:
-        """``coarsest`` is the least precise dtype that the values passed through, if not their own."""
-        self._coarsest = coarsest or dtype
+        """``lowest_precision`` is the least precise dtype that the values passed through, if not their own."""
+        self._lowest_precision = lowest_precision or dtype
         self.mesh, self.pieces, self.expected, self.dtype, self._exact = mesh, pieces, expected, dtype, exact
         self.shapes = tuple([piece.shape for piece in pieces])
 
-    def against_claims(self, seen: Sequence[Seen]) -> Mismatch | None:
-        first = seen[0]
-        for rank, other in enumerate(seen):
+    def against_claims(self, parts: Sequence[LocalPart]) -> Mismatch | None:
+        first = parts[0]
+        for rank, other in enumerate(parts):
             if other.layout != first.layout:
                 claims = [
                     part.layout.described(self.mesh) if part.layout else "a plain tensor" for part in (first, other)
@@ -90,7 +91,7 @@ class Evidence:
         if len(layout.dims) != self.expected.ndim:
             return Mismatch("ndim", f"it is {self.expected.ndim}-D, and its tensor_map is for {len(layout.dims)}-D")
         mismatch = self.against(layout)
-        for rank, other in enumerate(seen):
+        for rank, other in enumerate(parts):
             if mismatch is None and other.shape != self.expected.shape:
                 return Mismatch(
                     "shape", f"its global shape is {self.expected.shape}, but rank {rank} says {other.shape}"
@@ -158,22 +159,21 @@ class Evidence:
             return False  # most wrong layouts end here, before any array arithmetic
         relative, absolute = self._tolerance
         with np.errstate(all="ignore"):
-            near = (np.abs(actual - wanted) <= absolute + relative * np.abs(wanted)) & np.isfinite(wanted)
-        return bool((near | (actual == wanted) | (np.isnan(actual) & np.isnan(wanted))).all())
+            return not outside(actual, wanted, absolute + relative * np.abs(wanted)).any()
 
     @property
     def _loose(self) -> bool:
-        return self._coarsest != torch.float64 or (self._exact and self.mesh.size >= 64)
+        return self._lowest_precision != torch.float64 or (self._exact and self.mesh.size >= 64)
 
     @cached_property
     def _tolerance(self) -> tuple[float, float]:
         """Zero wherever the arithmetic was on integers that fp64 holds; otherwise a bound on rounding alone."""
         magnitudes = np.abs(np.concatenate([part.ravel() for part in (self.expected, *self.pieces)])).astype(float)
-        # A sentinel such as -1e308 in one piece must not buy slack for the other elements.
+        # A sentinel such as -1e308 in one piece must not loosen the bound on the other elements.
         magnitudes = magnitudes[magnitudes < (2.0**62 if self._exact else 2.0**20)]
         scale = float(magnitudes.max(initial=2.0**-4))
-        if self._coarsest not in (torch.float64, torch.complex128):
-            relative = torch.finfo(self._coarsest).eps * (64 if self._coarsest == torch.float32 else 4)
+        if self._lowest_precision not in (torch.float64, torch.complex128):
+            relative = torch.finfo(self._lowest_precision).eps * (64 if self._lowest_precision == torch.float32 else 4)
         elif self._exact and scale < 2.0**46 and not (magnitudes % 1).any():
             return 0.0, 0.0
         else:

@@ -4,12 +4,13 @@ The layouts are a sample. But each of the spec's samples is owed: with values th
 dimension sharded that the rule takes so, and backward.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import isfinite
 
 import numpy as np
 
+from ...numerics import trees
 from ...results.account import Account, Entry
 from ...specs import OpSpec, Sample
 from .case import Case
@@ -71,25 +72,25 @@ def refusal_of(case: Case, prefix: str) -> str:
 
 @dataclass
 class Owed:
-    """Of one lane, or of several added up. What one case left undone, another may do."""
+    """Of one task, or of several added up. What one case left undone, another may do."""
 
     done: set[str] = field(default_factory=set)
     undone: dict[str, Entry] = field(default_factory=dict)
-    #: Holes that no other case can close.
-    holes: dict[str, Entry] = field(default_factory=dict)
+    #: What stays not checked, whatever other cases do.
+    never_checked: dict[str, Entry] = field(default_factory=dict)
 
-    #: The cases that a broken golden left out. An accepted hole must not grow.
-    unjudged: dict[tuple[Case, bool], Entry] = field(default_factory=dict)
+    #: The cases that a broken golden left out. They are named, so that a known finding accepts no more of them.
+    without_golden: dict[tuple[Case, bool], Entry] = field(default_factory=dict)
 
     def add(self, other: "Owed") -> None:
         self.done |= other.done
-        self.holes = other.holes | self.holes
-        self.unjudged |= other.unjudged
+        self.never_checked = other.never_checked | self.never_checked
+        self.without_golden |= other.without_golden
         for name, entry in other.undone.items():
             self.leave(name, entry)
 
     def leave(self, name: str, entry: Entry) -> None:
-        """A hole says more than an excuse."""
+        """Not checked outranks not owed."""
         if name not in self.undone or (entry.status, self.undone[name].status) == ("not-checked", "not-owed"):
             self.undone[name] = entry
 
@@ -99,9 +100,9 @@ class Owed:
         if outcome.verdict == "refused":
             self.leave(whole, REFUSED)
         elif outcome.verdict == "skipped":
-            self._note_skip(spec, outcome, self.split_by(spec, case))
+            self._note_skip(spec, outcome, self.owed_names(spec, case))
         else:
-            self.done.update(self.split_by(spec, case))
+            self.done.update(self.owed_names(spec, case))
             if outcome.failure is not None:  # its finding comes first, and no other is needed for this sample
                 self.done.update((values, gradients))
             if values not in self.done:
@@ -121,7 +122,7 @@ class Owed:
         return not (settled and {whole, values} <= self.done)
 
     @staticmethod
-    def split_by(spec: OpSpec, case: Case) -> list[str]:
+    def owed_names(spec: OpSpec, case: Case) -> list[str]:
         """The owed things that this case is an instance of."""
         index, _, layouts = case.combination
         whole = _parts(index)[0]
@@ -129,19 +130,19 @@ class Owed:
         dims = {dim for arg, layout in pairs if layout for dim, axes in zip(arg.dims, layout.dims) if axes}
         return [whole, f"{whole} on mesh {case.mesh}", *sorted(f"{whole} with {dim} sharded" for dim in dims - {1})]
 
-    def enter(self, account: Account, spec: OpSpec, prefix: str, is_whole: bool) -> None:
-        """``is_whole`` is false where the user chose the cases, and so the samples."""
-        for index in range(len(spec.samples)) if is_whole else ():
+    def enter(self, account: Account, spec: OpSpec, prefix: str, covers_all_samples: bool) -> None:
+        """``covers_all_samples`` is false where the user chose the cases, and so the samples."""
+        for index in range(len(spec.samples)) if covers_all_samples else ():
             whole, _, gradients = _parts(index)
             account.owe(prefix + whole)
             if whole in self.done and spec.differentiable:
                 account.owe(prefix + gradients)
         if not spec.differentiable:
             account.enter(f"{prefix}gradients", _NOT_DIFFERENTIABLE)
-        for name, entry in sorted([*self.undone.items(), *self.holes.items()]):
-            if name in self.holes or name not in self.done:
+        for name, entry in sorted([*self.undone.items(), *self.never_checked.items()]):
+            if name in self.never_checked or name not in self.done:
                 account.enter(prefix + name, entry)
-        for (case, again), entry in self.unjudged.items():
+        for (case, again), entry in self.without_golden.items():
             account.enter(name_of(case, prefix, again), entry)
         for name in sorted(self.done):
             account.passed(prefix + name)
@@ -156,8 +157,8 @@ class Owed:
             shapes = ", ".join(map(str, case.shapes(spec)))
             entry = entry._replace(detail=f"{_written(spec, index)}, at {shapes}: {skip.error or skip.reason}")
         if skip.is_broken:
-            self.holes.setdefault(_parts(index)[0], entry)
-            self.unjudged[case, outcome.verdict != "skipped"] = entry
+            self.never_checked.setdefault(_parts(index)[0], entry)
+            self.without_golden[case, outcome.verdict != "skipped"] = entry
         for name in names:
             # A golden that takes few sizes may meet none of them on some mesh.
             if " on mesh " not in name or skip.reason in _SKIPS:
@@ -166,7 +167,7 @@ class Owed:
     def _note_values(self, spec: OpSpec, index: int, expected: Sequence[np.ndarray]) -> None:
         sample, name = spec.samples[index], _parts(index)[1]
         is_empty = not any(array.size for array in expected)
-        if any(np.isfinite(array).any() for array in expected) or _is_designed(spec, sample, is_empty):
+        if any(np.isfinite(array).any() for array in expected) or _is_intended(spec, sample, is_empty):
             self.done.add(name)
         else:
             self.leave(name, (_EMPTY if is_empty else _NOT_FINITE)._replace(detail=_written(spec, index)))
@@ -186,7 +187,7 @@ class Owed:
         elif not outcome.ran_backward:
             self.leave(name, _BACKWARD_REFUSED)
         elif judged := [own for own, layout in zip(problem.gradients, layouts) if layout and own is not None]:
-            if any(np.isfinite(own).any() or not own.size for own in judged) or _is_designed(spec, sample, False):
+            if any(np.isfinite(own).any() or not own.size for own in judged) or _is_intended(spec, sample, False):
                 self.done.add(name)
             else:
                 self.leave(name, _NOT_FINITE._replace(detail=f"the gradients of {_written(spec, index)}"))
@@ -198,22 +199,18 @@ def _parts(index: int) -> tuple[str, str, str]:
     return f"sample {index}", f"values of sample {index}", f"gradients of sample {index}"
 
 
-def _is_designed(spec: OpSpec, sample: Sample, is_empty: bool) -> bool:
+def _is_intended(spec: OpSpec, sample: Sample, is_empty: bool) -> bool:
     """Whether the sample asks for results that are empty, or else not finite."""
-    numbers = list(_numbers([*sample.args, *sample.kwargs.values()]))
+    numbers = _numbers(sample)
     if is_empty:  # a length of 0 may be an argument, but so may a dim, and then other samples must show something
         return any(0 in arg.dims for arg in sample.tensors) or (0 in numbers and len(spec.samples) > 1)
     return any(arg.values == "non-finite" for arg in sample.tensors) or not all(map(isfinite, numbers))
 
 
-def _numbers(values: Sequence[object]) -> Iterator[float]:
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from _numbers(value)
-        elif isinstance(value, slice):
-            yield from _numbers([value.start, value.stop])
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            yield value
+def _numbers(sample: Sample) -> list[float]:
+    leaves = trees.leaves((sample.args, sample.kwargs))
+    values = [each for leaf in leaves for each in ((leaf.start, leaf.stop) if isinstance(leaf, slice) else (leaf,))]
+    return [each for each in values if isinstance(each, int | float) and not isinstance(each, bool)]
 
 
 def _written(spec: OpSpec, index: int) -> str:

@@ -15,8 +15,8 @@ from ...ranks.simulated_group import Deadlock
 from ...results.errors import one_line
 from ...specs import OpSpec, TensorArg, moves
 from .case import INTEGER_KINDS, Case
-from .judge import Seen
-from .values import Problem, Whole, as_array, flatten
+from .judge import LocalPart
+from .problems import GlobalTensor, Problem, as_array, flatten
 
 _DTYPES = {"bool": torch.bool, **dict.fromkeys(INTEGER_KINDS, torch.int64)}
 
@@ -40,12 +40,12 @@ class Trace:
     """One call on one rank."""
 
     raised: Raised | None = None
-    outputs: list[Seen] = field(default_factory=list)
+    outputs: list[LocalPart] = field(default_factory=list)
     modified: str | None = None
     #: For each backward pass, each input's gradient; or what it raised.
-    gradients: list[list[Seen | None] | Raised] = field(default_factory=list)
+    gradients: list[list[LocalPart | None] | Raised] = field(default_factory=list)
     #: For each backward pass, by output, the layout of the gradient that it started from.
-    seeds: list[dict[int, Layout | None]] = field(default_factory=list)
+    grad_outputs: list[dict[int, Layout | None]] = field(default_factory=list)
     #: The collectives that the call entered.
     collectives: tuple[str, ...] = ()
 
@@ -74,7 +74,7 @@ class RankWork:
             return self._layer.classify(error)
 
     def blanks(self, case: Case, shapes: list[Shape]) -> list[Any]:
-        """The case's tensors, with no values to speak of."""
+        """The case's tensors, as expanded zeros."""
         sample = self._spec.samples[case.combination.sample]
         tensors = []
         for arg, shape, layout in zip(sample.tensors, shapes, case.combination.layouts):
@@ -100,20 +100,22 @@ class RankWork:
             tensors[0] = self._layer.writable(tensors[0])
         trace = Trace()
         outputs = self._call(case, problem, tensors, trace)
-        if outputs is None or len(outputs) != len(problem.seeds):
+        if outputs is None or len(outputs) != len(problem.grad_outputs):
             return trace
-        roots = [n for n, out in enumerate(outputs) if problem.seeds[n] and getattr(out, "requires_grad", False)]
+        roots = [n for n, out in enumerate(outputs) if problem.grad_outputs[n] and getattr(out, "requires_grad", False)]
         claims = [trace.outputs[n].layout for n in roots]
         # A replicated output may be handed a Partial gradient too, by a sharded operator after it.
         replicated = any(claim and claim.role(axis) is None for claim in claims for axis in range(self._mesh.ndim))
         for partial in (False, True) if replicated and self._mesh.ndim == 1 else (case.sizing != "even",):
-            starts = {n: self._seed_layout(trace.outputs[n].layout, partial) for n in roots}
-            trace.seeds.append(starts)
+            starts = {n: self._grad_output_layout(trace.outputs[n].layout, partial) for n in roots}
+            trace.grad_outputs.append(starts)
             try:
-                seeds = [self._seed(problem.seeds[n], trace.outputs[n], layout) for n, layout in starts.items()]
-                found = self._layer.gradients([outputs[n] for n in roots], seeds, leaves) if roots else ()
-                seen = {position: self._seen(grad) for position, grad in zip(wanted, found) if grad is not None}
-                trace.gradients.append([seen.get(position) for position in range(len(tensors))])
+                grad_outputs = [
+                    self._grad_output(problem.grad_outputs[n], trace.outputs[n], layout) for n, layout in starts.items()
+                ]
+                found = self._layer.gradients([outputs[n] for n in roots], grad_outputs, leaves) if roots else ()
+                parts = {position: self._local_part(grad) for position, grad in zip(wanted, found) if grad is not None}
+                trace.gradients.append([parts.get(position) for position in range(len(tensors))])
             except (Exception, SystemExit) as error:
                 trace.gradients.append(self._raised(error))
         return trace
@@ -131,7 +133,7 @@ class RankWork:
             trace.collectives = tuple(self._entered()[before:])
             if self._spec.in_place:
                 outputs.append(tensors[0])
-            trace.outputs = [self._seen(output) for output in outputs]
+            trace.outputs = [self._local_part(output) for output in outputs]
         except (Exception, SystemExit) as error:
             trace.raised = self._raised(error)
             return None
@@ -148,26 +150,26 @@ class RankWork:
     def _inputs(self, case: Case, problem: Problem) -> list[Any]:
         return [self._part(whole, layout) for whole, layout in zip(problem.inputs, case.combination.layouts)]
 
-    def _part(self, whole: Whole, layout: Layout | None, dtype: torch.dtype | None = None) -> Any:
+    def _part(self, whole: GlobalTensor, layout: Layout | None, dtype: torch.dtype | None = None) -> Any:
         local = torch.from_numpy((whole.array if layout is None else whole.piece(layout, self._rank)).copy())
         local = local if dtype is None else local.to(dtype)
         return local if layout is None else self._layer.distribute(local, layout, whole.array.shape)
 
-    def _seed(self, whole: Whole | None, output: Seen, layout: Layout | None) -> Any:
+    def _grad_output(self, whole: GlobalTensor | None, output: LocalPart, layout: Layout | None) -> Any:
         assert whole is not None
         if layout is not None and (len(layout.dims) != whole.array.ndim or output.shape != whole.array.shape):
             raise ValueError("the output is wrong already")
         return self._part(whole, layout, output.dtype)
 
-    def _seed_layout(self, claim: Layout | None, partial: bool) -> Layout | None:
+    def _grad_output_layout(self, claim: Layout | None, partial: bool) -> Layout | None:
         if claim is None:
             return None
         kinds = ["sum" if partial and claim.role(axis) is None else None for axis in range(self._mesh.ndim)]
         return Layout(claim.dims, tuple(kinds))
 
-    def _seen(self, tensor: Any) -> Seen:
+    def _local_part(self, tensor: Any) -> LocalPart:
         local, layout, shape, weight = self._layer.observe(tensor)
-        return Seen(as_array(local), layout, shape, local.dtype, weight)
+        return LocalPart(as_array(local), layout, shape, local.dtype, weight)
 
     def _modified(self, case: Case, problem: Problem, tensors: list[Any]) -> str | None:
         for position in range(self._spec.in_place, len(tensors)):
@@ -176,8 +178,8 @@ class RankWork:
             name = self._spec.operand_name(position)
             if claim != layout or shape != whole.array.shape:
                 return f"the layout of {name} is {claim.described(self._mesh) if claim else None} after the call"
-            given = whole.array if layout is None else whole.piece(layout, self._rank)
-            if local.numpy().tobytes() != given.tobytes() and not problem.written[position]:
+            before = whole.array if layout is None else whole.piece(layout, self._rank)
+            if local.numpy().tobytes() != before.tobytes() and not problem.written[position]:
                 return f"the values of {name} on rank {self._rank} are different after the call"
         return None
 

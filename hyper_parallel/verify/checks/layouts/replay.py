@@ -15,9 +15,9 @@ from ...results.errors import RankFailure
 from ...specs import OpSpec, moves
 from .case import Case
 from .goldens import GoldenFailure, GoldenRunner
-from .judge import Evidence
+from .judge import ShardedResult
+from .problems import Problem, Problems, as_array, flatten
 from .rank_work import Answer, RankWork, Trace
-from .values import Problem, Problems, as_array, flatten
 from .verdict import CANNOT_EXPRESS, TOO_LARGE, Outcome, Skip, decide
 
 #: Calls on all ranks whose results are held at once.
@@ -47,21 +47,21 @@ class Subject:
         self.goldens.timeout = self.timeout if self.spec.family == "user" else None
 
     @property
-    def by_result(self) -> bool:
+    def is_black_box(self) -> bool:
         """There is no rule's answer to screen or to correct, so only the result of a call is judged."""
         return self.host.redistributes or self.spec.family == moves.FAMILY
 
     @property
-    def has_old_faults(self) -> bool:
-        """Another host's rules. A rule there may have several faults, and all of them are wanted."""
-        return bool(self.host.name) and not self.by_result
+    def is_checkout(self) -> bool:
+        """A rule of an upstream checkout. It may have several faults, and each must be reported, for any seed."""
+        return bool(self.host.name) and not self.is_black_box
 
     @property
     def keeps_rule_between_meshes(self) -> bool:
         return self.rule.make is not None and not self.host.name
 
     def admits(self, case: Case) -> bool:
-        """Whether the host can express the case's inputs, and come back from it."""
+        """Whether the host can express the case's inputs, and the case resembles none that was fatal."""
         if self.fatal and any(map(case.resembles, self.fatal)):
             return False
         if not self.host.name:  # our own layer expresses all, and this is asked of every combination
@@ -70,8 +70,8 @@ class Subject:
         return self.host.takes(self.spec.samples[index], layouts, case.mesh, case.shapes(self.spec))
 
 
-class Stuck(Exception):
-    """A rank did not come back from a case."""
+class ReplayAborted(Exception):
+    """A rank hung or crashed in a case."""
 
     def __init__(self, case: Case, failure: RankFailure) -> None:
         super().__init__(str(failure))
@@ -79,7 +79,7 @@ class Stuck(Exception):
 
 
 class Replayer:
-    #: Told each case that a rank begins, in a process that the case may end.
+    #: Called with each case that a rank begins, in a process that the case may end.
     on_case: ClassVar[Callable[[Case], None] | None] = None
 
     def __init__(self, subject: Subject, mesh: Mesh, variation: int = 0) -> None:
@@ -118,12 +118,12 @@ class Replayer:
         found = self._on_ranks(answers, cases, only_first=True)[0]
         return found[0], found[-1]
 
-    def on_first_rank(self, cases: Sequence[Case], task: Callable[[Rank, RankWork, Case], T]) -> list[T]:
+    def on_first_rank(self, cases: Sequence[Case], function: Callable[[Rank, RankWork, Case], T]) -> list[T]:
         def each(layer: Rank, work: RankWork) -> list[T]:
             results = []
             for index, case in enumerate(cases):
                 self._begin(index, case)
-                results.append(task(layer, work, case))
+                results.append(function(layer, work, case))
             return results
 
         return self._on_ranks(each, cases, only_first=True)[0]
@@ -137,13 +137,13 @@ class Replayer:
     def _replay_batch(self, batch: Sequence[tuple[Case, bool]]) -> Iterator[Outcome]:
         problems = [self.problem(case) for case, _ in batch]
         # The second call has other values, so that a kernel which keeps an input from the first cannot pass.
-        repeats = [self.problem(case, again=True) if deep else None for case, deep in batch]
+        repeats = [self.problem(case, again=True) if with_backward else None for case, with_backward in batch]
         backward = [
             isinstance(repeat, Problem) and self._spec.differentiable and repeat.gradients is not None
             for repeat in repeats
         ]
         # A kernel of the user's own may have a backward that its golden lacks.
-        unjudged = self._spec.differentiable and self._spec.family == "user" and self._spec.call is not None
+        without_golden = self._spec.differentiable and self._spec.family == "user" and self._spec.call is not None
 
         def traces(layer: Rank, work: RankWork) -> list[list[Trace]]:
             made: list[list[Trace]] = []
@@ -152,9 +152,9 @@ class Replayer:
                 calls = [work.forward(case, problem)] if isinstance(problem, Problem) else []
                 if calls and isinstance(repeat, Problem) and not calls[0].raised:
                     # Such a host may take another path when gradients are needed, so the cache gets a call of its own.
-                    if not backward[index] or self._subject.by_result:
+                    if not backward[index] or self._subject.is_black_box:
                         calls.append(work.forward(case, repeat))
-                    if backward[index] or unjudged:
+                    if backward[index] or without_golden:
                         calls.append(work.forward_and_backward(case, repeat))
                 made.append(calls)
             return made
@@ -185,8 +185,8 @@ class Replayer:
             made = []
             for index, (case, problem) in enumerate(zip(cases, problems)):
                 self._begin(index, case)
-                seen = [] if isinstance(problem, Skip) else work.forward(case, problem, with_rule=False).outputs
-                made.append([output.local for output in seen])
+                parts = [] if isinstance(problem, Skip) else work.forward(case, problem, with_rule=False).outputs
+                made.append([output.local for output in parts])
             return made
 
         # Torch's own operators never communicate, so they need no ranks.
@@ -198,7 +198,7 @@ class Replayer:
                 found.append(None)
                 continue
             outputs = zip(zip(*by_rank), problem.expected, [output.dtype for output in problem.outputs])
-            found.append([list(Evidence(self._mesh, *each, self._spec.exact).true_layouts()) for each in outputs])
+            found.append([list(ShardedResult(self._mesh, *each, self._spec.exact).true_layouts()) for each in outputs])
         return found
 
     def _without_ranks(self, case: Case, problem: Problem | Skip) -> list[list[np.ndarray]]:
@@ -234,7 +234,7 @@ class Replayer:
             Replayer.on_case(case)
 
     def _on_ranks(
-        self, task: Callable[[Rank, RankWork], T], cases: Sequence[Case], only_first: bool = False
+        self, function: Callable[[Rank, RankWork], T], cases: Sequence[Case], only_first: bool = False
     ) -> list[Any]:
         subject, make = self._subject, self._subject.rule.make
         for rank in range(1 if only_first else self._mesh.size):
@@ -249,10 +249,10 @@ class Replayer:
                 torch.default_generator.manual_seed(int(torch.randint(1 << 31, ())) + rank)
             with subject.host.join(self._mesh, self._spec, self._rules[rank]) as layer:
                 work = RankWork(layer, rank, self._mesh, self._spec, subject.rule.source, self._ranks.entered)
-                return task(layer, work)
+                return function(layer, work)
 
         try:
             results = self._ranks.run(on_rank, timeout=subject.timeout, first=1 if only_first else None)
         except RankFailure as failure:
-            raise Stuck(cases[failure.step or 0], failure) from failure
+            raise ReplayAborted(cases[failure.step or 0], failure) from failure
         return results if only_first else [results[rank] for rank in self._members]

@@ -14,9 +14,9 @@ from ...numerics.geometry import Layout, blocks
 from ...results import Finding
 from ...specs import moves
 from ...specs.source import SourceWriter, Unwritable
-from .case import Case
+from .case import Case, Identifier
+from .problems import GlobalTensor, Problem
 from .replay import Subject
-from .values import Problem, Whole
 from .verdict import Failure, Outcome
 
 _NAMES_IN_USE = {"call", "case", "compare", "flat", "golden", "mesh", "on_rank", "rank", "watching", "whole", "wrap"}
@@ -61,8 +61,8 @@ class _Script:
                 lines[-2:] = ["refused_at_first = True", *lines[-2:], "    refused_at_first = False"]
         if self._refused_first:
             lines.append("    assert not refused_at_first, 'the same call was refused before the other was made'")
-        story = [f"{dialect.title}: {finding.op}: {finding.title}."]
-        story += [
+        header = [f"{dialect.title}: {finding.op}: {finding.title}."]
+        header += [
             f"{name.capitalize()}: {finding.details[name]}."
             for name in ("case", "after", "true")
             if name in finding.details
@@ -72,7 +72,7 @@ class _Script:
             refusal = f"({refusal}) and {raised!r} not in (type(error).__name__, type(error.__cause__).__name__)"
         template = (TEMPLATES / "finding.py.tmpl").read_text("utf-8")
         return Template(template).substitute(
-            story="\n#\n".join(fill(part, 118, initial_indent="# ", subsequent_indent="# ") for part in story),
+            header="\n#\n".join(fill(part, 118, initial_indent="# ", subsequent_indent="# ") for part in header),
             imports="\n".join([*self._source.imports, dialect.imports.strip()]),
             definitions="".join(f"\n\n{definition}\n" for definition in self._source.definitions),
             size=size,
@@ -114,7 +114,7 @@ class _Script:
             yield f"    drawn = {self._dialect.whole.format('actual[0]')}.detach().clone()"
             yield "    dist.broadcast(drawn, 0)  # replicas must have drawn alike"
             yield f"    expected = flat({golden[:-1]}, result=drawn)){written[0]}"
-        if not failure.seeds:  # with them, the outputs were right, and gathering them could only blur the story
+        if not failure.grad_outputs:  # with them, the outputs were right, and gathering them would add nothing
             yield "    compare('output', actual, expected)"
         if failure.stage == "input":
             first = int(spec.in_place)
@@ -127,20 +127,20 @@ class _Script:
         elif failure.symptom == "target":
             yield f"    target = {self._distributed(case, 'x0', problem.inputs[0], target)}"
             yield "    assert actual[0].placements == target.placements, f'it is {actual[0].placements}'"
-        if wanted and failure.seeds:
+        if wanted and failure.grad_outputs:
             yield from ("    " + line for line in self._backward(case, problem, wanted))
 
     def _backward(self, case: Case, problem: Problem, wanted: Sequence[int]) -> Iterator[str]:
-        for n, layout in self._failure.seeds.items():
-            whole, dtype = problem.seeds[n], problem.outputs[n].dtype
+        for n, layout in self._failure.grad_outputs.items():
+            whole, dtype = problem.grad_outputs[n], problem.outputs[n].dtype
             assert whole is not None
             yield f"g{n} = {self._literal(whole.array, dtype)}"
             yield f"dg{n} = {self._distributed(case, f'g{n}', whole, layout, dtype)}"
         for name, outputs, prefix in (("wanted", "expected", ""), ("found", "actual", "d")):
-            roots = ", ".join(f"{outputs}[{n}]" for n in self._failure.seeds)
+            roots = ", ".join(f"{outputs}[{n}]" for n in self._failure.grad_outputs)
             leaves = ", ".join(f"{prefix or 'x'}{n}" for n in wanted)
-            seeds = ", ".join(f"{prefix}g{n}" for n in self._failure.seeds)
-            yield f"{name} = torch.autograd.grad([{roots}], [{leaves}], [{seeds}], materialize_grads=True)"
+            grad_outputs = ", ".join(f"{prefix}g{n}" for n in self._failure.grad_outputs)
+            yield f"{name} = torch.autograd.grad([{roots}], [{leaves}], [{grad_outputs}], materialize_grads=True)"
         yield "compare('gradient', found, wanted)"
 
     def _calls(self, case: Case, problem: Problem, plain: list[str], distributed: list[str]) -> tuple[str, str]:
@@ -157,11 +157,11 @@ class _Script:
         return "golden" + self._arguments(problem, plain, "None"), "call" + self._arguments(problem, distributed, group)
 
     def _arguments(self, problem: Problem, names: Sequence[str], group: str) -> str:
-        args, kwargs = problem.sample.bind(list(map(_Name, names)), _Name(group))
+        args, kwargs = problem.sample.bind(list(map(Identifier, names)), Identifier(group))
         words = [*map(self._source.expression, args), *(f"{k}={self._source.expression(v)}" for k, v in kwargs.items())]
         return f"({', '.join(words)})"
 
-    def _distributed(self, case: Case, name: str, whole: Whole, layout: Layout | None, dtype: Any = None) -> str:
+    def _distributed(self, case: Case, name: str, whole: GlobalTensor, layout: Layout | None, dtype: Any = None) -> str:
         shape, ranks = whole.array.shape, range(case.mesh.size)
         if layout is None:
             return f"{name}.clone()"
@@ -181,7 +181,3 @@ class _Script:
 
     def _literal(self, array: np.ndarray, dtype: Any = None) -> str:
         return self._source.tensor(torch.from_numpy(array.copy()).to(dtype))
-
-
-class _Name(str):
-    __repr__ = str.__str__

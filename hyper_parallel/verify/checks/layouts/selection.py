@@ -11,18 +11,18 @@ from .case import SIZINGS, Case, Combination, distinct_sizings
 from .rank_work import Answer
 from .space import column
 
-#: A case, and whether it is deep: called a second time, and then run backward.
-Planned = tuple[Case, bool]
+#: A case, and whether it is also called a second time and then run backward.
+PlannedCase = tuple[Case, bool]
 
-#: What being deep adds, counted in plain calls.
-_DEEP_COST = 4
+#: What the second call and backward add, counted in plain calls.
+_BACKWARD_COST = 4
 #: However large the mesh or small the budget, replay this many.
 _FEWEST = 2
 _CRASHES_A_SAMPLE = 4
 
 
-def cost(mesh: Mesh, cases: Sequence[Planned]) -> int:
-    return mesh.size * sum([1 + deep * _DEEP_COST for _, deep in cases])
+def cost(mesh: Mesh, cases: Sequence[PlannedCase]) -> int:
+    return mesh.size * sum([1 + with_backward * _BACKWARD_COST for _, with_backward in cases])
 
 
 def select(
@@ -33,7 +33,7 @@ def select(
     budget: float,
     rng: random.Random,
     admits: Callable[[Case], bool],
-) -> list[Planned]:
+) -> list[PlannedCase]:
     """Breadth first: each accepted combination once, at even sizes. Then depth, in the same order.
 
     Last come some refused combinations, which every rank must refuse alike, and with the cache warm.
@@ -60,16 +60,16 @@ def select(
             own = sizings[combination]
             if round_number < len(own):
                 case = Case(mesh, combination, own[(2 + position + round_number) % len(own)])
-                deep = case.sizing == "even" or (position + round_number) % 5 == 0
-                calls -= (case not in chosen) + deep * _DEEP_COST
-                chosen[case] = deep
+                with_backward = case.sizing == "even" or (position + round_number) % 5 == 0
+                calls -= (case not in chosen) + with_backward * _BACKWARD_COST
+                chosen[case] = with_backward
     # What depth did not need goes back to breadth.
     chosen.update({Case(mesh, each): False for each in ordered[len(breadth) : len(breadth) + max(int(calls), 0)]})
     refusals = [Case(mesh, each, rng.choice(sizings_of(each))) for each in checked_refusals]
     return [*chosen.items(), *[(case, False) for case in refusals]]
 
 
-def by_promise(
+def by_novelty(
     mesh: Mesh, answers: Mapping[Combination, Answer], suspects: Collection[Combination], rng: random.Random
 ) -> list[Combination]:
     """The order in which to replay, so that a budget of any size meets as many different situations as it can.
@@ -104,7 +104,7 @@ def by_promise(
 
 
 def with_few_crashes_first(ordered: Sequence[Combination], answers: Mapping[Combination, Answer]) -> list[Combination]:
-    """A rule that checks nothing crashes on most inputs. A few of each sample tell that, and the rest can wait."""
+    """A rule that checks nothing crashes on most inputs. A few of each sample show that, and the rest can wait."""
     crashes: Counter[int] = Counter()
     early: list[Combination] = []
     late: list[Combination] = []

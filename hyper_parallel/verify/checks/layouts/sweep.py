@@ -12,7 +12,7 @@ from ...numerics.geometry import Layout, Mesh, Role, all_layouts
 from ...specs import OpSpec, Sample, moves
 from .case import Case, Combination, distinct_sizings, reductions
 from .replay import Subject
-from .selection import Planned
+from .selection import PlannedCase
 from .space import Space
 
 T = TypeVar("T")
@@ -31,31 +31,31 @@ _MAX_LISTED = 20_000
 _MAX_AXES_LISTED = 3
 
 
-def sweep(subject: Subject, mesh: Mesh, meshes: Sequence[Mesh], effort: float) -> tuple[list[Planned], int]:
+def sweep(subject: Subject, mesh: Mesh, meshes: Sequence[Mesh], effort: float) -> tuple[list[PlannedCase], int]:
     """The cases on one of the meshes, and the number of combinations that they were chosen from."""
     spec, rng = subject.spec, random.Random(f"{subject.spec.name} {mesh}")
     is_move = spec.family == moves.FAMILY
     shares = _MOVE_SHARES if is_move else _SHARES
     share = shares.get(mesh.shape, 0.7) / sum(shares.get(each.shape, 0.7) for each in meshes)
     # The fraction decides by chance, so that a survey takes some of its operators to the costly meshes.
-    budget = (_MOVE_UNITS if is_move else UNITS) * effort * share / _price(spec, mesh) + rng.random()
+    budget = (_MOVE_UNITS if is_move else UNITS) * effort * share / _case_cost(spec, mesh) + rng.random()
     budget = max(budget, 2) if effort >= 1 or mesh == meshes[0] else budget
     if budget < 1:
         return [], Space(spec).count(mesh)
     listed = _listed(subject, mesh, rng)
     offered = _moves(spec, mesh, listed, rng) if is_move else _operator_cases(spec, mesh, listed, rng)
     chosen: dict[Case, bool] = {}
-    for case, deep in islice(offered, 50 + 20 * int(budget)):
+    for case, with_backward in islice(offered, 50 + 20 * int(budget)):
         if budget < 1:
             break
         case = _at_distinct_sizes(spec, case)
         if case not in chosen and subject.admits(case):
-            chosen[case] = deep
-            budget -= 1 + deep * (0.5 + spec.differentiable)
+            chosen[case] = with_backward
+            budget -= 1 + with_backward * (0.5 + spec.differentiable)
     return list(chosen.items()), Space(spec).count(mesh) if listed is None else len(listed)
 
 
-def _price(spec: OpSpec, mesh: Mesh) -> float:
+def _case_cost(spec: OpSpec, mesh: Mesh) -> float:
     """Such a layer weighs every strategy of one axis against those of each other axis."""
     if spec.family == moves.FAMILY:
         return mesh.size * 6 ** max(mesh.ndim - 2, 0) * (1 if len(spec.operands) == 2 else _FEWER_WITH_ONE_END)
@@ -87,7 +87,7 @@ def _can_be_asked(source: Layout | None, target: Layout | None) -> bool:
     return all(kind is None or kind == own for own, kind in zip(source.partial, target.partial))
 
 
-def _moves(spec: OpSpec, mesh: Mesh, pairs: list[Combination] | None, rng: random.Random) -> Iterator[Planned]:
+def _moves(spec: OpSpec, mesh: Mesh, pairs: list[Combination] | None, rng: random.Random) -> Iterator[PlannedCase]:
     """Every pair uneven, then even, then at the other sizes. Sums stand for the other reductions in later rounds."""
     if pairs is None:
         while True:
@@ -98,7 +98,7 @@ def _moves(spec: OpSpec, mesh: Mesh, pairs: list[Combination] | None, rng: rando
     common = [pair for pair in pairs if _kinds_in(pair) <= {"sum"}]
     rare = [pair for pair in pairs if not _kinds_in(pair) <= {"sum"}]
 
-    def sized(chosen: list[Combination], sizings: Sequence[str]) -> Iterator[Planned]:
+    def sized(chosen: list[Combination], sizings: Sequence[str]) -> Iterator[PlannedCase]:
         for position, (sizing, pair) in enumerate(product(sizings, chosen)):
             yield Case(mesh, pair, sizing), position % 4 == 0
 
@@ -110,11 +110,11 @@ def _moves(spec: OpSpec, mesh: Mesh, pairs: list[Combination] | None, rng: rando
 
 def _operator_cases(
     spec: OpSpec, mesh: Mesh, listed: list[Combination] | None, rng: random.Random
-) -> Iterator[Planned]:
+) -> Iterator[PlannedCase]:
     """Inputs that fit a strategy as they are test that strategy, so they get two turns of every three."""
     indices = range(len(spec.samples))
     if listed is None:
-        rest: Iterable[Planned] = (
+        rest: Iterable[PlannedCase] = (
             (Case(mesh, _drawn(spec, mesh, n % len(indices), rng), rng.choice(_SIZINGS)), n % 3 == 0) for n in count()
         )
     else:

@@ -11,9 +11,9 @@ from ...numerics.geometry import Layout, Mesh
 from ...specs import moves
 from .case import Case
 from .goldens import GoldenFailure, means_no_backward
-from .judge import Evidence, Seen, weighed
+from .judge import LocalPart, ShardedResult, weighted_pieces
+from .problems import Problem
 from .rank_work import Raised, Trace
-from .values import Problem
 
 CANNOT_EXPRESS = "the host cannot express these inputs"
 TOO_LARGE = "its tensors would be too large on this mesh"
@@ -43,12 +43,12 @@ class Failure:
     text: str
     symptom: str = ""
     subject: str = ""  # "output 1", "the gradient of x2"
-    claim: Seen | None = None
-    evidence: Evidence | None = None
+    claim: LocalPart | None = None
+    sharded: ShardedResult | None = None
     place: str = ""
     raised: str = ""  # the name of the exception, for a crash
     #: For a gradient: by output, the layout of the gradient that backward started from.
-    seeds: dict[int, Layout | None] = field(default_factory=dict)
+    grad_outputs: dict[int, Layout | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -85,7 +85,7 @@ def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Tra
     if modified and failure is None:
         failure = Failure("input", modified)
     claims, asked = (
-        tuple([seen.layout for seen in first[0].outputs]),
+        tuple([part.layout for part in first[0].outputs]),
         moves.ends(problem.spec, case.combination.layouts)[1],
     )
     if failure is None and problem.spec.family == moves.FAMILY and claims != (asked,):
@@ -135,14 +135,14 @@ def _outputs(mesh: Mesh, problem: Problem, traces: Sequence[Trace]) -> tuple[Fai
             return Failure("output", text, "count"), problem
     if problem.spec.random and (claim := traces[0].outputs[0].layout) is not None:
         pieces = [trace.outputs[0].local for trace in traces]
-        drawn = Evidence(mesh, pieces, problem.expected[0], problem.outputs[0].dtype, False).assembled(claim)
-        problem = problem if drawn is None else problem.given([drawn])
+        drawn = ShardedResult(mesh, pieces, problem.expected[0], problem.outputs[0].dtype, False).assembled(claim)
+        problem = problem if drawn is None else problem.with_draws(drawn)
     for index, expected in enumerate(problem.expected):
         subject = "the output" if count == 1 else f"output {index}"
         if problem.spec.in_place:
             subject = "the written input" if index else "the output"
-        seen = [trace.outputs[index] for trace in traces]
-        failure = _tensor("output", subject, mesh, seen, expected, problem.outputs[index].dtype, problem)
+        parts = [trace.outputs[index] for trace in traces]
+        failure = _tensor("output", subject, mesh, parts, expected, problem.outputs[index].dtype, problem)
         if failure:
             # A random operator's golden follows the claim, so no other layout can be held against it.
             failure.symptom = "draws" if problem.spec.random and failure.symptom == "values" else failure.symptom
@@ -154,14 +154,16 @@ def _tensor(
     stage: str,
     subject: str,
     mesh: Mesh,
-    seen: Sequence[Seen],
+    parts: Sequence[LocalPart],
     expected: np.ndarray,
     dtype: torch.dtype,
     problem: Problem,
 ) -> Failure | None:
-    evidence = Evidence(mesh, weighed(mesh, seen), expected, dtype, problem.spec.exact, problem.coarsest)
-    mismatch = evidence.against_claims(seen)
-    return mismatch and Failure(stage, mismatch.text, mismatch.symptom, subject, seen[0], evidence)
+    sharded = ShardedResult(
+        mesh, weighted_pieces(mesh, parts), expected, dtype, problem.spec.exact, problem.lowest_precision
+    )
+    mismatch = sharded.against_claims(parts)
+    return mismatch and Failure(stage, mismatch.text, mismatch.symptom, subject, parts[0], sharded)
 
 
 def _second_call(
@@ -173,7 +175,7 @@ def _second_call(
     failure = _errors(raised)
     if failure is None:
         failure, problem = _outputs(case.mesh, problem, second)
-    if failure is None and [seen.layout for seen in first[0].outputs] != [seen.layout for seen in second[0].outputs]:
+    if failure is None and [part.layout for part in first[0].outputs] != [part.layout for part in second[0].outputs]:
         failure = Failure("repeat", "its outputs have other layouts")
     if failure is not None:
         failure.stage = "repeat"
@@ -203,36 +205,36 @@ def _without_golden(traces: Sequence[Trace]) -> tuple[Failure | None, bool]:
             return None, False
         if failure := _errors(errors):
             return replace(failure, stage="gradient", text=f"with gradients, {failure.text}", symptom="error"), True
-    return None, any(seen and seen.local.any() for step in steps[1:] for found in step for seen in found)
+    return None, any(part and part.local.any() for step in steps[1:] for found in step for part in found)
 
 
 def _gradients(case: Case, problem: Problem, traces: Sequence[Trace]) -> tuple[Failure | None, bool]:
     ran = False
-    for seeds, *passes in zip(traces[0].seeds, *[trace.gradients for trace in traces]):
+    for grad_outputs, *passes in zip(traces[0].grad_outputs, *[trace.gradients for trace in traces]):
         errors = [found if isinstance(found, Raised) else None for found in passes]
         if all(error and error.kind == "refused" for error in errors):
             continue
         if failure := _errors(errors):
             text = f"in backward, {failure.text}"
-            return replace(failure, stage="gradient", text=text, symptom="error", seeds=seeds), True
+            return replace(failure, stage="gradient", text=text, symptom="error", grad_outputs=grad_outputs), True
         ran = True
         for position, expected in enumerate(problem.gradients or ()):
             if case.combination.layouts[position] is not None:
                 found = [gradients[position] for gradients in passes if not isinstance(gradients, Raised)]
                 if failure := _gradient(case, problem, position, found, expected):
-                    return replace(failure, seeds=seeds), True
+                    return replace(failure, grad_outputs=grad_outputs), True
     return None, ran
 
 
 def _gradient(
-    case: Case, problem: Problem, position: int, found: Sequence[Seen | None], expected: np.ndarray | None
+    case: Case, problem: Problem, position: int, found: Sequence[LocalPart | None], expected: np.ndarray | None
 ) -> Failure | None:
     subject = f"the gradient of {problem.spec.operand_name(position)}"
-    seen = [part for part in found if part is not None]
-    if not seen and (expected is None or not expected.any()):
+    parts = [part for part in found if part is not None]
+    if not parts and (expected is None or not expected.any()):
         return None
-    if len(seen) < len(found):
+    if len(parts) < len(found):
         return Failure("gradient", f"rank {found.index(None)} gets none, though one device does", "lost", subject)
     if expected is None:
         expected = np.zeros(problem.shapes[position])
-    return _tensor("gradient", subject, case.mesh, seen, expected, torch.float64, problem)
+    return _tensor("gradient", subject, case.mesh, parts, expected, torch.float64, problem)

@@ -1,4 +1,4 @@
-"""Runs lanes in forked processes: several at once, and a rule that kills its process cannot take the verdict along.
+"""Runs tasks in forked processes: several at once, and a rule that kills its process cannot take the verdict along.
 
 Only for a process that has started no thread and touched no accelerator, such as the command's.
 """
@@ -25,23 +25,23 @@ from ...results.account import way_of
 from ...results.errors import UsageError
 from .case import Case
 from .findings import Found
-from .lane import Lane, LaneResult, run_lane
 from .owed import name_of
 from .replay import Replayer
+from .task import Task, TaskResult, run_task
 
 _CASE_BYTES = 4096
-Run = Callable[[Lane, Callable[[float], None]], LaneResult]
+Run = Callable[[Task, Callable[[float], None]], TaskResult]
 
 
 def run_in_workers(
-    lanes: Sequence[Lane], jobs: int, advance: Callable[[int, float], None], runs: Sequence[Run] = ()
-) -> list[LaneResult]:
-    """``runs`` has, for each lane, what stands in for ``run_lane``. Each gets a process to itself."""
-    results: dict[int, LaneResult] = {}
-    waiting = list(range(len(lanes)))[::-1]
-    working: dict[Connection, tuple[int, int]] = {}  # to the worker's pid and its lane
-    lifeline, keeper = os.pipe()
-    begun = mmap.mmap(-1, _CASE_BYTES * max(len(lanes), 1))  # shared: the case that each lane is at
+    tasks: Sequence[Task], jobs: int, advance: Callable[[int, float], None], runs: Sequence[Run] = ()
+) -> list[TaskResult]:
+    """``runs`` has, for each task, what stands in for ``run_task``. Each gets a process to itself."""
+    results: dict[int, TaskResult] = {}
+    waiting = list(range(len(tasks)))[::-1]
+    working: dict[Connection, tuple[int, int]] = {}  # to the worker's pid and its task
+    parent_pipe, parent_end = os.pipe()
+    begun = mmap.mmap(-1, _CASE_BYTES * max(len(tasks), 1))  # shared: the case that each task is at
     try:
         while waiting or working:
             while waiting and len(working) < jobs:
@@ -49,8 +49,8 @@ def run_in_workers(
                 sys.stdout.flush()
                 pid = os.fork()
                 if pid == 0:
-                    os.close(keeper)
-                    _work(lanes, runs, theirs, lifeline, begun)
+                    os.close(parent_end)
+                    _work(tasks, runs, theirs, parent_pipe, begun)
                 theirs.close()
                 working[ours] = pid, waiting.pop()
                 ours.send(working[ours][1])
@@ -62,7 +62,7 @@ def run_in_workers(
                 except (EOFError, OSError):
                     del working[channel]
                     case = begun[index * _CASE_BYTES : (index + 1) * _CASE_BYTES].partition(b"\0")[0].decode()
-                    results[index] = _died(lanes[index], os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), case)
+                    results[index] = _died(tasks[index], os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), case)
                     continue
                 if isinstance(message, float):
                     advance(index, message)
@@ -71,7 +71,7 @@ def run_in_workers(
                     raise message
                 results[index] = message
                 # A user's rule gets a process to itself, and so does whatever follows a failure.
-                if waiting and not (message.found or runs) and lanes[index].subject.rule.source is None:
+                if waiting and not (message.found or runs) and tasks[index].subject.rule.source is None:
                     working[channel] = pid, waiting.pop()
                     channel.send(working[channel][1])
                 else:
@@ -82,18 +82,20 @@ def run_in_workers(
         for pid, _ in working.values():
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
-        os.close(lifeline)
-        os.close(keeper)
-    return [results[index] for index in range(len(lanes))]
+        os.close(parent_pipe)
+        os.close(parent_end)
+    return [results[index] for index in range(len(tasks))]
 
 
-def _work(lanes: Sequence[Lane], runs: Sequence[Run], channel: Connection, lifeline: int, begun: mmap.mmap) -> NoReturn:
+def _work(
+    tasks: Sequence[Task], runs: Sequence[Run], channel: Connection, parent_pipe: int, begun: mmap.mmap
+) -> NoReturn:
     def note(index: int, case: Case) -> None:
         begun.seek(index * _CASE_BYTES)
         begun.write(case.encoded().encode()[: _CASE_BYTES - 1] + b"\0")
 
     def die_with_parent() -> None:
-        os.read(lifeline, 1)
+        os.read(parent_pipe, 1)
         os._exit(1)
 
     try:
@@ -103,10 +105,10 @@ def _work(lanes: Sequence[Lane], runs: Sequence[Run], channel: Connection, lifel
         torch.set_num_threads(1)
         gc.freeze()  # the collector would copy every inherited page that it visits
         while (index := channel.recv()) is not None:
-            if lanes[index].subject.rule.source and not runs:
+            if tasks[index].subject.rule.source and not runs:
                 Replayer.on_case = partial(note, index)
             try:
-                result = (runs[index] if runs else run_lane)(lanes[index], channel.send)
+                result = (runs[index] if runs else run_task)(tasks[index], channel.send)
                 WATCH.note_mapped()
                 channel.send(result)
             except UsageError as error:
@@ -119,14 +121,14 @@ def _work(lanes: Sequence[Lane], runs: Sequence[Run], channel: Connection, lifel
         os._exit(0)
 
 
-def _died(lane: Lane, code: int, encoded: str) -> LaneResult:
-    subject, case = lane.subject, None
+def _died(task: Task, code: int, encoded: str) -> TaskResult:
+    subject, case = task.subject, None
     with suppress(UsageError):  # it had begun none
         case = Case.decoded(encoded, subject.spec)
     how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
     details = {"case": case.described(subject.spec)} if case else {}
     details["true"] = f"the process that replayed the rule {how}"
-    command = shlex.join([*lane.command, *(["--case", subject.prefix + encoded] if case else lane.scope)])
+    command = shlex.join([*task.command, *(["--case", subject.prefix + encoded] if case else task.scope)])
     finding = Finding.tell(subject.spec.name, "crash", "layout", "the rule ends its process", details, command)
     finding.failing = {name_of(case, subject.prefix): way_of(how)} if case else {}
-    return LaneResult(found=[Found(finding.title, (), finding)], ended_early=True, fatal=case)
+    return TaskResult(found=[Found(finding.title, (), finding)], ended_early=True, fatal=case)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...hosts.live import LiveCall, LocalCall, observe
 from ...numerics.geometry import Layout, Mesh, Shape, local_shapes, peers
-from ..layouts.judge import Evidence, Seen, weighed
+from ..layouts.judge import LocalPart, ShardedResult, weighted_pieces
 
 T = TypeVar("T")
 
@@ -99,11 +99,11 @@ class Spread:
     def arrays(self) -> list[np.ndarray]:
         once = {(each.data, each.local_shape): each for each in self.pieces}
         made = {key: widened(piece.tensor()).numpy() for key, piece in once.items()}
-        seen = [
-            Seen(made[each.data, each.local_shape], each.layout, each.shape, each.dtype, each.weight)
+        parts = [
+            LocalPart(made[each.data, each.local_shape], each.layout, each.shape, each.dtype, each.weight)
             for each in self.pieces
         ]
-        return weighed(self.mesh, seen)
+        return weighted_pieces(self.mesh, parts)
 
     def whole(self) -> Tensor:
         """In fp64, where a pending sum loses nothing."""
@@ -117,4 +117,4 @@ class Spread:
 
     def _assembled(self, arrays: list[np.ndarray]) -> Tensor:
         like = np.empty(self.shape, arrays[0].dtype)
-        return torch.from_numpy(Evidence(self.mesh, arrays, like, self.dtype, False).assembled(self.layout))
+        return torch.from_numpy(ShardedResult(self.mesh, arrays, like, self.dtype, False).assembled(self.layout))

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...hosts.live import LiveCall, is_distributed, observe
 from ...numerics.geometry import Layout, blocks
 from ...results.errors import one_line
-from ..layouts.judge import Evidence
+from ..layouts.judge import ShardedResult
 from .local_goldens import GOLDENS, narrow_operands, output_dtypes
 from .meaning import UNINITIALISED, Meaning, NoGolden, tensors_in, with_tensors
 from .pieces import Piece, Spread, announced, collected, is_number, widened
@@ -225,7 +225,7 @@ def _true_layout(spread: Spread, wanted: Tensor) -> Layout | None:
     """Another layout under which the ranks do hold one device's result."""
     if any(len(each.local_shape) != wanted.ndim for each in spread.pieces):
         return None
-    evidence = Evidence(spread.mesh, spread.arrays, widened(wanted).numpy(), spread.dtype, exact=False)
+    evidence = ShardedResult(spread.mesh, spread.arrays, widened(wanted).numpy(), spread.dtype, exact=False)
     if spread.dtype.is_floating_point and not is_number(spread.dtype):
         return None
     found = next(evidence.true_layouts(), None)

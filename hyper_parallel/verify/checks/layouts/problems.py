@@ -1,8 +1,7 @@
-"""Input values that let nothing pass by luck, each rank's pieces of them, and the golden's answers."""
+"""A sample's inputs, each rank's pieces of them, and the golden's answers."""
 
 import warnings
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from math import prod
@@ -13,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...numerics import trees
 from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates
+from ...numerics.values import Values
 from ...specs import OpSpec, TensorArg
 from ...specs.spec import Blocks
 from .goldens import GoldenFailure, GoldenRunner, means_no_backward
@@ -30,19 +31,17 @@ def as_array(tensor: Tensor) -> np.ndarray:
 
 def flatten(result: Any) -> list[Any]:
     """An operator's outputs, in order."""
-    if isinstance(result, (tuple, list)):
-        return [leaf for item in result for leaf in flatten(item)]
-    return [] if result is None else [result]
+    return [leaf for leaf in trees.leaves(result) if leaf is not None]
 
 
-class Whole:
+class GlobalTensor:
     """A whole tensor, and its pieces under any layout."""
 
-    def __init__(self, array: np.ndarray, unit: float, mesh: Mesh, rng: np.random.Generator) -> None:
+    def __init__(self, array: np.ndarray, unit: float, mesh: Mesh, values: Values) -> None:
         self.array, self._unit, self._mesh = array, unit, mesh
         #: How many times larger than the values the pieces of a sum are.
         self.spread = 1
-        self._noise_seed = int(rng.integers(1 << 62))
+        self._noise_seed = int(values.rng.integers(1 << 62))
         self._pieces: dict[tuple[Layout, int], np.ndarray] = {}
         self._stacks: dict[tuple[str | None, ...], np.ndarray] = {}
 
@@ -64,7 +63,7 @@ class Whole:
 
     def _stack(self, partial: tuple[str | None, ...]) -> np.ndarray:
         """Pieces, indexed by the Partial axes. The first axis is combined first, so it is split last."""
-        rng = np.random.default_rng(self._noise_seed)
+        rng = Values(self._noise_seed).rng
         stack, spread = self.array, self.spread
         for kind, count in reversed(list(zip(partial, self._mesh.shape))):
             if kind:
@@ -119,14 +118,19 @@ class Problem:
         variation: int = 0,
         runner: GoldenRunner | None = None,
     ) -> None:
-        """Odd variations are rough: fractions for an exact operator, else Partial pieces that are large and cancel."""
-        self.spec, self.sample, self._mesh, self._rough = spec, spec.samples[index], mesh, variation % 2 == 1
+        """Odd variations use fractions for an exact operator, and otherwise large Partial pieces that cancel."""
+        self.spec, self.sample, self._mesh, self._is_ill_conditioned = (
+            spec,
+            spec.samples[index],
+            mesh,
+            variation % 2 == 1,
+        )
         self._runner = runner or GoldenRunner()
         self.shapes = self.sample.shapes(sizes)
-        self._rng = np.random.default_rng([seed, variation, zlib.crc32(repr((index, sizes)).encode())])
+        self._values = Values(seed, variation, (index, sizes))
         named = dict(zip(self.sample.symbols, sizes))
         self._blocks = Blocks(*sizes[len(named) :]) if len(sizes) > len(named) else None
-        self.inputs = [self._whole(arg, shape, named) for arg, shape in zip(self.sample.tensors, self.shapes)]
+        self.inputs = [self._draw(arg, shape, named) for arg, shape in zip(self.sample.tensors, self.shapes)]
         #: Why the operator is not defined for these arguments, if it is not.
         self.undefined: GoldenFailure | None = None
         #: Once ``gradients`` has been asked for and is None: the error, if there was one.
@@ -139,44 +143,44 @@ class Problem:
         self.expected = [as_array(output) for output in self.outputs]
         #: For each input, whether one device writes to it too, as embedding does under max_norm.
         self.written = [copy.tobytes() != whole.array.tobytes() for copy, whole in zip(copies, self.inputs)]
-        if self._rough and not spec.exact and self.coarsest == torch.float64:
+        if self._is_ill_conditioned and not spec.exact and self.lowest_precision == torch.float64:
             for arg, whole in zip(self.sample.tensors, self.inputs):
                 whole.spread = 64 if arg.values in ("real", "positive") else 1
 
     @cached_property
-    def coarsest(self) -> torch.dtype:
+    def lowest_precision(self) -> torch.dtype:
         """The least precise floating type that the operator computes in, as a norm does that casts to fp32 and back."""
-        watch = _FloatTypes()
-        watch.seen.update(output.dtype for output in self.outputs if output.is_floating_point())
+        float_types = _FloatTypes()
+        float_types.seen.update(output.dtype for output in self.outputs if output.is_floating_point())
 
         def call(function: Callable[..., Any]) -> None:
             args, kwargs = self.sample.bind([torch.from_numpy(whole.array.copy()) for whole in self.inputs])
-            with watch:
+            with float_types:
                 function(*args, **kwargs)
 
         for what, function in ((self.sample, self.spec.golden), ("call", self.spec.call)):
             if function and self.spec.family == "user":
                 with suppress(GoldenFailure):  # a kernel that communicates stops at its first collective
                     self._runner.run(what, partial(call, function))
-        return max(watch.seen, key=lambda dtype: torch.finfo(dtype).eps)
+        return max(float_types.seen, key=lambda dtype: torch.finfo(dtype).eps)
 
     @cached_property
-    def seeds(self) -> list[Whole | None]:
+    def grad_outputs(self) -> list[GlobalTensor | None]:
         """The gradient that backward starts from, for each floating-point output."""
         return [
-            self._whole(TensorArg(()), tuple(output.shape), {}) if output.is_floating_point() else None
+            self._draw(TensorArg(()), tuple(output.shape), {}) if output.is_floating_point() else None
             for output in self.outputs
         ]
 
-    def given(self, results: Sequence[np.ndarray]) -> "Problem":
-        """For a random operator: this problem, with the draws that its results show."""
-        known = Problem.__new__(Problem)
-        known.__dict__.update(self.__dict__, _result=torch.from_numpy(np.array(results[0])))
-        known.__dict__.pop("gradients", None)
+    def with_draws(self, result: np.ndarray) -> "Problem":
+        """For a random operator: this problem, with the draws that its result shows."""
+        drawn = Problem.__new__(Problem)
+        drawn.__dict__.update(self.__dict__, _result=torch.from_numpy(np.array(result)))
+        drawn.__dict__.pop("gradients", None)
         inputs = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
-        known.outputs = self._runner.run(self.sample, partial(known._golden, inputs))
-        known.expected = [as_array(output) for output in known.outputs]
-        return known
+        drawn.outputs = self._runner.run(self.sample, partial(drawn._golden, inputs))
+        drawn.expected = [as_array(output) for output in drawn.outputs]
+        return drawn
 
     @cached_property
     def gradients(self) -> list[np.ndarray | None] | None:
@@ -194,10 +198,10 @@ class Problem:
         leaves = [leaf.requires_grad_(leaf.is_floating_point()) for leaf in leaves]
         with torch.enable_grad():
             outputs = self._golden([leaf.clone() for leaf in leaves])
-            pairs = [(out, seed) for out, seed in zip(outputs, self.seeds) if seed and out.requires_grad]
+            pairs = [(out, grad) for out, grad in zip(outputs, self.grad_outputs) if grad and out.requires_grad]
             if not pairs:
                 return None
-            terms = [(out * torch.from_numpy(seed.array).to(out.dtype)).sum().double() for out, seed in pairs]
+            terms = [(out * torch.from_numpy(grad.array).to(out.dtype)).sum().double() for out, grad in pairs]
             torch.stack(terms).sum().backward()
         return [None if leaf.grad is None else as_array(leaf.grad) for leaf in leaves]
 
@@ -210,37 +214,28 @@ class Problem:
             outputs = flatten(self.spec.golden(*args, **kwargs))
         return [torch.as_tensor(output) for output in ([*outputs, tensors[0]] if self.spec.in_place else outputs)]
 
-    def _whole(self, arg: TensorArg, shape: Shape, sizes: dict[str, int]) -> Whole:
-        rng, count, unit = self._rng, prod(shape), 1.0
+    def _draw(self, arg: TensorArg, shape: Shape, sizes: dict[str, int]) -> GlobalTensor:
+        values, unit = self._values, 1.0
         if arg.values == "bool":
-            flat = (rng.permutation(count) + rng.integers(2)) % 2 == 0
+            drawn = values.booleans(shape)
         elif arg.values == "index":
-            limit = sizes[arg.below] if isinstance(arg.below, str) else int(arg.below or 1)
-            flat = rng.permutation(limit)[rng.permutation(count) % max(min(limit, count - 1), 1)]
-        elif arg.values == "choices":  # each row picks different experts, and some are far more popular
+            drawn = values.indices(shape, sizes[arg.below] if isinstance(arg.below, str) else int(arg.below or 1))
+        elif arg.values == "choices":  # some experts are far more popular than others
             assert self._blocks is not None
-            odds = rng.random(int(arg.below or 1) * self._blocks.ranks) ** 2 + 0.01
-            picks = [rng.choice(len(odds), shape[1], replace=False, p=odds / odds.sum()) for _ in range(shape[0])]
-            flat = np.array(picks, dtype=np.int64)
+            odds = values.uniform((int(arg.below or 1) * self._blocks.ranks,)) ** 2 + 0.01
+            drawn = values.choices(shape[0], shape[1], odds)
         elif arg.values == "ties":
-            flat = rng.integers(-1, 2, count).astype(np.float64)
+            drawn = values.integers(shape, -1, 1)
+        elif arg.values == "integer":
+            drawn = values.distinct(shape)
         else:
-            # Distinct magnitudes, none zero, and both signs wherever there are two elements.
-            flat = rng.permutation(2 * count + 6)[:count] + 2
-            if arg.values != "positive":
-                flat = flat * (1 - 2 * ((rng.permutation(count) + rng.integers(2)) % 2))
-            if arg.values != "integer":
-                # Exact operators get multiples of the mesh size, since a right rule may divide a term by an axis.
-                unit = (
-                    self._mesh.size * (43 / 64 if self._rough else 1)
-                    if self.spec.exact
-                    else 2.0 ** (2 - (2 * count + 8).bit_length())
-                )
-                # Other values lie halfway between steps, and so off the round numbers where derivatives have poles.
-                flat = (flat + 0.5 * (not self.spec.exact)) * unit
-            if arg.values == "non-finite":
-                flat = np.choose(rng.permutation(count) % 6, [np.nan, np.inf, -np.inf, flat, flat, flat])
-        return Whole(flat.reshape(shape), unit, self._mesh, rng)
+            drawn = values.distinct(shape, signed=arg.values != "positive").double()
+            if self.spec.exact:  # multiples of the mesh size, since a right rule may divide a term by an axis
+                unit = self._mesh.size * (43 / 64 if self._is_ill_conditioned else 1)
+            else:  # halfway between steps, and so off the round numbers where derivatives have poles
+                unit, drawn = 2.0 ** (2 - (2 * prod(shape) + 8).bit_length()), drawn + 0.5
+            drawn = values.with_non_finite(drawn * unit) if arg.values == "non-finite" else drawn * unit
+        return GlobalTensor(drawn.numpy(), unit, self._mesh, values)
 
 
 class Problems:

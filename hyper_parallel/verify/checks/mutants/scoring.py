@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 from ...files.fingerprints import name_of
 from ...results.errors import UsageError
 from ...results.layouts import Mutants, Survivor
-from .check import LayoutOptions
-from .lane import Lane, LaneResult, run_lane
-from .mutants import Mutant, mutants_of
-from .replay import Subject
-from .workers import run_in_workers
+from ..layouts.check import LayoutOptions
+from ..layouts.replay import Subject
+from ..layouts.task import Task, TaskResult, run_task
+from ..layouts.workers import run_in_workers
+from .changes import Mutant, mutants_of
 
-_PATIENCE = 15  # seconds for one case, since a mutant may loop for ever
+_CASE_TIMEOUT = 15  # seconds for one case, since a mutant may loop for ever
 _STRICTER, _SAME = "it refuses more", "no answer that was asked for changes"
 
 _Key = tuple[Path, str]
@@ -35,7 +35,7 @@ class Scored(NamedTuple):
 
 
 @dataclass
-class _Traced(LaneResult):
+class _Traced(TaskResult):
     #: The first line of each function that ran, and each line that did.
     entered: set[tuple[Path, int]] = field(default_factory=set)
     executed: set[tuple[Path, int]] = field(default_factory=set)
@@ -56,17 +56,17 @@ def score_mutants(
     import_module("torch.distributed.tensor")  # or each mutant's first backward takes a second to import it
     jobs, caught = max(options.jobs, 1), set[_Key]()
     effects: dict[_Key, set[str]] = defaultdict(set)
-    lanes = [_lane(rule.subject, options) for rule in rules]
-    originals = run_in_workers(lanes, jobs, lambda *_: None, [partial(_run_traced, rule.files) for rule in rules])
+    tasks = [_task(rule.subject, options) for rule in rules]
+    originals = run_in_workers(tasks, jobs, lambda *_: None, [partial(_run_traced, rule.files) for rule in rules])
     of_rules = []
-    for rule, lane, original in zip(rules, lanes, originals):
+    for rule, task, original in zip(rules, tasks, originals):
         name = rule.subject.spec.name
         if not isinstance(original, _Traced) or _is_caught(original):
             raise UsageError(f"{name} fails without any change, so its mutants cannot be scored")
         of_rules.append(list(_mutants(rule.files, original)))
         reached = [each for each in of_rules[-1] if any((each.path, line) in original.executed for line in each.lines)]
         tried = [each for each in reached if _key(each) not in caught]
-        results = _replayed(tried, replace(lane, answers=original.answers), install, jobs, partial(advance, name))
+        results = _replayed(tried, replace(task, answers=original.answers), install, jobs, partial(advance, name))
         for mutant, result in zip(tried, results):
             if _is_caught(result):
                 caught.add(_key(mutant))
@@ -78,9 +78,9 @@ def _key(mutant: Mutant) -> _Key:
     return mutant.path, mutant.id
 
 
-def _lane(subject: Subject, options: LayoutOptions) -> Lane:
-    subject = replace(subject, timeout=min(subject.timeout, _PATIENCE))
-    return Lane(subject, ["hp-verify"], options.meshes, options.effort or 1, stops_at_failure=True)
+def _task(subject: Subject, options: LayoutOptions) -> Task:
+    subject = replace(subject, timeout=min(subject.timeout, _CASE_TIMEOUT))
+    return Task(subject, ["hp-verify"], options.meshes, options.effort or 1, stops_at_failure=True)
 
 
 def _mutants(files: Sequence[Path], original: _Traced) -> Iterator[Mutant]:
@@ -89,20 +89,20 @@ def _mutants(files: Sequence[Path], original: _Traced) -> Iterator[Mutant]:
 
 
 def _replayed(
-    mutants: Sequence[Mutant], lane: Lane, install: Callable[[Path, Any], None], jobs: int, advance: _Advance
-) -> list[LaneResult]:
-    def run_mutant(mutant: Mutant, lane: Lane, advance: _Advance) -> LaneResult:
+    mutants: Sequence[Mutant], task: Task, install: Callable[[Path, Any], None], jobs: int, advance: _Advance
+) -> list[TaskResult]:
+    def run_mutant(mutant: Mutant, task: Task, advance: _Advance) -> TaskResult:
         install(mutant.path, mutant.tree())
         try:
-            result = run_lane(lane, advance)
+            result = run_task(task, advance)
         except UsageError:  # it no longer loads, or no longer dispatches
-            return LaneResult(failed=True)
-        return LaneResult(failed=True) if _is_caught(result) else result
+            return TaskResult(failed=True)
+        return TaskResult(failed=True) if _is_caught(result) else result
 
     if not mutants:
         advance(1)
     runs = [partial(run_mutant, mutant) for mutant in mutants]
-    return run_in_workers([lane] * len(runs), jobs, lambda _, share: advance(share / len(runs)), runs)
+    return run_in_workers([task] * len(runs), jobs, lambda _, share: advance(share / len(runs)), runs)
 
 
 def _score(mutants: Sequence[Mutant], caught: set[_Key], effects: Mapping[_Key, set[str]]) -> Mutants:
@@ -119,22 +119,22 @@ def _score(mutants: Sequence[Mutant], caught: set[_Key], effects: Mapping[_Key, 
     return score
 
 
-def _is_caught(result: LaneResult) -> bool:
+def _is_caught(result: TaskResult) -> bool:
     """A rule that refuses everything is a finding too."""
     return result.failed or bool(result.found) or not any(mesh.sound for mesh in result.meshes)
 
 
-def _differences(original: LaneResult, changed: LaneResult) -> Iterator[str]:
+def _differences(original: TaskResult, changed: TaskResult) -> Iterator[str]:
     for case in original.answers.keys() & changed.answers.keys():
         before, after = original.answers[case], changed.answers[case]
         if before != after:
             yield _STRICTER if after == "refused" else "it accepts more" if before == "refused" else "an answer differs"
 
 
-def _run_traced(files: Sequence[Path], lane: Lane, advance: _Advance) -> LaneResult:
+def _run_traced(files: Sequence[Path], task: Task, advance: _Advance) -> TaskResult:
     entered, executed = set(), set()
     # The kernel and the golden may share the rule's files, and are no part of it.
-    spec = lane.subject.spec
+    spec = task.subject.spec
     others = {getattr(inspect.unwrap(each), "__code__", None) for each in (spec.golden, spec.call) if each}
 
     @cache
@@ -155,7 +155,7 @@ def _run_traced(files: Sequence[Path], lane: Lane, advance: _Advance) -> LaneRes
         executed.add((path, frame.f_lineno))
         return note
 
-    # This process ends with the lane.
+    # This process ends with the task.
     threading.settrace(note)
     sys.settrace(note)
-    return _Traced(**vars(run_lane(lane, advance)), entered=entered, executed=executed)
+    return _Traced(**vars(run_task(task, advance)), entered=entered, executed=executed)

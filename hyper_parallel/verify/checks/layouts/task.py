@@ -1,4 +1,4 @@
-"""One lane of a check: a rule on some meshes, within a budget that counts calls and so is the same on any machine."""
+"""One worker's part of a check: a rule on some meshes. Its budget counts calls, so it is the same on any machine."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,12 +10,12 @@ from ...numerics.geometry import Mesh
 from ...results import MeshCounts
 from ...results.errors import UsageError
 from .case import Case, Combination, distinct_sizings
-from .findings import Found, Investigation
+from .findings import FailureLog, Found
 from .missed import missed_rules
 from .owed import Owed, name_of, order_of, refusal_of
 from .rank_work import Answer
-from .replay import Replayer, Stuck, Subject
-from .selection import Planned, by_promise, cost, select, with_few_crashes_first
+from .replay import ReplayAborted, Replayer, Subject
+from .selection import PlannedCase, by_novelty, cost, select, with_few_crashes_first
 from .space import Space
 from .sweep import aligned, sweep, usual
 from .verdict import Outcome
@@ -31,14 +31,14 @@ _SEVERITY = ("skipped", "refused", "sound", "crashed", "wrong")
 
 
 @dataclass(frozen=True)
-class Lane:
+class Task:
     subject: Subject
     command: Sequence[str]  # how a shell would check this rule again
     meshes: Sequence[Mesh] = ()
     effort: float = 1
     cases: Sequence[Case] = ()  # in place of meshes: just these, in order
     missed: bool = False
-    #: Of a rule's lanes, one makes the checks that do not depend on the meshes.
+    #: Of a rule's tasks, one makes the checks that do not depend on the meshes.
     is_first: bool = True
     #: For mutants: keep the rule's answers, end at the first failure, and do not look into it.
     stops_at_failure: bool = False
@@ -47,11 +47,11 @@ class Lane:
     #: For mutants: the unchanged rule's answers. Cases that now get another are replayed first.
     answers: Mapping[Case, Answer] = field(default_factory=dict)
     #: The cases of known findings, which are replayed whether or not the sample has them.
-    known: Sequence[Planned] = ()
+    known: Sequence[PlannedCase] = ()
 
 
 @dataclass
-class LaneResult:
+class TaskResult:
     meshes: list[MeshCounts] = field(default_factory=list)
     found: list[Found] = field(default_factory=list)
     missed: list[str] = field(default_factory=list)
@@ -63,73 +63,73 @@ class LaneResult:
     #: For each that failed, the name under which the rule would have refused it.
     refusals: dict[str, str] = field(default_factory=dict)
     owed: Owed = field(default_factory=Owed)
-    #: Whether a hang or a crash ended the lane, and in which case if that is known.
+    #: Whether a hang or a crash ended the task, and in which case if that is known.
     ended_early: bool = False
     fatal: Case | None = None
 
 
-def run_lane(lane: Lane, advance: Callable[[float], None]) -> LaneResult:
-    """``advance`` is told each share of the lane that is done."""
-    run = _Run(lane)
+def run_task(task: Task, advance: Callable[[float], None]) -> TaskResult:
+    """``advance`` is called with each share of the task that is done."""
+    run = _Run(task)
     try:
-        run.replay_given(lane.cases)
-        broken = _broken_promises(lane)
-        if lane.stops_at_failure and next(broken, None):
+        run.replay_named(task.cases)
+        broken = _broken_promises(task)
+        if task.stops_at_failure and next(broken, None):
             advance(1.0)
-            return LaneResult(failed=True)
-        for position, mesh in enumerate(lane.meshes):
-            run.cover(mesh, len(lane.meshes) - position)
-            run.result.failed = run.investigation.has_failures
-            if lane.stops_at_failure and run.result.failed:
-                advance(1 - position / len(lane.meshes))
+            return TaskResult(failed=True)
+        for position, mesh in enumerate(task.meshes):
+            run.cover(mesh, len(task.meshes) - position)
+            run.result.failed = run.failures.has_failures
+            if task.stops_at_failure and run.result.failed:
+                advance(1 - position / len(task.meshes))
                 return run.result
-            advance(1 / len(lane.meshes))
-        run.result.found = run.investigation.findings() + list(broken)
-    except Stuck as error:
-        run.result.found = [run.investigation.stuck(error)]
+            advance(1 / len(task.meshes))
+        run.result.found = run.failures.findings() + list(broken)
+    except ReplayAborted as error:
+        run.result.found = [run.failures.aborted(error)]
         run.result.ended_early, run.result.fatal = True, error.case
     return run.result
 
 
-def _broken_promises(lane: Lane) -> Iterator[Found]:
-    if lane.is_first and lane.meshes and not lane.subject.host.name:
+def _broken_promises(task: Task) -> Iterator[Found]:
+    if task.is_first and task.meshes and not task.subject.host.name:
         from . import promises  # it imports parts of our own layer, which a checkout's process lacks
 
-        if promises.makes_promises(lane.subject):
-            yield from promises.broken_promises(lane.subject, [*lane.command, *lane.scope])
+        if promises.makes_promises(task.subject):
+            yield from promises.broken_promises(task.subject, [*task.command, *task.scope])
 
 
 class _Run:
-    def __init__(self, lane: Lane) -> None:
-        subject = lane.subject
-        self._subject, self._spec, self._lane = subject, subject.spec, lane
+    def __init__(self, task: Task) -> None:
+        subject = task.subject
+        self._subject, self._spec, self._task = subject, subject.spec, task
         self._space = Space(subject.spec)
         # A call costs more with a collective in it, or with more than two tensors.
         weight = 2 if subject.spec.fusion else max(1, *(len(sample.tensors) / 2 for sample in subject.spec.samples))
-        self._probes = PROBES * lane.effort
-        self._calls = RANK_CALLS * lane.effort / weight
+        self._probes = PROBES * task.effort
+        self._calls = RANK_CALLS * task.effort / weight
         self._axes_screened_twice: set[int] = set()
         self._last: Replayer | None = None
-        self.result = LaneResult()
-        self.investigation = Investigation(subject, lane.command, lane.scope, as_asked=bool(lane.cases))
+        self.result = TaskResult()
+        self.failures = FailureLog(subject, task.command, task.scope, cases_are_named=bool(task.cases))
 
     def cover(self, mesh: Mesh, meshes_left: int) -> None:
         """What one mesh leaves of its share of the budget goes to the later ones."""
-        if self._subject.by_result:
-            cases, space = sweep(self._subject, mesh, self._lane.meshes, self._lane.effort)
+        if self._subject.is_black_box:
+            cases, space = sweep(self._subject, mesh, self._task.meshes, self._task.effort)
             self._replay(Replayer(self._subject, mesh), mesh, cases, {}, space)
             return
-        adopted = self._subject.has_old_faults  # so a list of known findings must hold for every seed
-        rng = random.Random(f"{0 if adopted else self._subject.seed} {mesh}")
+        is_checkout = self._subject.is_checkout  # its list of known findings must hold for every seed
+        rng = random.Random(f"{0 if is_checkout else self._subject.seed} {mesh}")
         if mesh.ndim > 1 and not self._space.has_learned:
             self._screen(Replayer(self._subject, Mesh((2,))), Mesh((2,)), int(self._probes / 8), rng)
         # Small meshes are cheap and show most faults, so they may take more than an equal share.
         share = min(1, (2 if mesh.shape in ((2,), (2, 2)) else 1) / meshes_left)
         replayer = self._next_replayer(mesh)
         accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), _FEWEST_PROBES), rng)
-        ordered = by_promise(mesh, accepted, self._suspects(mesh, accepted), rng)
-        if adopted:
-            first = [each for each in self._certain(mesh) if each in accepted]
+        ordered = by_novelty(mesh, accepted, self._suspects(mesh, accepted), rng)
+        if is_checkout:
+            first = [each for each in self._always_tried(mesh) if each in accepted]
             ordered = list(dict.fromkeys([*first, *with_few_crashes_first(ordered, accepted)]))
         cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng, self._subject.admits)
         self._calls = max(self._calls - cost(mesh, cases), 0)
@@ -139,18 +139,18 @@ class _Run:
             self.result.owed.refused(Case(mesh, combination))
         counts = self._replay(replayer, mesh, cases, verdicts, self._space.count(mesh), ordered)
         counts.not_replayed = len(accepted.keys() - verdicts.keys())
-        if self._lane.missed:
+        if self._task.missed:
             candidates = [Case(mesh, combination) for combination in refused]
             self.result.missed += missed_rules(self._subject, mesh, candidates)
 
-    def replay_given(self, cases: Sequence[Case]) -> None:
+    def replay_named(self, cases: Sequence[Case]) -> None:
         for mesh in dict.fromkeys(case.mesh for case in cases):
             own = [case for case in cases if case.mesh == mesh]
-            self.investigation.history[mesh] += own
-            if len(own) > 1 and not self._subject.by_result:
+            self.failures.history[mesh] += own
+            if len(own) > 1 and not self._subject.is_black_box:
                 forward, backward = Replayer(self._subject, mesh).screen(own, both_orders=True)
                 if forward != backward:
-                    self.investigation.add_order_dependent(own[-1])
+                    self.failures.add_order_dependent(own[-1])
             count = len({case.combination for case in own})
             self._replay(self._next_replayer(mesh), mesh, [(case, True) for case in own], {}, count)
 
@@ -162,44 +162,44 @@ class _Run:
         self, replayer: Replayer, mesh: Mesh, quota: int, rng: random.Random
     ) -> tuple[dict[Combination, Answer], list[Combination]]:
         """Ask rank 0's rule about many combinations, so that the ranks' time goes to those that it accepts."""
-        drawn = dict.fromkeys([*self._certain(mesh), *self._space.draw(mesh, quota, rng)])
+        drawn = dict.fromkeys([*self._always_tried(mesh), *self._space.draw(mesh, quota, rng)])
         cases = list(filter(self._subject.admits, [Case(mesh, combination) for combination in drawn]))
         self._probes -= len(cases)
         accepted: dict[Combination, Answer] = {}
         refused, learned = [], []
         # A cache key that confuses two calls does so on the first mesh with one axis, or with two.
-        both_orders = self._lane.is_first and min(mesh.ndim, 2) not in self._axes_screened_twice
+        both_orders = self._task.is_first and min(mesh.ndim, 2) not in self._axes_screened_twice
         self._axes_screened_twice.add(min(mesh.ndim, 2))
         for case, answer, reverse_answer in zip(cases, *replayer.screen(cases, both_orders)):
             if answer is None:
                 raise UsageError(
                     f"the spec's call returned without dispatching {self._spec.name}, so its rule never ran"
                 )
-            if self._lane.stops_at_failure:
+            if self._task.stops_at_failure:
                 self.result.answers[case] = answer
             if answer != reverse_answer:
-                self.investigation.add_order_dependent(case)
+                self.failures.add_order_dependent(case)
             elif both_orders:
                 self.result.passed.add(order_of(case, self._subject.prefix))
             if answer == reverse_answer == "refused":
                 refused.append(case.combination)
             else:
                 accepted[case.combination] = answer
-                self.investigation.history[mesh].append(case)
+                self.failures.history[mesh].append(case)
             # A rule that never looks at Partial accepts every kind, and the rare ones would crowd out the rest.
-            if not isinstance(answer, str) and not (self._subject.has_old_faults and case.has_rare_reduction()):
+            if not isinstance(answer, str) and not (self._subject.is_checkout and case.has_rare_reduction()):
                 learned.append(case.combination)
         self._space.learn(mesh, learned)
         return accepted, refused
 
-    def _certain(self, mesh: Mesh) -> list[Combination]:
+    def _always_tried(self, mesh: Mesh) -> list[Combination]:
         """A rule that accepts anything gives no hint of which combinations matter, and a sample may miss these."""
-        return aligned(self._spec) if self._subject.has_old_faults and mesh.ndim == 1 else []
+        return aligned(self._spec) if self._subject.is_checkout and mesh.ndim == 1 else []
 
     def _suspects(self, mesh: Mesh, accepted: dict[Combination, Answer]) -> set[Combination]:
         """Where a user's rule and the built-in one answer differently. That orders the replays, and judges nothing."""
         suspects = {combination for combination, answer in accepted.items() if isinstance(answer, str)}
-        if before := self._lane.answers:
+        if before := self._task.answers:
             suspects.update(each for each, answer in accepted.items() if before.get(Case(mesh, each)) != answer)
         elif self._subject.rule.make is not None and self._spec.family != "user":
             built_in = Replayer(replace(self._subject, rule=Rule()), mesh)
@@ -211,7 +211,7 @@ class _Run:
         self,
         replayer: Replayer,
         mesh: Mesh,
-        cases: list[Planned],
+        cases: list[PlannedCase],
         verdicts: dict[Combination, str],
         space: int,
         accepted: Sequence[Combination] = (),
@@ -222,7 +222,7 @@ class _Run:
         smallest: dict[str, Case] = {}
         skipped: list[Case] = []
         owed = (
-            () if self._lane.cases or self._lane.stops_at_failure else self._owed_cases(mesh, cases, skipped, accepted)
+            () if self._task.cases or self._task.stops_at_failure else self._owed_cases(mesh, cases, skipped, accepted)
         )
         for outcome in chain.from_iterable(map(replayer.replay, chain([cases], owed))):
             case = outcome.case
@@ -242,9 +242,9 @@ class _Run:
                 counts.communication[added] = counts.communication.get(added, 0) + 1
                 smallest[added] = min(smallest.get(added, case), case, key=Case.complexity)
             if outcome.verdict != "refused":
-                self.investigation.history[mesh].append(case)
+                self.failures.history[mesh].append(case)
             if outcome.failure is not None:
-                self.investigation.add(outcome)
+                self.failures.add(outcome)
         counts.communication_examples = {added: case.described(self._spec) for added, case in smallest.items()}
         for verdict in verdicts.values():
             if verdict != "skipped":
@@ -264,27 +264,33 @@ class _Run:
             result.passed.update(made)
 
     def _owed_cases(
-        self, mesh: Mesh, planned: Sequence[Planned], skipped: Sequence[Case], accepted: Sequence[Combination]
-    ) -> Iterator[list[Planned]]:
+        self, mesh: Mesh, planned: Sequence[PlannedCase], skipped: Sequence[Case], accepted: Sequence[Combination]
+    ) -> Iterator[list[PlannedCase]]:
         """Batches that are run whatever the budget. Each is chosen once the ones before it have been judged."""
         spec, owed, made = self._spec, self.result.owed, dict(planned)
 
-        def unmade(cases: Iterable[Planned]) -> list[Planned]:
-            new = {case: deep for case, deep in cases if made.get(case, -1) < deep and self._subject.admits(case)}
+        def not_yet_run(cases: Iterable[PlannedCase]) -> list[PlannedCase]:
+            new = {
+                case: with_backward
+                for case, with_backward in cases
+                if made.get(case, -1) < with_backward and self._subject.admits(case)
+            }
             made.update(new)
             return list(new.items())
 
-        def at_all_sizes(combination: Combination, deep: bool) -> list[Planned]:
-            return unmade((Case(mesh, combination, each), deep) for each in distinct_sizings(spec, mesh, combination))
+        def at_all_sizes(combination: Combination, with_backward: bool) -> list[PlannedCase]:
+            return not_yet_run(
+                (Case(mesh, combination, each), with_backward) for each in distinct_sizings(spec, mesh, combination)
+            )
 
-        yield unmade(each for each in self._lane.known if each[0].mesh == mesh)
-        for index in range(len(spec.samples)) if self._lane.is_first and mesh == self._lane.meshes[0] else ():
+        yield not_yet_run(each for each in self._task.known if each[0].mesh == mesh)
+        for index in range(len(spec.samples)) if self._task.is_first and mesh == self._task.meshes[0] else ():
             # The last candidates need no screening, which a small budget may have spared the sample.
             candidates = [each for each in accepted if each.sample == index][:_TRIES_A_SAMPLE]
             for combination in [*candidates, *usual(spec, index, mesh)] if owed.lacks(spec, index) else ():
                 if owed.lacks(spec, index):
-                    yield unmade([(Case(mesh, combination), True)])
+                    yield not_yet_run([(Case(mesh, combination), True)])
         # The golden may take other sizes than those that the budget allowed.
         for case in list(skipped):
-            if not owed.done.issuperset(name for name in owed.split_by(spec, case) if name in owed.undone):
+            if not owed.done.issuperset(name for name in owed.owed_names(spec, case) if name in owed.undone):
                 yield at_all_sizes(case.combination, owed.lacks(spec, case.combination.sample))

@@ -1,4 +1,4 @@
-"""Findings where only the result can be judged: what a failure is called, and how it is told.
+"""Findings where only the result can be judged: what a failure is called, and how it is explained.
 
 The layer chose the strategy, so the cause is not a wrong claim, but what the inputs must have for it to go wrong.
 """
@@ -7,6 +7,7 @@ from ...numerics.geometry import Layout, local_shapes
 from ...specs import OpSpec, moves
 from .case import Case
 from .causes import CACHE, Cause
+from .explain import claim_and_truth
 from .verdict import Failure
 
 #: For each outcome: the finding's kind and title.
@@ -40,7 +41,7 @@ CACHE_FIX = (
 )
 
 
-def outcome_of(failure: Failure, truth: Layout | None = None) -> Cause:
+def coarse_cause(failure: Failure, truth: Layout | None = None) -> Cause:
     """Coarse on purpose: whether some odd layout happens to fit a wrong result depends on the values."""
     if failure.stage == "repeat":
         return CACHE
@@ -68,24 +69,18 @@ def needs(case: Case, spec: OpSpec) -> tuple[str, ...]:
     return tuple(name for name in _NEEDS if has[name])
 
 
-def story(
+def explain(
     spec: OpSpec, case: Case, failure: Failure, truth: Layout | None, added: tuple[str, ...], features: tuple[str, ...]
 ) -> tuple[str, str, dict[str, str]]:
     """The finding's kind, title and details."""
-    outcome = outcome_of(failure).stage
+    outcome = coarse_cause(failure).stage
     kind, title = _TITLES[outcome]
     if features and outcome != "repeat":
         title += f", with {' and '.join(_NEEDS[name] for name in features)}"
     details = {"case": case.described(spec)}
     if added:
         details["added"] = ", ".join(added)
-    if failure.claim is not None:
-        claimed = failure.claim.layout.described(case.mesh) if failure.claim.layout else "a plain tensor"
-        details["claimed"] = f"{failure.subject} is {claimed}, of global shape {failure.claim.shape}"
-    true = failure.text + (f" ({failure.place})" if failure.place else "")
-    if truth is not None and failure.symptom == "values":
-        true = f"it is {truth.described(case.mesh)}; {true}"
-    details["true"] = f"{failure.subject}: {true}" if failure.subject and failure.claim is None else true
+    details |= claim_and_truth(case, failure, truth)
     if spec.family != moves.FAMILY:
         fixes = [_FIXES[name] for name in (outcome, *features) if name in _FIXES]
         if truth is not None and outcome == "result" and not added:

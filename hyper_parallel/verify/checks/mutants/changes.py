@@ -1,4 +1,4 @@
-"""Small changes to a rule's source, each the size of a slip of the pen."""
+"""Single changes to the syntax tree of a rule's source."""
 
 import ast
 import copy
@@ -85,7 +85,7 @@ def _changeable(node: Any, lines: range) -> Iterator[tuple[Any, range]]:
         lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
     yield node, lines
     children = list(ast.iter_child_nodes(node))
-    if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise):  # what precedes it only words the message
+    if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise):  # what precedes it only builds the message
         children = [child for child in children if not (child in node.body and isinstance(child, ast.Assign))]
     elif isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn):  # the order does not matter
         children = [item for child in children for item in (child.elts if _is_searched(child, node) else [child])]

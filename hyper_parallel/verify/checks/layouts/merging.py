@@ -1,4 +1,4 @@
-"""Joins the lanes of one rule into its check: the findings, one for each cause, and the account."""
+"""Merges the tasks of one rule into its check: the findings, one for each cause, and the account."""
 
 import shlex
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ from ...numerics.geometry import Mesh
 from ...results import Account, Finding, LayoutCheck
 from ...results.verdict import NOT_CHECKED
 from .findings import EARLIER_CALL, Found
-from .lane import Lane, LaneResult
 from .owed import Owed
+from .task import Task, TaskResult
 
 
-def joined(lane: Lane, results: Sequence[LaneResult], meshes: Sequence[Mesh], keep_going: bool) -> LayoutCheck:
-    """``lane`` is the first."""
-    subject, spec = lane.subject, lane.subject.spec
+def merged(task: Task, results: Sequence[TaskResult], meshes: Sequence[Mesh], keep_going: bool) -> LayoutCheck:
+    """``task`` is the first."""
+    subject, spec = task.subject, task.subject.spec
     check = LayoutCheck(spec.name, subject.rule.label, spec.family, host=subject.host.name)
     if subject.rule.source and subject.rule.label != "built-in":
         check.source = str(subject.rule.source)
@@ -28,16 +28,16 @@ def joined(lane: Lane, results: Sequence[LaneResult], meshes: Sequence[Mesh], ke
             first.cases += found.finding.cases
             first.failing |= found.finding.failing
     check.findings = [found.finding for found in by_cause.values()]
-    check.account = _account(lane, results, check.findings, keep_going)
+    check.account = _account(task, results, check.findings, keep_going)
     # A named case that is refused on every rank is what its finding asked for.
-    is_judged = check.total("sound") or (lane.cases and check.total("refused"))
+    is_judged = check.total("sound") or (task.cases and check.total("refused"))
     if not (is_judged or check.findings or check.account.cases("not-checked")):
-        check.findings = [_nothing_checked(check, results[0].last_refusal, lane)]
+        check.findings = [_nothing_checked(check, results[0].last_refusal, task)]
     return check
 
 
-def _account(lane: Lane, results: Sequence[LaneResult], findings: Sequence[Finding], keep_going: bool) -> Account:
-    account, owed = Account(shlex.join(lane.command), sampled=not lane.cases), Owed()
+def _account(task: Task, results: Sequence[TaskResult], findings: Sequence[Finding], keep_going: bool) -> Account:
+    account, owed = Account(shlex.join(task.command), sampled=not task.cases), Owed()
     for result in results:
         owed.add(result.owed)
         account.groups |= result.refusals
@@ -49,21 +49,21 @@ def _account(lane: Lane, results: Sequence[LaneResult], findings: Sequence[Findi
     ended_early = any(result.ended_early for result in results)
     if ended_early and keep_going:
         reason = "the replay cannot get past its hangs or crashes"
-        account.not_checked("the other cases", reason, "mend those first")
+        account.not_checked("the other cases", reason, "fix those first")
     elif ended_early:
         account.stopped("the other cases")
-    owed.enter(account, lane.subject.spec, lane.subject.prefix, is_whole=not (lane.cases or ended_early))
+    owed.enter(account, task.subject.spec, task.subject.prefix, covers_all_samples=not (task.cases or ended_early))
     return account
 
 
-def _nothing_checked(check: LayoutCheck, reason: str, lane: Lane) -> Finding:
-    refused, can_list = check.total("refused"), not lane.subject.by_result
+def _nothing_checked(check: LayoutCheck, reason: str, task: Task) -> Finding:
+    refused, can_list = check.total("refused"), not task.subject.is_black_box
     details = {
         "true": f"{refused} combinations were refused, and none was accepted and replayed"
         + (f" (the last reason: {reason})" if reason else ""),
         "fix": "accept the layouts for which the local kernel is right" + "; --missed lists them" * can_list,
     }
-    command = shlex.join([*lane.command, *lane.scope])
+    command = shlex.join([*task.command, *task.scope])
     if refused:
         return Finding.tell(check.op, "nothing-checked", "layout", "the rule refuses everything", details, command)
     details = {"true": "the host can express none of its cases", "fix": "add a sample, or choose other meshes"}
