@@ -1,14 +1,18 @@
 """The time that a DTensor adds to a small matmul, ours beside PyTorch's, with a warm cache and a cold one.
 
 Both run as rank 0 of a fake process group of 8, on layouts that need no communication. A cold call has a
-shape that neither has seen. ``ratio`` is PyTorch's added time over ours when cached, on the less favourable mesh.
-The "grad" rows are the cached call on inputs that require grad.
+shape that neither has seen. The "grad" rows are the cached call on inputs that require grad.
+
+Our built-in rules take a shortcut past ``preprocess`` once a call is cached, and a user's rule does not, so the calls
+are timed with each. PyTorch has one path for both. ``ratio`` is PyTorch's added time over ours when cached, with the
+built-in rule, and ``user_rule_ratio`` the same with a user's; each on the less favourable mesh.
 """
 
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import count, islice
 from types import ModuleType
 from typing import Any
 
@@ -18,14 +22,33 @@ import torch.distributed.tensor as theirs
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import hyper_parallel as ours
+from hyper_parallel.core.shard.ops.parallel_ops_register import scratch_registry
 
 #: For each mesh, the dimension of each operand that each axis shards.
 LAYOUTS = {(8,): ([0], [None]), (2, 2, 2): ([0, None, 1], [None, 1, 0])}
 BATCH, ROUNDS, COLD_CALLS = 2000, 25, 15
 
 
+class UsersMm(ours.DistributedOp):
+    """As short as a right rule for mm can be."""
+
+    def preprocess(self, args: Any, kwargs: Any) -> Any:
+        first, second = args
+        return (first.to_local(), second.to_local()), kwargs, [first.layout, second.layout]
+
+    def infer_layout(self, layouts: Any) -> Any:
+        self._check_partial_inputs(layouts)
+        (m, k), (other_k, n) = (layout.alias_tensor_map for layout in layouts)
+        if k != other_k:
+            raise ValueError("k must be sharded alike")
+        output = layouts[0](m, n)
+        for axis in () if k == "None" else k if isinstance(k, tuple) else (k,):
+            output.set_partial_by_dev_axis(axis, "sum")
+        return (output,), None
+
+
 def operands(layer: ModuleType, mesh_shape: tuple[int, ...], rows: int = 4) -> list[Any]:
-    mesh = layer.init_device_mesh("cpu", mesh_shape)
+    mesh = layer.init_device_mesh("cpu", mesh_shape, mesh_dim_names=("dp", "cp", "tp")[-len(mesh_shape) :])
     placements = [
         [layer.Replicate() if dim is None else layer.Shard(dim) for dim in own] for own in LAYOUTS[mesh_shape]
     ]
@@ -33,12 +56,12 @@ def operands(layer: ModuleType, mesh_shape: tuple[int, ...], rows: int = 4) -> l
     return [layer.DTensor.from_local(local, mesh, own) for local, own in zip(locals_, placements)]
 
 
-def microseconds(call: Callable[..., Any], arguments: list[Any], count: int) -> float:
+def microseconds(call: Callable[..., Any], arguments: list[Any], calls: int) -> float:
     first, second = arguments
     start = time.perf_counter()
-    for _ in range(count):
+    for _ in range(calls):
         call(first, second)
-    return (time.perf_counter() - start) / count * 1e6
+    return (time.perf_counter() - start) / calls * 1e6
 
 
 def added_time(subjects: dict[str, list[Any]], label: str) -> dict[str, float]:
@@ -47,7 +70,7 @@ def added_time(subjects: dict[str, list[Any]], label: str) -> dict[str, float]:
     return {f"{name}_{label}_us": statistics.median(r[name] - r["plain"] for r in rounds) for name in ("torch", "ours")}
 
 
-def measure(mesh_shape: tuple[int, ...]) -> dict[str, float]:
+def measure(mesh_shape: tuple[int, ...], new_rows: Iterator[int]) -> dict[str, float]:
     subjects = {"plain": [torch.ones(4, 4), torch.ones(4, 4)]}
     subjects |= {"torch": operands(theirs, mesh_shape), "ours": operands(ours, mesh_shape)}
     results = [torch.mm(*subjects[name]) for name in ("torch", "ours")]
@@ -58,7 +81,7 @@ def measure(mesh_shape: tuple[int, ...]) -> dict[str, float]:
         {name: [x.detach().requires_grad_() for x in pair] for name, pair in subjects.items()}, "grad"
     )
     for name, layer in (("torch", theirs), ("ours", ours)):
-        fresh = [operands(layer, mesh_shape, rows) for rows in range(5, 5 + COLD_CALLS)]
+        fresh = [operands(layer, mesh_shape, rows) for rows in islice(new_rows, COLD_CALLS)]
         figures[f"{name}_miss_us"] = statistics.median(microseconds(torch.mm, pair, 1) for pair in fresh)
     return figures
 
@@ -66,17 +89,26 @@ def measure(mesh_shape: tuple[int, ...]) -> dict[str, float]:
 def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
-    figures = {"x".join(map(str, shape)): measure(shape) for shape in LAYOUTS}
-    print(f"{'mesh':<7}{'cache':<8}{'PyTorch, us':>13}{'ours, us':>10}{'ratio':>8}")
-    ratios = {}
-    for mesh, own in figures.items():
-        for cache in ("cached", "grad", "miss"):
-            peer, mine = own[f"torch_{cache}_us"], own[f"ours_{cache}_us"]
-            ratios[mesh, cache] = round(peer / mine, 2)
-            print(f"{mesh:<7}{cache:<8}{peer:>13.1f}{mine:>10.1f}{peer / mine:>8.2f}")
-    cached = min(ratio for (_, cache), ratio in ratios.items() if cache == "cached")
-    others = {"grad_ratio": ratios["2x2x2", "grad"], "miss_ratio": ratios["2x2x2", "miss"]}
-    print(json.dumps({"ratio": cached, **others, "meshes": figures}))
+    new_rows, figures = count(5), {}
+    with scratch_registry():
+        for rule in ("built-in", "user's"):
+            figures[rule] = {"x".join(map(str, shape)): measure(shape, new_rows) for shape in LAYOUTS}
+            UsersMm("mm")  # it replaces the built-in rule
+    print(f"{'rule':<10}{'mesh':<7}{'cache':<8}{'PyTorch, us':>13}{'ours, us':>10}{'ratio':>8}")
+    ratios: dict[tuple[str, str], list[float]] = {}
+    for rule, meshes in figures.items():
+        for mesh, own in meshes.items():
+            for cache in ("cached", "grad", "miss"):
+                peer, mine = own[f"torch_{cache}_us"], own[f"ours_{cache}_us"]
+                ratios.setdefault((rule, cache), []).append(round(peer / mine, 2))
+                print(f"{rule:<10}{mesh:<7}{cache:<8}{peer:>13.1f}{mine:>10.1f}{peer / mine:>8.2f}")
+    summary = {
+        "ratio": min(ratios["built-in", "cached"]),
+        "user_rule_ratio": min(ratios["user's", "cached"]),
+        "grad_ratio": min(ratios["built-in", "grad"]),
+        "miss_ratio": min(ratios["built-in", "miss"]),
+    }
+    print(json.dumps({**summary, "rules": figures}))
     dist.destroy_process_group()
 
 

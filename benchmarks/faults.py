@@ -1,7 +1,8 @@
 """Seeded faults and correct variants, through this verifier, the usual allclose test and PyTorch's rule validator.
 
-The target is every fault caught, no false alarm, and 90% of the faults rightly blamed; the exit status is 1 if it is
-missed. With no arguments a fixed sample of each kind runs, and ``--all`` runs the whole catalogue.
+The verifier was tuned to these faults, so this is a regression test and no estimate for new ones. The exit status is 1
+unless every fault is caught, with no false alarm, and 90% are rightly blamed. With no arguments a fixed sample of each
+kind runs, and ``--all`` runs the whole catalogue.
 ``ratio`` is the allclose tests' CPU time over the verifier's, and ``caught_ratio`` the verifier's catches over theirs.
 """
 

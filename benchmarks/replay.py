@@ -1,127 +1,71 @@
-"""The same questions through PyTorch's rule validator and through ours, with the verdicts compared.
+"""`hp-verify layouts` beside PyTorch's rule validator, each as the whole command that a user types, imports included.
 
-A question is: for these input placements of an 8x8 mm or add, is this output placement right? Both answer all
-336 (48 pairs of inputs, 7 outputs). Ours starts new ranks with empty caches in each run, and in the same time
-also puts all 48 pairs to the real rule, and replays those that it accepts. ``ratio`` is the lowest of the four.
+Both check one operator's rule on one mesh axis, with their own samples and defaults, so the cases differ: the table
+has how many each counts. The validator also looks for missed rules, so ours gets --missed. ``ratio`` is PyTorch's wall
+time over ours on mm with 2 ranks. With OPERATOR arguments, those are timed in place of mm.
 """
 
-import itertools
 import json
+import re
+import resource
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
-from dataclasses import replace
-from typing import Any
-from unittest import mock
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
-import torch.distributed as dist
-from torch.distributed.tensor._ops import strategy_validation as validator
-from torch.testing._internal.distributed.fake_pg import FakeStore
-
-from hyper_parallel.core.shard.ops.factors.rule import solve
-from hyper_parallel.verify.checks.layouts.case import Case, Combination
-from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
-from hyper_parallel.verify.hosts.host import Rule
-from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts
-from hyper_parallel.verify.specs import Sample, built_in_specs, find_spec, tensor
-
-OPERATORS = {"mm": torch.ops.aten.mm.default, "add": torch.ops.aten.add.Tensor}
-KINDS = ("sum", "avg", "max", "min")
-ROUNDS, OUR_RUNS = 2, 7
-
-Verdicts = dict[tuple[str, str, str], bool]
+VALIDATOR = "torch.distributed.tensor._ops.strategy_validation"
+RANKS, ROUNDS = (2, 4), 3
 
 
-def their_verdicts(name: str, ranks: int) -> tuple[float, Verdicts]:
-    asked: Verdicts = {}
-    real = validator.validate_aten_combination
+class Timed(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    output: str
 
-    def recording(*args: Any, **kwargs: Any) -> Any:
-        answer = real(*args, **kwargs)
-        combination = next(value for value in args if isinstance(value, tuple) and isinstance(value[0], tuple))
-        asked[tuple(map(str, (*combination[0], *combination[1])))] = answer[0] is True
-        return answer
 
-    torch.manual_seed(0)
-    operator, inputs = OPERATORS[name], (torch.randn(8, 8), torch.randn(8, 8))
-    with mock.patch.object(validator, "validate_aten_combination", recording):
-        start = time.process_time()
-        stats = validator.ComparisonStats()
-        validator._validate_aten_op_for_sample(
-            operator, inputs, {}, operator(*inputs), ranks, False, False, 0, "", stats
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def timed(module: str, *words: object) -> Timed:
+    start, cpu_start = time.perf_counter(), children_cpu_seconds()
+    done = subprocess.run([sys.executable, "-m", module, *map(str, words)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{module} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return Timed(time.perf_counter() - start, children_cpu_seconds() - cpu_start, done.stdout)
+
+
+def measure(operator: str, ranks: int, report: Path) -> dict[str, Any]:
+    """The two take turns, so that a busy moment slows both alike."""
+    runs: dict[str, list[Timed]] = {"torch": [], "ours": []}
+    for _ in range(ROUNDS):
+        runs["torch"].append(timed(VALIDATOR, "--op", operator, "--device", "cpu", "--world-size", ranks))
+        runs["ours"].append(
+            timed("hyper_parallel.verify", "layouts", operator, "--mesh", ranks, "--missed", "--json", report)
         )
-        return time.process_time() - start, asked
-
-
-def our_verdicts(name: str, ranks: int) -> tuple[float, Verdicts]:
-    spec = replace(find_spec(name, built_in_specs()), samples=[Sample(tensor("8 8"), tensor("8 8"))])
-    mesh = Mesh((ranks,))
-    layouts = all_layouts(2, mesh, KINDS)
-    cases = [Case(mesh, Combination(0, None, pair)) for pair in itertools.product(layouts, layouts)][1:]
-    solve.cache_clear()
-    start = time.process_time()
-    replayer = Replayer(Subject(spec, Rule(), NativeHost()), mesh)
-    valid = replayer.valid_layouts(cases)
-    answers, _ = replayer.screen(cases, both_orders=False)
-    outcomes = list(replayer.replay([(case, False) for case, answer in zip(cases, answers) if answer != "refused"]))
-    elapsed = time.process_time() - start
-    assert {outcome.verdict for outcome in outcomes} == {"sound"}
-    return elapsed, {
-        (*map(written, case.combination.layouts), written(output)): found is not None and output in found[0]
-        for case, found in zip(cases, valid)
-        for output in layouts
-    }
-
-
-def written(layout: Layout) -> str:
-    role = layout.role(0)
-    return "R" if role is None else f"S({role})" if isinstance(role, int) else f"P({role})"
+    counted = re.search(r"Combinations: (\d+)", runs["torch"][-1].output)
+    if counted is None:  # it exits with 0 even so
+        sys.exit(f"PyTorch's validator checked nothing:\n{runs['torch'][-1].output}")
+    (check,) = json.loads(report.read_bytes())["layouts"]
+    row: dict[str, Any] = {"op": operator, "ranks": ranks, "torch_combinations": int(counted[1])}
+    row["ours_replays"] = sum(mesh["replays"] for mesh in check["meshes"])
+    for name, own in runs.items():
+        row[f"{name}_s"] = round(statistics.median(run.seconds for run in own), 1)
+        row[f"{name}_cpu_s"] = round(statistics.median(run.cpu_seconds for run in own), 1)
+    return {**row, "ratio": round(row["torch_s"] / row["ours_s"], 1)}
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    rows = []
-    for ranks in (2, 4):
-        dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-        for name in OPERATORS:
-            peer_times, our_times = [], []
-            for _ in range(ROUNDS):
-                elapsed, theirs = their_verdicts(name, ranks)
-                peer_times.append(elapsed)
-                runs = [our_verdicts(name, ranks) for _ in range(OUR_RUNS)]
-                our_times += [elapsed for elapsed, _ in runs]
-            ours = runs[-1][1]
-            if ours.keys() != theirs.keys():
-                sys.exit(f"the two were not asked the same questions: {sorted(ours.keys() ^ theirs.keys())[:5]}")
-            # Their better run, against our median one.
-            peer, mine = min(peer_times), statistics.median(our_times)
-            rows.append(
-                {
-                    "op": name,
-                    "ranks": ranks,
-                    "questions": len(ours),
-                    "torch_per_s": round(len(ours) / peer),
-                    "ours_per_s": round(len(ours) / mine),
-                    "ratio": round(peer / mine),
-                    "valid": sum(ours.values()),
-                    "disagreements": [
-                        f"{question}: ours {ours[question]}" for question in ours if ours[question] != theirs[question]
-                    ],
-                }
-            )
-        dist.destroy_process_group()
-
-    print(
-        f"{'op':<5}{'ranks':>6}{'questions':>11}{'valid':>7}{'disagree':>10}{'PyTorch/s':>11}{'ours/s':>9}{'ratio':>7}"
-    )
-    for row in rows:
-        print(
-            f"{row['op']:<5}{row['ranks']:>6}{row['questions']:>11}{row['valid']:>7}{len(row['disagreements']):>10}"
-            f"{row['torch_per_s']:>11}{row['ours_per_s']:>9}{row['ratio']:>7}"
-        )
-    print(json.dumps({"ratio": min(row["ratio"] for row in rows), "rows": rows}))
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        rows = [measure(operator, ranks, report) for operator in sys.argv[1:] or ["mm"] for ranks in RANKS]
+    for cells in (rows[0], *(row.values() for row in rows)):
+        print("".join(f"{cell!s:>{len(name) + 4}}" for name, cell in zip(rows[0], cells)))
+    print(json.dumps({"ratio": rows[0]["ratio"], "rows": rows}))
 
 
 if __name__ == "__main__":

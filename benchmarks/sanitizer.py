@@ -1,7 +1,7 @@
 """The same Triton kernels with the sanitizer and without it, on the same two ranks, in alternate rounds.
 
 Times are both ranks' CPU time for one launch. ``ratio`` is the time without over the time with, for the least
-favourable kernel: the target is 0.5 or more. Memory is a rank's own resident set while one watch covers 100 launches.
+favourable kernel. Memory is a rank's own resident set while one watch covers 100 launches.
 """
 
 import gc
