@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from . import elementwise, layers, mc2, mc2_experts, mc2_linear, products, reductions, views
+from . import elementwise, layers, mc2, mc2_experts, products, reductions, views
 from .family import FamilySpec
 from .kernels import KernelSpec
 from .spec import OpSpec
@@ -12,8 +12,13 @@ Spec = TypeVar("Spec", bound=OpSpec | KernelSpec | FamilySpec)
 
 
 def built_in_specs() -> list[OpSpec]:
-    families = (mc2, mc2_linear, mc2_experts, products, elementwise, reductions, views, layers)
+    families = (mc2, mc2_experts, products, elementwise, reductions, views, layers)
     return [spec for family in families for spec in family.SPECS]
+
+
+def kernel_specs() -> list[OpSpec]:
+    """Those that a kernel may implement."""
+    return [*mc2.SPECS, *mc2_experts.SPECS, *mc2.PLAIN_COLLECTIVES]
 
 
 def find_spec(name: str, specs: Sequence[Spec]) -> Spec | None:

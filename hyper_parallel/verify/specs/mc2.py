@@ -1,44 +1,181 @@
-"""The fused matmuls. On whole tensors, the collective is no part of their meaning."""
+"""The fused matmuls, with their batches, bias and scales; the all-to-alls of attention heads; the plain collectives."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
-from .spec import GROUP, Fusion, OpSpec, Sample, tensor
-
-_X1, _X2, _X2_TRANSPOSED = tensor("m k"), tensor("k n"), tensor("n k")
-
-
-def _product(x1: Tensor, x2: Tensor, group: None = None, *, trans_x2: bool = False) -> Tensor:
-    return x1 @ (x2.T if trans_x2 else x2)
+from .collectives import ROWS, Collective
+from .fusion import Arguments, Fusion, Operand, Result, Role, Steps, matmul
+from .quantised import STORED
+from .spec import GROUP, Sample, fused, tensor
 
 
-def _product_and_input(
-    x1: Tensor, x2: Tensor, group: None = None, *, trans_x2: bool = False, gather_output: bool = True
-) -> tuple[Tensor, Tensor]:
-    return _product(x1, x2, trans_x2=trans_x2), x1 if gather_output else x1.new_empty(0)
+def _product(rows: Tensor, own: Arguments) -> Tensor:
+    return matmul(rows, own["x2"].mT if own.get("trans_x2") else own["x2"])
 
+
+def _biased(product: Tensor, own: Arguments) -> Tensor:
+    return product if own.get("bias") is None else product + own["bias"]
+
+
+def _exchange_then_multiply(own: Arguments) -> Steps:
+    arrived = yield (own["x1"], own[STORED]) if STORED in own else (own["x1"],)
+    moved = arrived[-1] if own.get("gather_output", True) else arrived[-1].new_empty(0)
+    return _biased(_product(arrived[0], own), own), moved
+
+
+def _multiply_then_exchange(own: Arguments) -> Steps:
+    return (yield (_biased(_product(own["x1"], own), own),))
+
+
+def _multiply_then_sum(own: Arguments) -> Steps:
+    (total,) = yield (_product(own["x1"], own),)
+    return (_biased(total, own),)
+
+
+def _sum_and_norm(own: Arguments) -> Steps:
+    total = (yield from _multiply_then_sum(own))[0] + own["residual"]
+    return total, torch.rms_norm(total, own["gamma"].shape, own["gamma"], own.get("epsilon", 1e-6))
+
+
+def _only_exchange(own: Arguments) -> Steps:
+    return (yield (own["x"],))
+
+
+def _exchange_qkv(own: Arguments) -> Steps:
+    return (yield own["q"], own["k"], own["v"])
+
+
+def _linear(x1: str, x2: str = "k n", *more: Operand) -> tuple[Operand, ...]:
+    bias = Operand("bias", "n", Role.TERM, shared=True, optional=True)
+    return Operand("x1", x1), Operand("x2", x2, Role.WEIGHT), *more, bias
+
+
+def _quantised(plain: Fusion) -> Fusion:
+    operands = _linear("... m k", plain.operands[1].dims)
+    return replace(plain, operands=operands, quantised=True, basic=False)
+
+
+def _of_matrices(linear: Fusion, inputs: tuple[int, int]) -> Fusion:
+    """Upstream's contract: two matrices, and no bias."""
+    return replace(linear, operands=_linear("m k")[:2], basic=True, inputs=inputs, rows="m", splits=(), even=())
+
+
+def _moving(exchange: Collective, sizes: str, names: str = "x", **layouts: tuple[str, ...]) -> Fusion:
+    return Fusion(
+        exchange,
+        _only_exchange if names == "x" else _exchange_qkv,
+        [Operand(name, " ".join(sizes)) for name in names],
+        [Result.MOVED] * len(names),
+        sizes=sizes,
+        scattered=None if exchange.splits is None else sizes[exchange.splits],
+        basic=True,
+        **layouts,  # type: ignore[arg-type]
+    )
+
+
+_ALL_GATHER, _REDUCE_SCATTER = Collective("all_gather", joins=ROWS), Collective("reduce_scatter", splits=ROWS)
+_ALL_REDUCE = Collective("all_reduce")
+_WITH_INPUT = (Result.COMPUTED, Result.MOVED_IF_WANTED)
+
+_GATHER = Fusion(_ALL_GATHER, _exchange_then_multiply, _linear("b m k"), _WITH_INPUT, splits=("s n", "s"), even=("s",))
+_SCATTER = Fusion(_REDUCE_SCATTER, _multiply_then_sum, _linear("b m k"), scattered="m", splits=("k",), even=("s",))
+_REDUCE = Fusion(_ALL_REDUCE, _multiply_then_sum, _linear("... m k"), basic=True, splits=("k",))
+_NORM = Fusion(
+    _ALL_REDUCE,
+    _sum_and_norm,
+    _linear(
+        "... m k",
+        "k n",
+        Operand("residual", "... m n", Role.TERM, shared=True),
+        Operand("gamma", "n", Role.GAIN, shared=True),
+    ),
+    (Result.COMPUTED, Result.NORM),
+    options={"epsilon": 64.0},
+    splits=("k",),
+)
+_EXCHANGE_FIRST = Fusion(
+    Collective("all_to_all", ROWS, -1),
+    _exchange_then_multiply,
+    _linear("... m k", "ranks*k n"),
+    _WITH_INPUT,
+    scattered="m",
+    sums_on_arrival=True,
+    splits=("-n k",),
+    even=("s", "k"),
+)
+_EXCHANGE_LAST = Fusion(
+    Collective("all_to_all", -1, ROWS),
+    _multiply_then_exchange,
+    _linear("... m k"),
+    scattered="n",
+    splits=("s",),
+    even=("s", "n"),
+)
+
+_X1, _BATCH, _X2, _BIAS = tensor("s k"), tensor("b s k"), tensor("k n"), tensor("n")
+_TWO_MATRICES = [Sample(tensor("m k"), _X2, GROUP), Sample(tensor("m k"), tensor("n k"), GROUP, trans_x2=True)]
+_MATRICES = [Sample(_X1, _X2, GROUP, bias=_BIAS), Sample(_BATCH, tensor("n k"), GROUP, trans_x2=True)]
+_SEQUENCES = [*_MATRICES, Sample(tensor("s b k"), _X2, GROUP, bias=_BIAS, sequence_dim=0)]
+_SCALED = [
+    Sample(_BATCH, _X2, GROUP, x1_scale=tensor("b s 1"), x2_scale=tensor("1 n"), bias=_BIAS),
+    Sample(_X1, _X2, GROUP, x1_scale=tensor(""), x2_scale=tensor("1 1")),
+    Sample(
+        tensor("s 2*k"),
+        tensor("2*n 2*k"),
+        GROUP,
+        x1_scale=tensor("s k"),
+        x2_scale=tensor("n k"),
+        block_size=2,
+        trans_x2=True,
+    ),
+]
 
 SPECS = [
-    OpSpec(
+    fused(
         "AllGatherMatmul",
-        _product_and_input,
+        _of_matrices(_GATHER, (0, 1)),
+        [*_TWO_MATRICES, *(Sample(*each.args, **each.kwargs, gather_output=False) for each in _TWO_MATRICES)],
+    ),
+    fused("MatmulReduceScatter", _of_matrices(_SCATTER, (1, 0)), _TWO_MATRICES),
+    fused("AllGatherLinear", _GATHER, [*_SEQUENCES, Sample(_BATCH, _X2, GROUP, gather_output=False)]),
+    fused("LinearReduceScatter", _SCATTER, _SEQUENCES),
+    fused("MatmulAllReduce", _REDUCE, _MATRICES),
+    fused(
+        "MatmulAllReduceAddRmsNorm",
+        _NORM,
         [
-            Sample(_X1, _X2, GROUP),
-            Sample(_X1, _X2_TRANSPOSED, GROUP, trans_x2=True),
-            Sample(_X1, _X2, GROUP, gather_output=False),
-            Sample(_X1, _X2_TRANSPOSED, GROUP, trans_x2=True, gather_output=False),
+            Sample(_X1, _X2, tensor("s n"), tensor("n"), GROUP, bias=_BIAS),
+            Sample(_BATCH, tensor("n k"), tensor("b s n"), tensor("n"), GROUP, trans_x2=True, epsilon=0.5),
         ],
-        exact=True,
-        operands=("x1", "x2"),
-        family="mc2",
-        fusion=Fusion("all_gather", inputs=(0, 1), rows="m"),
     ),
-    OpSpec(
-        "MatmulReduceScatter",
-        _product,
-        [Sample(_X1, _X2, GROUP), Sample(_X1, _X2_TRANSPOSED, GROUP, trans_x2=True)],
-        exact=True,
-        operands=("x1", "x2"),
-        family="mc2",
-        fusion=Fusion("reduce_scatter", inputs=(1, 0), rows="m"),
+    fused("AllToAllMatmul", _EXCHANGE_FIRST, _SEQUENCES),
+    fused("MatmulAllToAll", _EXCHANGE_LAST, _SEQUENCES),
+    fused(
+        "ReverseAllToAll",
+        _moving(Collective("all_to_all", 0, 1), "shd", splits=("h",), even=("s", "h")),
+        [Sample(tensor("s h d"), GROUP)],
     ),
+    fused(
+        "QkvAllToAll",
+        _moving(Collective("all_to_all", 1, 0), "shd", "qkv", splits=("s",), even=("s", "h")),
+        [Sample(tensor("s 2*h d"), tensor("s h d"), tensor("s h d"), GROUP)],
+    ),
+    fused("AllGatherQuantMatmul", _quantised(_GATHER), _SCALED),
+    fused("QuantMatmulReduceScatter", _quantised(_SCATTER), _SCALED),
+    fused("QuantMatmulAllReduce", _quantised(_REDUCE), _SCALED),
+    fused("AllToAllQuantMatmul", _quantised(_EXCHANGE_FIRST), _SCALED),
+    fused("QuantMatmulAllToAll", _quantised(_EXCHANGE_LAST), _SCALED),
+]
+
+#: They have kernels, and no layout rule.
+PLAIN_COLLECTIVES = [
+    replace(fused(name, _moving(exchange, "mn"), [Sample(tensor("m n"), GROUP)]), family="collectives")
+    for name, exchange in (
+        ("AllGather", _ALL_GATHER),
+        ("AllReduce", _ALL_REDUCE),
+        ("ReduceScatter", _REDUCE_SCATTER),
+        ("AllToAll", Collective("all_to_all", ROWS, ROWS)),
+    )
 ]

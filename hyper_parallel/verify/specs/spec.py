@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..results.errors import UsageError
+from .fusion import Blocks, Fusion, Result
 
 VALUE_KINDS = ("real", "positive", "ties", "non-finite", "integer", "bool", "index")
 
@@ -37,13 +38,6 @@ class TensorArg:
         factors = self.times or [()] * len(self.dims)
         dims = " ".join("*".join(map(str, (*own, dim))) for own, dim in zip(factors, self.dims))
         return f"tensor({dims!r}{f', {self.values!r}' * (self.values != 'real')})"
-
-
-class Blocks(NamedTuple):
-    """What a golden gets for its group, if its meaning depends on the mesh."""
-
-    shards: int  # the ranks that split the rows
-    ranks: int  # in the group: so many neighbouring blocks exchange rows
 
 
 def tensor(dims: str | Sequence[str | int], values: str = "real", below: str | int | None = None) -> TensorArg:
@@ -119,27 +113,6 @@ def _tensors_in(values: Sequence[Any]) -> Iterator[TensorArg]:
             yield from _tensors_in(value)
 
 
-@dataclass(frozen=True)
-class Fusion:
-    """How a fused operator lies on its group."""
-
-    collective: str
-    #: For two matrices: the dimension of each that the ranks split, and the one that moves, always in equal blocks.
-    inputs: tuple[int, int] | None = None
-    rows: str | None = None
-    #: For the others: each usual way for the group to shard the inputs. An input shards the first of the named
-    #: dimensions that it has, or nothing if that is written as "-n".
-    splits: Sequence[str] = ()
-    #: The dimensions that must divide evenly among their own axes and the group.
-    even: Sequence[str] = ()
-    #: The dimension of whose ``Blocks`` the golden is told.
-    blocks: str | None = None
-
-    @property
-    def reduces(self) -> bool:
-        return self.inputs == (1, 0)
-
-
 @dataclass
 class OpSpec:
     """An operator, for the verifier.
@@ -187,6 +160,22 @@ class OpSpec:
         resized = Sample(*[tensor([f"d{size}" if size > 1 else size for size in shape]) for shape in shapes])
         resized.is_resized = True
         return [resized, written] if resized.symbols else [written]
+
+
+def fused(name: str, fusion: Fusion, samples: Sequence[Sample], names: Sequence[str] = ()) -> OpSpec:
+    """The spec of a fused operator. ``names`` are those of its positional tensors, if they are not a kernel's."""
+    names = names or fusion.positional[: samples[0].args.index(GROUP)]
+    keywords = [key for key, value in samples[0].kwargs.items() if isinstance(value, TensorArg)]
+    return OpSpec(
+        name,
+        fusion.whole_golden(names),
+        samples,
+        exact=Result.NORM not in fusion.results,
+        differentiable=not fusion.quantised,
+        operands=(*names, *keywords),
+        family="mc2",
+        fusion=fusion,
+    )
 
 
 _declared: list[list[tuple[OpSpec, str]]] = []

@@ -3,7 +3,7 @@
 import pytest
 
 from hyper_parallel.verify import UsageError, check_layouts, tensor
-from hyper_parallel.verify.specs import mc2_experts, mc2_linear
+from hyper_parallel.verify.specs import built_in_specs
 from tests.corpus.family_rule_faults import FAULTS, HEADER
 
 
@@ -12,7 +12,9 @@ def replayed(write, name, lax="pass", method="", meshes=("2", "2x2")):
     return check
 
 
-@pytest.mark.parametrize("spec", mc2_linear.SPECS + mc2_experts.SPECS, ids=lambda spec: spec.name)
+@pytest.mark.parametrize(
+    "spec", [spec for spec in built_in_specs() if spec.fusion and spec.fusion.splits], ids=lambda spec: spec.name
+)
 def test_the_rule_passes_forward_and_backward(spec):
     (check,) = check_layouts([spec.name], meshes=["3", "2x2"], effort=0.04, seed=1).layouts
     assert [finding.message for finding in check.findings] == []

@@ -16,7 +16,7 @@ from ...numerics import trees
 from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates
 from ...numerics.values import Values
 from ...specs import OpSpec, TensorArg
-from ...specs.spec import Blocks
+from ...specs.fusion import Blocks
 from .goldens import GoldenFailure, GoldenRunner, means_no_backward
 
 _MAX_CACHED_BYTES = 64 << 20

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...hosts.live import LocalCall
 from ...numerics.geometry import Mesh
-from .local_goldens import GOLDENS, Arguments, narrow_operands, output_dtypes
+from ...specs import OpSpec
 from .meaning import tensors_in
 from .pieces import Piece, Spread, announced, collected
 from .rounding import Reference
@@ -18,15 +18,16 @@ _ALONE = Mesh((1,))
 
 
 class LocalTrial:
-    def __init__(self, call: LocalCall, slack: float) -> None:
-        self._call, self._slack = call, slack
+    def __init__(self, call: LocalCall, spec: OpSpec, slack: float) -> None:
+        assert spec.fusion is not None
+        self._call, self._names, self._fusion, self._slack = call, spec.operands, spec.fusion, slack
         self._named = [name for name, value in call.options.items() if isinstance(value, Tensor)]
         self._operands = [*call.tensors, *(call.options[name] for name in self._named)]
         self._before = [Piece.of(each) for each in self._operands]
 
     def forward(self, result: Any) -> Verdict:
         call = self._call
-        if call.name.startswith("Moe") and call.is_vendors:
+        if "expert_ids" in self._names and call.is_vendors:
             return OPAQUE
         settings = {
             name: each for name, each in call.options.items() if isinstance(each, int | float | torch.dtype | None)
@@ -48,16 +49,17 @@ class LocalTrial:
         def golden(tensors: Sequence[Tensor]) -> list[Tensor]:
             supply, ranks = iter(tensors), []
             for named, settings in forms:
-                positional = [next(supply) for _ in self._call.tensors]
-                ranks.append(Arguments(positional, settings | {name: next(supply) for name in named}))
-            return [output for own in GOLDENS[names[0]](ranks) for output in own]
+                ranks.append(
+                    settings | {name: next(supply) for name in (*self._names[: len(self._call.tensors)], *named)}
+                )
+            return [output for own in self._fusion.golden(ranks) for output in own]
 
         inputs = [Spread(_ALONE, [piece]) for own in before for piece in own]
-        reference = Reference(golden, inputs, self._slack, native=False, via=inputs[narrow_operands(names[0])])
+        reference = Reference(golden, inputs, self._slack, native=False, via=inputs[self._fusion.narrow_operands])
         outputs = [(rank, place, piece) for rank, own in enumerate(after) for place, piece in enumerate(own)]
         for position, ((rank, place, piece), wanted) in enumerate(zip(outputs, reference.outputs, strict=True)):
             why: str | None = f"its shape is {piece.shape}, and should be {tuple(wanted.shape)}"
-            dtype = output_dtypes(names[0], [each.dtype for each in before[rank]], forms[rank][1])[place]
+            dtype = self._fusion.output_dtypes([each.dtype for each in before[rank]], forms[rank][1])[place]
             if piece.data and piece.dtype != dtype:
                 why = f"its dtype is {piece.dtype}, and should be {dtype}"
             elif piece.shape == tuple(wanted.shape):

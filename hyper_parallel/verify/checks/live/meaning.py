@@ -31,16 +31,6 @@ def with_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
     return tree_map_only(Tensor, lambda _: next(supply), value)
 
 
-def decoded(stored: Any, k_dim: int = -1) -> Any:
-    """A quantised operand's or a scale's values. FP4 is packed in pairs along k, low half first."""
-    if stored is None or stored.dtype != torch.float4_e2m1fn_x2:
-        return None if stored is None else stored.double()
-    codes = stored.view(torch.uint8).long()
-    codes = torch.stack([codes % 16, codes // 16], k_dim).flatten(k_dim - 1, k_dim)
-    exponent, fraction = codes // 2 % 4, codes.double() % 2 / 2
-    return (1 - 2 * (codes // 8)) * torch.where(exponent > 0, (1 + fraction) * 2.0 ** (exponent - 1), fraction)
-
-
 class Meaning:
     """A torch function is its own golden, and so is a user's operator that has no spec."""
 
@@ -49,6 +39,8 @@ class Meaning:
         self._from_spec = spec is not None and spec.family in ("mc2", "user")
         self.ignores_first = call.name in _OVERWRITING or call.name.endswith("_like") or call.name.startswith("new_")
         self.is_quantised = spec is not None and spec.family == "mc2" and "output_dtype" in call.kwargs
+        self.fusion = spec.fusion if spec else None
+        self.narrow_operands = self.fusion.narrow_operands if self.fusion else slice(0)
         #: Set by a run that drew random numbers. Its values then cannot be compared.
         self.drew = False
 
@@ -66,18 +58,14 @@ class Meaning:
     def outputs(self, tensors: Sequence[Tensor], result: Tensor | None = None) -> list[Tensor]:
         """``result`` is the call's own, which shows a random operator's draws."""
         args, kwargs = with_tensors((self._call.args, self._call.kwargs), tensors)
-        golden, stored = self._call.operator, None
-        if self.is_quantised:
-            stored, args = args[0], (decoded(args[0]), decoded(args[1], -1 if kwargs["trans_x2"] else -2))
-            kwargs = tree_map_only(Tensor, decoded, kwargs)
+        golden = self._call.operator
         if self._spec is not None and (self._from_spec or (self._call.name == "dropout" and kwargs.get("p") != 1)):
             golden = self._spec.golden
             args, kwargs = _fitted(golden, args, kwargs | ({"result": result} if self._spec.random else {}))
         before = torch.get_rng_state()
         try:
             with _Alone(), torch.autocast("cpu", enabled=False):
-                outputs = tensors_in(golden(*args, **kwargs))
-            return outputs if stored is None else [outputs[0], stored][: len(outputs)]  # x1 travels as it is stored
+                return tensors_in(golden(*args, **kwargs))
         except NoGolden:
             raise
         except (Exception, SystemExit) as error:

@@ -14,7 +14,6 @@ from ...results.account import Account
 from ...results.errors import UsageError
 from ...results.verdict import PASSED, verdict_of
 from ...specs import OpSpec, built_in_specs, find_spec
-from .local_goldens import GOLDENS, ROUTED
 from .local_trial import LocalTrial
 from .meaning import Meaning
 from .site import Site, current_site
@@ -65,6 +64,9 @@ def checking(
     known = {spec.name: spec for spec in (*built_in_specs(), *specs)}
     asked = {name: _operators_named(name, known) for name in ([only] if isinstance(only, str) else only)}
     chosen = {name for names in asked.values() for name in names}
+    fused = {spec.name: spec for spec in built_in_specs() if spec.fusion}
+    # Their results depend on how rows are routed, so they are judged rank by rank on DTensors too.
+    routed = {name for name, spec in fused.items() if spec.fusion and spec.fusion.routing}
     checked, failures = Checked(), []
     account = checked.account
     #: By case, where it first could not be judged.
@@ -98,7 +100,7 @@ def checking(
         return bool(chosen) and name not in chosen
 
     def handle(call: LiveCall) -> Any:
-        if is_left_out(call.name) or call.name in ROUTED:
+        if is_left_out(call.name) or call.name in routed:
             return call.run(call.args, call.kwargs)
         trial = Trial(call, Meaning(call, known.get(call.name)), slack)
         result = call.run(call.args, call.kwargs)
@@ -110,9 +112,9 @@ def checking(
         return result
 
     def handle_local(call: LocalCall) -> Any:
-        if is_left_out(call.name) or call.name not in (ROUTED if call.of_dtensors else GOLDENS):
+        if is_left_out(call.name) or call.name not in (routed if call.of_dtensors else fused):
             return call.run()
-        trial, result = LocalTrial(call, slack), call.run()
+        trial, result = LocalTrial(call, fused[call.name], slack), call.run()
         note(call.name, trial.forward(result), checked.calls)
         account.not_owed(
             f"{call.name} gradients", "the call is checked forward only; `hp-verify precision` checks them"

@@ -11,7 +11,6 @@ from ...hosts.live import LiveCall, is_distributed, observe
 from ...numerics.geometry import Layout, blocks
 from ...results.errors import one_line
 from ..layouts.judge import ShardedResult
-from .local_goldens import GOLDENS, narrow_operands, output_dtypes
 from .meaning import UNINITIALISED, Meaning, NoGolden, tensors_in, with_tensors
 from .pieces import Piece, Spread, announced, collected, is_number, widened
 from .rounding import Reference, replicas_agree
@@ -114,13 +113,15 @@ class Trial:
             self._native = False  # it may have chosen dtypes that the golden would not
         own_result = outputs[0].whole() if self._call.name == "dropout" and not outputs[0].misfit() else None
         golden = partial(self._meaning.outputs, result=own_result)
-        reference = Reference(golden, self._inputs, self._slack, self._native, self._inputs[narrow_operands(names[0])])
+        reference = Reference(
+            golden, self._inputs, self._slack, self._native, self._inputs[self._meaning.narrow_operands]
+        )
         if len(reference.outputs) != len(outputs):
             counts = f"{len(outputs)} tensors, and on one device {len(reference.outputs)}"
             return Fault("mismatch", None, "it returns the wrong number of outputs", {"returns": counts})
         labels = ["the output"] if len(outputs) == 1 else [f"output {place}" for place in range(len(outputs))]
-        if names[0] in GOLDENS:
-            dtypes = output_dtypes(names[0], [each.dtype for each in self._inputs], self._call.kwargs)
+        if self._meaning.fusion:
+            dtypes = self._meaning.fusion.output_dtypes([each.dtype for each in self._inputs], self._call.kwargs)
             for spread, dtype, label in zip(outputs, dtypes, labels):
                 if spread.dtype != dtype and all(spread.shape):
                     why = f"on one device its dtype is {dtype}"
@@ -146,7 +147,7 @@ class Trial:
                 raise NoGolden(NO_GRADIENT if any(crashes) else "a gradient that the golden refuses") from error
 
         inputs = [*self._inputs, *self._spreads(seeds)]
-        via = inputs[count:] + inputs[narrow_operands(self._call.name)]
+        via = inputs[count:] + inputs[self._meaning.narrow_operands]
         reference = Reference(golden, inputs, self._slack * _GRADIENT_SLACK, self._native, via)
         # Where one device has no gradient either, asking for it raises NoGolden.
         if (crash := next(filter(None, crashes), None)) and reference.outputs:
