@@ -2,17 +2,35 @@
 
 import re
 
-from hyper_parallel import mc2
 from hyper_parallel.mc2 import backends
-from hyper_parallel.mc2.npu_backend import chips
+from hyper_parallel.mc2.calling import OPERATORS
 from hyper_parallel.platform import MINDSPORE_OPERATORS
 from tests.helpers import ROOT
+from tests.npu import cpu_kernels
 
 PAGE = ROOT / "docs/reference/backends.md"
 RAN, CHECKED, ABSENT = "ran", "checked against the schema", "not available"
-#: The operators whose kernel has another name.
-KERNELS = {"matmul_all_reduce_add_rms_norm": "matmul_all_reduce", "qkv_all_to_all": "all_to_all"}
-KERNELS["reverse_all_to_all"] = "all_to_all"
+#: Why no kernel need call these, of torch_npu's operators that take a communicator.
+NOT_NEEDED = {
+    "npu_moe_distribute_dispatch": "Its `_v2` is used",
+    "npu_moe_distribute_combine": "Its `_v2` is used",
+    "npu_moe_distribute_combine_add_rms_norm": "`moe_combine`, then torch's `add` and `rms_norm`, give the same",
+    "npu_attention_to_ffn": "It returns nothing, and so has no layout or golden",
+    "npu_ffn_to_attention": "It returns nothing, and so has no layout or golden",
+    "_npu_distribute_barrier": "It computes nothing",
+}
+
+
+def called_by(kernel):
+    return {form.operator for forms in kernel.forms.values() for form in forms}
+
+
+def used_operators():
+    return {operator for each in OPERATORS.values() for operator in called_by(each.kernel)}
+
+
+def unused_operators():
+    return {operator: why for operator, why in NOT_NEEDED.items() if operator not in used_operators()}
 
 
 def triton_kernels():
@@ -22,7 +40,7 @@ def triton_kernels():
 
 def vendor_operators(kernel):
     found = {}
-    for chip, forms in chips.FORMS.get(kernel, {}).items():
+    for chip, forms in kernel.forms.items():
         for operator in dict.fromkeys(form.operator for form in forms):
             found.setdefault(operator, []).append(chip)
     return "; ".join(f"`{operator}` ({', '.join(on)})" for operator, on in found.items())
@@ -35,12 +53,12 @@ def table(header, *rows):
 def tables():
     have = [dir(backends.load("portable")), dir(backends.load("ring")), triton_kernels()]
     rows = [["Operator", "portable", "ring", "triton", "MindSpore, CPU", "MindSpore, Ascend", "torch_npu", "It calls"]]
-    for name in mc2.__all__:
-        if (kernel := KERNELS.get(name, name)) in have[0]:
-            mindspore = [RAN, CHECKED] if name in MINDSPORE_OPERATORS else [ABSENT] * 2
-            vendor = [CHECKED if kernel in chips.FORMS else ABSENT, vendor_operators(kernel)]
-            rows.append([f"`{name}`", *[RAN if kernel in each else ABSENT for each in have], *mindspore, *vendor])
-    unused = [[f"`{operator}`", why] for operator, why in chips.UNUSED.items()]
+    for name, kernel in sorted({each.function.__name__: each.kernel for each in OPERATORS.values()}.items()):
+        mindspore = [RAN, CHECKED] if name in MINDSPORE_OPERATORS else [ABSENT] * 2
+        is_checked = all(hasattr(cpu_kernels, operator) for operator in called_by(kernel))
+        vendor = [ABSENT if not kernel.forms else CHECKED if is_checked else "not checked", vendor_operators(kernel)]
+        rows.append([f"`{name}`", *[RAN if kernel.name in each else ABSENT for each in have], *mindspore, *vendor])
+    unused = [[f"`{operator}`", why] for operator, why in unused_operators().items()]
     return "\n".join([table(*rows), table(["torch_npu's operators that are not called", "Why"], *unused)])
 
 

@@ -1,14 +1,14 @@
-"""Which back end runs a kernel: the one named, or the device's, or else the portable one. Each loads on first use."""
+"""Which back end runs a kernel: the one named, or the device's, or else the portable one."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from hyper_parallel.mc2 import kernels, ring
 from hyper_parallel.mc2.kernels import RANKS_ALIKE, Declined, Group
 from hyper_parallel.platform import npu
 from hyper_parallel.platform.rank_local import RankLocalDict
@@ -20,18 +20,20 @@ def _triton() -> Any:
     # Not imported yet: whether Triton interprets or compiles is fixed by its first import.
     if find_spec("triton") is None:
         raise ImportError("backend='triton' needs Triton: pip install 'hyper-parallel-verify[triton]'", name="triton")
-    return import_module("hyper_parallel.mc2.triton_backend.launch")
+    from hyper_parallel.mc2.triton_backend import launch
+
+    return launch
 
 
 def _torch_npu() -> Any:
     npu.require()
-    return import_module("hyper_parallel.mc2.npu_backend.kernels")
+    return kernels.torch_npu
 
 
-#: Each gives an object with some of the functions of ``kernels.Kernels``, or raises ImportError.
+#: Each gives an object with a function for some of ``kernels.KERNELS``, or raises ImportError.
 LOADERS: dict[str, Callable[[], Any]] = {
-    PORTABLE: lambda: import_module("hyper_parallel.mc2.portable"),
-    "ring": lambda: import_module("hyper_parallel.mc2.ring"),
+    PORTABLE: lambda: kernels.portable,
+    "ring": lambda: ring,
     "triton": _triton,
     "torch_npu": _torch_npu,
 }
@@ -77,16 +79,16 @@ def load(name: str) -> Any:
 
 @dataclass(frozen=True)
 class Route:
-    """One call's way to its kernels. Backward keeps it, since it may run in another thread."""
+    """Chooses and runs one call's kernels. Backward keeps it, since it may run in another thread."""
 
     backend: str
     #: Whether a kernel that declines is an error.
-    insists: bool
+    strict: bool
     logs: tuple[list[KernelRun], ...] = ()
     #: Why the back end cannot be tried at all.
-    obstacle: str | None = None
+    unsupported: str | None = None
     #: What kernels read as ``RANKS_ALIKE``.
-    alike: bool = False
+    ranks_alike: bool = False
     #: The portable gather and scatter can take this many sequences as they lie, with no reordering of rows.
     batches: int = 1
 
@@ -95,33 +97,33 @@ class Route:
         if name is not None:
             return Route(name, True, _LOGS.get())
         alone = group is None or group.size() == 1
-        obstacle = "the shards are uneven, so the ranks might not all be within its limits" if uneven else None
-        return Route(PORTABLE if alone else DEVICE_DEFAULTS.get(device_type, PORTABLE), False, _LOGS.get(), obstacle)
+        unsupported = "the shards are uneven, so the ranks might not all be within its limits" if uneven else None
+        return Route(PORTABLE if alone else DEVICE_DEFAULTS.get(device_type, PORTABLE), False, _LOGS.get(), unsupported)
 
     def lenient(self) -> "Route":
         """For backward, whose shapes the caller did not choose."""
-        return replace(self, insists=False)
+        return replace(self, strict=False)
 
     def portable(self) -> "Route":
         """For a step that is no fused kernel."""
         return replace(self, backend=PORTABLE)
 
     def run(self, kernel: str, *args: Any) -> Any:
-        return self.run_and_tell(kernel, *args)[0]
+        return self.run_and_name_backend(kernel, *args)[0]
 
-    def run_and_tell(self, kernel: str, *args: Any) -> tuple[Any, str]:
+    def run_and_name_backend(self, kernel: str, *args: Any) -> tuple[Any, str]:
         """The result, and the back end that gave it."""
-        ran, token = KernelRun(kernel, self.backend), RANKS_ALIKE.set(self.alike)
+        ran, token = KernelRun(kernel, self.backend), RANKS_ALIKE.set(self.ranks_alike)
         try:
             result = self._kernel(kernel)(*args, *[self.batches] * (self.batches > 1))
         except Declined as why:
-            complaint = f"backend={self.backend!r} cannot run {kernel}: {why}"
-            if self.insists:
-                raise ValueError(complaint) from None
+            reason = f"backend={self.backend!r} cannot run {kernel}: {why}"
+            if self.strict:
+                raise ValueError(reason) from None
             if (self.backend, kernel) not in _WARNED:
                 _WARNED[self.backend, kernel] = True
-                warnings.warn(f"{complaint}. The portable back end runs instead.", BackendFallbackWarning, stacklevel=2)
-            ran = KernelRun(kernel, PORTABLE, complaint)
+                warnings.warn(f"{reason}. The portable back end runs instead.", BackendFallbackWarning, stacklevel=2)
+            ran = KernelRun(kernel, PORTABLE, reason)
             result = getattr(load(PORTABLE), kernel)(*args)
         finally:
             RANKS_ALIKE.reset(token)
@@ -130,12 +132,12 @@ class Route:
         return result, ran.backend
 
     def _kernel(self, name: str) -> Callable[..., Any]:
-        if self.obstacle and self.backend != PORTABLE:
-            raise Declined(self.obstacle)
+        if self.unsupported and self.backend != PORTABLE:
+            raise Declined(self.unsupported)
         try:
             found = getattr(load(self.backend), name, None)
         except ImportError as error:
-            if self.insists:
+            if self.strict:
                 raise
             raise Declined(error) from error
         if found is None:

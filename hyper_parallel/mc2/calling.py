@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,16 +15,38 @@ from hyper_parallel.core.dtensor.base import find_dtensors
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.shard._op_dispatch import _OP_DISPATCHER
 from hyper_parallel.mc2 import backends, kernels
-from hyper_parallel.mc2.portable.dense import is_autocasting, size_of
+from hyper_parallel.mc2.steps import is_autocasting, size_of
 
 #: A mesh axis name, a process group, or None to infer it.
-Group = str | ProcessGroup | None
+GroupArgument = str | ProcessGroup | None
 
 #: For the checking mode: it gets the operator, process group, tensors and options, and a rank's work to call.
 AROUND: ContextVar[Callable[..., Any] | None] = ContextVar("around_local_work", default=None)
 
 
-class Place(NamedTuple):
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Declared(NamedTuple):
+    function: Callable[..., Any]
+    kernel: kernels.Kernel
+
+
+#: Every fused operator, by the name of its rule.
+OPERATORS: dict[str, Declared] = {}
+
+
+def declare(kernel: type[kernels.Kernel], *rules: str) -> Callable[[F], F]:
+    """Register a public function, which dispatches to these rules and runs this kernel."""
+
+    def register(function: F) -> F:
+        OPERATORS.update(dict.fromkeys(rules, Declared(function, kernels.KERNELS[kernel.name])))
+        return function
+
+    return register
+
+
+class CallContext(NamedTuple):
     """Where a call runs."""
 
     group: kernels.Group
@@ -38,7 +60,7 @@ class Place(NamedTuple):
 
     def route(self, tensor: Tensor) -> backends.Route:
         route = backends.Route.choose(self.backend, tensor.device.type, self.group, self.uneven)
-        return replace(route, alike=not self.uneven and (self.on_mesh or route.insists))
+        return replace(route, ranks_alike=not self.uneven and (self.on_mesh or route.strict))
 
     def check_divides(self, length: int, what: str) -> None:
         if length % self.size:
@@ -67,11 +89,11 @@ class Operator:
             ranks: kernels.Group = _plain_group(group)
         else:
             ranks = self.mesh.get_group(group) if self.mesh.size(self.mesh.axis_index(group)) > 1 else None
-        place = Place(ranks, self.backend, self.mesh is not None, self.uneven)
+        context = CallContext(ranks, self.backend, self.mesh is not None, self.uneven)
         tensors, rest = args[: self.operands], args[self.operands + 1 :]
         if torch.compiler.is_compiling() or (around := AROUND.get()) is None:
-            return self.local(place, *tensors, *rest, **options)
-        return around(self, ranks, tensors, options, partial(self.local, place, *tensors, *rest, **options))
+            return self.local(context, *tensors, *rest, **options)
+        return around(self, ranks, tensors, options, partial(self.local, context, *tensors, *rest, **options))
 
     def call(self, *args: Any, **options: Any) -> Any:
         if self.backend is not None and not torch.compiler.is_compiling():
@@ -84,7 +106,7 @@ class Operator:
         return _OP_DISPATCHER.dispatch(replace(self, mesh=mesh, uneven=not even), args, options)
 
 
-def _plain_group(group: Group) -> ProcessGroup:
+def _plain_group(group: GroupArgument) -> ProcessGroup:
     if isinstance(group, ProcessGroup):
         return group
     if group is not None:

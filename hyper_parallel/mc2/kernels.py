@@ -1,21 +1,23 @@
-"""What a back end implements: forward kernels on one rank's plain tensors."""
+"""What a back end implements: forward kernels on one rank's plain tensors. ``operators`` declares them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.core.shard.ops.fused_shapes import packing
+from hyper_parallel.mc2.limits import Case, Forms
 
 #: None is a mesh axis of one rank, which needs no process group.
 Group = ProcessGroup | None
 Counts = Sequence[int]
 Pair = tuple[Tensor, Tensor]
 
-#: While a kernel runs: all ranks' operands have one shape, by their layouts or on the word of who named the back end.
+#: While a kernel runs: all ranks' operands have one shape,
+#: as their layouts show or a caller who names a back end promises.
 RANKS_ALIKE: ContextVar[bool] = ContextVar("ranks_alike", default=False)
 
 
@@ -34,63 +36,38 @@ class Quantised(NamedTuple):
     block_size: int | None
 
 
-class Kernels(Protocol):
-    """A back end has any of these. Matrices are 2-D, with any strides; arguments are checked; results are new tensors.
+KERNELS: dict[str, "Kernel"] = {}
+#: The two back ends that are written beside each operator. Like any other, each has a function for each of its kernels.
+portable, torch_npu = SimpleNamespace(), SimpleNamespace()
 
-    Bias, batches, autocast and gradients are added around them. W is the group's size, r this rank, and p any rank.
+
+class Kernel:
+    """One rank's forward computation, which a back end may replace. A subclass that has a ``name`` is registered.
+
+    Its method ``portable`` runs on any device, and defines the arguments for every back end. It may also have a method
+    ``torch_npu``, with ``forms``. Matrices are 2-D, with any strides; arguments are checked; results are new tensors.
+    Bias, batches, autocast and gradients are added around a kernel. W is the group's size.
     """
 
-    def all_gather_matmul(self, x1: Tensor, x2: Tensor, group: Group) -> Pair:
-        """(m, k) and (k, n) to the product (W*m, n) and the gathered x1."""
+    name: ClassVar[str]
+    portable: Callable[..., Any]
+    #: The calls that the vendor documents.
+    forms: ClassVar[Forms] = {}
+    #: The sizes that describe a call, as ``Case`` names them, and those that must divide among the ranks.
+    sizes: ClassVar[tuple[str, ...]] = ("m", "k", "n")
+    divided: ClassVar[tuple[str, ...]] = ()
+    quantised: ClassVar[bool] = False
 
-    def matmul_reduce_scatter(self, x1: Tensor, x2: Tensor, group: Group, addend: Tensor | None) -> Tensor:
-        """(W*m, k) and (k, n) to (m, n). Backward may give ``addend`` (W*m, n), which joins the product."""
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            kernel = KERNELS[cls.name] = cls()
+            setattr(portable, cls.name, kernel.portable)
+            if hasattr(kernel, "torch_npu"):
+                setattr(torch_npu, cls.name, kernel.torch_npu)
 
-    def matmul_all_reduce(self, x1: Tensor, x2: Tensor, group: Group) -> Tensor: ...
-
-    def all_to_all_matmul(self, x1: Tensor, x2: Tensor, group: Group) -> Pair:
-        """(W*m, k) and (W*k, n) to the product (m, n) and the exchanged x1 (m, W*k)."""
-
-    def matmul_all_to_all(self, x1: Tensor, x2: Tensor, group: Group) -> Tensor:
-        """(m, k) and (k, W*n) to (W*m, n)."""
-
-    def all_to_all(self, tensors: tuple[Tensor, ...], group: Group, split_dim: int) -> tuple[Tensor, ...]:
-        """Split 3-D tensors among the ranks along dimension 0 or 1, and join what arrives along the other."""
-
-    def all_gather_quant_matmul(self, x1: Quantised, x2: Quantised, group: Group, dtype: torch.dtype) -> Pair:
-        """Here and below, x1's scale has one row or m rows, and is this rank's own."""
-
-    def quant_matmul_reduce_scatter(self, x1: Quantised, x2: Quantised, group: Group, dtype: torch.dtype) -> Tensor: ...
-
-    def quant_matmul_all_reduce(self, x1: Quantised, x2: Quantised, group: Group, dtype: torch.dtype) -> Tensor: ...
-
-    def all_to_all_quant_matmul(self, x1: Quantised, x2: Quantised, group: Group, dtype: torch.dtype) -> Pair: ...
-
-    def quant_matmul_all_to_all(self, x1: Quantised, x2: Quantised, group: Group, dtype: torch.dtype) -> Tensor: ...
-
-    def all_to_all_v_grouped_matmul(self, x: Tensor, weight: Tensor, send: Counts, recv: Counts, group: Group) -> Pair:
-        """(sum(send), k) and (e, k, n) to the product and the received rows, by expert and then by source."""
-
-    def grouped_matmul_all_to_all_v(
-        self, x: Tensor, weight: Tensor, send: Counts, recv: Counts, group: Group
-    ) -> Tensor: ...
-
-    def all_to_all_v_quant_grouped_matmul(
-        self, x: Quantised, weight: Quantised, send: Counts, recv: Counts, group: Group, dtype: torch.dtype
-    ) -> Pair: ...
-
-    def quant_grouped_matmul_all_to_all_v(
-        self, x: Quantised, weight: Quantised, send: Counts, recv: Counts, group: Group, dtype: torch.dtype
-    ) -> Tensor: ...
-
-    def moe_dispatch(
-        self, x: Tensor, expert_ids: Tensor, num_experts: int, group: Group, quantise: bool
-    ) -> tuple[Tensor, Tensor, Tensor | None, Any]:
-        """The rows, each local expert's count, the rows' scales, and whatever this back end's combine needs."""
-
-    def moe_combine(
-        self, rows: Tensor, expert_ids: Tensor, weights: Tensor, num_experts: int, group: Group, state: Any
-    ) -> Tensor: ...
+    def backward_cases(self, case: Case) -> list[Case] | None:
+        """The fused calls that the backward of a call makes, or None if torch_npu runs it for inference only."""
+        return None
 
 
 def unpacked_shape(tensor: Tensor, k_dim: int) -> tuple[int, ...]:

@@ -11,7 +11,8 @@ from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, distribute_tensor
 from hyper_parallel.core.dtensor.placement_types import Placement, Replicate, Shard
 from hyper_parallel.mc2.backends import check_name
-from hyper_parallel.mc2.functions import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from hyper_parallel.mc2.operators.all_reduce import matmul_all_reduce
+from hyper_parallel.mc2.operators.gather_scatter import all_gather_matmul, matmul_reduce_scatter
 
 
 class Axis:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hyper_parallel.mc2.kernels import Group, Pair
-from hyper_parallel.mc2.portable.dense import for_matmul, matmul
+from hyper_parallel.mc2.steps import for_matmul, matmul
 
 
 def all_gather_matmul(x1: Tensor, x2: Tensor, group: Group) -> Pair:

@@ -8,7 +8,7 @@ from hyper_parallel.core.shard.ops.fused_shapes import scale_units
 from hyper_parallel.mc2.calling import check_optional_tensors, check_tensors
 from hyper_parallel.mc2.kernels import Quantised, unpacked_shape
 from hyper_parallel.mc2.linear import Batch
-from hyper_parallel.mc2.portable.quantised import as_bytes, spread
+from hyper_parallel.mc2.steps import as_bytes, spread
 
 
 def checked_dtype(

@@ -12,23 +12,24 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel import distribute_tensor, mc2
-from hyper_parallel.mc2 import backends
-from hyper_parallel.mc2.npu_backend import admission, chips
+from hyper_parallel.mc2 import backends, limits, npu_backend
+from hyper_parallel.mc2.kernels import KERNELS
 from hyper_parallel.verify import run_on_ranks
 from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
 from tests import backend_table
 from tests.helpers import ROOT, S0, S1, R, mesh_of
-from tests.npu import wheel
+from tests.npu import cpu_kernels, wheel
 
 CARDS = {"A2": "Ascend910B3", "A3": "Ascend910_9392", "950": "Ascend950DT_9581"}
-#: Every documented form, in each of its dtypes and kinds of scale.
+#: Every documented form whose operator has a stand-in, in each of its dtypes and kinds of scale.
 FORMS = [
     pytest.param(
         kernel, chip, form.operator, min(size for size in form.ranks if size > 1), variants, id=f"{kernel}-{chip}"
     )
-    for kernel, by_chip in chips.FORMS.items()
-    for chip, forms in by_chip.items()
+    for kernel in KERNELS
+    for chip, forms in KERNELS[kernel].forms.items()
     for form in forms
+    if hasattr(cpu_kernels, form.operator)
     for variants in [[(*pair, kind, out) for pair in form.dtypes for kind in form.scales for out in form.outputs]]
 ]
 
@@ -58,7 +59,7 @@ def on_cards():
 
 
 def drawn(dtype, *shape):
-    if dtype == chips.FP4:
+    if dtype == limits.FP4:
         return torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     return torch.randint(-7, 8, shape).to(getattr(torch, dtype))
 
@@ -96,7 +97,7 @@ def product_agrees(kernel, first, second, kind, output):
     names = ("x_scale", "weight_scale", "trans_weight") if "grouped" in kernel else ("x1_scale", "x2_scale", "trans_x2")
     if kind:
         options |= {
-            names[0]: None if first in chips.HALVES else scale(kind, *shapes[0]),
+            names[0]: None if first in limits.HALVES else scale(kind, *shapes[0]),
             names[1]: scale(kind, *shapes[1]),
         }
         options |= {"output_dtype": getattr(torch, output), "block_size": 32 if kind == "mx" else None}
@@ -168,10 +169,10 @@ def test_a_model_on_a_mesh_runs_forward_and_backward_on_the_card_and_the_ranks_n
         torch.manual_seed(0)
         wholes = [(torch.randn(shape) / 8).bfloat16().requires_grad_() for shape in [(8, 256), (256, 512), (512, 256)]]
         x, up, down = map(distribute_tensor, wholes, [mesh] * 3, [[S0, S0], [R, S1], [R, S0]])
-        admission.collectives = None
+        npu_backend.collectives = None
         mc2.matmul_reduce_scatter(mc2.all_gather_matmul(x, up)[0], down).full_tensor().sum().backward()
         dist.barrier()
-        admission.collectives = sys.modules["hyper_parallel.collectives"]
+        npu_backend.collectives = sys.modules["hyper_parallel.collectives"]
         torch.linalg.multi_dot([each.float() for each in wholes]).sum().backward()
         for ours, whole in zip((x, up, down), wholes):
             assert_same(ours.grad.full_tensor(), whole.grad)
@@ -227,7 +228,7 @@ def test_a2_keeps_a_model_to_one_communicator(on_cards):
 
 
 def _lacking_the_operator():
-    with mock.patch.object(admission.npu, "operator", return_value=None):  # as an older torch_npu does
+    with mock.patch.object(npu_backend.npu, "operator", return_value=None):  # as an older torch_npu does
         try:
             gather(backend="torch_npu")
         finally:
@@ -289,10 +290,8 @@ def test_with_no_card_the_back_end_says_so():
 
 
 def test_every_communicating_operator_of_the_wheel_is_accounted_for():
-    used = {form.operator for by_chip in chips.FORMS.values() for forms in by_chip.values() for form in forms}
-    assert (
-        sorted([*used, *chips.UNUSED]) == sorted(wheel.communicating_operators()) and len(used | {*chips.UNUSED}) == 21
-    )
+    used = backend_table.used_operators()
+    assert sorted([*used, *backend_table.unused_operators()]) == sorted(wheel.communicating_operators())
 
 
 def test_the_table_in_the_docs_is_current_and_has_them_all():

@@ -4,20 +4,12 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from ..files.fingerprints import fingerprints
-from ..hosts.chips import CHIPS, FORMS, FP4, HALVES, SCALES, Case, chip_of, judge
+from ..hosts.chips import CHIPS, FP4, HALVES, KERNELS, SCALES, Case, Kernel, chip_of, judge, vendor_kernels
 from ..results import Finding, Report, environment
 from ..results.account import way_of
 from ..results.errors import UsageError
 from ..results.limits import LimitCheck
 from ..standards.limits import canonical_format
-
-_ALIASES = {"matmul_all_reduce_add_rms_norm": "matmul_all_reduce"}
-_PAIRS = [
-    ("all_gather_matmul", "matmul_reduce_scatter"),
-    ("all_to_all_matmul", "matmul_all_to_all"),
-    ("all_to_all_v_grouped_matmul", "grouped_matmul_all_to_all_v"),
-]
-_DUALS = dict(_PAIRS) | {second: first for first, second in _PAIRS}
 
 
 def check_limits(
@@ -34,12 +26,12 @@ def check_limits(
     seed: int = 0,
 ) -> Report:
     """Hold one rank's call against each chip's documented limits. ``sizes`` are those of that rank's operands."""
-    case = _case(_kernel(operator), num_cards, sizes, dtype, weight_dtype, output_dtype, scales)
-    steps = {"forward": case}
-    if backward and case.kernel in _DUALS:
-        steps["backward"] = _dual(case)
-    elif backward and case.kernel != "matmul_all_reduce":  # whose backward does not communicate
-        raise UsageError(f"torch_npu runs {case.kernel} for inference only; leave --backward out")
+    kernel = _kernel(operator)
+    case = _case(kernel, num_cards, sizes, dtype, weight_dtype, output_dtype, scales)
+    backward_cases = kernel.backward_cases(case) if backward else []
+    if backward_cases is None:
+        raise UsageError(f"torch_npu runs {kernel.name} for inference only; leave --backward out")
+    steps = [("forward", case), *(("backward", each) for each in backward_cases)]
     if not chips:
         raise UsageError(f"name a chip: {', '.join(dict.fromkeys(CHIPS.values()))}")
     given = {"dtype": dtype, "weight-dtype": weight_dtype, "output-dtype": output_dtype, "scales": scales}
@@ -49,12 +41,12 @@ def check_limits(
     report.sources = fingerprints()
     for chip in dict.fromkeys(map(_chip, [chips] if isinstance(chips, str) else chips)):
         command = shlex.join(["hp-verify", "limits", operator, f"--chip={chip}", *words])
-        report.limits += [_check(operator, chip, step, each, [*sizes], command) for step, each in steps.items()]
+        report.limits += [_check(operator, chip, step, each, [*sizes], command) for step, each in steps]
     return report
 
 
 def _check(operator: str, chip: str, step: str, case: Case, names: Sequence[str], command: str) -> LimitCheck:
-    form, breaches = judge(case, chip)
+    form, breaches = judge(KERNELS[case.kernel].forms, case, chip)
     sizes = _joined({name: getattr(case, name) for name in names}, " ")
     described = f"{case.ranks} ranks, {' by '.join(dict.fromkeys(case.dtypes))}, {sizes}"
     check = LimitCheck(operator, chip, step, described, form.operator if form else None, breaches)
@@ -77,12 +69,12 @@ def _joined(sizes: Mapping[str, int], separator: str) -> str:
     return separator.join(f"{name}={size}" for name, size in sizes.items())
 
 
-def _kernel(operator: str) -> str:
-    known = {name.replace("_", ""): _ALIASES.get(name, name) for name in (*FORMS, *_ALIASES)}
-    kernel = known.get(operator.lower().replace("_", "").replace("-", ""))
-    if kernel is None:
-        raise UsageError(f"torch_npu has no kernel for {operator!r}; choose from {', '.join([*FORMS, *_ALIASES])}")
-    return kernel
+def _kernel(operator: str) -> Kernel:
+    known = vendor_kernels()
+    for name, kernel in known.items():
+        if name.replace("_", "") == operator.lower().replace("_", "").replace("-", ""):
+            return kernel
+    raise UsageError(f"torch_npu has no kernel for {operator!r}; choose from {', '.join(sorted(known))}")
 
 
 def _chip(name: str) -> str:
@@ -99,7 +91,7 @@ def _dtype(name: str) -> str:
 
 
 def _case(
-    kernel: str,
+    kernel: Kernel,
     ranks: int,
     sizes: Mapping[str, int],
     dtype: str,
@@ -107,36 +99,21 @@ def _case(
     output_dtype: str | None,
     scales: str | None,
 ) -> Case:
-    names = ["m", "k", "experts", "top_k"] if "moe" in kernel else ["m", "k", "n", *["experts"] * ("grouped" in kernel)]
+    names = kernel.sizes
     if set(sizes) != set(names) or not all(type(size) is int and 0 <= size < 2**63 for size in sizes.values()):
-        raise UsageError(f"{kernel} needs a whole number for each of {', '.join(names)}, not {dict(sizes)}")
+        raise UsageError(f"{kernel.name} needs a whole number for each of {', '.join(names)}, not {dict(sizes)}")
     if type(ranks) is not int or not 1 <= ranks < 2**31:
         raise UsageError(f"the number of cards must be a positive whole number, not {ranks!r}")
-    split = {"reduce_scatter": "m", "to_all_matmul": "m", "to_all_quant_matmul": "m", "matmul_all_to_all": "n"}
-    for name in [dim for ending, dim in split.items() if kernel.endswith(ending)] + ["experts"] * ("experts" in sizes):
+    for name in kernel.divided:
         if sizes[name] % ranks:
             raise UsageError(f"{name}, {sizes[name]}, does not divide among {ranks} ranks, on any back end")
     if sizes.get("top_k", 0) > sizes.get("experts", 0):
         raise UsageError("top_k cannot be more than experts")
-    if "quant" not in kernel and (weight_dtype or output_dtype or scales):
-        raise UsageError(f"{kernel} is not quantised, and has one dtype and no scales")
+    if not kernel.quantised and (weight_dtype or output_dtype or scales):
+        raise UsageError(f"{kernel.name} is not quantised, and has one dtype and no scales")
     if scales not in (None, *SCALES, "block"):
         raise UsageError(f"the scales must be one of {', '.join(SCALES)}, block; not {scales!r}")
     first = _dtype(dtype)
-    output = (
-        _dtype(output_dtype) if output_dtype else "bfloat16" if "quant" in kernel and first not in HALVES else first
-    )
-    kind = scales or "tensor" if "quant" in kernel else None
-    return Case(kernel, ranks, (first, _dtype(weight_dtype or dtype)), output, scales=kind, **sizes)
-
-
-def _dual(case: Case) -> Case:
-    """The fused call that gives the first operand's gradient: the output's gradient times the transposed weight."""
-    size, m, k, n = case.ranks, case.m, case.k, case.n
-    m, k, n = {
-        "all_gather_matmul": (m * size, n, k),
-        "matmul_reduce_scatter": (m // size, n, k),
-        "all_to_all_matmul": (m // size, n, k * size),
-        "matmul_all_to_all": (m * size, n // size, k),
-    }.get(case.kernel, (m, n, k))
-    return case._replace(kernel=_DUALS[case.kernel], m=m, k=k, n=n)
+    output = _dtype(output_dtype) if output_dtype else "bfloat16" if kernel.quantised and first not in HALVES else first
+    kind = scales or "tensor" if kernel.quantised else None
+    return Case(kernel.name, ranks, (first, _dtype(weight_dtype or dtype)), output, scales=kind, **sizes)

@@ -8,6 +8,7 @@ from pathlib import Path
 from hyper_parallel import collectives, mc2
 from hyper_parallel.core.shard import ops
 from hyper_parallel.core.shard.ops import parallel_ops, parallel_ops_register
+from hyper_parallel.mc2.calling import OPERATORS
 
 from ..files.imports import with_imports
 from .host import Rule
@@ -48,10 +49,13 @@ def _file_of(rule: object) -> Path | None:
 
 
 def kernel_files(operator: str, backend: str) -> list[Path]:
-    """Of a built-in kernel: its back end."""
-    is_plain = not any(name.replace("_", "") == operator.lower() for name in mc2.__all__)
-    folder, name = Path(inspect.getfile(collectives if is_plain else mc2)).parent, backend.removeprefix("torch_")
-    return sorted(folder.glob("*.py") if is_plain else [*folder.glob(f"{name}.py"), *folder.glob(f"{name}*/*.py")])
+    """Of a built-in kernel. The portable and torch_npu ones are in the operator's file, and use a shared one."""
+    if operator not in OPERATORS:
+        return sorted(Path(inspect.getfile(collectives)).parent.glob("*.py"))
+    folder, own = Path(inspect.getfile(mc2)).parent, Path(inspect.getfile(type(OPERATORS[operator].kernel)))
+    if shared := {"portable": "steps.py", "torch_npu": "npu_backend.py"}.get(backend):
+        return [own, folder / shared]
+    return sorted([*folder.glob(f"{backend}.py"), *folder.glob(f"{backend}_backend/*.py")])
 
 
 @cache

@@ -1,48 +1,60 @@
-"""How layout replay calls each fused operator. The MoE ones need arguments that differ between ranks."""
+"""The layer's function and kernel for each fused operator, and how layout replay calls the function.
 
-import re
+A sample has only tensors and a group. What the MoE operators take besides is supplied by the parameter's name.
+"""
+
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hyper_parallel import mc2
 from hyper_parallel.core.dtensor.sharding import span, split_count
-from hyper_parallel.mc2.moe import Routing
+from hyper_parallel.mc2.calling import OPERATORS
+from hyper_parallel.mc2.operators.moe import Routing
 
 from ..specs import OpSpec, mc2_experts
 
-_OTHER_NAMES = {"AllGatherLinear": "all_gather_matmul", "LinearReduceScatter": "matmul_reduce_scatter"}
-
 
 def function_of(name: str) -> Callable[..., Any]:
-    return getattr(mc2, _OTHER_NAMES.get(name) or re.sub("(?<=.)(?=[A-Z])", "_", name).lower())
+    return OPERATORS[name].function
+
+
+def kernel_of(name: str) -> str:
+    """The name under which a back end has it."""
+    return OPERATORS[name].kernel.name
+
+
+def takes(name: str, parameter: str) -> bool:
+    return parameter in inspect.signature(function_of(name)).parameters
 
 
 def fused_call(spec: OpSpec) -> Callable[..., Any] | None:
     if spec.fusion is None:
         return None
-    if spec.name in [each.name for each in mc2_experts.GROUPED]:
-        return partial(_grouped, function_of(spec.name))
-    routed: dict[str, Callable[..., Any]] = {"MoeDispatch": _dispatch, "MoeCombine": _combine}
-    return routed.get(spec.name) or function_of(spec.name)
+    function = function_of(spec.name)
+    suppliers: dict[str, Any] = {"send_counts": _with_counts, "num_experts": _with_experts, "routing": _with_routing}
+    return next((partial(supply, function) for name, supply in suppliers.items() if takes(spec.name, name)), function)
 
 
 def _size(tensor: Any, group: Any) -> int:
     return tensor.device_mesh.size(group) if isinstance(group, str) else group.size()
 
 
-def _grouped(function: Callable[..., Any], x: Any, weight: Any, group: Any, **options: Any) -> Any:
+def _with_counts(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    x, weight, group = args[0], args[1], args[-1]
     mesh, axes = x.device_mesh, x.layout.sharding.dims[0]
     count = split_count(axes, mesh.mesh_shape)
     block, rows = span(count, axes, mesh.mesh_shape, mesh.coordinate)[0], x.shape[0] // count
     counts = mc2_experts.counts_of(block, rows, weight.shape[0])
-    return function(x, weight, counts, None, group, capacity=mc2_experts.capacity_of(rows, _size(x, group)), **options)
+    return function(*args[:-1], counts, None, group, capacity=mc2_experts.capacity_of(rows, _size(x, group)), **options)
 
 
-def _dispatch(x: Any, expert_ids: Any, group: Any, **options: Any) -> Any:
-    """The routing is opaque."""
-    return mc2.moe_dispatch(x, expert_ids, mc2_experts.EXPERTS * _size(x, group), group, **options)[:3]
+def _with_experts(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """The last output is the routing, which is opaque."""
+    *tensors, group = args
+    return function(*tensors, mc2_experts.EXPERTS * _size(tensors[0], group), group, **options)[:-1]
 
 
-def _combine(rows: Any, expert_ids: Any, weights: Any, group: Any) -> Any:
-    return mc2.moe_combine(rows, expert_ids, weights, Routing(mc2_experts.EXPERTS * _size(rows, group)), group)
+def _with_routing(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    *tensors, group = args
+    return function(*tensors, Routing(mc2_experts.EXPERTS * _size(tensors[0], group)), group, **options)

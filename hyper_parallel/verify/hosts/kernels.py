@@ -8,16 +8,10 @@ from typing import Any
 from hyper_parallel import collectives, mc2
 from hyper_parallel.mc2 import backends
 
-from .fused_calls import function_of
+from .fused_calls import function_of, kernel_of, takes
 
 BACKENDS = tuple(backends.LOADERS)
 
-#: The kernel of a back end that an operator needs, where that is not named as its function is.
-_NEEDS = {
-    "MatmulAllReduceAddRmsNorm": "matmul_all_reduce",
-    "ReverseAllToAll": "all_to_all",
-    "QkvAllToAll": "all_to_all",
-}
 _PLAIN: dict[str, Callable[..., Any]] = {
     "AllGather": collectives.all_gather,
     "AllReduce": collectives.all_reduce,
@@ -30,7 +24,7 @@ def has_kernel(name: str, backend: str) -> bool:
     if name in _PLAIN:
         return backend == BACKENDS[0]
     try:
-        return hasattr(backends.load(backend), _NEEDS.get(name) or function_of(name).__name__)
+        return hasattr(backends.load(backend), kernel_of(name))
     except ImportError:  # the ranks say what is missing
         return True
 
@@ -41,11 +35,12 @@ def built_in_kernel(name: str, backend: str) -> Callable[..., Any]:
         raise ImportError("backend='torch_npu' needs an Ascend NPU, with torch_npu and CANN, and --device npu")
     if name in _PLAIN:
         return _PLAIN[name]
-    return partial(_round_trip if name == "MoeCombine" else function_of(name), backend=backend)
+    function = function_of(name)
+    return partial(partial(_round_trip, function) if takes(name, "routing") else function, backend=backend)
 
 
-def _round_trip(
-    x: Any, expert_ids: Any, weights: Any, num_experts: int, experts: Callable[..., Any], *, group: Any, backend: str
-) -> Any:
+def _round_trip(combine: Callable[..., Any], *args: Any, group: Any, backend: str, **options: Any) -> Any:
+    """A dispatch, the experts, and an operator that takes the dispatch's routing."""
+    x, expert_ids, weights, num_experts, experts, *more = args
     rows, counts, _, routing = mc2.moe_dispatch(x, expert_ids, num_experts, group, backend=backend)
-    return mc2.moe_combine(experts(rows, counts), expert_ids, weights, routing, group)
+    return combine(experts(rows, counts), expert_ids, weights, *more, routing, group, **options)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
 
+from ..numerics.trees import pytree
 from .buffers import bytes_of, is_plain, span_of
 from .clocks import READ, WRITE, Site, Thread
 from .messages import Stall
@@ -68,7 +68,7 @@ class Collectives:
         rendezvous = self._link.rendezvous(*series)
         self._link.post(rendezvous, targets, {} if silent else self._watcher.release(self._watcher.launcher))
         result = run()
-        leaves = tree_leaves(result)
+        leaves = pytree.tree_leaves(result)
         works = [dist.Work.unbox(each) for each in leaves if isinstance(each, torch.ScriptObject)]
         results = [] if works else [each for each in leaves if isinstance(each, torch.Tensor)]
         uses = [*((each, READ) for each in inputs), *((each, WRITE) for each in outputs)] if works else []
@@ -161,7 +161,7 @@ def _tensors(name: str, arguments: dict[str, Any]) -> tuple[list[torch.Tensor], 
     """What a collective reads, and what it writes."""
     inputs, outputs = [], []
     for key, value in arguments.items() if "barrier" not in name else ():
-        tensors = [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+        tensors = [each for each in pytree.tree_leaves(value) if isinstance(each, torch.Tensor)]
         in_place = key.startswith("tensor") or ("group_name" in arguments and name.endswith("_"))
         inputs += [] if key.startswith("out") else tensors
         outputs += tensors if in_place or key.startswith("out") else []

@@ -123,6 +123,6 @@ def test_experts_on_an_axis_of_one_rank_need_no_group():
 
 def test_a_named_back_end_that_is_not_installed_is_an_error(monkeypatch):
     monkeypatch.setitem(backends.LOADERS, "absent", lambda: __import__("no_such_package"))
-    route = backends.Route("absent", insists=True)
+    route = backends.Route("absent", strict=True)
     with pytest.raises(ImportError, match="no_such_package"):
         route.run("all_gather_matmul", numbers(2, 2), numbers(2, 2), None)

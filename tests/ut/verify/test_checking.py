@@ -295,7 +295,7 @@ def test_a_backward_that_crashes_fails():
     def program(mesh):
         mc2.matmul_reduce_scatter(spread(mesh, (4, 8), S1), spread(mesh, (8, 4), S0))
 
-    with mock.patch("hyper_parallel.mc2.gradients._of_weight", lambda *_: torch.ones(3, 3)):
+    with mock.patch("hyper_parallel.mc2.operators.gather_scatter.weight_gradient", lambda *_: torch.ones(3, 3)):
         failure = verdict(program)
     assert failure.finding.kind == "crash" and "invalid gradient" in failure.finding.details["found"]
 

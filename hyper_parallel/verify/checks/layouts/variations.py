@@ -74,6 +74,10 @@ class Variations:
             if layout
         ]
         self._by_name = {each.name: each for each in self._operands}
+        #: The operator only exchanges its operands, each by itself, so they need not agree in size.
+        self._only_moves = spec.fusion.collective == "all_to_all" and not any(
+            "k" in each.arg.dims for each in self._operands
+        )
         #: The axes that shard the first operand along with the group.
         (self._axes,) = [axes for axes in self._operands[0].layout.dims if self._group in axes]
 
@@ -124,7 +128,7 @@ class Variations:
 
     def _ranks_of_tensors(self) -> Iterator[Variation]:
         """x1 may have batches, and a scale one entry. The all-to-alls of heads refuse before their rules are asked."""
-        if "x2" not in self._by_name and self._fusion.collective == "all_to_all":
+        if self._only_moves:
             return
         for each in self._operands:
             if each.name != "x1" or self._call.follows_upstream:
@@ -135,12 +139,12 @@ class Variations:
                 yield Variation(f"a {ndim}-D {each.name}", self._with(each.last_dims(ndim)), "", _ALL)
 
     def _mismatched_sizes(self) -> Iterator[Variation]:
-        """QkvAllToAll's operands need not agree, and only the routing knows how many rows MoeCombine gets."""
+        """Only the routing knows how many rows a combine gets."""
         if "weight" in self._by_name:
             empty = [each.resized("e", lambda _: 0) for each in self._operands]
             yield Variation("no experts", self._with(*empty), "experts")
         tied = Counter(dim for each in self._operands for dim in each.arg.dims)
-        for each in self._operands if "q" not in self._by_name else ():
+        for each in () if self._only_moves else self._operands:
             for dim in each.arg.dims:
                 if tied[dim] > 1 and dim != 1 and (each.name, dim) != ("rows", "t"):
                     longer = each.resized(dim, lambda size: size * _STRETCH)

@@ -1,13 +1,79 @@
-"""Whether one rank's call is within a chip's limits. It needs no card."""
+"""The calls that the vendor documents for torch_npu's operators, and whether one rank's call is among them.
+
+The facts are those of torch_npu 2.13's documentation, and of CANN's for the all-to-all operators on A2 and 950.
+torch_npu's own shape functions check none of them. Each kernel states its own ``Forms``. Nothing here needs a card.
+"""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import NamedTuple
 
-from hyper_parallel.mc2.npu_backend.chips import FORMS, Form
+#: By the beginning of a device's name.
+CHIPS = {"Ascend910B": "A2", "Ascend910_93": "A3", "Ascend910_95": "950", "Ascend950": "950"}
+
+HALVES = ("float16", "bfloat16")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+FP4 = "float4_e2m1fn_x2"
+#: One scale for each operand; one for each token and each channel, or fewer; an E8M0 scale for each 32 along k.
+SCALES = ("tensor", "token", "mx")
 
 _MB = 1 << 20
+ANY = range(1, 2**31)
+
+
+@dataclass(frozen=True)
+class Form:
+    """One documented way to call an operator."""
+
+    operator: str
+    ranks: Collection[int]
+    #: The values allowed for each of a case's figures.
+    sizes: Mapping[str, range]
+    #: Of the two operands.
+    dtypes: Collection[tuple[str, str]] = tuple(zip(HALVES, HALVES))
+    scales: Collection[str | None] = (None,)
+    outputs: Collection[str] = HALVES
+    comm_mode: str | None = None
+    #: A model's calls of all forms that say so must use one communicator.
+    one_communicator: bool = False
+    #: HCCL_BUFFSIZE must hold the worst routing.
+    needs_buffer: bool = False
+    options: Mapping[str, str] = field(default_factory=dict)
+
+
+def powers(first: int, last: int) -> tuple[int, ...]:
+    return tuple(2**power for power in range(11) if first <= 2**power <= last)
+
+
+def int8_form(operator: str, ranks: Collection[int], sizes: Mapping[str, range], comm_mode: str | None = "aiv") -> Form:
+    return Form(operator, ranks, sizes, [("int8", "int8")], ("tensor", "token"), comm_mode=comm_mode)
+
+
+def fp8_form(operator: str, ranks: Collection[int], sizes: Mapping[str, range], *scales: str) -> Form:
+    pairs = [(first, second) for first in FP8 for second in FP8]
+    return Form(operator, ranks, sizes, pairs, scales, (*HALVES, "float32"))
+
+
+def mx_form(operator: str, ranks: Collection[int], sizes: Mapping[str, range]) -> Form:
+    """Scales come in pairs along k. The vendor pads an odd one out; this back end does not."""
+    form, k = fp8_form(operator, ranks, sizes, "mx"), sizes["k"]
+    return replace(form, dtypes=[*form.dtypes, (FP4, FP4)], sizes={**sizes, "k": range(max(k.start, 64), k.stop, 64)})
+
+
+LONG_K = {"m": ANY, "k": range(256, 65535), "n": ANY}
+LONG_K_SMALL_PRODUCT = {**LONG_K, "MB of product": range(4097)}
+SHORT_K = {"m": ANY, "k": range(1, 65536), "n": ANY}
+JOINED_K = {"m": ANY, "k on all ranks": range(2, 65536), "n": ANY}
+TO_8, TO_16, TO_64 = powers(2, 8), powers(2, 16), powers(2, 64)
+
+#: By chip.
+Forms = dict[str, list[Form]]
+
+
+def chip_of(device_name: str) -> str | None:
+    return next((chip for prefix, chip in CHIPS.items() if device_name.startswith(prefix)), None)
 
 
 class Case(NamedTuple):
@@ -36,13 +102,10 @@ class Case(NamedTuple):
         }
 
 
-def judge(case: Case, chip: str) -> tuple[Form | None, list[str]]:
+def judge(by_chip: Forms, case: Case, chip: str) -> tuple[Form | None, list[str]]:
     """The form that is nearest to the case, and each of its limits that the case is outside."""
-    by_chip = FORMS.get(case.kernel, {})
     if chip not in by_chip:
-        return None, [
-            f"it is documented for {_listed(by_chip, 'and')} only" if by_chip else "torch_npu has no such kernel"
-        ]
+        return None, [f"it is documented for {_listed(by_chip, 'and')} only"]
     forms = [form for form in by_chip[chip] if case.dtypes in form.dtypes]
     if not forms:
         known = dict.fromkeys(_pair(pair) for form in by_chip[chip] for pair in form.dtypes)
@@ -64,7 +127,7 @@ def _breaches(case: Case, chip: str, form: Form) -> Iterator[str]:
         value = figures[name]
         if not allowed[0] <= value <= allowed[-1] or (allowed.step > 1 and value % allowed.step):
             yield f"{name} is {value:.10g}, and must be {_allowed(allowed)}"
-    if case.kernel.startswith("moe_"):
+    if form.needs_buffer:
         setting = os.environ.get("HCCL_BUFFSIZE", "")
         have, need = int(setting) if setting.isdecimal() else 200, _buffer_megabytes(case, chip)
         if have < need:
