@@ -1,12 +1,10 @@
 """One saved tensor beside its golden."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .account import Check
-
-if TYPE_CHECKING:
-    from ..standards import Comparison
+from .metrics import Comparison
 
 
 @dataclass
@@ -15,7 +13,7 @@ class TensorComparison(Check):
     #: The file that holds each side; None where that side lacks the tensor.
     actual: str | None
     golden: str | None
-    comparison: "Comparison | None" = None
+    comparison: Comparison | None = None
 
     @property
     def subject(self) -> str:

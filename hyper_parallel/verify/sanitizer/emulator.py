@@ -10,14 +10,13 @@ import torch
 import torch.distributed as dist
 
 from ..hosts.shmem import SymmetricHeap, live_heaps
-from . import interpreter
+from . import interpreter, npu
 from .buffers import is_plain
 from .clocks import READ
 from .hazards import Hazard
 from .link import Link
 from .scheduler import Index, Launch
 from .shared_state import SharedState
-from .standins import npu
 from .torch_mode import TorchAccessMode
 from .watcher import Watcher
 

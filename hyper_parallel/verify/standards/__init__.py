@@ -6,8 +6,8 @@ Names load on first use, so that the tables in ``limits`` can be read without nu
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ..results.metrics import Comparison, Metrics
 from .limits import STANDARDS, canonical_standard
-from .outcome import Comparison, Metrics
 
 if TYPE_CHECKING:
     from .checks import assert_meets, compare, compare_precision

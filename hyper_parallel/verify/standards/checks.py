@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..results.errors import UsageError
+from ..results.metrics import Comparison, Metrics
 from .formats import grid, holds, round_to
 from .limits import (
     CANN,
@@ -21,7 +22,6 @@ from .limits import (
     usual_standard,
 )
 from .operands import Operand, operand
-from .outcome import Comparison, Metrics
 from .request import LimitError, Request
 from .rules import Judge, Limits, Ruling, published_limits
 from .scan import Scan

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...results.errors import UsageError
-from ..standins import HOW_TO_INSTALL, SUPPORTED
+from ..requirements import HOW_TO_INSTALL, SUPPORTED
 from .device import Device
 
 

@@ -16,9 +16,9 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 
+from .. import npu
 from ..arithmetic import library_function
 from ..scheduler import unsupported
-from ..standins import npu
 from .device import Device
 
 #: What Ascend's Triton adds to the language and is not emulated. Unlike a misspelt name, it is no fault of the kernel.

@@ -12,16 +12,11 @@ from typing import Any
 
 from ...hosts.devices import cann_is_missing
 from ...results.errors import UsageError
-from . import npu
-from .npu import expect_npu
+from .. import npu
+from ..npu import expect_npu
+from ..requirements import HOW_TO_INSTALL, SUPPORTED
 
 __all__ = ["HOW_TO_INSTALL", "SUPPORTED", "TritonMissing", "expect_npu", "install"]
-
-#: The release of Triton whose interpreter is patched.
-SUPPORTED = "3.9"
-HOW_TO_INSTALL = "run `pip install 'hyper-parallel-verify[triton]'`, or `pip install '.[triton]'` in a checkout"
-if sys.version_info < (3, 11):  # that release has no wheel for it
-    HOW_TO_INSTALL = f"on Python 3.11 or later, {HOW_TO_INSTALL}"
 
 #: By the name that users import: the module here whose public names it has. Each may have submodules.
 _STAND_INS = {

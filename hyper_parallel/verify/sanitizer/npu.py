@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
-from ...hosts.devices import cann_is_missing
-from ...results.errors import UsageError
+from ..hosts.devices import cann_is_missing
+from ..results.errors import UsageError
 
 NAME = "Emulated NPU"
 DEVICE = torch.device("cpu")
