@@ -29,13 +29,13 @@ def plain(tree: Any, sort_keys: bool = False) -> Any:
     return opened(tree)
 
 
-def leaves(tree: Any) -> list[Any]:
-    """In order. None is a leaf."""
+def leaves(tree: Any, keep: type = Tensor) -> list[Any]:
+    """In order. None is a leaf, and so is a dataclass of the type ``keep``."""
     if isinstance(tree, Tensor):
         return [tree]
     found = []
     for leaf in pytree.tree_leaves(tree):
-        found += [leaf] if (items := _items(leaf)) is None else leaves(items)
+        found += [leaf] if isinstance(leaf, keep) or (items := _items(leaf)) is None else leaves(items, keep)
     return found
 
 

@@ -37,6 +37,11 @@ class Metrics:
     #: How good the reference is: a poor one makes the dual benchmark lax.
     reference_snr_db: float | None = None
 
+    @property
+    def is_all_non_finite(self) -> bool:
+        """Whether NaN and infinity matched, and there was no other value to compare."""
+        return bool(self.nonfinite_matched) and self.mere is None
+
     def to_dict(self) -> dict[str, Any]:
         """For strict JSON: an infinite figure becomes None."""
         return {name: value if value is None or math.isfinite(value) else None for name, value in vars(self).items()}

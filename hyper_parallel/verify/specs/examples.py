@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..numerics.trees import leaves, map_tensors
+from ..numerics.values import Values
 from .source import SourceWriter, Unwritable
 from .spec import Sample, TensorArg, tensor
 
@@ -41,47 +42,43 @@ _VALUES: dict[str, tuple[Any, ...]] = {
 }
 
 
-class _Listener(TorchDispatchMode):
+class _CallRecorder(TorchDispatchMode):
     def __init__(self, overload: Any) -> None:
         super().__init__()
         self._overload, self.calls = overload, list[Call]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is self._overload:
-            self.calls.append(tree_map_only(Tensor, lambda own: own.detach().clone(), (args, kwargs or {})))
+            self.calls.append(map_tensors(lambda own: own.detach().clone(), (args, kwargs or {})))
         return func(*args, **(kwargs or {}))
 
 
 def calls_of(overload: Any, function: Callable[..., Any], call: Call) -> list[Call]:
     """The calls of an overload that a function makes, forward and backward, where DTensor would see them."""
-    args, kwargs = tree_map_only(Tensor, lambda own: own.detach().clone(), call)
-    with _Listener(overload) as listener, warnings.catch_warnings():
+    args, kwargs = map_tensors(lambda own: own.detach().clone(), call)
+    with _CallRecorder(overload) as recorder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with suppress(Exception):
             function(*args, **kwargs)
-        if not listener.calls:
+        if not recorder.calls:
             with suppress(Exception):
-                args, kwargs = tree_map_only(
-                    Tensor, lambda own: own.detach().requires_grad_(own.is_floating_point()), call
-                )
-                outputs = [
-                    own for own in tree_leaves(function(*args, **kwargs)) if getattr(own, "requires_grad", False)
-                ]
+                args, kwargs = map_tensors(lambda own: own.detach().requires_grad_(own.is_floating_point()), call)
+                outputs = [own for own in leaves(function(*args, **kwargs)) if getattr(own, "requires_grad", False)]
                 torch.autograd.backward(outputs, [torch.randn_like(own) for own in outputs])
-    return listener.calls
+    return recorder.calls
 
 
 def example(sample: Sample) -> Call:
     """Plain arguments for a sample."""
     sizes = [_TRIAL_SIZES[n % len(_TRIAL_SIZES)] for n in range(len(sample.symbols))]
-    named, generator = dict(zip(sample.symbols, sizes)), torch.Generator().manual_seed(0)
+    named, random = dict(zip(sample.symbols, sizes)), Values(0)
 
     def values(arg: TensorArg, shape: tuple[int, ...]) -> Tensor:
         if arg.values in ("index", "integer", "bool"):
             below = named[arg.below] if isinstance(arg.below, str) else arg.below or 2
             whole = (torch.arange(torch.Size(shape).numel()).reshape(shape) + below - 1) % below
             return whole.bool() if arg.values == "bool" else whole - 3 * (arg.values == "integer")
-        real = torch.randn(shape, dtype=torch.float64, generator=generator) * 2
+        real = random.normal(shape) * 2
         return real.abs() if arg.values == "positive" else real
 
     return sample.bind([values(arg, shape) for arg, shape in zip(sample.tensors, sample.shapes(sizes))])
@@ -91,11 +88,11 @@ def samples_from(function: Callable[..., Any], calls: Iterable[Call]) -> list[Sa
     """A sample like each call, with the verifier's values; and with its sizes, where the function takes them."""
     found: dict[str, Sample] = {}
     for call in islice(calls, _MAX_CALLS):
-        tensors = [own for own in tree_leaves(call) if isinstance(own, Tensor)]
+        tensors = [own for own in leaves(call) if isinstance(own, Tensor)]
         if not tensors or not all(map(_is_usable, tensors)) or not _is_writable(call):
             continue
         for resized, values in product((True, False), ("real", "positive")):
-            args, kwargs = tree_map_only(Tensor, lambda own: _described(own, resized, values), call)  # noqa: B023
+            args, kwargs = map_tensors(lambda own: _described(own, resized, values), call)  # noqa: B023
             with suppress(Exception):  # its tensors are in no place that a sample can have
                 sample = Sample(*args, **kwargs)
                 if len(sample.tensors) == len(tensors) and _works(function, sample):
@@ -121,7 +118,7 @@ def guessed_samples(overload: Any) -> list[Sample]:
             kwargs = {
                 own.name: value for own, value in zip(arguments, chosen) if own.has_default_value() or own.kwarg_only
             }
-            if any(isinstance(own, TensorArg) for own in tree_leaves(chosen)):
+            if any(isinstance(own, TensorArg) for own in leaves(chosen, keep=TensorArg)):
                 found.append(Sample(*args, **kwargs))
     working = {_outline(sample): sample for sample in found if _works(overload, sample)}
     return list(working.values())[: 2 * MAX_SAMPLES]
@@ -135,7 +132,9 @@ def never_varied(overload: Any, samples: Sequence[Sample]) -> list[str]:
             sample.args[position] if position < len(sample.args) else sample.kwargs.get(own.name, own.default_value)
             for sample in samples
         ]
-        if len(set(map(repr, values))) == 1 and not any(isinstance(leaf, TensorArg) for leaf in tree_leaves(values)):
+        if len(set(map(repr, values))) == 1 and not any(
+            isinstance(leaf, TensorArg) for leaf in leaves(values, keep=TensorArg)
+        ):
             found.append(f"{own.name}={values[0]!r}")
     return found
 
@@ -181,7 +180,7 @@ def _is_usable(own: Tensor) -> bool:
 
 def _is_writable(call: Call) -> bool:
     try:
-        SourceWriter().expression([own for own in tree_leaves(call) if not isinstance(own, Tensor)])
+        SourceWriter().expression([own for own in leaves(call) if not isinstance(own, Tensor)])
     except Unwritable:
         return False
     return True
@@ -206,9 +205,7 @@ def _works(function: Callable[..., Any], sample: Sample) -> bool:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                results.append(
-                    [torch.as_tensor(own) for own in tree_leaves(function(*args, **kwargs)) if own is not None]
-                )
+                results.append([torch.as_tensor(own) for own in leaves(function(*args, **kwargs)) if own is not None])
         except Exception:
             return False
     return bool(results[0]) and all(own.isfinite().all() and torch.equal(own, again) for own, again in zip(*results))

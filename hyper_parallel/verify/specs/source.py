@@ -78,9 +78,9 @@ class SourceWriter:
             if isinstance(argument, ast.arg):
                 argument.annotation = None
         node.args.defaults = [self._parsed(default) for default in function.__defaults__ or ()]
-        given = function.__kwdefaults__ or {}
+        defaults = function.__kwdefaults__ or {}
         node.args.kw_defaults = [
-            self._parsed(given[own.arg]) if own.arg in given else None for own in node.args.kwonlyargs
+            self._parsed(defaults[own.arg]) if own.arg in defaults else None for own in node.args.kwonlyargs
         ]
         cells = dict(zip(function.__code__.co_freevars, (cell.cell_contents for cell in function.__closure__ or ())))
         outer = {**function.__globals__, **cells}
@@ -122,11 +122,15 @@ class SourceWriter:
 
 @cache
 def _public_names() -> dict[int, str]:
-    homes = {"operator": operator, "torch.Tensor": torch.Tensor, "torch.nn.functional": F}
-    homes |= {f"torch.{name}": getattr(torch, name) for name in ("linalg", "special", "fft")} | {"torch": torch}
+    namespaces = {"operator": operator, "torch.Tensor": torch.Tensor, "torch.nn.functional": F}
+    namespaces |= {f"torch.{name}": getattr(torch, name) for name in ("linalg", "special", "fft")} | {"torch": torch}
     names = {}
-    for prefix, home in homes.items():  # a later home, and then a name without underscores, is preferred
-        members = {name: getattr(home, name) for name in dir(home)} if home is torch.Tensor else vars(home)
+    for prefix, namespace in namespaces.items():  # a later namespace, and then a name without underscores, is preferred
+        members = (
+            {name: getattr(namespace, name) for name in dir(namespace)}
+            if namespace is torch.Tensor
+            else vars(namespace)
+        )
         for name, value in sorted(members.items(), key=lambda member: not member[0].startswith("_")):
             if inspect.isroutine(value) or value is torch.Tensor:
                 names[id(value)] = f"{prefix}.{name}"

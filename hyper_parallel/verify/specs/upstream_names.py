@@ -32,8 +32,8 @@ _TORCH = [
 ]
 
 #: Upstream's older protocol hands a rule the arguments by position and without their names, so how a call is
-#: spelt matters. Our own rules bind a signature, and their samples need not try these.
-_SPELLINGS = {
+#: written matters. Our own rules bind a signature, and their samples need not try these.
+_CALL_FORMS = {
     "expand": (Sample(tensor("a 1"), -1, 3), Sample(X, 2, -1, -1)),
     "view": (Sample(tensor("6 4"), 12, 2),),
     "repeat_interleave": (Sample(X, 2), Sample(X, dim=1, repeats=2)),
@@ -72,7 +72,7 @@ def _softmax(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 def upstream_specs() -> dict[str, OpSpec]:
     """By exact name: ``Add`` and ``add`` are two operators there."""
-    ours = [replace(spec, samples=[*spec.samples, *_SPELLINGS.get(spec.name, ())]) for spec in built_in_specs()]
+    ours = [replace(spec, samples=[*spec.samples, *_CALL_FORMS.get(spec.name, ())]) for spec in built_in_specs()]
     ours = [replace(spec, call=_softmax) if spec.name == "softmax" else spec for spec in ours]
     moves = [
         replace(spec, samples=[Sample(*[each] * len(spec.operands)) for each in _MOVED])

@@ -15,7 +15,7 @@ from .limits import (
     DUAL,
     STANDARDS,
     TOLERANCES,
-    Tolerance,
+    RtolAtol,
     canonical_format,
     canonical_standard,
     is_poor_reference,
@@ -72,9 +72,9 @@ def compare(
         format=format,
     )
 
-    obstacle = _obstacle(ours, theirs, baseline, format, bool(named), same_dtype or standard == "bit-exact")
-    if obstacle:
-        summary = f"fails {standard}: {obstacle}"
+    incomparable = _why_incomparable(ours, theirs, baseline, format, bool(named), same_dtype or standard == "bit-exact")
+    if incomparable:
+        summary = f"fails {standard}: {incomparable}"
         return result(False, summary=summary, metrics=Metrics(ours.size), verdicts=dict.fromkeys(STANDARDS, False))
     limits = request.limits(format) if floating else {}
     # Integers must be equal, whichever the standard.
@@ -90,7 +90,7 @@ def compare(
         return result(True, summary=summary, metrics=Metrics(), verdicts=verdicts, limits=limits)
 
     asked = [limits, *(published[name] for name in TOLERANCES)]
-    tolerances = list(dict.fromkeys(Tolerance(**each) for each in asked if each and "rtol" in each))
+    tolerances = list(dict.fromkeys(RtolAtol(**each) for each in asked if each and "rtol" in each))
     scan = Scan(ours, theirs, baseline if floating else None, format, tolerances, equal_nan)
     judge = Judge(scan.run(), format, tolerances, ours.size)
     ruling = judge.rule(rules[standard], limits)
@@ -115,7 +115,7 @@ def assert_meets(actual: Any, golden: Any, standard: str | None = "allclose", **
     comparison = compare(actual, golden, standard, **options)
     if not comparison.passed:
         raise AssertionError(comparison.summary)
-    if comparison.metrics.nonfinite_matched and comparison.metrics.mere is None:  # a test may well mean that
+    if comparison.metrics.is_all_non_finite:  # a test may intend that
         warnings.warn("both tensors are NaN or infinite throughout, so no value was compared", stacklevel=2)
     return comparison
 
@@ -151,7 +151,7 @@ def compare_precision(
     return assert_meets(ours, theirs, equal_nan=equal_nan, reason=reason, same_dtype=True, **own)
 
 
-def _obstacle(
+def _why_incomparable(
     ours: Operand, theirs: Operand, baseline: Operand | None, format: str, named: bool, same_dtype: bool
 ) -> str | None:
     """Why the values cannot be compared at all."""

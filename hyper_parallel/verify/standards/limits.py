@@ -47,7 +47,7 @@ _DTYPE_ALIASES = {
 FORMATS = tuple(_DTYPE_ALIASES)
 
 
-class Tolerance(NamedTuple):
+class RtolAtol(NamedTuple):
     rtol: float
     atol: float
 
@@ -70,16 +70,16 @@ MARE_FACTOR = 10
 SMALL_COUNT_FACTOR = 2
 
 ALLCLOSE = {
-    "float64": Tolerance(1e-7, 1e-7),
-    "float32": Tolerance(1e-5, 1e-5),
-    "float16": Tolerance(1e-3, 1e-3),
-    "bfloat16": Tolerance(5e-3, 5e-3),
+    "float64": RtolAtol(1e-7, 1e-7),
+    "float32": RtolAtol(1e-5, 1e-5),
+    "float16": RtolAtol(1e-3, 1e-3),
+    "bfloat16": RtolAtol(5e-3, 5e-3),
 }
 TURBO_ALLCLOSE = {
-    **dict.fromkeys(("float64", "float32"), Tolerance(1e-4, 1e-4)),
-    **dict.fromkeys(("float16", "bfloat16"), Tolerance(1e-2, 1e-2)),
-    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), Tolerance(0.1, 0.1)),
-    "float4_e2m1fn": Tolerance(0.5, 0.5),
+    **dict.fromkeys(("float64", "float32"), RtolAtol(1e-4, 1e-4)),
+    **dict.fromkeys(("float16", "bfloat16"), RtolAtol(1e-2, 1e-2)),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), RtolAtol(0.1, 0.1)),
+    "float4_e2m1fn": RtolAtol(0.5, 0.5),
 }
 TOLERANCES = {"allclose": ALLCLOSE, "turbo-allclose": TURBO_ALLCLOSE}
 CANN = {

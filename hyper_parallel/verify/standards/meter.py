@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .formats import grid
-from .limits import CANN, RELATIVE_EPSILON, Tolerance
+from .limits import CANN, RELATIVE_EPSILON, RtolAtol
 from .scratch import Scratch
 from .sums import dot, is_safe, rescaled, total
 from .tally import NO_PEAK, Count, Peak, Tally, higher
@@ -21,14 +21,14 @@ class Meter:
     """Measures the blocks of one pair of tensors on one thread, and skips what earlier blocks have settled."""
 
     def __init__(
-        self, scratch: Scratch, size: int, format: str, tolerances: Sequence[Tolerance], equal_nan: bool
+        self, scratch: Scratch, size: int, format: str, tolerances: Sequence[RtolAtol], equal_nan: bool
     ) -> None:
         self.scratch, self.tolerances, self.equal_nan = scratch, tolerances, equal_nan
         self.grid, self.cann = grid(format), CANN.get(format)
         self.weight = 1 / math.sqrt(size)
         self.max_ulp = 0.0
         #: Tolerances after the first need only a verdict, which one element settles.
-        self.broken: set[Tolerance] = set()
+        self.broken: set[RtolAtol] = set()
         # Where the elements in hand lie: the block's offset, and their positions in it if only some are in hand.
         self.offset = 0
         self.kept: np.ndarray | None = None
@@ -129,12 +129,12 @@ class Meter:
 
     def _outside(self, tally: Tally, error: np.ndarray, magnitude: np.ndarray) -> None:
         allowed, flags = self.scratch.wide[2, : len(error)], self.scratch.flags[: len(error)]
-        met: list[Tolerance] = []
+        met: list[RtolAtol] = []
         for count, tolerance in zip(tally.outside, self.tolerances):
             implied = any(tolerance.rtol >= other.rtol and tolerance.atol >= other.atol for other in met)
             if implied or tolerance in self.broken:
                 continue
-            if not _surely_within(tally, tolerance):
+            if not _is_known_within(tally, tolerance):
                 np.add(np.multiply(magnitude, tolerance.rtol, out=allowed), tolerance.atol, out=allowed)
                 count.total = int(np.count_nonzero(np.greater(error, allowed, out=flags)))
             if not count.total:
@@ -161,7 +161,7 @@ def first_of(wrong: np.ndarray, offset: int) -> Count:
     return Count(count, (1.0, offset + int(wrong.argmax()))) if count else Count()
 
 
-def _surely_within(tally: Tally, tolerance: Tolerance) -> bool:
+def _is_known_within(tally: Tally, tolerance: RtolAtol) -> bool:
     """Whether the block's largest errors already show that every element is inside the tolerance."""
     relative = tally.relative_peak[0] * (1 + 1e-12)
     # A relative error of 0 may have underflowed.

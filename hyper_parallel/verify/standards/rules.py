@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .limits import CANN, DUAL, MARE_FACTOR, SMALL_COUNT_FACTOR, SNR_FLOOR_DB, TOLERANCES, Tolerance
+from .limits import CANN, DUAL, MARE_FACTOR, SMALL_COUNT_FACTOR, SNR_FLOOR_DB, TOLERANCES, RtolAtol
 from .scan import Tallies
 from .tally import Tally
 
@@ -43,7 +43,7 @@ class Judge:
     tallies: Tallies
     format: str
     #: The tolerances that the pass counted, in its order.
-    tolerances: list[Tolerance]
+    tolerances: list[RtolAtol]
     size: int
 
     def rule(self, standard: str, limits: Limits) -> Ruling:
@@ -81,7 +81,7 @@ class Judge:
 
     def _allclose(self, limits: Limits) -> Ruling:
         tally = self.tallies.rounded
-        outside = tally.outside[self.tolerances.index(Tolerance(**limits))]
+        outside = tally.outside[self.tolerances.index(RtolAtol(**limits))]
         figures = (
             f"{self._share(outside.total)} outside rtol {limits['rtol']:g} and atol {limits['atol']:g}, "
             f"max abs error {tally.abs_peak[0]:.3g}"

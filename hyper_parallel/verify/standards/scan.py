@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from .formats import holds, round_to
-from .limits import Tolerance
+from .limits import RtolAtol
 from .meter import Meter, bits, first_of
 from .operands import Block, Operand, blocks
 from .scratch import Scratch
@@ -36,7 +36,7 @@ class Scan:
     golden: Operand
     reference: Operand | None
     format: str
-    tolerances: list[Tolerance]
+    tolerances: list[RtolAtol]
     equal_nan: bool
 
     @property

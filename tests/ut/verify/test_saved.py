@@ -295,7 +295,7 @@ def test_a_pass_that_rests_on_a_poor_reference_is_a_hole():
     assert compare_files(good, golden, standard="l2", reference=poor).passed
     assert compare_files(poor, golden, standard="l2", reference=poor, reason="the vendor's kernel").passed
     report = compare_files(poor, golden, standard="l2", reference=poor)
-    assert report.verdict == "INCOMPLETE" and "lax yardstick" in report.findings[0].title
+    assert report.verdict == "INCOMPLETE" and "a poor result would pass" in report.findings[0].title
     assert "own SNR is only 6.0 dB" in report.comparisons[0].comparison.summary
 
 

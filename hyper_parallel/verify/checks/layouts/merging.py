@@ -7,7 +7,7 @@ from ...numerics.geometry import Mesh
 from ...results import Account, Finding, LayoutCheck
 from ...results.verdict import NOT_CHECKED
 from .findings import EARLIER_CALL, Found
-from .owed import Owed
+from .owed import BACKWARD_REFUSED, Owed
 from .task import Task, TaskResult
 
 
@@ -29,6 +29,10 @@ def merged(task: Task, results: Sequence[TaskResult], meshes: Sequence[Mesh], ke
             first.failing |= found.finding.failing
     check.findings = [found.finding for found in by_cause.values()]
     check.account = _account(task, results, check.findings, keep_going)
+    if subject.is_built_in and not (task.cases or check.findings or check.total("gradients")):
+        for name in [name for name, entry in check.account.entries.items() if entry == BACKWARD_REFUSED]:
+            reason = "a built-in operator has gradients, and the layer refuses every backward"
+            check.account.not_checked(name, reason, "implement it, or declare differentiable=False in the spec")
     # A named case that is refused on every rank is what its finding asked for.
     is_judged = check.total("sound") or (task.cases and check.total("refused"))
     if not (is_judged or check.findings or check.account.cases("not-checked")):

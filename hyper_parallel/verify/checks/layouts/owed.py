@@ -12,7 +12,7 @@ import numpy as np
 
 from ...numerics import trees
 from ...results.account import Account, Entry
-from ...specs import OpSpec, Sample
+from ...specs import OpSpec, Sample, TensorArg
 from .case import Case
 from .verdict import CANNOT_EXPRESS, TOO_LARGE, UNAVAILABLE, Outcome
 
@@ -20,7 +20,7 @@ AGAIN = " # second call and backward"
 REFUSED = Entry("not-owed", "the rule refuses every layout of a sample")
 _NO_BACKWARD = Entry("not-owed", "gradients, where the operator has no backward")
 _NOT_DIFFERENTIABLE = Entry("not-owed", "gradients, where the spec or the host rules them out")
-_BACKWARD_REFUSED = Entry("not-owed", "gradients that the layer refuses")
+BACKWARD_REFUSED = Entry("not-owed", "gradients that the layer refuses")
 _PLAIN_ONLY = Entry("not-owed", "gradients of inputs that the rule takes only as plain tensors")
 _INEXPRESSIBLE = Entry("not-owed", "samples that the host cannot express")
 _NO_GRADIENTS = Entry(
@@ -185,7 +185,7 @@ class Owed:
             else:
                 self.leave(name, _NO_BACKWARD)
         elif not outcome.ran_backward:
-            self.leave(name, _BACKWARD_REFUSED)
+            self.leave(name, BACKWARD_REFUSED)
         elif judged := [own for own, layout in zip(problem.gradients, layouts) if layout and own is not None]:
             if any(np.isfinite(own).any() or not own.size for own in judged) or _is_intended(spec, sample, False):
                 self.done.add(name)
@@ -208,7 +208,7 @@ def _is_intended(spec: OpSpec, sample: Sample, is_empty: bool) -> bool:
 
 
 def _numbers(sample: Sample) -> list[float]:
-    leaves = trees.leaves((sample.args, sample.kwargs))
+    leaves = trees.leaves((sample.args, sample.kwargs), keep=TensorArg)
     values = [each for leaf in leaves for each in ((leaf.start, leaf.stop) if isinstance(leaf, slice) else (leaf,))]
     return [each for each in values if isinstance(each, int | float) and not isinstance(each, bool)]
 

@@ -57,6 +57,10 @@ class Subject:
         return bool(self.host.name) and not self.is_black_box
 
     @property
+    def is_built_in(self) -> bool:
+        return self.rule.make is None and not self.host.name and self.spec.family != "user"
+
+    @property
     def keeps_rule_between_meshes(self) -> bool:
         return self.rule.make is not None and not self.host.name
 

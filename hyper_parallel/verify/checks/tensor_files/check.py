@@ -1,4 +1,4 @@
-"""Compares two sets of saved tensors, and tells each failure as a finding."""
+"""Compares two sets of saved tensors, and reports each failure as a finding."""
 
 import os
 import shlex
@@ -16,8 +16,8 @@ from ...results.identity import slug
 from ...standards import Comparison, canonical_standard, compare
 from ...standards.formats import holds
 from ...standards.limits import DUAL, canonical_format, usual_standard
-from .holes import hole_in, is_lax, unread_files
-from .patterns import pattern, way
+from .inconclusive import rests_on_poor_reference, unread_files, why_inconclusive
+from .patterns import failure_signature, pattern
 from .raw import RawLayout, parse_dtype, parse_shape
 from .readers import READERS
 from .sets import TensorSet, in_natural_order, open_sets
@@ -55,8 +55,8 @@ def compare_files(
     sizes = None if shape is None else parse_shape(shape)
     raw = RawLayout(None if dtype is None else parse_dtype(dtype), sizes)
     golden_raw = raw if golden_dtype is None else RawLayout(parse_dtype(golden_dtype), sizes)
-    given = ((actual, raw), (golden, golden_raw), (reference, raw))
-    sets = open_sets([(Path(path), layout) for path, layout in given if path is not None])
+    layouts = ((actual, raw), (golden, golden_raw), (reference, raw))
+    sets = open_sets([(Path(path), layout) for path, layout in layouts if path is not None])
 
     limits: dict[str, Any] = {"rtol": rtol, "atol": atol, "threshold": threshold, "reason": reason}
     flags = {
@@ -93,7 +93,7 @@ def compare_files(
 
 
 def _account_for_the_set(report: Report, sets: list[TensorSet], is_narrowed: bool) -> None:
-    """What is about no one tensor goes in the first one's account."""
+    """What concerns the whole set goes in the first one's account."""
     first, account = report.comparisons[0], report.comparisons[0].account
     if not any(each.checked or each.findings for each in report.comparisons):
         reason, fix = "nothing was compared", "save tensors that have elements"
@@ -134,10 +134,10 @@ class _Pairs:
         label, case = printable(result.name), _case_of(name)
         reproduce = shlex.join(self.command + [f"--tensor={name}"] * (name == label))
 
-        def failed(title: str, details: dict[str, str], way: str) -> TensorComparison:
+        def failed(title: str, details: dict[str, str], signature: str) -> TensorComparison:
             result.account.failed(case)
             result.findings.append(
-                Finding.tell(label, "mismatch", None, title, details, reproduce, failing={case: way})
+                Finding.tell(label, "mismatch", None, title, details, reproduce, failing={case: signature})
             )
             return result
 
@@ -165,11 +165,11 @@ class _Pairs:
                 details["pattern"] = found
             if same_dtype and _has_wider_golden(comparison) and actual.shape == golden.shape:
                 details["fix"] = "if the golden is of a higher precision on purpose, add --wide-golden"
-            return failed(f"does not meet {comparison.standard}", details, way(comparison, found))
+            return failed(f"does not meet {comparison.standard}", details, failure_signature(comparison, found))
         has_default_limits = self.standard is None and self.options["atol"] is None
-        if hole := hole_in(comparison, golden, has_default_limits, self.is_alone):
-            result.account.not_checked(case, *hole)
-        elif is_lax(comparison):
+        if inconclusive := why_inconclusive(comparison, golden, has_default_limits, self.is_alone):
+            result.account.not_checked(case, *inconclusive)
+        elif rests_on_poor_reference(comparison):
             result.warnings.append(f"the reference is below the SNR floor, and was accepted: {comparison.reason}")
         result.account.passed(case)
         return result

@@ -42,7 +42,7 @@ def parse_shape(given: str | Sequence[int]) -> tuple[int, ...]:
 class RawLayout:
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
-    #: Whether any file needed it. An option that nothing uses is a misunderstanding.
+    #: Whether any file needed it. If none did, the report says that the options were not used.
     used: bool = False
 
     def read(self, path: Path) -> Any:

@@ -123,6 +123,7 @@ def _torch(path: Path, _: RawLayout) -> Contents:
         return tensor
 
     def entries(name: str, value: Any) -> Iterator[tuple[str, Callable[[], Any] | None]]:
+        """Lazily, and so not by pytree: a small file can hold a list that contains itself, or 2**40 leaves."""
         numbers = value if isinstance(value, list | tuple) else [value]
         if isinstance(value, torch.Tensor):
             yield name, partial(load, value)

@@ -44,9 +44,9 @@ class TensorSet:
             return operand(load(), f"{member} in {file}" if member else str(file))
 
 
-def open_sets(given: Sequence[tuple[Path, RawLayout]]) -> list[TensorSet]:
+def open_sets(paths: Sequence[tuple[Path, RawLayout]]) -> list[TensorSet]:
     """A tensor's name is its file's path in the folder, less the suffix, and then its name in that file."""
-    sets = [TensorSet(path, raw) for path, raw in given]
+    sets = [TensorSet(path, raw) for path, raw in paths]
     found = [list(_files(each)) for each in sets]
     # Where x.npy lies beside x.pt, the suffix is part of the name.
     repeated = {stem for files in found for stem, count in Counter(stem for stem, _ in files).items() if count > 1}
