@@ -4,7 +4,7 @@ NaN and infinity must lie where the golden's do, under every criterion. Nothing 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, Protocol
@@ -72,11 +72,17 @@ def compare_tensors(actual: Any, golden: Tensor, criterion: Criterion, dtype: to
     """``dtype`` is the one that ``actual`` must have, where the golden is computed in a wider one."""
     if not isinstance(actual, Tensor):
         return Result("structure", f"is {_form(actual)}, and the golden is a tensor")
-    if actual.shape != golden.shape:
-        return Result("shape", f"has shape {tuple(actual.shape)}, not {tuple(golden.shape)}")
-    if actual.dtype != (dtype or golden.dtype):
-        return Result("dtype", f"is {actual.dtype}, not {dtype or golden.dtype}")
-    return criterion.judge(actual, golden)
+    form = compare_forms(actual.shape, actual.dtype, golden.shape, dtype or golden.dtype)
+    return criterion.judge(actual, golden) if form.passed else form
+
+
+def compare_forms(
+    shape: Sequence[int], dtype: torch.dtype, golden_shape: Sequence[int], golden_dtype: torch.dtype
+) -> Result:
+    """The stages before the values, for a tensor that is not at hand as one."""
+    if tuple(shape) != tuple(golden_shape):
+        return Result("shape", f"has shape {tuple(shape)}, not {tuple(golden_shape)}")
+    return Result() if dtype == golden_dtype else Result("dtype", f"is {dtype}, not {golden_dtype}")
 
 
 def compare_trees(

@@ -13,8 +13,6 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-__all__ = ["leaves", "map_leaves", "map_tensors", "named_leaves", "plain", "pytree", "tensors", "with_tensors"]
-
 
 def plain(tree: Any, sort_keys: bool = False) -> Any:
     """The same leaves, in nothing but lists and dicts."""
@@ -73,6 +71,16 @@ def with_tensors(tree: Any, replacements: Sequence[Any]) -> Any:
     """With these in place of ``tensors(tree)``."""
     supply = iter(replacements)
     return map_tensors(lambda _: next(supply), tree)
+
+
+def operands(tree: Any) -> list[Tensor]:
+    """The tensors that a dispatcher sees. To it a dataclass is a handle, such as the routing of a dispatch."""
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def with_operands(tree: Any, replacements: Sequence[Any]) -> Any:
+    supply = iter(replacements)
+    return pytree.tree_map_only(Tensor, lambda _: next(supply), tree)
 
 
 def _items(node: Any) -> dict[Any, Any] | list[Any] | None:

@@ -288,7 +288,7 @@ def test_a_fused_call_that_returns_another_dtype_fails(plain, dtype):
 
     faulty = SimpleNamespace(matmul_all_reduce=lambda *args: portable.matmul_all_reduce(*args).half())
     with mock.patch.dict(backends.LOADERS, faulty=lambda: faulty):
-        assert "its dtype is" in verdict(program).finding.details["found"]
+        assert f"it is torch.float16, not {dtype}" in verdict(program).finding.details["found"]
 
 
 def test_a_backward_that_crashes_fails():
@@ -393,7 +393,7 @@ def test_a_gather_that_keeps_no_rows_passes_on_plain_tensors():
         (lambda x1, x2, group: portable.matmul_all_reduce(x1.mul_(2), x2 / 2, group), "it changes an input"),
         (
             lambda x1, x2, group: portable.matmul_all_reduce(x1, x2, group)[:1],
-            "its shape is (1, 4), and should be (2, 4)",
+            "it has shape (1, 4), not (2, 4)",
         ),
     ],
 )

@@ -110,5 +110,6 @@ def test_what_pytorch_alone_computes_locally_is_wrong_or_has_no_layout_here(name
         if claim.is_partial() and claim.reduce_op in ("max", "min") and not output.is_floating_point():
             continue  # right for these values, but integer pieces can overflow where their maximum does not
         role = claim.dim if claim.is_shard() else claim.reduce_op if claim.is_partial() else None
-        results = [Replayer(subject, MESH, variation).valid_layouts([case])[0] for variation in range(4)]
+        # A wrong claim may fit several draws by luck.
+        results = (Replayer(subject, MESH, variation).valid_layouts([case])[0] for variation in range(24))
         assert not all(found and role in [layout.role(0) for layout in found[0]] for found in results), case.encoded()

@@ -40,7 +40,7 @@ class Piece(NamedTuple):
         return torch.frombuffer(bytearray(self.data), dtype=self.dtype).reshape(self.local_shape)
 
 
-def collected(call: LiveCall | LocalCall, own: T) -> list[T] | None:
+def gather_to_judge(call: LiveCall | LocalCall, own: T) -> list[T] | None:
     """On one rank of the mesh, every rank's value in mesh order. On the others, None."""
     known = {call.place: own}
     for group in call.groups():
@@ -50,8 +50,8 @@ def collected(call: LiveCall | LocalCall, own: T) -> list[T] | None:
     return [known[place] for place in range(call.mesh.size)] if len(known) == call.mesh.size else None
 
 
-def announced(call: LiveCall | LocalCall, verdict: T) -> T:
-    """The verdict of the rank that ``collected`` chose, on every rank."""
+def broadcast_from_judge(call: LiveCall | LocalCall, verdict: T) -> T:
+    """The verdict of the rank that ``gather_to_judge`` chose, on every rank."""
     box = [verdict]
     for group in reversed(call.groups()):
         dist.broadcast_object_list(box, group=group, group_src=0)
@@ -69,7 +69,7 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.is_floating_point() else tensor
 
 
-class Spread:
+class Gathered:
     """One tensor, as the ranks of a mesh hold it."""
 
     def __init__(self, mesh: Mesh, pieces: Sequence[Piece]) -> None:
@@ -77,7 +77,7 @@ class Spread:
         self.dtype, self.shape = pieces[0].dtype, pieces[0].shape
         self.layout = pieces[0].layout or Layout.whole(len(self.shape), mesh)
 
-    def misfit(self) -> str | None:
+    def inconsistency(self) -> str | None:
         """Why the pieces make no tensor under the claim, if they do not."""
         for place, piece in enumerate(self.pieces):
             if (piece.dtype, piece.shape, piece.layout) != (self.dtype, self.shape, self.pieces[0].layout):

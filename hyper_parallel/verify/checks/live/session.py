@@ -14,13 +14,13 @@ from ...results.account import Account
 from ...results.errors import UsageError
 from ...results.verdict import PASSED, verdict_of
 from ...specs import OpSpec, built_in_specs, find_spec
-from .local_trial import LocalTrial
-from .meaning import Meaning
+from .call_check import ALL_NAN, NOT_OWED, CallCheck, Fault, Verdict
+from .golden import Golden
+from .local_check import LocalCheck
 from .site import Site, current_site
-from .trial import ALL_NAN, NOT_OWED, Fault, Trial, Verdict
 
 _WITH_BATCH_OR_BIAS = {"AllGatherMatmul": "AllGatherLinear", "MatmulReduceScatter": "LinearReduceScatter"}
-_GIVE_A_GOLDEN = (
+_FIX_FOR_NO_GOLDEN = (
     "pass a golden in torch that works on whole tensors, as specs=[...]; or narrow the check with only= or gradients="
 )
 
@@ -91,7 +91,7 @@ def checking(
         if verdict in NOT_OWED:
             account.not_owed(case, verdict)
         else:
-            account.not_checked(case, "a call could not be judged", _GIVE_A_GOLDEN, f"{name}: {verdict}")
+            account.not_checked(case, "a call could not be judged", _FIX_FOR_NO_GOLDEN, f"{name}: {verdict}")
         return False
 
     def is_left_out(name: str) -> bool:
@@ -102,11 +102,11 @@ def checking(
     def handle(call: LiveCall) -> Any:
         if is_left_out(call.name) or call.name in routed:
             return call.run(call.args, call.kwargs)
-        trial = Trial(call, Meaning(call, known.get(call.name)), slack)
+        check = CallCheck(call, Golden(call, known.get(call.name)), slack)
         result = call.run(call.args, call.kwargs)
-        if note(call.name, trial.forward(result), checked.calls) and trial.has_gradient(result):
+        if note(call.name, check.forward(result), checked.calls) and check.has_gradient(result):
             if gradients and not call.in_place:
-                note(call.name, trial.backward(), checked.gradients)
+                note(call.name, check.backward(), checked.gradients)
             else:
                 account.not_owed(f"{call.name} gradients", "it works in place" if gradients else "gradients=False")
         return result
@@ -114,8 +114,8 @@ def checking(
     def handle_local(call: LocalCall) -> Any:
         if is_left_out(call.name) or call.name not in (routed if call.of_dtensors else fused):
             return call.run()
-        trial, result = LocalTrial(call, fused[call.name], slack), call.run()
-        note(call.name, trial.forward(result), checked.calls)
+        check, result = LocalCheck(call, fused[call.name], slack), call.run()
+        note(call.name, check.forward(result), checked.calls)
         account.not_owed(
             f"{call.name} gradients", "the call is checked forward only; `hp-verify precision` checks them"
         )

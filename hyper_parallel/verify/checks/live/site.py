@@ -11,7 +11,7 @@ from torch import nn
 
 from ...hosts.live import PACKAGE
 
-_NOT_THE_USERS = PACKAGE, Path(torch.__file__).parent
+_LIBRARY_FOLDERS = PACKAGE, Path(torch.__file__).parent
 
 
 class Site(NamedTuple):
@@ -35,7 +35,7 @@ def current_site() -> Site:
         (
             (frame.f_code.co_filename, line)
             for frame, line in frames
-            if not any(Path(frame.f_code.co_filename).is_relative_to(folder) for folder in _NOT_THE_USERS)
+            if not any(Path(frame.f_code.co_filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
         ),
         ("?", 0),
     )

@@ -1,15 +1,15 @@
-"""What a call means on one device: its golden, over whole tensors."""
+"""The golden of one call: what one device computes from the whole tensors."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...hosts.live import LiveCall
+from ...numerics import trees
 from ...specs import OpSpec
 
 #: Their results hold whatever the memory held.
@@ -22,16 +22,7 @@ class NoGolden(Exception):
     """The call cannot be judged. The message says why."""
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def with_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
-    supply: Iterator[Tensor] = iter(tensors)
-    return tree_map_only(Tensor, lambda _: next(supply), value)
-
-
-class Meaning:
+class Golden:
     """A torch function is its own golden, and so is a user's operator that has no spec."""
 
     def __init__(self, call: LiveCall, spec: OpSpec | None) -> None:
@@ -42,7 +33,7 @@ class Meaning:
         self.fusion = spec.fusion if spec else None
         self.narrow_operands = self.fusion.narrow_operands if self.fusion else slice(0)
         #: Set by a run that drew random numbers. Its values then cannot be compared.
-        self.drew = False
+        self.is_random = False
 
     @property
     def is_product(self) -> bool:
@@ -50,32 +41,34 @@ class Meaning:
 
     def operand_name(self, position: int) -> str:
         """Tensors given by keyword come last, and go by that."""
-        named = [name for name, value in self._call.kwargs.items() for _ in tensors_in(value)]
-        if position >= (count := len(tensors_in(self._call.args))):
+        named = [name for name, value in self._call.kwargs.items() for _ in trees.operands(value)]
+        if position >= (count := len(trees.operands(self._call.args))):
             return named[position - count]
         return self._spec.operand_name(position) if self._spec else f"input {position}"
 
     def outputs(self, tensors: Sequence[Tensor], result: Tensor | None = None) -> list[Tensor]:
         """``result`` is the call's own, which shows a random operator's draws."""
-        args, kwargs = with_tensors((self._call.args, self._call.kwargs), tensors)
+        args, kwargs = trees.with_operands((self._call.args, self._call.kwargs), tensors)
         golden = self._call.operator
         if self._spec is not None and (self._from_spec or (self._call.name == "dropout" and kwargs.get("p") != 1)):
             golden = self._spec.golden
-            args, kwargs = _fitted(golden, args, kwargs | ({"result": result} if self._spec.random else {}))
+            args, kwargs = _accepted_arguments(golden, args, kwargs | ({"result": result} if self._spec.random else {}))
         before = torch.get_rng_state()
         try:
-            with _Alone(), torch.autocast("cpu", enabled=False):
-                return tensors_in(golden(*args, **kwargs))
+            with _NoCollectives(), torch.autocast("cpu", enabled=False):
+                return trees.operands(golden(*args, **kwargs))
         except NoGolden:
             raise
         except (Exception, SystemExit) as error:
             raise NoGolden(f"its golden raised {type(error).__name__}: {error}") from error
         finally:
-            self.drew |= not torch.equal(before, torch.get_rng_state())
+            self.is_random |= not torch.equal(before, torch.get_rng_state())
             torch.set_rng_state(before)
 
 
-def _fitted(golden: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _accepted_arguments(
+    golden: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """Without the arguments that only say how to communicate, which a golden does not take."""
     try:
         parameters = inspect.signature(golden).parameters.values()
@@ -89,7 +82,7 @@ def _fitted(golden: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     return args, kwargs
 
 
-class _Alone(TorchFunctionMode):
+class _NoCollectives(TorchFunctionMode):
     """One rank runs the golden, and would wait for ever in a collective."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""A fused call on plain tensors, on trial: each rank's outputs against what all ranks' inputs should give it."""
+"""Checks a fused call on plain tensors: each rank's outputs against the golden of all ranks' inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from ...hosts.live import LocalCall
+from ...numerics import trees
 from ...numerics.geometry import Mesh
 from ...specs import OpSpec
-from .meaning import tensors_in
-from .pieces import Piece, Spread, announced, collected
+from .call_check import ALL_NAN, VENDOR_ORDER, Fault, Verdict, different_operators, wrong_count
+from .pieces import Gathered, Piece, broadcast_from_judge, gather_to_judge
 from .rounding import Reference
-from .trial import OPAQUE, Fault, Verdict, nothing_but_nan
 
-_ALONE = Mesh((1,))
+_ONE_RANK = Mesh((1,))
 
 
-class LocalTrial:
+class LocalCheck:
     def __init__(self, call: LocalCall, spec: OpSpec, slack: float) -> None:
         assert spec.fusion is not None
         self._call, self._names, self._fusion, self._slack = call, spec.operands, spec.fusion, slack
@@ -28,19 +28,25 @@ class LocalTrial:
     def forward(self, result: Any) -> Verdict:
         call = self._call
         if "expert_ids" in self._names and call.is_vendors:
-            return OPAQUE
+            return VENDOR_ORDER
         settings = {
             name: each for name, each in call.options.items() if isinstance(each, int | float | torch.dtype | None)
         }
         changed = any(Piece.of(each).data != before.data for each, before in zip(self._operands, self._before))
-        own = call.name, changed, (self._named, settings), self._before, [Piece.of(each) for each in tensors_in(result)]
-        everyone = collected(call, own)
+        own = (
+            call.name,
+            changed,
+            (self._named, settings),
+            self._before,
+            [Piece.of(each) for each in trees.operands(result)],
+        )
+        everyone = gather_to_judge(call, own)
         with torch.no_grad(), torch.device("cpu"):
-            return announced(call, None if everyone is None else self._judge(*zip(*everyone)))
+            return broadcast_from_judge(call, None if everyone is None else self._judge(*zip(*everyone)))
 
     def _judge(self, names: Sequence[str], changed: Sequence[bool], forms: Any, before: Any, after: Any) -> Verdict:
-        if len(set(names)) > 1:
-            return Fault("mismatch", None, "the ranks call different operators", {"calls": ", ".join(names)})
+        if fault := different_operators(names):
+            return fault
         if any(changed):
             return Fault(
                 "input-modified", None, "it changes an input", {"on": f"rank {changed.index(True)} of the group"}
@@ -54,18 +60,18 @@ class LocalTrial:
                 )
             return [output for own in self._fusion.golden(ranks) for output in own]
 
-        inputs = [Spread(_ALONE, [piece]) for own in before for piece in own]
-        reference = Reference(golden, inputs, self._slack, native=False, via=inputs[self._fusion.narrow_operands])
+        inputs = [Gathered(_ONE_RANK, [piece]) for own in before for piece in own]
+        reference = Reference(
+            golden, inputs, self._slack, in_own_dtypes=False, intermediates=inputs[self._fusion.narrow_operands]
+        )
         outputs = [(rank, place, piece) for rank, own in enumerate(after) for place, piece in enumerate(own)]
-        for position, ((rank, place, piece), wanted) in enumerate(zip(outputs, reference.outputs, strict=True)):
-            why: str | None = f"its shape is {piece.shape}, and should be {tuple(wanted.shape)}"
+        if fault := wrong_count(len(outputs), reference):
+            return fault
+        for position, (rank, place, piece) in enumerate(outputs):
             dtype = self._fusion.output_dtypes([each.dtype for each in before[rank]], forms[rank][1])[place]
-            if piece.data and piece.dtype != dtype:
-                why = f"its dtype is {piece.dtype}, and should be {dtype}"
-            elif piece.shape == tuple(wanted.shape):
-                why = reference.mismatch(position, Spread(_ALONE, [piece]))
-            if why is not None:
+            actual = Gathered(_ONE_RANK, [piece])
+            if why := reference.wrong_form(position, actual, dtype) or reference.wrong_values(position, actual):
                 shapes = ", ".join(f"{each.shape} {str(each.dtype).removeprefix('torch.')}" for each in before[rank])
                 details = {"call": f"{shapes} on rank {rank} of a group of {len(names)}", "found": why}
                 return Fault("mismatch", None, f"output {place} differs from one device's", details)
-        return nothing_but_nan(reference)
+        return ALL_NAN if reference.is_all_nan else None
