@@ -20,7 +20,7 @@ from hyper_parallel.verify.checks.layouts.problems import GlobalTensor, Problem,
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
 from hyper_parallel.verify.hosts.host import Rank
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.loading.targets import resolve
+from hyper_parallel.verify.loading.native import rules_of
 from hyper_parallel.verify.numerics.geometry import Layout, Mesh, Role
 from hyper_parallel.verify.specs import OpSpec, TensorArg
 
@@ -41,7 +41,7 @@ class _RandomProblem(Problem):
 
 
 def failure(path: Path) -> str | None:
-    (target,) = resolve([path]).targets
+    (target,) = rules_of(path)
     subject = Subject(target.spec, target.rule, NativeHost())
     spec = subject.spec
 

@@ -24,7 +24,7 @@ from hyper_parallel.verify.checks.layouts import case as replayed
 from hyper_parallel.verify.checks.layouts.problems import Problem
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.loading.targets import resolve
+from hyper_parallel.verify.loading.native import rules_of
 from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts
 from hyper_parallel.verify.specs import built_in_specs, find_spec
 from tests.corpus import Case, Form, Kind
@@ -38,7 +38,7 @@ _MESH = Mesh((2,))
 def judge(case: Case, path: Path) -> Verdict:
     if case.form is not Form.RULE:
         return NOT_APPLICABLE
-    (target,) = resolve([path]).targets
+    (target,) = rules_of(path)
     spec, rule = target.spec, type(target.rule.make())
     # It has no cache, so a rule whose point is its cache key cannot be put to it.
     if (

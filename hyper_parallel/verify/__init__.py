@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .checks.live import CheckFailure, checking
     from .checks.tensor_files import compare_files
-    from .commands.bench import bench
     from .commands.gating import gate, load_report, write_report
-    from .commands.known import accept_known, write_known
     from .commands.limits import check_limits
-    from .commands.machine import doctor, list_operators
     from .commands.scaffolding import scaffold_document
     from .commands.starter import scaffold
     from .commands.testing import assert_rule
-    from .commands.verifying import check_layouts, check_precision, run
+    from .commands.tools import doctor, list_operators
+    from .commands.verifying import bench, check_layouts, check_precision, run
+    from .gating.known.accepting import accept_known, write_known
     from .ranks import run_on_ranks
     from .results import Finding, Report
     from .results.errors import RankFailure, UsageError
@@ -55,13 +54,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "commands.bench": ("bench",),
     "commands.gating": ("gate", "load_report", "write_report"),
-    "commands.known": ("accept_known", "write_known"),
+    "gating.known.accepting": ("accept_known", "write_known"),
     "commands.limits": ("check_limits",),
-    "commands.machine": ("doctor", "list_operators"),
+    "commands.tools": ("doctor", "list_operators"),
     "commands.scaffolding": ("scaffold_document",),
-    "commands.verifying": ("check_layouts", "check_precision", "run"),
+    "commands.verifying": ("bench", "check_layouts", "check_precision", "run"),
     "results.errors": ("RankFailure", "UsageError"),
     "checks.live": ("CheckFailure", "checking"),
     "ranks": ("run_on_ranks",),

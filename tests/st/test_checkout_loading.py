@@ -5,9 +5,9 @@ import re
 import pytest
 
 from hyper_parallel.verify import UsageError, check_layouts, run_on_ranks
-from hyper_parallel.verify.commands.checkout import ALIAS
 from hyper_parallel.verify.hosts.upstream.layer import CheckoutHost
 from hyper_parallel.verify.numerics.geometry import Layout, Mesh
+from hyper_parallel.verify.pipeline.checkout import ALIAS
 from tests.helpers import ROOT
 from tests.st.small_layer import write_small_layer
 
@@ -36,7 +36,7 @@ def answers(root, *requests, operator=None):
         spec = util.spec_from_file_location(ALIAS, home)
         spec.loader.exec_module(sys.modules.setdefault(ALIAS, util.module_from_spec(spec)))
         process, tree = (
-            import_module(f"{ALIAS}.verify.{name}") for name in ("commands.checkout_process", "hosts.upstream.tree")
+            import_module(f"{ALIAS}.verify.{name}") for name in ("pipeline.checkout_process", "hosts.upstream.tree")
         )
 
         def attempt(function, *arguments, **options):
@@ -47,9 +47,8 @@ def answers(root, *requests, operator=None):
 
         if isinstance(checkout := attempt(process.Checkout, tree.find_tree(root)), str):
             return checkout
-        check = import_module(f"{ALIAS}.verify.api.checkout_job").check_loaded
-        options = {"operator": operator, "seed": 0, "timeout": 60, "meshes": ["2"], "effort": 0.05, "jobs": 0}
-        found = [attempt(check, checkout, str(root), own, lambda *_: None, **options) for own in requests]
+        options = process.Options(command="layouts", host=root, operator=operator, meshes=["2"], effort=0.05)
+        found = [attempt(process.check_loaded, checkout, own, options) for own in requests]
         return [each if isinstance(each, str) else each.to_dict() for each in found]
 
     return run_on_ranks(in_its_own_process, 1, real=True, timeout=240)[0]
@@ -68,7 +67,7 @@ def test_a_checkout_that_cannot_be_used(layer, additions, told):
 
 
 def test_an_import_that_does_not_end_is_given_up(layer, monkeypatch):
-    monkeypatch.setattr("hyper_parallel.verify.commands.checkout._SECONDS_TO_LOAD", 0)
+    monkeypatch.setattr("hyper_parallel.verify.pipeline.checkout._SECONDS_TO_LOAD", 0)
     with pytest.raises(UsageError, match=r"cannot be imported: that did not end in 0\.1 s"):
         check_layouts(host=layer(rules="import time; time.sleep(600)"), timeout=0.1)
 

@@ -11,12 +11,13 @@ from ..files.writing import write_atomically
 from ..gating import evidence, operators
 from ..gating.code_coverage import CodeCoverage
 from ..gating.coverage_files import CoverageFile
-from ..gating.listing import is_markdown, matching, python_files
+from ..gating.listing import matching, python_files
 from ..gating.objections import objection, some, told_once
 from ..gating.settings import Settings, read_settings
 from ..gating.skipped import DEFAULT_BRANCH, Skipped
 from ..gating.worth import CHOSEN_CASES, ONE_RANK, Evidence, evidence_in
 from ..hosts.devices import BACKENDS
+from ..loading.declarations import is_markdown
 from ..report.formats import write_formats
 from ..results import Finding, Report
 from ..results.errors import UsageError

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ..gating.known import file as known_file
+from ..gating.known.accepting import accept_known, recheck_of
 from ..report.terminal import as_text
 from ..results import Report
 from ..specs import OpSpec
-from . import known_file
-from .known import accept_known, recheck_of
 from .verifying import check_layouts
 
 

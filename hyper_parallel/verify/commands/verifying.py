@@ -1,29 +1,38 @@
-"""``run``, ``layouts`` and ``precision``. The job imports torch, so it is loaded after the fork server has started."""
+"""``run``, ``layouts``, ``precision`` and ``bench``. Each makes its ``Options``, and goes through the pipeline."""
 
-import os
-from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
+from ..checks.job import Progress
+from ..checks.options import Meshes, Options, PathLike, Recheck
 from ..files.record import recorded
-from ..ranks import ForkServer
+from ..files.writing import require_writable, write_atomically
+from ..loading.loader import Given
+from ..loading.targets import bench_target
+from ..pipeline.checkout import run_in_checkout
+from ..pipeline.repeating import repeatable
+from ..pipeline.stages import run_pipeline
+from ..ranks import joined_ranks
+from ..ranks.world_sizes import written_sizes
+from ..report.chart import timing_chart
+from ..report.timing_csv import timing_csv
 from ..results import Report
 from ..results.errors import UsageError
-from .checks import DEFAULT_TIMEOUT, Progress, Recheck
-from .repeating import repeatable
-from .request import PrecisionRequest
 
-if TYPE_CHECKING:
-    from ..specs import OpSpec
-
-Targets = Sequence["str | os.PathLike[str] | OpSpec"]
-Meshes = Sequence[str | Sequence[int]]
+#: The keywords that ``run`` and ``check_precision`` take besides their own.
+_PRECISION_OPTIONS = {
+    *("num_cards", "dtypes", "device", "backend", "cases", "save", "recheck"),
+    *("standard", "rtol", "atol", "threshold", "reason"),
+    *("call", "reference", "adapter", "input_range", "language"),
+}
+_NOT_OPTIONS_OF_BENCH = ("target", "num_cards", "output", "chart", "dtype")
 
 
 @repeatable
 @recorded
 def run(
-    targets: Targets = (),
+    targets: Given = (),
     *,
     operator: str | None = None,
     meshes: Meshes = (),
@@ -32,7 +41,7 @@ def run(
     shard: str | None = None,
     changed_since: str | None = None,
     seed: int = 0,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = Options.timeout,
     jobs: int = 0,
     progress: Progress | None = None,
     **options: Any,
@@ -41,29 +50,13 @@ def run(
 
     With ``changed_since``, a branch or a commit, only the targets that the changes against it can affect are checked.
     """
-    from .job import Job
-    from .layout_options import layout_options
-
-    request = PrecisionRequest(**options)
-    about = ("run", list(meshes), effort, mutants)
-    job = Job(targets, operator, seed, timeout, progress, request, shard, about, changed_since)
-    job.choose(["rule", "kernel"])
-    replay = layout_options(meshes, effort, jobs, recheck=request.recheck)
-    steps = job.precision_steps(survey=not targets)
-    # Made first, so that it imports torch while the layouts are replayed.
-    with ForkServer.borrowed() if steps else nullcontext() as server:
-        job.expect(len(job.rules) + len(steps))
-        job.check_layouts(replay, mutants)
-        for step in steps:
-            assert server is not None
-            step(server)
-    return job.report
+    return _verify("run", **locals())
 
 
 @repeatable
 @recorded
 def check_layouts(
-    targets: Targets = (),
+    targets: Given = (),
     *,
     operator: str | None = None,
     meshes: Meshes = (),
@@ -71,11 +64,11 @@ def check_layouts(
     mutants: bool = False,
     cases: Sequence[str] = (),
     missed: bool = False,
-    host: str | os.PathLike[str] | None = None,
+    host: PathLike | None = None,
     shard: str | None = None,
     changed_since: str | None = None,
     seed: int = 0,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = Options.timeout,
     jobs: int = 0,
     progress: Progress | None = None,
     recheck: Recheck | None = None,
@@ -84,42 +77,19 @@ def check_layouts(
 
     ``host`` is "torch" for PyTorch's DTensor, or the path of an upstream checkout. The default is this project's layer.
     """
-    if mutants and (cases or host is not None):
-        raise UsageError("--mutants is for a whole rule on this project's layer, without --case and --host")
-    if host is not None:
-        common: dict[str, Any] = {"operator": operator, "meshes": meshes, "effort": effort, "cases": cases}
-        common |= {"missed": missed, "shard": shard, "seed": seed, "timeout": timeout}
-        common |= {"jobs": jobs, "progress": progress, "recheck": recheck, "changed_since": changed_since}
-        if host == "torch":
-            from .pytorch import check_pytorch
-
-            return check_pytorch(targets, **common)
-        from .checkout import check_checkout
-
-        return check_checkout(host, targets, **common)
-    from .job import Job
-    from .layout_options import layout_options
-
-    about = ("layouts", list(meshes), effort, mutants, list(cases))
-    job = Job(targets, operator, seed, timeout, progress, PrecisionRequest(), shard, about, changed_since)
-    job.choose(
-        ["rule"], lambda target: target.rule is not None, "has no layout rule; check it with `hp-verify precision`"
-    )
-    job.expect(len(job.rules))
-    job.check_layouts(layout_options(meshes, effort, jobs, cases=cases, missed=missed, recheck=recheck), mutants)
-    return job.report
+    return _verify("layouts", options={}, **locals())
 
 
 @repeatable
 @recorded
 def check_precision(
-    targets: Targets = (),
+    targets: Given = (),
     *,
     operator: str | None = None,
     shard: str | None = None,
     changed_since: str | None = None,
     seed: int = 0,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = Options.timeout,
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
@@ -129,18 +99,67 @@ def check_precision(
     ``standard``, ``rtol``, ``atol``, ``threshold`` and ``reason``; and for a case document ``call``, ``reference``,
     ``adapter``, ``input_range`` and ``language``.
     """
-    request = PrecisionRequest(**options)
-    with ForkServer.borrowed() as server:
-        from .job import Job
+    return _verify("precision", **locals())
 
-        job = Job(targets, operator, seed, timeout, progress, request, shard, (), changed_since)
-        job.choose(
-            ["kernel"],
-            lambda target: target.rule is None or (target.kernel is not None and target.rule.source is None),
-            "is not a fused kernel; check a rule with `hp-verify layouts`",
-        )
-        steps = job.precision_steps(survey=not (targets or request.cases or request.backend or request.device != "cpu"))
-        job.expect(len(steps))
-        for step in steps:
-            step(server)
-    return job.report
+
+@repeatable
+@recorded
+def bench(
+    target: PathLike,
+    *,
+    num_cards: int | None = None,
+    output: PathLike | None = None,
+    correctness_only: bool = False,
+    cases: Sequence[str] = (),
+    shard: str | None = None,
+    warmup: int = Options.warmup,
+    repeats: int = Options.repeats,
+    baseline: PathLike | None = None,
+    fail_on_regression: bool = False,
+    chart: PathLike | None = None,
+    standard: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    threshold: float | None = None,
+    reason: str | None = None,
+    backend: str | None = None,
+    shapes: Sequence[str] = (),
+    dtype: str | None = None,
+    device: str = "cpu",
+    seed: int = 0,
+    timeout: float = Options.timeout,
+    progress: Progress | None = None,
+    recheck: Recheck | None = None,
+) -> Report:
+    """Check every case of an operator file on every rank, then time it beside its golden, and write the CSV.
+
+    ``target`` may also be a kernel file or a built-in operator, which take ``shapes``, ``dtype`` and ``backend``.
+    """
+    keywords = {name: value for name, value in locals().items() if name not in _NOT_OPTIONS_OF_BENCH}
+    if correctness_only and (baseline or chart):
+        raise UsageError("--baseline and --chart need times, and --correctness-only takes none")
+    if chart is not None and Path(chart).suffix.lower() != ".svg":
+        raise UsageError(f"the chart is an SVG file, so its name must end in .svg, unlike {chart}")
+    for path in (Path(each) for each in (output, chart) if each is not None):
+        if path.resolve() == Path(target).resolve():
+            raise UsageError(f"{path} would overwrite the operator file")
+        require_writable(path)
+    if num_cards is None and (file := bench_target(target).path) and not joined_ranks():
+        num_cards = next((size for size in written_sizes(file) if size > 1), None)
+    sizes = () if num_cards is None else num_cards
+    report = _verify("bench", [target], {"num_cards": sizes, "dtypes": dtype or ()}, **keywords)
+    if output is not None:
+        write_atomically(Path(output), timing_csv(report.operators[0]))
+    if chart is not None:
+        write_atomically(Path(chart), timing_chart(report.operators[0].to_dict()))
+    return report
+
+
+def _verify(command: str, targets: Any, options: dict[str, Any], progress: Progress | None, **keywords: Any) -> Report:
+    for name in options.keys() - _PRECISION_OPTIONS:
+        raise TypeError(f"got an unexpected keyword argument {name!r}")
+    is_several = isinstance(targets, Iterable) and not isinstance(targets, str)
+    given, checked = list(targets) if is_several else [targets], Options(command=command, **keywords, **options)
+    if checked.host not in (None, "torch"):
+        return run_in_checkout(given, checked, progress)
+    return run_pipeline(given, checked, progress)

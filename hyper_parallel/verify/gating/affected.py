@@ -7,15 +7,11 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from ..files.fingerprints import PACKAGE, name_of
+from ..files.fingerprints import PACKAGE
 from ..files.git import listed, merge_base
 from ..files.imports import imports_in, with_imports
-from ..files.record import WATCH
-from ..results import Report
 from ..results.errors import UsageError
-from .objections import some
 from .reach import Project, Reach
 
 #: They choose the versions that everything runs on, or the gate's demands.
@@ -69,15 +65,12 @@ class Selection:
     def __init__(
         self, since: str, checkout: Path | None = None, base: str | None = None, ignoring: Collection[Path] = ()
     ) -> None:
-        self._since, self._checkout = since, checkout
+        self._checkout = checkout
         self._changes = [Change(base or since, checkout or Path(), ignoring)]
+        self.root, self.base = self._changes[0].root, self._changes[0].base
         if checkout is not None and not Path.cwd().is_relative_to(self.root):
             with suppress(UsageError):  # the user's own files are then all run
                 self._changes.append(Change(since, Path(), {*ignoring, self.root}))
-
-    @property
-    def root(self) -> Path:
-        return self._changes[0].root
 
     def affects(self, files: Sequence[Path]) -> bool:
         """``files`` are those of one target. A built-in one has none."""
@@ -96,27 +89,6 @@ class Selection:
     def reach(self, file: Path) -> Reach:
         change = self._change_of(file.resolve())
         return Reach(is_open=True) if change is None else change.project.reach([file.resolve()])
-
-    def skips(self, report: Report, op: str, parts: Sequence[str], files: Sequence[Path], device: str = "cpu") -> bool:
-        """If nothing can affect this target, the report is told that it is not owed."""
-        with WATCH.unheard():
-            if self.affects(files):
-                return False
-        entry: dict[str, Any] = {"op": op, "files": list(map(name_of, files)), "device": device}
-        entry |= {"since": self._since, "base": self._changes[0].base}
-        entry["checkout"] = self._checkout and name_of(self._checkout)
-        report.unaffected += [
-            {**entry, "part": part} for part in parts if {**entry, "part": part} not in report.unaffected
-        ]
-        return True
-
-    def tell(self, report: Report, any_ran: bool) -> None:
-        names = (
-            each["op"] if each["checkout"] or not each["files"] else each["files"][0] for each in report.unaffected
-        )
-        if skipped := some(dict.fromkeys(names)):
-            head = "these targets were skipped, and are not owed" if any_ran else "nothing is affected, so nothing ran"
-            report.notes.append(f"{head}: no change since {self._since} can affect {skipped}")
 
     def _change_of(self, file: Path) -> Change | None:
         return next((change for change in self._changes if file in change.known), None)

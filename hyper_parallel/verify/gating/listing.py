@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from ..loading.declarations import PYTHON_SUFFIXES, is_markdown
 from ..results.errors import UsageError
-from .declarations import PYTHON_SUFFIXES
 
 _NOT_THE_PROJECTS = ("__pycache__", ".git", ".ipynb_checkpoints", "site-packages")
 _DOCUMENT_NAME = re.compile(r"test[-_ ]?cases?$", re.IGNORECASE)
@@ -50,10 +50,6 @@ def checkable_files(path: Path) -> list[Path]:
         if not file.stem.endswith("_precision_report")  # a job writes these beside its document
         and (file == path or file.suffix.lower() in PYTHON_SUFFIXES or _is_case_document(file))
     ]
-
-
-def is_markdown(path: Path) -> bool:
-    return path.suffix.lower() in (".md", ".markdown")
 
 
 def _is_case_document(path: Path) -> bool:

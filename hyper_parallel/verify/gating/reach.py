@@ -12,8 +12,8 @@ from ..files.imports import IMPORTERS, imports_in
 from ..files.record.commands import NATIVE_SUFFIXES
 from ..files.sources import last_name, parsed
 from ..files.text import read_text
+from ..loading.declarations import is_markdown
 from ..results.errors import UsageError
-from .listing import is_markdown
 
 #: These open a file only through the functions below. Any other library may read, or be built from, anything.
 _PLAIN_MODULES = re.compile(

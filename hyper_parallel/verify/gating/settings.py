@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ..files.text import read_text
 from ..hosts.devices import BACKENDS
 from ..results.errors import UsageError
+from ..results.precision import LAYERS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -55,7 +56,7 @@ class OperatorThresholds:
     gradients: bool = _key("true or false", lambda value: isinstance(value, bool), default=False)
     dtypes: list[str] = _list()
     ranks: list[int] = _list(int)
-    layers: list[str] = _list(among=("computation", "communication", "fused"))
+    layers: list[str] = _list(among=LAYERS)
     devices: list[str] = _list(among=BACKENDS)
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ..files.fingerprints import name_of, path_of
+from ..loading.declarations import Declarations, Registration, declarations_of, is_markdown, with_helpers
 from ..results import Finding
 from ..specs import built_in_specs, find_spec
 from ..specs.catalog import is_same_operator
-from .declarations import Declarations, Registration, declarations_of, with_helpers
-from .listing import checkable_files, is_markdown, matching
+from .listing import checkable_files, matching
 from .objections import objection
 from .skipped import Skipped
 from .worth import Evidence

@@ -118,8 +118,14 @@ class Dialect:
 class Host(ABC):
     #: In findings' identities. Empty for this project's own layer.
     name = ""
+    #: With its version, for the report.
+    title = ""
     #: It makes any inputs fit a rule by itself, so there is nothing to screen, and its result alone is judged.
     redistributes = False
+    #: Whether a call costs so much that each rule gets fewer cases.
+    has_slow_calls = False
+    #: In place of the usual ones.
+    default_meshes: Sequence[Shape] = ()
 
     @abstractmethod
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> AbstractContextManager[Rank]:
@@ -139,6 +145,17 @@ class Host(ABC):
     def world(self, mesh: Mesh) -> tuple[int, Sequence[int]]:
         """The number of ranks to start, and those of them that make up the mesh, in its order."""
         return mesh.size, range(mesh.size)
+
+    def require_mesh(self, mesh: Mesh) -> None:  # noqa: B027
+        """Raises ``UsageError`` for a mesh that is too large for this host."""
+
+    def rule_files(self, operator: str, rule: Rule) -> dict[str, list[Path]]:
+        """The files whose coverage counts for the rule, by operator as the gate names it."""
+        return {}
+
+    def describe_rule(self, operator: str, rule: Rule) -> str | None:
+        """Where to find the rule, if its label does not say."""
+        return None
 
     def dialect(self, spec: OpSpec, rule: Rule) -> Dialect | None:
         """None if findings need no standalone script."""

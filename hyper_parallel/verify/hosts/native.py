@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ from hyper_parallel.platform import PlatformType
 from ..numerics.geometry import Layout, Mesh, Shape
 from ..results.errors import UsageError
 from ..specs import OpSpec
+from .code import rule_files
 from .fused_calls import fused_call
-from .host import Claims, Held, Host, Rank, is_deliberate, layout_of
+from .host import Claims, Held, Host, Rank, Rule, is_deliberate, layout_of
 
 
 class NativeHost(Host):
@@ -32,6 +34,9 @@ class NativeHost(Host):
         rules = {} if rule is None else {spec.name: rule}
         with overriding(Overrides(rules, advise=False, on_plan=rank.on_plan)):
             yield rank
+
+    def rule_files(self, operator: str, rule: Rule) -> dict[str, list[Path]]:
+        return {operator: rule_files(operator, rule)}
 
 
 class _Answered(BaseException):

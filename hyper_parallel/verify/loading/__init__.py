@@ -1,1 +1,1 @@
-"""From a name or a file to a target."""
+"""From a name or a file to targets. ``loader`` has what all hosts share, and each host has a subclass."""

@@ -5,6 +5,8 @@ from typing import Any
 
 from .account import Check
 
+LAYERS = ("computation", "communication", "fused")
+
 
 @dataclass
 class LayerResult:

@@ -1,6 +1,7 @@
 """Everything that one command checked."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -21,7 +22,15 @@ from .verdict import PASSED, verdict_of
 
 SCHEMA = 1
 
-SECTIONS = ("layouts", "precision", "operators", "documents", "comparisons", "limits")
+#: A report's lists of checks, each with the kind that it holds.
+SECTIONS: dict[str, type[Check]] = {
+    "layouts": LayoutCheck,
+    "precision": PrecisionCheck,
+    "operators": OperatorCheck,
+    "documents": DocumentCheck,
+    "comparisons": TensorComparison,
+    "limits": LimitCheck,
+}
 
 T = TypeVar("T")
 
@@ -38,6 +47,13 @@ class Shard:
     count: int
     #: Alike for all parts of one run.
     of: str
+
+    @staticmethod
+    def parse(text: str, of: str = "") -> "Shard":
+        found = re.fullmatch(r"\s*([0-9]{1,4})\s*/\s*([0-9]{1,4})\s*", text)
+        if not found or not 1 <= int(found[1]) <= int(found[2]):
+            raise UsageError(f"a shard is I/N, with I from 1 to N, as 2/4; not {text!r}")
+        return Shard(int(found[1]), int(found[2]), of)
 
     def take(self, items: Sequence[T], what: str) -> list[T]:
         if len(items) < self.count:
@@ -83,6 +99,9 @@ class Report:
     unaffected: list[dict[str, Any]] = field(default_factory=list)
     #: Makes the same run again, with some arguments changed. Known findings may need that.
     repeat: "partial[Report] | None" = field(default=None, repr=False, compare=False)
+
+    def add(self, check: Check) -> None:
+        getattr(self, next(name for name, kind in SECTIONS.items() if isinstance(check, kind))).append(check)
 
     def checks(self) -> Iterator[tuple[str, Check]]:
         """Each with its scope, and with its account closed."""

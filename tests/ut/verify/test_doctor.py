@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hyper_parallel.verify.commands import machine
+from hyper_parallel.verify.commands import tools as machine
 from tests.helpers import ROOT
 
 SEPARATE = "in a separate environment, and check upstream from there with `hp-verify layouts --host CHECKOUT`"

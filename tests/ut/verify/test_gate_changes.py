@@ -12,7 +12,7 @@ from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_
 from hyper_parallel.verify import UsageError, accept_known, check_layouts, run, write_known, write_report
 from hyper_parallel.verify import gating as gate
 from hyper_parallel.verify.commands.cli import app
-from hyper_parallel.verify.loading.targets import resolve
+from hyper_parallel.verify.loading.native import rules_of
 from tests.helpers import ROOT
 from tests.reports import layouts, precision, report_of
 
@@ -133,7 +133,7 @@ def test_another_operators_spec_in_the_file_is_no_spec():
 
 def test_a_folder_does_not_hide_the_family_of_its_name():
     Path("mc2").mkdir()
-    assert FUSED in [target.spec.name for target in resolve(["mc2"]).targets]
+    assert FUSED in [target.spec.name for target in rules_of("mc2")]
 
 
 def test_the_author_does_as_told_and_the_gate_opens():

@@ -10,7 +10,7 @@ from hyper_parallel.verify import check_layouts
 from hyper_parallel.verify.checks.layouts.case import Case, Combination
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.loading.targets import resolve
+from hyper_parallel.verify.loading.native import rules_of
 from hyper_parallel.verify.numerics.geometry import Mesh, all_layouts
 from tests.corpus.scatter_rule_faults import FAULTS, source
 from tests.helpers import ROOT
@@ -49,7 +49,7 @@ def test_the_verdicts_on_a_two_by_two_mesh_are_those_worked_out_by_hand():
     ]
 
     def verdicts(target):
-        (found,) = resolve([target]).targets
+        (found,) = rules_of(target)
         return [
             outcome.verdict for outcome in Replayer(Subject(found.spec, found.rule, NativeHost()), mesh).replay(cases)
         ]

@@ -7,8 +7,8 @@ import pytest
 
 from hyper_parallel.verify import check_layouts
 from hyper_parallel.verify.checks.mutants.changes import mutants_of
-from hyper_parallel.verify.hosts.patching import install
-from hyper_parallel.verify.hosts.user_files import UserFile
+from hyper_parallel.verify.loading.patching import install
+from hyper_parallel.verify.loading.rule_files import UserFile
 
 
 def changes(write, body):

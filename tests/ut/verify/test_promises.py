@@ -10,14 +10,14 @@ from hyper_parallel.verify.checks.layouts.promises import broken_promises, makes
 from hyper_parallel.verify.checks.layouts.replay import Subject
 from hyper_parallel.verify.gating.settings import read_settings
 from hyper_parallel.verify.hosts.native import NativeHost
-from hyper_parallel.verify.loading.targets import resolve
+from hyper_parallel.verify.loading.native import rules_of
 from tests.helpers import ROOT
 
 GATHER = parallel_all_gather_matmul
 
 
 def subject_of(name):
-    (target,) = resolve([name]).targets
+    (target,) = rules_of(name)
     return Subject(target.spec, target.rule, NativeHost())
 
 
@@ -25,7 +25,7 @@ def refuse(*_, **__):
     raise ValueError("no")
 
 
-@pytest.mark.parametrize("name", [target.spec.name for target in resolve(["mc2"]).targets])
+@pytest.mark.parametrize("name", [target.spec.name for target in rules_of("mc2")])
 def test_each_fused_rule_keeps_its_promises(name):
     subject = subject_of(name)
     assert makes_promises(subject) and [each.finding.message for each in broken_promises(subject, [])] == []
@@ -66,11 +66,11 @@ def test_a_rule_that_a_program_registered_promises_nothing():
 
 
 def test_a_family_names_each_of_its_operators_once():
-    names = [target.spec.name for target in resolve(["all_gather_matmul", "mc2"]).targets]
+    names = [target.spec.name for target in rules_of("all_gather_matmul", "mc2")]
     assert len(names) == len(set(names)) and "MoeCombine" in names
 
 
 def test_our_own_gate_asks_for_the_mutants_of_every_fused_rule():
     patterns = [pattern for pattern, asked in read_settings(ROOT / "pyproject.toml").operators.items() if asked.mutants]
     named = {each.name for each in list_operators() if any(fnmatchcase(each.name, pattern) for pattern in patterns)}
-    assert named == {target.spec.name for target in resolve(["mc2"]).targets}
+    assert named == {target.spec.name for target in rules_of("mc2")}

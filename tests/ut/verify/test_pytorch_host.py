@@ -17,9 +17,10 @@ from hyper_parallel.verify.hosts.pytorch import placements
 from hyper_parallel.verify.hosts.pytorch.host import PyTorchHost
 from hyper_parallel.verify.hosts.pytorch.meshes import plain_mesh
 from hyper_parallel.verify.hosts.pytorch.registry import _entries
-from hyper_parallel.verify.loading.pytorch_targets import resolve_for_pytorch
+from hyper_parallel.verify.loading.pytorch import PyTorchLoader
 from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts, blocks
 from hyper_parallel.verify.report import terminal
+from hyper_parallel.verify.results import Report
 from hyper_parallel.verify.specs import built_in_specs, examples, find_spec
 from hyper_parallel.verify.specs.moves import GATHER, REDISTRIBUTE
 from hyper_parallel.verify.specs.source import SourceWriter, Unwritable
@@ -190,10 +191,10 @@ for operator in {}:
 
 def test_as_picks_one_rule_with_its_own_spec_and_pytorchs_rule_gives_way(write):
     path = write(REGISTERS.format("(torch.ops.aten.linear.default, torch.ops.aten.neg.default)"))
-    resolved = resolve_for_pytorch([path], "aten.neg")
-    (target,) = resolved.targets
+    report = Report(0, {})
+    (target,) = PyTorchLoader(report, "aten.neg").load([path])
     assert target.words == (str(path), "--as", "aten.neg") and target.spec.golden is torch.neg
-    assert "ignores your rule for aten.neg.default" in resolved.notes[0]
+    assert "ignores your rule for aten.neg.default" in report.notes[0]
     report = check(path, operator="aten.neg", cases=["2/0/even/_/tp,_"])
     assert report.passed and report.layouts[0].meshes[0].communication == {"all_gather": 1}
 
@@ -290,7 +291,7 @@ def test_where_combinations_are_too_many_to_list_every_kind_of_layout_is_drawn(n
 def test_a_survey_skips_costly_meshes_and_what_pytorch_lacks_is_no_fault(monkeypatch):
     lacking = OpSpec("lacking", torch.neg, [(4,)], call=lambda x: raising(NotImplementedError("no strategy")))
     library, seen = [find_spec("neg", built_in_specs()), lacking], []
-    monkeypatch.setattr("hyper_parallel.verify.loading.pytorch_targets.built_in_specs", lambda: library)
+    monkeypatch.setattr("hyper_parallel.verify.loading.pytorch.built_in_specs", lambda: library)
     monkeypatch.setattr("hyper_parallel.verify.hosts.pytorch.npu_wheel.wheel_folder", lambda: None)
     report = check(meshes=["2", "2x2x2"], effort=0.001, progress=lambda what, done: seen.append(done))
     assert report.passed and report.layouts[-1].op == "neg" and "no strategy" in report.not_replayed["lacking"]
@@ -306,8 +307,9 @@ def test_torch_npus_rules_fail_the_cache_check():
 
 def test_no_target_means_everything_and_says_what_was_left_out(monkeypatch):
     monkeypatch.setattr("hyper_parallel.verify.hosts.pytorch.npu_wheel.wheel_folder", lambda: None)
-    resolved = resolve_for_pytorch([], None)
-    assert len(resolved.targets) > 290 and {"dropout", "npu_all_gather_base_mm"} <= resolved.not_replayed.keys()
+    report = Report(0, {})
+    assert len(PyTorchLoader(report).load([])) > 290
+    assert {"dropout", "npu_all_gather_base_mm"} <= report.not_replayed.keys()
     with pytest.raises(UsageError, match="torch_npu is not installed"):
         check("all_gather_matmul")
 

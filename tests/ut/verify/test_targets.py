@@ -1,14 +1,14 @@
 import pytest
 
 from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS
-from hyper_parallel.verify import UsageError, check_layouts, check_precision
-from hyper_parallel.verify.loading.targets import resolve
+from hyper_parallel.verify import Report, UsageError, check_layouts, check_precision
+from hyper_parallel.verify.loading.native import NativeLoader, rules_of
 
 IMPORT = "from .parallel_all_gather_matmul import AllGatherMatmulDistributedOp as Base\n"
 
 
 def found(path, operator=None):
-    return [(target.spec.name, type(target.rule.make()).__name__) for target in resolve([path], operator).targets]
+    return [(target.spec.name, type(target.rule.make()).__name__) for target in rules_of(path, operator=operator)]
 
 
 @pytest.mark.parametrize(
@@ -56,10 +56,10 @@ def test_a_file_may_import_its_neighbours(write, statement):
 
 def test_a_file_may_hold_a_rule_and_an_operator(write):
     path = write(IMPORT + "class Mine(Base): pass\ndef make_cases(runtime): pass")
-    rule, operator = resolve([path], "AllGatherMatmul").targets
-    assert (rule.spec.name, operator.operator_file) == ("AllGatherMatmul", path)
+    rule, operator = NativeLoader(Report(0, {}), "AllGatherMatmul").load([path])
+    assert (rule.spec.name, operator.path) == ("AllGatherMatmul", path)
     with pytest.raises(UsageError, match=r"--as AllGatherMatmull: no such operator\. Did you mean AllGatherMatmul"):
-        resolve([path], "AllGatherMatmull")
+        rules_of(path, operator="AllGatherMatmull")
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("gbk", "\r")])
@@ -68,7 +68,7 @@ def test_a_file_is_read_as_editors_save_it(tmp_path, encoding, newline):
     source = f"{coding}{IMPORT}class Mine(Base):\n\t'规则'\nMine('AllGatherMatmul')"
     path = tmp_path / "my rule (1).txt"
     path.write_bytes(source.replace("\n", newline).encode(encoding))
-    assert resolve([path]).targets[0].rule.make().__doc__ == "规则"
+    assert rules_of(path)[0].rule.make().__doc__ == "规则"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from torch.autograd.graph import _engine_run_backward
 from ... import sanitizer
 from ...hosts import devices
 from ...hosts.kernels import built_in_kernel
-from ...hosts.user_files import UserFile
+from ...loading.rule_files import UserFile
 from ...ranks.collective_log import RECORDER
 from ...results.errors import UsageError
 from ...sanitizer.watch import Hazard

@@ -12,15 +12,15 @@ from typing import Any, NoReturn
 import typer
 
 from ...files.writing import require_writable
+from ...gating.known import accepting as known_findings
+from ...gating.known import file as known_file
+from ...gating.measuring import measured
 from ...report import terminal
 from ...report.formats import write_formats
 from ...report.scripts import write_scripts
 from ...results import Report
 from ...results.errors import UsageError
 from ...results.verdict import INCOMPLETE
-from .. import known as known_findings
-from .. import known_file
-from ..measuring import measured
 from .outputs import Outputs
 
 

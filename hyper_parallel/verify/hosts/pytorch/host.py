@@ -17,13 +17,13 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, _redistribute
 
 from ...numerics.geometry import Layout, Mesh, Shape, coordinates
-from ...results.errors import one_line
+from ...results.errors import UsageError, one_line
 from ...specs import OpSpec
 from ...specs.source import SourceWriter
 from ..host import Dialect, Held, Host, Rule, is_deliberate
 from . import placements
 from .meshes import plain_mesh, sliced_mesh
-from .registry import Registrations
+from .registry import Registrations, name_of_overload
 
 _WRAPPED = "Sharding propagation failed"
 _MIXED = "got mixed torch.Tensor and DTensor"
@@ -55,6 +55,8 @@ class PyTorchHost(Host):
     name: str = "torch"
     title: str = f"torch {torch.__version__}"
     redistributes = True
+    # PyTorch takes a third of a second a rank to choose a strategy on three axes, so there is one such mesh.
+    default_meshes = ((2,), (3,), (2, 2), (2, 3), (2, 1), (2, 2, 2))
 
     def __post_init__(self) -> None:
         import_module("torch._dynamo")  # the first dispatch does, for seconds, and would in every forked process
@@ -62,6 +64,15 @@ class PyTorchHost(Host):
 
     def holds(self, layout: Layout | None, mesh: Mesh, shape: Shape) -> bool:
         return shape == () if layout is None else placements.can_hold(layout, mesh, shape)
+
+    def require_mesh(self, mesh: Mesh) -> None:
+        if mesh.ndim > 4 or mesh.size > 64:
+            raise UsageError(f"mesh {mesh} is past the limit of 64 ranks and 4 axes for --host torch")
+
+    def rule_files(self, operator: str, rule: Rule) -> dict[str, list[Path]]:
+        """Also for the file's rules that ``--as`` left out, so that the gate misses them."""
+        names = map(name_of_overload, self.rules.operators)
+        return {f"{self.name}/{name}": [rule.source] for name in names} if rule.source else {}
 
     def world(self, mesh: Mesh) -> tuple[int, Sequence[int]]:
         if self.make_mesh is not sliced_mesh:

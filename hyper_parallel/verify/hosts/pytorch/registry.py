@@ -80,3 +80,7 @@ def _put(entries: Entries) -> None:
             _table(table).pop(op, None)
         else:
             _table(table)[op] = own
+
+
+def name_of_overload(overload: Any) -> str:
+    return str(overload).removesuffix(".default")

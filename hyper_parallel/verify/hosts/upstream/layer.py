@@ -21,6 +21,7 @@ from .tree import PACKAGE
 
 class CheckoutHost(Host):
     name = PACKAGE
+    has_slow_calls = True
 
     def __init__(self, checkout: Checkout) -> None:
         self.checkout, self.limits = checkout, Limits()
@@ -54,6 +55,9 @@ class CheckoutHost(Host):
         split = {dim for arg, layout in pairs if layout for dim, axes in zip(arg.dims, layout.dims) if axes}
         needs_slicing = any(layout is None and split.intersection(arg.dims) for arg, layout in pairs)
         return not needs_slicing and super().takes(sample, layouts, mesh, shapes)
+
+    def describe_rule(self, operator: str, rule: Rule) -> str | None:
+        return self.checkout.described(operator) if rule.source and rule.make is None else None
 
     def dialect(self, spec: OpSpec, rule: Rule) -> Dialect:
         return dialect_of(self.checkout.tree, spec, rule, hasattr(self.checkout.placements, "StridedShard"))

@@ -12,6 +12,7 @@ from .layer import CheckoutHost
 
 class OwnCheckoutHost(CheckoutHost):
     holds, takes = Host.holds, Host.takes
+    has_slow_calls = False
 
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> AbstractContextManager[Rank]:  # type: ignore[override]
         return NativeHost().join(mesh, spec, rule)

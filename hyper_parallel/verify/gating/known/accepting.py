@@ -14,14 +14,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..files.fingerprints import digest, name_of
-from ..report import documents
-from ..results import Finding, KnownFinding, Report
-from ..results.account import Account, Check
-from ..results.identity import identity_of, scope_in
-from ..results.known import KnownFindings, Place
-from . import known_file
-from .checks import Recheck
+from ...checks.options import Recheck
+from ...files.fingerprints import digest, name_of
+from ...report import documents
+from ...results import Finding, KnownFinding, Report
+from ...results.account import Account, Check
+from ...results.identity import identity_of, scope_in
+from ...results.known import KnownFindings, Place
+from . import file as known_file
 
 FIRST_REASON = "it was there when this list was made, and has not been examined"
 #: The arguments with which a run may leave out the cases of an entry that does not name them.

@@ -12,15 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
 
-from hyper_parallel.core.shard import ops
-from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
-from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op, scratch_registry
-
 from ..files.fingerprints import name_of
 from ..files.sources import compiled
+from ..hosts.host import Rule
+from ..hosts.rules import DistributedOp, ops, scratch_registry
 from ..results.errors import UsageError, failed_to_load
 from ..specs.spec import declared_specs, specs_of
-from .host import Rule
 
 _serial = count()
 
@@ -55,7 +52,7 @@ class UserFile:
                 found.append((value, None))  # type: ignore[arg-type]
         return [RuleClass(cls, name) for cls, name in dict.fromkeys(found)]
 
-    def borrowed_rules(self) -> dict[str, str]:
+    def imported_rules(self) -> dict[str, str]:
         """By operator, the imported classes that running the file registered. A library's own are left out."""
         classes = {name: type(rule) for name, rule in self._registered}
         return {
@@ -127,15 +124,3 @@ def _is_of_a_library(cls: type) -> bool:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     path = Path(name_of(Path(file)) if file else "")
     return path.is_absolute() or "site-packages" in path.parts
-
-
-def registered_rule(operator: str) -> Rule:
-    """The rule in the registry. One that a program put there is copied for each rank, and named in the report."""
-    rule = get_distributed_op(operator)
-    if rule is None:
-        raise UsageError(f"no rule is registered for {operator}; instantiate one, as in MyRule({operator!r})")
-    module = sys.modules.get(type(rule).__module__)
-    if module is not None and module.__name__.startswith(f"{ops.__name__}."):
-        return Rule()
-    source = getattr(module, "__file__", None)
-    return Rule(type(rule).__qualname__, lambda: copy.copy(rule), Path(source) if source else None)

@@ -10,7 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from ..files.sources import code_in
-from .user_files import UserFile
+from .rule_files import UserFile
 
 
 def install(path: Path, tree: ast.Module) -> None:
@@ -24,6 +24,13 @@ def install(path: Path, tree: ast.Module) -> None:
             for function in _functions_in(module, module.__name__):
                 if function.__code__.co_filename == name and _key(function.__code__) in changed:
                     _replace_code(function, changed[_key(function.__code__)])
+
+
+def install_unmeasured(path: Path, tree: ast.Module) -> None:
+    """A mutant runs under the rule's file name, and may reach lines that the rule never does."""
+    while "coverage" in sys.modules and (measurement := sys.modules["coverage"].Coverage.current()):
+        measurement.stop()
+    install(path, tree)
 
 
 class _ChangedFiles:

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..files.writing import write_atomically
-from ..results.errors import UsageError
-from ..results.identity import scope_in
-from ..results.known import KnownFinding, KnownFindings, Place
-from ..results.report import strict_json
+from ...files.writing import write_atomically
+from ...results.errors import UsageError
+from ...results.identity import scope_in
+from ...results.known import KnownFinding, KnownFindings, Place
+from ...results.report import strict_json
 from .packing import packed, unpacked
 
 VERSION = 2

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -15,10 +14,12 @@ from typing import Any
 
 import cloudpickle
 
+from ..checks.job import Progress
+from ..checks.options import Options
 from ..hosts.upstream.tree import PACKAGE, Tree, find_tree
+from ..loading.loader import Given
 from ..results import Report
 from ..results.errors import UsageError
-from .checks import Progress, check_seed_and_timeout
 
 #: What this project's top-level package is called in that process.
 ALIAS = "hp_verifier"
@@ -35,20 +36,16 @@ sys.path[:] = sys.argv[3:]
 spec = spec_from_file_location({ALIAS!r}, sys.argv[1])
 sys.modules[spec.name] = module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
-from {ALIAS}.verify.commands.checkout_process import serve
+from {ALIAS}.verify.pipeline.checkout_process import serve
 serve(int(sys.argv[2]))
 """
 
 
-def check_checkout(
-    path: str | os.PathLike[str], targets: Sequence[Any], *, progress: Progress | None, **options: Any
-) -> Report:
-    """``options`` are those of ``check_layouts``."""
-    check_seed_and_timeout(options["seed"], options["timeout"])
-    tree = find_tree(path)
-    targets = targets if isinstance(targets, Sequence) and not isinstance(targets, str) else [targets]
+def run_in_checkout(given: Given, options: Options, progress: Progress | None) -> Report:
+    assert options.host is not None
+    tree = find_tree(options.host)
     # Reading a spec may import its module, and that the layer. So the targets wait until the checkout is loaded.
-    request = pickle.dumps((tree, os.fspath(path), cloudpickle.dumps(list(targets)), options))
+    request = pickle.dumps((tree, cloudpickle.dumps(given), options))
     ours, theirs = Pipe()
     with ours, tempfile.TemporaryFile() as log:
         with theirs:
@@ -56,7 +53,7 @@ def check_checkout(
         try:
             with suppress(EOFError, OSError):
                 ours.send_bytes(request)
-                outcome = _outcome(ours, tree, max(options["timeout"], _SECONDS_TO_LOAD), progress)
+                outcome = _outcome(ours, tree, max(options.timeout, _SECONDS_TO_LOAD), progress)
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_SECONDS_TO_END)
                 if isinstance(outcome, Report):

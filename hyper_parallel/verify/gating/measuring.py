@@ -3,17 +3,15 @@
 import os
 import re
 import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from ..files.fingerprints import PACKAGE, library_folders, name_of, project
 from ..files.record import recording
 from ..files.writing import write_atomically
-from ..gating.stamps import stamp
+from .stamps import stamp
 
 _SETTINGS = """\
 [run]
@@ -76,17 +74,6 @@ def _scratch_folder() -> Iterator[str]:
                 yield folder
             finally:
                 shell.kill()
-
-
-def unmeasured(install: Callable[..., None]) -> Callable[..., None]:
-    """For a mutant's process. It runs under the rule's file name, and may reach lines that the rule never does."""
-
-    def stop_and_install(*arguments: Any) -> None:
-        while "coverage" in sys.modules and (measurement := sys.modules["coverage"].Coverage.current()):
-            measurement.stop()
-        install(*arguments)
-
-    return stop_and_install
 
 
 def _without_libraries(path: Path, libraries: tuple[str, ...]) -> Iterator[str]:

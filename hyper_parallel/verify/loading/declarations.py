@@ -1,4 +1,4 @@
-"""What a Python file holds for a job to check. It is told from the text, since the gate runs no user's code."""
+"""What kind of target a file is, and what it declares, told from its text without running it."""
 
 import ast
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..files.fingerprints import project
 from ..files.imports import with_imports
-from ..files.sources import last_name, parsed_or_empty, top_level_names
+from ..files.sources import imported_modules, last_name, parsed, parsed_or_empty, top_level_names
 
 PYTHON_SUFFIXES = (".py", ".pyw")
 
@@ -35,6 +35,27 @@ class Declarations(NamedTuple):
     specs: list[str | None]
     #: Whether it registers a rule with PyTorch's DTensor.
     has_torch_rule: bool
+
+
+def is_markdown(path: Path) -> bool:
+    return path.suffix.lower() in (".md", ".markdown")
+
+
+def names_without_running(path: Path) -> dict[str, object] | None:
+    """The names that mark a kernel or an operator file. Those run only in ranks, since they may need a card to load.
+
+    None if the file has to be run to tell what it is, as one with rules has.
+    """
+    tree = parsed(path)
+    names = top_level_names(tree)
+    if _SUFFIX in ast.dump(tree):
+        return None
+    if "IMPLEMENTS" not in names:
+        is_operator = {"make_cases", "build_plan"} & names.keys() or "operator_api" in imported_modules(tree)
+        return {"make_cases": None} if is_operator else None
+    value = getattr(names["IMPLEMENTS"], "value", None)
+    is_kernel = "custom_op" in names and isinstance(value, ast.Constant)
+    return {"IMPLEMENTS": getattr(value, "value", None), "custom_op": None} if is_kernel else None
 
 
 def with_helpers(path: Path) -> list[Path]:

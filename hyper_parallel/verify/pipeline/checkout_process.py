@@ -7,18 +7,23 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from ..checks.job import Progress
+from ..checks.options import Options
 from ..files.record import recording
 from ..hosts.upstream.loading import Checkout
 from ..hosts.upstream.tree import PACKAGE
+from ..loading.loader import Given
+from ..results import Report
 from ..results.errors import UsageError, one_line
 from .checkout import ALIAS, Renaming
+from .stages import run_pipeline
 
 
 def serve(descriptor: int) -> None:
     channel = Connection(descriptor)
     request = channel.recv_bytes()
     threading.Thread(target=_end_with_parent, args=[descriptor], daemon=True).start()
-    tree, path, pickled_targets, options = Renaming(request, PACKAGE, ALIAS).load()
+    tree, pickled_targets, options = Renaming(request, PACKAGE, ALIAS).load()
     try:
         with recording() as record:
             # A file that is added to these counts too, though nothing has read it.
@@ -26,10 +31,8 @@ def serve(descriptor: int) -> None:
             record.include_whole(folders, beside=tree.root)
             checkout = Checkout(tree)
             channel.send(("layouts: the checkout is loaded", 0))
-            from .checkout_job import check_loaded  # it imports the layer, which had to be loaded first
-
-            targets = Renaming(pickled_targets, PACKAGE, ALIAS).load()
-            report = check_loaded(checkout, path, targets, lambda *step: channel.send(step), **options)
+            given = Renaming(pickled_targets, PACKAGE, ALIAS).load()
+            report = check_loaded(checkout, given, options, lambda *step: channel.send(step))
             record.complete(report)
         channel.send(report)
     except UsageError as error:
@@ -39,6 +42,15 @@ def serve(descriptor: int) -> None:
     except Exception:
         channel.send(RuntimeError(traceback.format_exc()))
     os._exit(0)  # without waiting for a thread or an exit handler of the checkout's
+
+
+def check_loaded(checkout: Checkout, given: Given, options: Options, progress: Progress | None = None) -> Report:
+    from ..loading.checkout import CheckoutLoader  # it imports the layer, which had to be loaded first
+
+    def make_loader(report: Report) -> CheckoutLoader:
+        return CheckoutLoader(report, options.operator, checkout, options.timeout, bool(options.cases))
+
+    return run_pipeline(given, options, progress, make_loader)
 
 
 def _end_with_parent(descriptor: int) -> None:

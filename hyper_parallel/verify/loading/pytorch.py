@@ -1,13 +1,12 @@
-"""What the words of a command mean with ``--host torch``."""
+"""Targets among the rules of PyTorch's DTensor, for ``--host torch``."""
 
-import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from importlib import metadata
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,14 +15,15 @@ from ..hosts.host import Rule
 from ..hosts.pytorch import npu_wheel
 from ..hosts.pytorch.host import PyTorchHost
 from ..hosts.pytorch.meshes import flattened_mesh, plain_mesh, sliced_mesh
-from ..hosts.pytorch.registry import captured, holder_of
-from ..results import Unchecked
+from ..hosts.pytorch.registry import captured, holder_of, name_of_overload
+from ..results import Report, Unchecked
 from ..results.errors import UsageError, one_line
 from ..specs import OpSpec, Sample, built_in_specs, examples, find_spec
 from ..specs.moves import REDISTRIBUTE
 from ..specs.source import SourceWriter
 from ..specs.spec import declared_specs, specs_of
-from .targets import guess, prefix_of
+from .loader import Given, Loader, case_prefix, suggestion
+from .targets import RuleTarget, Target, word_for
 
 _MOVES = {"redistribute": plain_mesh, "redistribute_sliced": sliced_mesh, "redistribute_flattened": flattened_mesh}
 _NPU = dict(zip(npu_wheel.OPERATORS, ("AllGatherMatmul", "MatmulReduceScatter")))
@@ -32,50 +32,55 @@ _RANDOM = "PyTorch keeps the ranks' random states in step only on accelerators"
 _NO_WHEEL = "torch_npu is not installed; the npu extra installs it, and it needs no CANN for this"
 
 
-class Target(NamedTuple):
-    #: The command-line words that select it.
-    words: tuple[str, ...]
-    spec: OpSpec
-    host: PyTorchHost
-    rule: Rule = Rule()
-    prefix: str = ""
-
-
-@dataclass
-class Resolved:
-    targets: list[Target] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    not_replayed: dict[str, str] = field(default_factory=dict)
-    unchecked: list[Unchecked] = field(default_factory=list)
-
-
-def resolve_for_pytorch(given: Sequence[str | os.PathLike[str] | OpSpec], operator: str | None) -> Resolved:
+class PyTorchLoader(Loader):
     """``operator`` picks one of a file's rules."""
-    resolved, specs = Resolved(), built_in_specs()
-    if not given:
-        resolved.not_replayed = {spec.name: _RANDOM for spec in specs if spec.random}
+
+    identity = "torch"
+
+    def __init__(self, report: Report, operator: str | None = None) -> None:
+        super().__init__(report, operator)
+        self._specs = built_in_specs()
+
+    def load(self, given: Given) -> list[Target]:
+        targets = super().load(given)
+        titles = {each.host.title for each in targets if isinstance(each, RuleTarget)}
+        self.report.host = "; ".join(sorted(titles, key=len))
+        return targets
+
+    def uses_operator(self, target: Target) -> bool:
+        return target.path is not None
+
+    def all_names(self) -> Iterable[str]:
         has_wheel = npu_wheel.wheel_folder() is not None
-        resolved.not_replayed |= {} if has_wheel else dict.fromkeys(_NPU, _NO_WHEEL)
-        given = [*_MOVES, *[*_NPU] * has_wheel, *(spec.name for spec in specs if not (spec.random or spec.fusion))]
-    resolved.targets += [Target((own.name,), own, PyTorchHost()) for own in given if isinstance(own, OpSpec)]
-    texts = [os.fspath(own) for own in given if not isinstance(own, OpSpec)]
-    for text in dict.fromkeys(name for word in texts for name in _GROUPS.get(word, (word,))):
-        spec = find_spec(_NPU.get(text, text), specs)
-        if text in _MOVES:
-            resolved.targets.append(Target((text,), replace(REDISTRIBUTE, name=text), PyTorchHost(_MOVES[text])))
-        elif spec is not None and spec.random:
-            raise UsageError(f"{spec.name} cannot be replayed on this host: {_RANDOM}")
-        elif spec is not None and spec.fusion and spec.name not in _NPU.values():
-            raise UsageError(f"{spec.name} cannot be replayed on this host: torch_npu has no DTensor rule for it")
-        elif spec is not None:
-            resolved.targets.append(_npu_target(spec) if spec.fusion else Target((spec.name,), spec, PyTorchHost()))
-        elif os.path.exists(text) or os.sep in text or text.endswith(".py"):
-            resolved.targets += _file_targets(Path(text), operator, specs, resolved)
-        else:
-            resolved.targets.append(Target((text,), _op_info_spec(text, specs), PyTorchHost()))
-    if operator is not None and not any(target.rule.source for target in resolved.targets):
-        resolved.notes.append(f"--as {operator} was not used: it picks one of the rules of a file")
-    return resolved
+        self.report.not_replayed = {spec.name: _RANDOM for spec in self._specs if spec.random}
+        self.report.not_replayed |= {} if has_wheel else dict.fromkeys(_NPU, _NO_WHEEL)
+        return [*_MOVES, *[*_NPU] * has_wheel, *(spec.name for spec in self._specs if not (spec.random or spec.fusion))]
+
+    def from_spec(self, spec: OpSpec) -> Target:
+        return replace(_target(spec, PyTorchHost()), is_object=True)
+
+    def from_name(self, name: str) -> Sequence[Target] | None:
+        if name in _GROUPS:
+            return [target for member in _GROUPS[name] for target in self.from_name(member) or ()]
+        if name in _MOVES:
+            return [_target(replace(REDISTRIBUTE, name=name), PyTorchHost(_MOVES[name]))]
+        spec = find_spec(_NPU.get(name, name), self._specs)
+        if spec is None:
+            return None
+        if spec.random or (spec.fusion and spec.name not in _NPU.values()):
+            reason = _RANDOM if spec.random else "torch_npu has no DTensor rule for it"
+            raise UsageError(f"{spec.name} cannot be replayed on this host: {reason}")
+        return [_npu_target(spec) if spec.fusion else _target(spec, PyTorchHost())]
+
+    def from_unknown_name(self, name: str) -> Sequence[Target]:
+        return [_target(_op_info_spec(name, self._specs), PyTorchHost())]
+
+    def from_file(self, path: Path) -> Sequence[Target]:
+        return list(_file_targets(path, self.operator, self._specs, self.report))
+
+
+def _target(spec: OpSpec, host: PyTorchHost) -> RuleTarget:
+    return RuleTarget((spec.name,), spec, Rule(), host)
 
 
 def _npu_target(ours: OpSpec) -> Target:
@@ -98,14 +103,15 @@ def _npu_target(ours: OpSpec) -> Target:
         (own.version for own in metadata.distributions(name="torch_npu", path=[str(folder.parent)])), "source"
     )
     title = f"torch_npu {version} on torch {torch.__version__}, with CPU stand-ins for its kernels"
-    return Target((name,), spec, PyTorchHost(rules=rules, name="torch_npu", title=title))
+    return _target(spec, PyTorchHost(rules=rules, name="torch_npu", title=title))
 
 
 def _op_info_spec(name: str, built_in: list[OpSpec]) -> OpSpec:
     infos = [info for info in examples.op_infos() if name in (info.name, info.name.removeprefix("nn.functional."))]
     if not infos:
+        hint = suggestion(name, (spec.name for spec in built_in))
         lacking = "" if examples.op_infos() else " PyTorch's OpInfo tests would add more, if expecttest were installed."
-        raise UsageError(f"{name!r} is neither a file nor an operator.{guess(name, built_in)}{lacking}")
+        raise UsageError(f"{name!r} is neither a file nor an operator.{hint}{lacking}")
     try:
         function = attrgetter(infos[0].name)(torch)
     except AttributeError:
@@ -116,8 +122,8 @@ def _op_info_spec(name: str, built_in: list[OpSpec]) -> OpSpec:
     return OpSpec(name, function, samples, in_place=name.endswith("_") and not name.endswith("__"), family="opinfo")
 
 
-def _file_targets(path: Path, wanted: str | None, built_in: list[OpSpec], resolved: Resolved) -> Iterator[Target]:
-    notes = resolved.notes
+def _file_targets(path: Path, wanted: str | None, built_in: list[OpSpec], report: Report) -> Iterator[Target]:
+    notes = report.notes
     with captured() as rules, declared_specs() as made:
         module = run_as_module(path)
     names = {name_of_overload(overload): overload for overload in rules.operators}
@@ -136,17 +142,18 @@ def _file_targets(path: Path, wanted: str | None, built_in: list[OpSpec], resolv
             f"{holder_of(table)}; that one was taken out for this check"
         )
     declared = specs_of(vars(module), made, path)
-    word = f".{os.sep}{path}" if str(path).startswith("-") or not path.suffix else str(path)
+    word = word_for(path, is_ambiguous=not path.suffix)
     for spec in specs_of({}, made, path):
         if not any(any(_calls_by(spec, overload)) for overload in names.values()):
             fix = "correct its call or its golden, which may raise; or remove it"
-            resolved.unchecked.append(Unchecked.of(spec.name, "a spec reaches none of the file's rules", fix))
+            report.unchecked.append(Unchecked.of(spec.name, "a spec reaches none of the file's rules", fix))
     for name, overload in names.items():
         if wanted in (None, name):
             specs = [replace(spec, name=name) for spec in declared if any(_calls_by(spec, overload))]
             words = (word, "--as", name) if len(names) > 1 else (word,)
             for number, spec in enumerate(specs or [_derived_spec(name, overload, built_in, path, notes)]):
-                yield Target(words, spec, PyTorchHost(rules=rules), Rule(str(path), source=path), prefix_of(number))
+                rule = Rule(str(path), source=path)
+                yield RuleTarget(words, spec, rule, PyTorchHost(rules=rules), path, case_prefix(number))
 
 
 def _derived_spec(name: str, overload: Any, built_in: list[OpSpec], path: Path, notes: list[str]) -> OpSpec:
@@ -186,7 +193,3 @@ def _calls_by(spec: OpSpec, overload: Any) -> Iterator[examples.Call]:
     samples: Sequence[Sample] = () if spec.fusion or spec.random else spec.samples
     for sample in samples:
         yield from examples.calls_of(overload, spec.call or spec.golden, examples.example(sample))
-
-
-def name_of_overload(overload: Any) -> str:
-    return str(overload).removesuffix(".default")

@@ -1,0 +1,1 @@
+"""Known findings: the failures that a code base has accepted for now."""
