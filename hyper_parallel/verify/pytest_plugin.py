@@ -71,7 +71,7 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
 
 
 def _items(collector: pytest.Collector, targets: list[Any] | tuple[Any, ...]) -> Iterator[pytest.Item]:
-    from .checks.layouts import DEFAULT_MESHES
+    from .checks.layouts.planning import DEFAULT_MESHES
 
     option = collector.config.getoption
     meshes = option("--hp-mesh") or [str(mesh) for mesh in DEFAULT_MESHES]

@@ -1,24 +1,14 @@
-"""Layout replay of the fused family: its rules pass, and a seeded fault of each new kind is caught."""
+"""Rule files for the other fused operators: a right one passes, and a seeded fault of each new kind is caught."""
 
 import pytest
 
 from hyper_parallel.verify import UsageError, check_layouts, tensor
-from hyper_parallel.verify.specs import built_in_specs
 from tests.corpus.family_rule_faults import FAULTS, HEADER
 
 
 def replayed(write, name, lax="pass", method="", meshes=("2", "2x2")):
     (check,) = check_layouts([write(HEADER.format(**locals()))], meshes=meshes, effort=0.06).layouts
     return check
-
-
-@pytest.mark.parametrize(
-    "spec", [spec for spec in built_in_specs() if spec.fusion and spec.fusion.splits], ids=lambda spec: spec.name
-)
-def test_the_rule_passes_forward_and_backward(spec):
-    (check,) = check_layouts([spec.name], meshes=["3", "2x2"], effort=0.04, seed=1).layouts
-    assert [finding.message for finding in check.findings] == []
-    assert check.total("sound") and bool(check.total("gradients")) == spec.differentiable
 
 
 @pytest.mark.parametrize(

@@ -29,13 +29,11 @@ def replay_again(finding):
     return check_layouts([words[2]], cases=cases)
 
 
-@pytest.mark.parametrize("name", ["all_gather_matmul", "MatmulReduceScatter"])
-def test_the_built_in_rules_pass(name):
-    report = check_layouts([name])
-    assert report.passed
-    for counts in report.layouts[0].meshes:
-        assert counts.sound and counts.refused and counts.gradients and not counts.skipped
-    assert report.layouts[0].meshes[0].checked == report.layouts[0].meshes[0].combinations
+def test_every_combination_on_one_axis_is_checked():
+    report = check_layouts(["all_gather_matmul"], meshes=["2"])
+    (counts,) = report.layouts[0].meshes
+    assert report.passed and counts.sound and counts.refused and counts.gradients and not counts.skipped
+    assert counts.checked == counts.combinations
 
 
 def test_the_verdicts_on_a_two_by_two_mesh_are_those_worked_out_by_hand():

@@ -1,60 +1,82 @@
-"""The pipeline's way in: from rule targets and options to jobs."""
+"""Layout replay as a job of the pipeline: run the tasks of all rules side by side, and merge what they find."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 
-from ...hosts.host import Host
 from ...loading.targets import RuleTarget
-from ...numerics.geometry import Mesh
 from ...results import LayoutCheck
 from ...results.errors import UsageError
-from ...specs import OpSpec, moves
 from ..job import Context, Job
 from ..options import Options
-from .check import DEFAULT_MESHES, LayoutOptions, check_rules
-from .replay import Subject
-from .space import Space
+from .findings import Found
+from .merging import merged
+from .planning import meshes_for, tasks_for
+from .task import Task, TaskResult, run_task
+from .workers import run_in_workers
 
-_LEAST_BUDGET, _MOST_BUDGET, _COMBINATIONS_AT_FULL_BUDGET = 0.06, 0.45, 1000
+_MOST_RESTARTS, _LATER_TIMEOUT = 64, 10
 
 
 def plan(targets: Sequence[RuleTarget], options: Options) -> list[Job]:
-    return [Job(partial(_run, targets, options, replay_options(targets[0].host, options)), weight=len(targets))]
+    if options.missed and targets[0].host.redistributes:
+        raise UsageError("--missed is for rules that refuse; PyTorch redistributes instead, and the report says how")
+    meshes_for(targets[0].host, options)  # a bad mesh is reported before anything runs
+    return [Job(partial(_check_rules, targets, options), weight=len(targets))]
 
 
-def _run(targets: Sequence[RuleTarget], options: Options, replay: LayoutOptions, context: Context) -> list[LayoutCheck]:
-    rules = [(subject_of(target, options), options.command_for("layouts", target.words)) for target in targets]
-    checks = check_rules(rules, replay, lambda name, share: context.advance(f"layouts: {name}", share / len(rules)))
-    for target, check in zip(targets, checks):
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Replay makes small objects by the million, and each full collection walks all of torch."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_rare_garbage_collection()
+def _check_rules(targets: Sequence[RuleTarget], options: Options, context: Context) -> list[LayoutCheck]:
+    by_rule = [(target, own) for target in targets if (own := tasks_for(target, options))]
+    if not by_rule:
+        name = targets[0].spec.name
+        raise UsageError(f"{options.cases[0]!r} is not a case of {name}; copy it from a finding's command")
+    tasks = [task for _, own in by_rule for task in own]
+    shares = [1 / len(own) / len(by_rule) for _, own in by_rule for _ in own]
+
+    def advance(index: int, share: float) -> None:
+        context.advance(f"layouts: {tasks[index].subject.spec.name}", share * shares[index])
+
+    results = _run(tasks, options.jobs, advance)
+    if options.keep_going:
+        results = [_past_fatal_cases(*pair, options.jobs) for pair in zip(tasks, results)]
+    remaining, meshes, checks = iter(results), meshes_for(targets[0].host, options), []
+    for target, own in by_rule:
+        check = merged(own[0], list(islice(remaining, len(own))), meshes, options.keep_going)
         for op, files in target.host.rule_files(check.op, target.rule).items():
             context.note_code(op, "rule", files)
         if described := target.host.describe_rule(check.op, target.rule):
             for finding in check.findings:
                 finding.details["rule"] = described
+        checks.append(check)
     return checks
 
 
-def replay_options(host: Host, options: Options) -> LayoutOptions:
-    if options.missed and host.redistributes:
-        raise UsageError("--missed is for rules that refuse; PyTorch redistributes instead, and the report says how")
-    given = options.meshes or host.default_meshes
-    meshes = list(dict.fromkeys(Mesh.parse(each) if isinstance(each, str) else Mesh.of(tuple(each)) for each in given))
-    for mesh in meshes:
-        host.require_mesh(mesh)
-    effort = options.effort or (None if options.survey else 1)
-    cases = options.cases if options.command == "layouts" else ()
-    return LayoutOptions(meshes or DEFAULT_MESHES, effort, cases, options.missed, options.jobs, options.recheck)
+def _run(tasks: Sequence[Task], jobs: int, advance: Callable[[int, float], None]) -> list[TaskResult]:
+    if jobs:
+        return run_in_workers(tasks, jobs, advance)
+    return [run_task(task, partial(advance, index)) for index, task in enumerate(tasks)]
 
 
-def subject_of(target: RuleTarget, options: Options) -> Subject:
-    budget = _budget(target.spec) if target.host.has_slow_calls else None
-    return Subject(target.spec, target.rule, target.host, options.seed, options.timeout, budget, target.prefix)
-
-
-def _budget(spec: OpSpec) -> float:
-    """A call costs some twenty times as much in a checkout as here. So a rule gets what its cases on one axis need."""
-    if spec.family == moves.FAMILY:
-        return 1
-    if spec.fusion:
-        return _MOST_BUDGET
-    return min(max(Space(spec).count(Mesh((2,))) / _COMBINATIONS_AT_FULL_BUDGET, _LEAST_BUDGET), _MOST_BUDGET)
+def _past_fatal_cases(task: Task, result: TaskResult, jobs: int) -> TaskResult:
+    """A hang or a crash may be a known one, so the task starts again without the cases that resemble it."""
+    subject, found = task.subject, list[Found]()
+    while result.fatal is not None and len(subject.fatal) < _MOST_RESTARTS:
+        found += result.found
+        subject = replace(subject, fatal=(*subject.fatal, result.fatal), timeout=min(subject.timeout, _LATER_TIMEOUT))
+        (result,) = _run([replace(task, subject=subject)], jobs, lambda *_: None)
+    return replace(result, found=[*found, *result.found])

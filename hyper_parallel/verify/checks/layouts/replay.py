@@ -35,8 +35,6 @@ class Subject:
     host: Host
     seed: int = 0
     timeout: float = 60
-    #: Where calls are costly: the share of the usual budget that an effort of 1 buys, in a survey as by name.
-    budget: float | None = None
     #: Begins the name of each case, where an operator has several specs and this is not the first.
     prefix: str = ""
     #: Cases that hung or ended their process. Those that resemble one are left out, so that the others can run.

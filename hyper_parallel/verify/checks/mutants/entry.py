@@ -1,4 +1,4 @@
-"""The pipeline's way in. Its job comes after layout replay, and scores the rules that passed that."""
+"""Mutation testing as a job of the pipeline. It comes after layout replay, and scores the rules that passed that."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,7 +7,7 @@ from ...loading.patching import install_unmeasured
 from ...loading.targets import RuleTarget
 from ...results import LayoutCheck
 from ..job import Context, Job
-from ..layouts.entry import replay_options, subject_of
+from ..layouts.planning import subject_of
 from ..options import Options
 from .scoring import Scored, score_mutants
 
@@ -28,7 +28,7 @@ def _run(targets: Sequence[RuleTarget], options: Options, context: Context) -> l
     def advance(name: str, share: float) -> None:
         context.advance(f"mutants: {name}", share / len(rules))
 
-    scores = score_mutants(rules, install_unmeasured, replay_options(targets[0].host, options), advance)
+    scores = score_mutants(rules, install_unmeasured, options, advance)
     for (_, check), score in zip(passed, scores):
         check.mutants = score
     return []

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 from ...files.fingerprints import name_of
 from ...results.errors import UsageError
 from ...results.layouts import Mutants, Survivor
-from ..layouts.check import LayoutOptions
+from ..layouts.planning import meshes_for
 from ..layouts.replay import Subject
 from ..layouts.task import Task, TaskResult, run_task
 from ..layouts.workers import run_in_workers
+from ..options import Options
 from .changes import Mutant, mutants_of
 
 _CASE_TIMEOUT = 15  # seconds for one case, since a mutant may loop for ever
@@ -44,7 +45,7 @@ class _Traced(TaskResult):
 def score_mutants(
     rules: Sequence[Scored],
     install: Callable[[Path, Any], None],
-    options: LayoutOptions,
+    options: Options,
     advance: Callable[[str, float], None],
 ) -> list[Mutants]:
     """``install`` puts a changed syntax tree in the place of a file.
@@ -78,9 +79,9 @@ def _key(mutant: Mutant) -> _Key:
     return mutant.path, mutant.id
 
 
-def _task(subject: Subject, options: LayoutOptions) -> Task:
+def _task(subject: Subject, options: Options) -> Task:
     subject = replace(subject, timeout=min(subject.timeout, _CASE_TIMEOUT))
-    return Task(subject, ["hp-verify"], options.meshes, options.effort or 1, stops_at_failure=True)
+    return Task(subject, ["hp-verify"], meshes_for(subject.host, options), options.effort or 1, stops_at_failure=True)
 
 
 def _mutants(files: Sequence[Path], original: _Traced) -> Iterator[Mutant]:
