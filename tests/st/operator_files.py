@@ -7,6 +7,8 @@ from hyper_parallel.verify import bench
 from tests.corpus.operator_files import HEAD
 
 QUICK = {"warmup": 1, "repeats": 5}
+#: A timeout for a test of hangs. It is for one step of a case, which takes milliseconds.
+HANG_SECONDS = 1.5
 
 
 class Operator:

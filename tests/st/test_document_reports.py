@@ -13,7 +13,8 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from hyper_parallel.verify import UsageError, check_precision, scaffold_document, write_known
-from hyper_parallel.verify.checks.case_documents import DocumentOptions, check_document
+from hyper_parallel.verify.checks.case_documents.check import check_document
+from hyper_parallel.verify.checks.options import Options
 from hyper_parallel.verify.ranks import ForkServer
 from hyper_parallel.verify.report import documents as reports
 from tests.helpers import ROOT
@@ -35,7 +36,7 @@ WRONG_WHEN_LARGE = "-x * -(2 + (x.numel() == 128) * (dtype == torch.float32))"
 def checked(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("a folder") / "twice-test-cases.md"
     path.write_text(DOCUMENT)
-    check = check_document(path, DocumentOptions(call=WRONG_WHEN_LARGE, language=request.param), ForkServer.shared())
+    check = check_document(path, Options(call=WRONG_WHEN_LARGE, language=request.param), ForkServer.shared())
     reports.write(check)
     return check
 

@@ -5,8 +5,11 @@ import textwrap
 import pytest
 
 from hyper_parallel.verify import UsageError
-from hyper_parallel.verify.checks.case_documents import DocumentOptions, check_document
-from hyper_parallel.verify.ranks import ForkServer
+from hyper_parallel.verify.checks.case_documents.check import DocumentRun, check_document
+from hyper_parallel.verify.checks.options import Options
+from hyper_parallel.verify.checks.run import StopRule
+from hyper_parallel.verify.ranks import AdaptiveTimeout, ForkServer
+from tests.st.operator_files import HANG_SECONDS
 
 EXP = "torch.exp(x.double()).to(dtype)"
 OWN = "[!a]*"  # all but the added cases
@@ -20,7 +23,7 @@ def check(tmp_path, write):
             path.write_text(f"```python\nSUPPORTED_DTYPES = [torch.float32]\n{textwrap.dedent(tables).strip()}\n```\n")
         if adapter is not None:
             options["adapter"] = write("import os, signal, time, torch\n" + textwrap.dedent(adapter))
-        return check_document(path, DocumentOptions(**options), ForkServer.shared())
+        return check_document(path, Options(**options), ForkServer.shared())
 
     return check
 
@@ -257,9 +260,10 @@ def test_a_wrong_value_that_becomes_zeros_or_nan_fails_in_another_way(check):
     assert len({own["--case=shape-1-float32"] for own in ways}) == 3
 
 
-def test_with_known_findings_every_case_runs_however_many_hang(check):
-    call = "time.sleep(600 * (len(x) < 6)) or x + 1"
-    result = check("TEST_SHAPES = [1, 2, 3, 4, 5, 6]", call=call, reference="x", cases=OWN, timeout=1, keep_going=True)
+def test_with_known_findings_every_case_runs_however_many_hang(check, monkeypatch):
+    monkeypatch.setattr(DocumentRun, "stop_rule", StopRule(hangs=1))
+    call = "time.sleep(600 * (len(x) < 2)) or x + 1"
+    result = check("TEST_SHAPES = [1, 2]", call=call, reference="x", cases=OWN, timeout=HANG_SECONDS, recheck={})
     assert [finding.kind for finding in result.findings] == ["hang", "mismatch"]
 
 
@@ -317,12 +321,14 @@ def test_a_crash_or_a_hang_is_a_finding_and_the_other_cases_still_run(check):
     assert [finding.kind for finding in crashed.findings] == ["crash", "crash"]
     assert "SIGSEGV" in crashed.findings[0].message
     assert "tiling failed" in crashed.findings[1].message
-    hung = check(**options, cases="shape-[45]-*", timeout=5)
+    hung = check(**options, cases="shape-[45]-*", timeout=HANG_SECONDS)
     assert (statuses(hung), hung.findings[0].kind) == ("failed passed", "hang")
     assert "in call" in hung.findings[0].picture
 
 
-def test_a_hang_that_repeats_is_not_waited_for_again_and_again(check):
-    result = check("TEST_SHAPES = [(4,)]", call="time.sleep(600)", reference="x", timeout=0.3)
+def test_a_hang_that_repeats_is_not_waited_for_again_and_again(check, monkeypatch):
+    monkeypatch.setattr(AdaptiveTimeout, "short", 0.1)
+    result = check("TEST_SHAPES = [(4,)]", call="time.sleep(600)", reference="x", timeout=HANG_SECONDS)
+    assert statuses(result) == "failed" + " not-run" * 29 and "stopped early" in result.cases[4].reason
     assert [case.reason for case in result.cases[5:]] == ["the 5 cases before it all hung"] * 25
     assert not result.passed

@@ -1,10 +1,14 @@
 """What an operator file owes: each case, its gradients and its times. A hole is never a pass, and accuses no code."""
 
+from dataclasses import replace
+
 import pytest
 
 from hyper_parallel.verify import accept_known, write_known
+from hyper_parallel.verify.checks.operator_files.check import OperatorRun
+from hyper_parallel.verify.ranks import AdaptiveTimeout
 from tests.corpus.operator_files import CASES, CUSTOM, GOLDEN, ONE_CASE, body
-from tests.st.operator_files import QUICK
+from tests.st.operator_files import HANG_SECONDS, QUICK
 
 FP32 = "DTYPE = torch.float32\n"
 
@@ -24,9 +28,9 @@ def not_owed(check):
 @pytest.mark.parametrize("statement", ["raise ValueError", "sys.exit(0)", "os._exit(0)", "time.sleep(600)"])
 def test_a_golden_that_fails_on_one_case_leaves_a_hole(operator, statement):
     file = operator(CASES, body("golden", f"if len(x) == 6: {statement}", "return gathered(x)"), CUSTOM)
-    check = file.check(timeout=5 if "sleep" in statement else 60)
+    check = file.check(num_cards=1, timeout=HANG_SECONDS if "sleep" in statement else 60)
     (finding,) = check.findings
-    assert (file.report.verdict, list(finding.failing)) == ("INCOMPLETE", ["--num-cards=2 --case=ROWS=6"])
+    assert (file.report.verdict, list(finding.failing)) == ("INCOMPLETE", ["--num-cards=1 --case=ROWS=6"])
     assert [case.status for case in check.cases] == ["passed", "skipped", "passed"]
 
 
@@ -175,10 +179,20 @@ def test_a_known_failure_does_not_keep_other_cases_from_their_check_after_timing
     assert "after timing" in new.message
 
 
-def test_with_known_findings_every_case_runs_however_many_hang(operator):
-    custom = body("custom_op", "time.sleep(600 * (len(x) < 4))", "return x + 1")
-    file = operator(CASES.replace("(4, 6, 9)", "(1, 2, 3, 4)"), body("golden", "return x"), custom)
-    assert [finding.kind for finding in file.check(num_cards=1, timeout=2, recheck={}).findings] == ["hang", "mismatch"]
+@pytest.mark.parametrize(("recheck", "statuses"), [(None, ["failed", "skipped"]), ({}, ["failed", "passed"])])
+def test_hangs_stop_the_run_unless_there_are_known_findings(operator, monkeypatch, recheck, statuses):
+    monkeypatch.setattr(OperatorRun, "stop_rule", replace(OperatorRun.stop_rule, hangs=1))
+    custom = body("custom_op", "time.sleep(600 * (len(x) == 4))", "return x + 0")
+    file = operator(CASES.replace(", 9", ""), body("golden", "return x"), custom)
+    assert [case.status for case in file.check(num_cards=1, timeout=HANG_SECONDS, recheck=recheck).cases] == statuses
+
+
+def test_a_slow_operator_is_not_accused_of_hanging_after_the_golden_has(operator, monkeypatch):
+    monkeypatch.setattr(AdaptiveTimeout, "short", HANG_SECONDS / 2)
+    golden = body("golden", "time.sleep(600 * (len(x) == 4))", "return x")
+    file = operator(CASES.replace(", 9", ""), golden, body("custom_op", "time.sleep(600)"))
+    file.check(num_cards=1, timeout=HANG_SECONDS)
+    assert file.report.verdict == "INCOMPLETE"
 
 
 def test_a_baseline_that_can_show_no_regression_is_a_hole_when_one_must_fail(operator, tmp_path):

@@ -1,7 +1,6 @@
 """The first phase of an operator file: wrong operators fail with a diagnosis, and right ones of every style pass."""
 
 import csv
-import json
 import shlex
 
 import pytest
@@ -20,7 +19,7 @@ from tests.corpus.operator_files import (
     plan,
 )
 from tests.helpers import hp_verify
-from tests.st.operator_files import QUICK
+from tests.st.operator_files import HANG_SECONDS, QUICK
 
 FP32 = "DTYPE = torch.float32\n"
 SUMS = (
@@ -30,7 +29,7 @@ SUMS = (
 )
 
 
-def test_a_failure_names_the_case_the_rank_and_the_path_and_nothing_is_timed(operator, job, tmp_path):
+def test_a_failure_names_the_case_the_rank_and_the_path_and_nothing_is_timed(operator, job):
     file = operator(
         CASES,
         body("golden", "log(len(x))", "return {'x': x, 'kv': (x, [gathered(x)])}"),
@@ -41,40 +40,41 @@ def test_a_failure_names_the_case_the_rank_and_the_path_and_nothing_is_timed(ope
             "return {'kv': [x, (whole,)], 'x': x}",
         ),
     )
-    report = tmp_path / "report.json"
-    done = hp_verify("bench", file.path, "--num-cards", 3, "--output", file.csv, "--json", report, env=job.env)
-    (finding,) = json.loads(report.read_text())["findings"]
-    assert done.returncode == 1 and (finding["kind"], finding["blame"]) == ("mismatch", "communication")
-    for words in ("ROWS=6", "output['kv'][1][0] on rank 2", "rank 2 holds rank 0's block"):
-        assert words in done.stdout
+    (finding,) = file.run(num_cards=3).findings
+    assert (finding.kind, finding.blame) == ("mismatch", "communication")
     assert file.log() == [4, 6, 9, 6] and len(list(csv.reader(file.csv.open()))) == 1
-    again = hp_verify(*shlex.split(finding["reproduce"])[1:], env=job.env)
+    again = hp_verify(*shlex.split(finding.reproduce)[1:], env=job.env)
     assert again.returncode == 1 and file.log()[4:] == [6]
+    for words in ("ROWS=6", "output['kv'][1][0] on rank 2", "rank 2 holds rank 0's block"):
+        assert words in again.stdout
 
 
-@pytest.mark.parametrize(
-    ("result", "words"),
-    [
-        ("x + 0.9e-3 * (1 + x.abs())", None),
-        ("x + 1.1e-3 * (1 + x.abs())", "fails allclose"),
-        ("x.double()", "float64"),
-        ("x[None]", "shape"),
-        ("(x,)", "is a sequence of 1, and the golden is a tensor"),
-        ("None", "is None"),
-        ("x.index_fill(1, torch.tensor([7]), torch.nan)", "last column"),
-    ],
-)
-def test_the_default_is_a_fixed_tolerance_with_the_same_dtype_and_shape(operator, result, words):
-    findings = (
-        operator(FP32, ONE_CASE, body("golden", "return x"), body("custom_op", f"return {result}")).check().findings
-    )
-    assert [words in finding.message for finding in findings] == [True] * bool(words)
+def one_case_each(*results):
+    """The operator returns the first of these for one row, the second for two, and so on."""
+    lines = [f"if len(x) == {rows}: return {result}" for rows, result in enumerate(results, 1)]
+    return CASES.replace("(4, 6, 9)", f"range(1, {len(results) + 1})"), body("custom_op", *lines)
+
+
+def test_the_default_is_a_fixed_tolerance_with_the_same_dtype_and_shape(operator):
+    wrong = {
+        "x.index_fill(1, torch.tensor([7]), torch.nan)": "fails allclose",
+        "x + 1.1e-3 * (1 + x.abs())": "fails allclose",
+        "x.double()": "float64",
+        "x[None]": "shape",
+        "(x,)": "is a sequence of 1, and the golden is a tensor",
+        "None": "is None",
+    }
+    file = operator(FP32, body("golden", "return x"), *one_case_each("x + 0.9e-3 * (1 + x.abs())", *wrong))
+    check = file.check(num_cards=1)
+    assert [case.status for case in check.cases] == ["passed"] + ["failed"] * len(wrong)
+    assert all(words in case.note for words, case in zip(wrong.values(), check.cases[1:]))
+    assert "last column" in check.findings[0].message
 
 
 @pytest.mark.parametrize("start", ["x + ", "x, "], ids=["a tensor", "a number"])
 def test_large_integers_must_be_equal(operator, start):
     golden, custom = (body(name, f"return {start}{10**6 + more}") for more, name in enumerate(("golden", "custom_op")))
-    assert operator("DTYPE = torch.int32", ONE_CASE, golden, custom).check().findings
+    assert operator("DTYPE = torch.int32", ONE_CASE, golden, custom).check(num_cards=1).findings
 
 
 def test_an_error_of_rounding_alone_is_told_so_and_the_standard_named_judges_it_fairly(operator):
@@ -120,8 +120,8 @@ def test_a_race_on_a_ranks_own_tensor_is_the_computations(operator, tmp_path):
 @pytest.mark.parametrize(("dtype", "value"), [("bool", "True"), ("bool", "False"), ("uint8", "255"), ("int8", "-1")])
 def test_no_golden_is_the_poison_of_both_launches(operator, dtype, value):
     parts = f"DTYPE = torch.{dtype}", ONE_CASE, body("golden", f"return gathered(x).fill_({value})")
-    assert operator(*parts, plan(launch="None")).check().findings
-    assert not operator(*parts, plan(launch=f"out.fill_({value})")).check().findings
+    assert operator(*parts, plan(launch="None")).check(num_cards=1).findings
+    assert not operator(*parts, plan(launch=f"out.fill_({value})")).check(num_cards=1).findings
 
 
 @pytest.mark.parametrize("name", RIGHT)
@@ -131,7 +131,11 @@ def test_plans_that_accumulate_or_work_in_place_pass(operator, name):
 
 
 def test_a_wrong_operator_in_place_cannot_change_the_golden(operator):
-    assert operator(ONE_CASE, body("golden", "return x"), body("custom_op", "return x.mul_(2)")).check().findings
+    assert (
+        operator(ONE_CASE, body("golden", "return x"), body("custom_op", "return x.mul_(2)"))
+        .check(num_cards=1)
+        .findings
+    )
 
 
 def test_inputs_inside_a_namespace_are_restored_too(operator):
@@ -144,13 +148,13 @@ def test_inputs_inside_a_namespace_are_restored_too(operator):
 
 def test_a_fault_that_needs_an_earlier_case_is_reproduced_with_it(operator):
     custom = body("custom_op", "return gathered(x) + (ROWS.setdefault(0, len(x)) != len(x))")
-    (finding,) = operator("ROWS = {}", CASES, GOLDEN, custom).check().findings
+    (finding,) = operator("ROWS = {}", CASES, GOLDEN, custom).check(num_cards=1).findings
     assert "--case" not in finding.reproduce and "earlier cases" in finding.message
 
 
 def test_a_golden_that_raises_is_not_taken_for_the_operator(operator):
     file = operator(ONE_CASE, CUSTOM, body("golden", "return x @ x"))
-    (finding,) = file.check().findings
+    (finding,) = file.check(num_cards=1).findings
     assert "golden raises" in finding.title and f"line {file.line_of('x @ x')}, in golden" in finding.message
     assert (file.report.verdict, finding.blame) == ("INCOMPLETE", None)
 
@@ -180,7 +184,7 @@ def test_empty_outputs_alone_are_no_pass(operator):
 )
 def test_the_other_cases_run_after_a_crash_or_a_hang(operator, statement, kind, words):
     custom = body("custom_op", f"if dist.get_rank() == 1 and len(x) == 6: {statement}", "return gathered(x)")
-    check = operator(CASES, GOLDEN, custom).run(timeout=3)
+    check = operator(CASES, GOLDEN, custom).run(timeout=HANG_SECONDS if kind == "hang" else 60)
     (finding,) = check.findings
     assert finding.kind == kind and words in finding.message
     assert [(case.status, case.timing) for case in check.cases] == [
@@ -190,10 +194,14 @@ def test_the_other_cases_run_after_a_crash_or_a_hang(operator, statement, kind, 
 
 def test_cases_are_chosen_by_label_or_number(operator):
     file = operator(CASES, GOLDEN, CUSTOM)
-    assert [case.status for case in file.check(cases=["ROWS=9", "1"]).cases] == ["passed", "skipped", "passed"]
+    assert [case.status for case in file.check(num_cards=1, cases=["ROWS=9", "1"]).cases] == [
+        "passed",
+        "skipped",
+        "passed",
+    ]
     for pattern, words in (("ROWS=5", "ROWS is one of 4, 6, 9"), ("S=4", "the labels are ROWS"), ("4", "from 1 to 3")):
         with pytest.raises(UsageError, match=words):
-            file.check(cases=[pattern])
+            file.check(num_cards=1, cases=[pattern])
 
 
 def test_a_case_keeps_no_tensor_of_the_ones_before_it(operator):
@@ -201,14 +209,16 @@ def test_a_case_keeps_no_tensor_of_the_ones_before_it(operator):
         "golden", "log(sum(ref() is not None for ref in SEEN))", "SEEN.append(weakref.ref(x))", "return x + 1"
     )
     file = operator("import weakref\nSEEN = []", CASES, golden, body("custom_op", "return x + 1"))
-    file.check()
+    file.check(num_cards=1)
     assert file.report.passed and file.log() == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("launch", "words"), [(3, "third"), (4, "fourth"), (5, "fifth")])
 def test_a_file_with_a_heap_is_launched_five_times_and_the_wrong_launch_is_named(operator, launch, words):
     skips_one = plan(ONCE, launch=f"(calls.append(0), len(calls) == {launch} or out.copy_(x.repeat(2, 1)))")
-    (finding,) = operator(ONE_CASE, HEAP, body("golden", "return x.repeat(2, 1)"), skips_one).check().findings
+    (finding,) = (
+        operator(ONE_CASE, HEAP, body("golden", "return x.repeat(2, 1)"), skips_one).check(num_cards=1).findings
+    )
     assert f"on the {words} launch" in finding.message and "never written" in finding.message
 
 

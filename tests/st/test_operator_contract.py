@@ -38,7 +38,7 @@ def test_the_name_and_the_dtype_have_defaults(operator, top, name, dtype):
 def test_a_seed_gives_the_same_inputs_whichever_cases_are_chosen(operator):
     file = operator(CASES, CUSTOM, body("golden", "log(x.tolist())", "return gathered(x)"))
     for options in ({}, {"cases": ["3"]}, {"cases": ["3"], "seed": 1}):
-        file.check(**options)
+        file.check(num_cards=1, **options)
     *_, among_others, alone, other_seed = file.log()
     assert among_others == alone != other_seed
 
@@ -160,7 +160,7 @@ def test_a_file_imports_its_neighbours_and_is_a_target_of_run_and_precision(oper
 def test_a_file_as_windows_saves_it(operator, encoding):
     file = operator("OPERATOR_NAME = '算子'", ONE_CASE, GOLDEN, CUSTOM)
     file.path.write_bytes(file.path.read_text(encoding="utf-8").replace("\n", "\r\n").encode(encoding))
-    assert file.check().op == "算子" and file.report.passed
+    assert file.check(num_cards=1).op == "算子" and file.report.passed
 
 
 def cases(expression):
@@ -242,7 +242,7 @@ def test_a_mistake_is_told_with_its_line_and_what_to_write(operator, name):
     file = operator(*parts)
     file.csv.write_text("earlier times")
     with pytest.raises(UsageError, match=re.escape(words)) as caught:
-        file.run()
+        file.run(num_cards=2 if name in ("ranks differ", "too large", "sizes differ", "more cases on one rank") else 1)
     assert str(caught.value).startswith(f"{file.path}{f', line {file.line_of(line)}' if line else ''}: ")
     assert file.csv.read_text() == "earlier times"
 
@@ -256,7 +256,7 @@ def test_an_engine_may_be_named_in_any_case_and_a_slip_in_another_name_is_python
 
 def test_names_of_the_files_own_are_only_warned_of(operator):
     file = operator("W_DTYPE = torch.half\nCOLLECTIVE = 'allgather'", ONE_CASE, GOLDEN, CUSTOM)
-    assert [each.split(": ")[1].split()[0] for each in file.check().warnings] == ["W_DTYPE", "COLLECTIVE"]
+    assert [each.split(": ")[1].split()[0] for each in file.check(num_cards=1).warnings] == ["W_DTYPE", "COLLECTIVE"]
 
 
 def test_a_heap_holds_allocations_that_add_up_to_its_size(operator):

@@ -84,7 +84,7 @@ LABELS = ["=1+1", "@SUM(A1)", " -2+3", "\tx", 'a,"b"\nc', "-3", -3, 2.5, "<b>&\x
 def test_labels_stay_text_and_numbers_stay_numbers(operator, tmp_path):
     made = f"return [OperatorCase([(4, 8)], {{'Z': each, '=A': 1}}) for each in {LABELS!r}]"
     file = operator("OPERATOR_NAME = '<script>'", body("make_cases", made, parameters="runtime"), *timed(30))
-    file.run(warmup=0, repeats=1, chart=tmp_path / "chart.svg")
+    file.run(num_cards=2, warmup=0, repeats=1, chart=tmp_path / "chart.svg")
     header, *data = rows(file)
     assert header[:2] == ["Z", "'=A"]
     assert [row[0] for row in data] == [f"'{each}" for each in LABELS[:4]] + list(map(str, LABELS[4:]))
@@ -102,8 +102,6 @@ def test_the_command_shows_emulated_times_as_such_and_reports_every_sample(opera
     (check,) = written["operators"]
     assert done.returncode == 0 and "emulated ranks" in done.stdout and [row[0] for row in rows(file)] == ["ROWS", "6"]
     assert check["emulated"] and check["cases"][1]["timing"]["custom"] == [30] * 50 and written["environment"]["torch"]
-    mistaken = hp_verify("bench", operator(CASES, GOLDEN).path, env=job.env)
-    assert mistaken.returncode == 2 and "is missing" in mistaken.stderr and "Traceback" not in mistaken.stderr
 
 
 def test_progress_reaches_the_end_in_steps(operator):

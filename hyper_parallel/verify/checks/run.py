@@ -32,7 +32,7 @@ class Fault:
     """One way in which one case fails. Faults with the same ``key`` become one finding."""
 
     key: Hashable
-    #: As it would read if only this case failed. Its message is written later.
+    #: As it would read if only this case failed. The run writes its message, and its command if it has none.
     finding: Finding
     #: For known findings: words that are the same on every machine.
     way: str
@@ -50,6 +50,8 @@ class Outcome:
     faults: list[Fault] = field(default_factory=list)
     #: The crash or hang that ended the ranks. It counts towards the ``StopRule``.
     failure: RankFailure | None = None
+    #: By name, the parts of the case that turned out not to be owed, and why.
+    parts_not_owed: dict[str, str] = field(default_factory=dict)
 
     @property
     def status(self) -> str:
@@ -127,7 +129,10 @@ class Run(ABC, Generic[CaseT]):
             self.account.stopped(name)
         else:
             self.account.enter(name, Entry("failed") if outcome.faults else outcome.entry)
+        for part, reason in outcome.parts_not_owed.items():
+            self.account.not_owed(part, reason)
         for fault in outcome.faults:
+            fault.finding.reproduce = fault.finding.reproduce or self.account.reproduce(name)
             self.faults.setdefault(fault.key, {}).setdefault(name, fault)
 
     def findings(self) -> list[Finding]:

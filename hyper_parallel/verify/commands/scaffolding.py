@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..checks.case_documents import DocumentOptions
+from ..checks.options import Options
 from . import starter
 
 
@@ -18,4 +18,4 @@ def scaffold_document(
     path = Path(document) if os.fspath(document).lower().endswith((".md", ".markdown")) else None
     if path is None:
         options["operator"] = options.get("operator") or os.fspath(document)
-    return starter.scaffold_document(path, DocumentOptions(**options), directory)
+    return starter.scaffold_document(path, Options(**options), directory)

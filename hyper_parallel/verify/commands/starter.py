@@ -5,7 +5,7 @@ import keyword
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from string import Template
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ from ..files.writing import require_writable, write_atomically
 from ..results.errors import UsageError
 
 if TYPE_CHECKING:
-    from ..checks.case_documents import DocumentOptions
+    from ..checks.options import Options
 
 _RULE_TEMPLATES = ("rule.py.tmpl", "test.py.tmpl")
 _DOCUMENT_TEMPLATES = ("precision_test.py.tmpl", "precision_report.py.tmpl")
@@ -34,13 +34,14 @@ def scaffold(name: str, directory: str | os.PathLike[str] = ".") -> tuple[Path, 
 
 
 def scaffold_document(
-    path: Path | None, options: "DocumentOptions", directory: str | os.PathLike[str] | None = None
+    path: Path | None, options: "Options", directory: str | os.PathLike[str] | None = None
 ) -> tuple[Path, Path]:
     """Write ``test_<op>_precision.py`` and ``run_<op>_precision_report.py``, by default beside the document.
 
     Both keep ``options``, and find the document and the adapter from their own folder. Nothing is overwritten.
     """
-    from ..checks.case_documents import DocumentOptions, list_cases
+    from ..checks.case_documents.check import list_cases
+    from ..checks.case_documents.options import FLAGS
     from ..ranks import ForkServer
 
     with ForkServer.borrowed() as server:
@@ -51,9 +52,8 @@ def scaffold_document(
     def from_here(own: str | os.PathLike[str]) -> str:
         return f"HERE / {os.path.relpath(Path(own).parent.resolve() / Path(own).name, folder.resolve())!r}"
 
-    usual = asdict(DocumentOptions())
-    kept = {key: repr(value) for key, value in asdict(options).items() if value != usual[key]}
-    flags = [*map(repr, replace(options, adapter=None).flags())]
+    kept = {key: repr(value) for key, value in options.changed().items()}
+    flags = [*map(repr, replace(options, adapter=None).flags(*FLAGS))]
     if options.adapter is not None:
         kept["adapter"] = from_here(options.adapter)
         flags += [repr("--adapter"), kept["adapter"]]

@@ -56,11 +56,11 @@ def _is_case_document(path: Path) -> bool:
     """By its name, or because the reader finds cases in it."""
     if not is_markdown(path) or _DOCUMENT_NAME.search(path.stem):
         return is_markdown(path)
-    from ..checks.case_documents import DocumentOptions
     from ..checks.case_documents.document import read
+    from ..checks.options import Options
 
     try:
-        document = read(path, DocumentOptions())
+        document = read(path, Options())
     except UsageError:
         return False
     return path.stem.lower() != "readme" or all(document.sources.values())

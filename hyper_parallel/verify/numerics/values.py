@@ -5,6 +5,7 @@ poor rounding, and neither reaches the ends of a dtype's range. So each kind her
 """
 
 import math
+import random
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -147,6 +148,14 @@ class Values:
 
     def _halves(self, count: int) -> np.ndarray:
         return (self.rng.permutation(count) + self.rng.integers(2)) % 2
+
+
+def seed_global_generators(device: str, *key: object) -> None:
+    """For a user's code, which draws from those."""
+    seed = zlib.crc32(repr(key).encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    (torch.default_generator if device == "cpu" else torch).manual_seed(seed)  # seeding absent cards is slow
 
 
 def constant(shape: Shape, dtype: torch.dtype, value: float) -> Tensor:

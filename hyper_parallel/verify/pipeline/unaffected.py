@@ -62,7 +62,6 @@ def _operator_of(target: Target, options: Options) -> str:
         return operator_of(Path(target.source))
     if isinstance(target, DocumentTarget):
         from ..checks.case_documents.document import operator_name
-        from ..checks.case_documents.entry import document_options
 
-        return operator_name(target.path, document_options(options))
+        return operator_name(target.path, options)
     return "/".join(filter(None, (target.host.name if isinstance(target, RuleTarget) else "", target.spec.name)))

@@ -14,7 +14,7 @@ VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEV
 
 #: Not under TMPDIR, which Jenkins sets anew for each job.
 _FOLDER_VARIABLE, _FOLDER = "HP_VERIFY_LOCKS", "/tmp/hp_verify_cards"
-_PATIENCE = 3600
+_MAX_WAIT_SECONDS = 3600
 
 
 class Reservation:
@@ -37,8 +37,8 @@ class Reservation:
             if began is None:
                 began = time.monotonic()
                 print(f"hp-verify: waiting for {count} free cards; other jobs hold some", file=sys.stderr)
-            if time.monotonic() - began > _PATIENCE:
-                raise UsageError(f"other hp-verify jobs have held the cards for {_PATIENCE // 60} minutes")
+            if time.monotonic() - began > _MAX_WAIT_SECONDS:
+                raise UsageError(f"other hp-verify jobs have held the cards for {_MAX_WAIT_SECONDS // 60} minutes")
             time.sleep(0.2 + os.getpid() % 7 / 10)
         return {VISIBLE_DEVICES[device]: ",".join(own)}
 

@@ -26,6 +26,8 @@ class Step(NamedTuple):
 
     owner: str
     shared: Any = None
+    #: The one rank that gets the list, where it is large. The others get None.
+    to: int | None = None
 
 
 @dataclass
@@ -149,7 +151,9 @@ class RankPool:
         """
         answers = self.run(_begin, generator, args, during=VERIFIER)
         while isinstance(answers[0], Step):
-            answers = self.run(_resume, [each.shared for each in answers], during=answers[0].owner)
+            step, shared = answers[0], [each.shared for each in answers]
+            by_rank = [(shared if step.to in (None, rank) else None,) for rank in range(self.size)]
+            answers = self.run_each(_resume, by_rank, during=step.owner)
         return answers
 
     def close(self) -> None:

@@ -18,9 +18,9 @@ from ..hosts import devices
 from ..results.errors import RankFailure, Refusal, UsageError
 from .fork_server import ForkServer
 from .local import LocalRank
-from .torchrun import Steering
+from .torchrun import Coordinator
 
-_MOST_HERE, MOST_JOINED = 8, 32
+_MAX_LOCAL_RANKS, MOST_JOINED = 8, 32
 
 _START_TIMEOUT = 180  # an NPU's first communicator is slow
 _GRACE = 1  # after an error: for peers to clean up, and for a dead rank's exit status to arrive
@@ -33,12 +33,12 @@ T = TypeVar("T")
 
 def joined_ranks() -> int | None:
     """How many ranks torchrun has given this command, if it started it."""
-    return Steering.current.launch.size if Steering.current else None
+    return Coordinator.current.launch.size if Coordinator.current else None
 
 
 def most_ranks() -> int:
     """Beyond 32, too few integers have sums that bf16 holds."""
-    return min(joined_ranks() or _MOST_HERE, MOST_JOINED)
+    return min(joined_ranks() or _MAX_LOCAL_RANKS, MOST_JOINED)
 
 
 class ProcessRanks:
@@ -49,25 +49,27 @@ class ProcessRanks:
             raise UsageError(f"real ranks number from 1 to {most_ranks()}, not {size}")
         if device not in devices.BACKENDS:
             raise UsageError(f"the device must be one of {', '.join(devices.BACKENDS)}, not {device!r}")
-        self.size, steering = size, Steering.current
+        self.size, coordinator = size, Coordinator.current
         self._ranks: list[LocalRank] = []
         self._channels: list[Connection] = []
         try:
-            variables = {} if steering else {"LOCAL_WORLD_SIZE": str(size), **server.cards.variables(device, size)}
+            variables = {} if coordinator else {"LOCAL_WORLD_SIZE": str(size), **server.cards.variables(device, size)}
             for rank in range(size):
-                if steering and rank:
-                    channel, process = steering.start(rank, server.preloaded)
+                if coordinator and rank:
+                    channel, process = coordinator.start(rank, server.preloaded)
                 else:
                     ours, theirs = socket.socketpair()
                     with theirs:
-                        own = variables if steering else {**variables, "LOCAL_RANK": str(rank)}
+                        own = variables if coordinator else {**variables, "LOCAL_RANK": str(rank)}
                         channel, process = Connection(ours.detach()), LocalRank(server, theirs.fileno(), own)
                 self._channels.append(channel)
                 self._ranks.append(process)
-            meeting = steering.meeting() if steering else str(server.folder / f"store-{secrets.token_hex(6)}")
-            self.run_each(_join_job, [(rank, size, device, meeting) for rank in range(size)], _START_TIMEOUT)
+            rendezvous = (
+                coordinator.rendezvous() if coordinator else str(server.folder / f"store-{secrets.token_hex(6)}")
+            )
+            self.run_each(_join_job, [(rank, size, device, rendezvous) for rank in range(size)], _START_TIMEOUT)
         except BaseException as error:
-            self.close(politely=False)
+            self.close(gracefully=False)
             if isinstance(error, RankFailure) and error.raised:  # no code under test has run yet
                 raise UsageError(f"{size} ranks cannot start on {device}: {error.summary}") from error
             raise
@@ -91,7 +93,7 @@ class ProcessRanks:
             if isinstance(error, RankFailure):
                 error.collectives = [process.collectives() for process in self._ranks]
             # Ranks that have all answered end by themselves, and a kill would lose what --coverage has measured.
-            self.close(politely=self._all_answered)
+            self.close(gracefully=self._all_answered)
             raise
 
     @property
@@ -140,7 +142,7 @@ class ProcessRanks:
         raise RankFailure("hang", f"ranks {late} of {self.size} did not finish in {timeout:g} s", self._stacks(late))
 
     def _stacks(self, late: list[int]) -> str:
-        """Each rank's stack, with equal ones told once."""
+        """Each rank's stack, with equal ones shown once."""
         for rank in late:
             self._ranks[rank].print_stack()
         deadline = time.monotonic() + 2
@@ -162,13 +164,13 @@ class ProcessRanks:
                 how = f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
                 raise RankFailure("crash", f"rank {rank} {how}", process.output())
 
-    def close(self, politely: bool = True) -> None:
+    def close(self, gracefully: bool = True) -> None:
         for channel in self._channels:
             channel.close()
         ranks, self._ranks, deadline = self._ranks, [], time.monotonic() + 5
         for process in ranks:
             with suppress(UsageError):  # with their server gone, ranks have ended themselves
-                while politely and process.exit_code() is None and time.monotonic() < deadline:
+                while gracefully and process.exit_code() is None and time.monotonic() < deadline:
                     time.sleep(0.005)
                 WATCH.add(process.end())
 

@@ -35,6 +35,7 @@ def serve(descriptor: int, folder: str) -> NoReturn:
     WATCH.install()  # a rank rests on what was imported here
     control = Connection(descriptor)
     statuses: dict[int, int | None] = {}
+    modules = 0
     lifeline, keeper = os.pipe()  # ranks see it close if this process is killed
     try:
         while True:
@@ -55,6 +56,9 @@ def serve(descriptor: int, folder: str) -> NoReturn:
                 for name, _, function in (each.partition(":") for each in argument):
                     with suppress(Exception):  # the rank that needs it will say why
                         getattr(import_module(name), function, lambda: None)()
+                if len(sys.modules) != modules:
+                    modules = len(sys.modules)
+                    WATCH.digest_mapped()
                 control.send(None)
             elif request == "signal":
                 if _reap(statuses, argument, wait=False) is None:
@@ -134,19 +138,19 @@ def _trace(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, trace or error.__traceback__))
 
 
-def join_job(rank: int, size: int, device: str, meeting: str | tuple[Any, str]) -> Any:
-    """``meeting`` is a file, which needs no server; or torchrun's launch, and a prefix in its store."""
+def join_job(rank: int, size: int, device: str, rendezvous: str | tuple[Any, str]) -> Any:
+    """``rendezvous`` is a file, which needs no server; or torchrun's launch, and a prefix in its store."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-    if isinstance(meeting, str) or meeting[0].is_local:
+    if isinstance(rendezvous, str) or rendezvous[0].is_local:
         devices.listen_on_loopback()
     devices.claim(device, devices.local_rank())
     torch.set_num_threads(1)
     if device == "cpu":
         _wake_without_preempting()
-    # The launcher has the clock; the back end must not give up first.
+    # The launcher times each request, so the back end must not give up first.
     dist.init_process_group(
         devices.BACKENDS[device],
-        store=dist.FileStore(meeting, size) if isinstance(meeting, str) else meeting[0].store(meeting[1]),
+        store=dist.FileStore(rendezvous, size) if isinstance(rendezvous, str) else rendezvous[0].store(rendezvous[1]),
         rank=rank,
         world_size=size,
         timeout=timedelta(days=1),

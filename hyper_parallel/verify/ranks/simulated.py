@@ -92,7 +92,7 @@ class SimulatedRanks:
             self._exchange.reset(scheduler)
             scheduler.run(body, timeout)
         if errors:
-            # A deadlock among the others is only the echo of one rank's error.
+            # A deadlock among the others only follows from one rank's error.
             rank, error = min(errors, key=lambda failed: isinstance(failed[1], Deadlock))
             kind = "hang" if isinstance(error, Deadlock) else "crash"
             detail = "".join(traceback.format_exception(error))

@@ -19,7 +19,7 @@ from ..results.errors import UsageError, one_line
 from .fork_server import ForkServer
 from .local import LocalRank
 
-_PATIENCE = 600  # for the other nodes, which may start much later
+_MAX_WAIT_SECONDS = 600  # for the other nodes, which may start much later
 
 
 class Launch(NamedTuple):
@@ -28,7 +28,7 @@ class Launch(NamedTuple):
     rank: int
     size: int
     #: Of its store.
-    host: str
+    address: str
     port: int
     #: Whether every rank is on this machine.
     is_local: bool
@@ -41,25 +41,27 @@ class Launch(NamedTuple):
             rank, size, here, port = (
                 int(os.environ[each]) for each in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT")
             )
-            host = os.environ["MASTER_ADDR"]
-            is_local = size == here or ipaddress.ip_address(socket.getaddrinfo(host, port)[0][4][0]).is_loopback
+            address = os.environ["MASTER_ADDR"]
+            is_local = size == here or ipaddress.ip_address(socket.getaddrinfo(address, port)[0][4][0]).is_loopback
         except (KeyError, ValueError, OSError) as error:
             raise UsageError(f"torchrun's environment is unusable: {one_line(error)}") from error
-        return Launch(rank, size, "127.0.0.1" if is_local and not _store_runs() else host, port, is_local)
+        return Launch(rank, size, "127.0.0.1" if is_local and not _store_runs() else address, port, is_local)
 
     def store(self, prefix: str, listener: socket.socket | None = None) -> Any:
         import torch.distributed as dist
 
         descriptor = listener.detach() if listener else None
-        timeout = timedelta(seconds=_PATIENCE)
-        store = dist.TCPStore(self.host, self.port, None, bool(descriptor), timeout, False, master_listen_fd=descriptor)
+        timeout = timedelta(seconds=_MAX_WAIT_SECONDS)
+        store = dist.TCPStore(
+            self.address, self.port, None, bool(descriptor), timeout, False, master_listen_fd=descriptor
+        )
         return dist.PrefixStore(f"hp-verify/{prefix}", store)
 
 
-class Steering:
+class Coordinator:
     """Rank 0's side."""
 
-    current: ClassVar["Steering | None"] = None
+    current: ClassVar["Coordinator | None"] = None
 
     def __init__(self, launch: Launch) -> None:
         self.launch, self._key, self._serial = launch, secrets.token_bytes(32), count()
@@ -72,15 +74,15 @@ class Steering:
             agent = self._accept()
             self._agents[agent.recv()] = agent
 
-    def meeting(self) -> tuple[Launch, str]:
+    def rendezvous(self) -> tuple[Launch, str]:
         """Where one set of ranks finds each other."""
         return self.launch, f"{self._turn}/{next(self._serial)}"
 
     def start(self, rank: int, preloaded: list[str]) -> tuple[Connection, Any]:
         remote = _RemoteRank(self._agents[rank], rank, next(self._serial))
-        remote.tell("start", preloaded)
+        remote.send("start", preloaded)
         channel = self._accept()
-        remote.hear()
+        remote.receive()
         return channel, remote
 
     def finish(self, status: int) -> None:
@@ -90,12 +92,14 @@ class Steering:
                 agent.poll(10)  # torchrun ends every process once one has failed, so let each clean up first
 
     def _accept(self) -> Connection:
-        self._listener.settimeout(_PATIENCE)
+        self._listener.settimeout(_MAX_WAIT_SECONDS)
         while True:
             try:
                 connection = _connection(self._listener.accept()[0])
             except TimeoutError:
-                raise UsageError(f"not all of torchrun's {self.launch.size} processes came in {_PATIENCE} s") from None
+                raise UsageError(
+                    f"not all of torchrun's {self.launch.size} processes came in {_MAX_WAIT_SECONDS} s"
+                ) from None
             with suppress(AuthenticationError, OSError, EOFError):
                 deliver_challenge(connection, self._key)
                 answer_challenge(connection, self._key)
@@ -110,16 +114,16 @@ class _RemoteRank:
 
     def __getattr__(self, method: str) -> Any:
         def call(*arguments: Any) -> Any:
-            self.tell(method, *arguments)
-            return self.hear()
+            self.send(method, *arguments)
+            return self.receive()
 
         return call
 
-    def tell(self, method: str, *arguments: Any) -> None:
+    def send(self, method: str, *arguments: Any) -> None:
         with suppress(OSError):
             self._agent.send((self._serial, method, arguments))
 
-    def hear(self) -> Any:
+    def receive(self) -> Any:
         try:
             return self._agent.recv()
         except (EOFError, OSError) as error:
@@ -127,10 +131,10 @@ class _RemoteRank:
 
 
 @contextmanager
-def steering(launch: Launch) -> Iterator[None]:
+def coordinating(launch: Launch) -> Iterator[None]:
     """The other processes end with the block, and with its exit status."""
-    with _meeting_errors():
-        own = Steering.current = Steering(launch)
+    with _rendezvous_errors():
+        own = Coordinator.current = Coordinator(launch)
     status = 2
     try:
         yield
@@ -143,22 +147,22 @@ def steering(launch: Launch) -> Iterator[None]:
 
 
 def serve(launch: Launch) -> int:
-    """Do as rank 0 says, and return its exit status."""
+    """Serve rank 0's requests, and return its exit status."""
     ranks: dict[int, LocalRank] = {}
-    with ForkServer() as server, _meeting_errors():
+    with ForkServer() as server, _rendezvous_errors():
         store = launch.store("")
         address, port, key = store.get(_turn(store, launch.rank)).decode().split()
 
         def connect() -> Connection:
-            connection = _connection(socket.create_connection((address, int(port)), _PATIENCE))
+            connection = _connection(socket.create_connection((address, int(port)), _MAX_WAIT_SECONDS))
             answer_challenge(connection, bytes.fromhex(key))
             deliver_challenge(connection, bytes.fromhex(key))
             return connection
 
-        steerer = connect()
-        steerer.send(launch.rank)
+        coordinator = connect()
+        coordinator.send(launch.rank)
         while True:
-            serial, method, arguments = steerer.recv()
+            serial, method, arguments = coordinator.recv()
             if method == "exit":
                 server.close()
                 return arguments[0]
@@ -166,7 +170,7 @@ def serve(launch: Launch) -> int:
                 server.preload(*arguments[0])
                 with connect() as channel:
                     ranks[serial] = LocalRank(server, channel.fileno(), {})
-            steerer.send(None if method == "start" else getattr(ranks[serial], method)(*arguments))
+            coordinator.send(None if method == "start" else getattr(ranks[serial], method)(*arguments))
 
 
 def _store_runs() -> bool:
@@ -186,7 +190,7 @@ def _listen(address: str, port: int) -> socket.socket:
 
 def _address_towards(launch: Launch) -> str:
     """This machine's address on the network that the job uses. Connecting a datagram socket sends nothing."""
-    family, kind, _, _, address = socket.getaddrinfo(launch.host, launch.port, type=socket.SOCK_DGRAM)[0]
+    family, kind, _, _, address = socket.getaddrinfo(launch.address, launch.port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)
         return probe.getsockname()[0]
@@ -199,7 +203,7 @@ def _connection(connected: socket.socket) -> Connection:
 
 
 @contextmanager
-def _meeting_errors() -> Iterator[None]:
+def _rendezvous_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, RuntimeError, AuthenticationError) as error:

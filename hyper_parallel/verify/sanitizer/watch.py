@@ -10,6 +10,8 @@ from .session import watching
 
 #: What a fork server preloads for kernels that run in Triton's interpreter.
 INTERPRETER = f"{__package__}:preload"
+#: What ``install`` would otherwise import in every rank.
+CPU_MODULES = [f"{__package__}.standins", f"{__package__}.shared_state"]
 
 
 class DeadlockFound(Exception):

@@ -30,7 +30,7 @@ def test_jobs_take_different_cards_and_one_waits_until_enough_are_free(tmp_path,
 def test_a_job_says_once_that_it_waits_and_does_not_wait_for_ever(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HP_VERIFY_LOCKS", str(tmp_path / "locks"))
     monkeypatch.setenv(NAME, "3")
-    monkeypatch.setattr("hyper_parallel.verify.ranks.cards._PATIENCE", 0.15)
+    monkeypatch.setattr("hyper_parallel.verify.ranks.cards._MAX_WAIT_SECONDS", 0.15)
     holder = Reservation()
     holder.variables("npu", 1)
     with pytest.raises(UsageError, match="other hp-verify jobs have held the cards"):

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 from hyper_parallel.verify import UsageError
-from hyper_parallel.verify.checks.case_documents import DocumentOptions
+from hyper_parallel.verify.checks.case_documents.cpp_sources import disagreements
 from hyper_parallel.verify.checks.case_documents.document import read
-from hyper_parallel.verify.checks.case_documents.host_code import disagreements
-from hyper_parallel.verify.checks.case_documents.on_rank import Bench
+from hyper_parallel.verify.checks.case_documents.on_rank import plan
+from hyper_parallel.verify.checks.case_documents.options import checked
+from hyper_parallel.verify.checks.case_documents.phrases import PHRASES, CannotRun, english
 from hyper_parallel.verify.checks.case_documents.plan import Plan
 from hyper_parallel.verify.checks.case_documents.program import Program
 from hyper_parallel.verify.checks.case_documents.rows import read_row
 from hyper_parallel.verify.checks.case_documents.scopes import Scopes
 from hyper_parallel.verify.checks.case_documents.tables import Entry
-from hyper_parallel.verify.checks.case_documents.words import PHRASES, CannotRun, english
+from hyper_parallel.verify.checks.options import Options
 from tests.helpers import ROOT
 
 CONFIGURATION = "\n## 测试配置\n\n```python\nSUPPORTED_DTYPES = [torch.float32]\nTEST_SHAPES = [(4,)]\n```\n"
@@ -35,7 +36,7 @@ def opened(tmp_path):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        options = DocumentOptions(**options)
+        options = checked(Options(**options))
         return read(path, options), options
 
     return opened
@@ -140,7 +141,7 @@ def test_options_replace_the_adapter_and_the_adapter_the_document(values, write)
 def test_what_is_missing_is_named_and_never_guessed(values, text, told):
     with pytest.raises(CannotRun) as caught:
         values(f"## Benchmark\n\n{text}")
-    assert re.search(told, caught.value.told(english))
+    assert re.search(told, caught.value.explain(english))
 
 
 @pytest.mark.parametrize(
@@ -186,11 +187,11 @@ def test_rows_with_one_meaning(table, written, shape, value, expects):
     ],
 )
 def test_any_other_row_needs_the_adapter(table, written):
-    assert "make_inputs(row, dtype)" in read_row(table, Entry(1, "", written)).unclear.told(english)
+    assert "make_inputs(row, dtype)" in read_row(table, Entry(1, "", written)).unclear.explain(english)
 
 
 def own_cases(opened, content):
-    cases = Bench(*opened(content)).survey().cases
+    cases = plan(*opened(content)).cases
     return [(case.dtype, case.shape, case.value, case.line) for case in cases if case.origin == "document"]
 
 
@@ -247,7 +248,7 @@ def test_a_file_as_it_is_really_saved_reads_like_a_clean_one(opened, saved):
     def reading(content):
         document, options = opened(content, "rms_norm-test-cases.md")
         reference = document.sources["CPU_REF"]
-        return Bench(document, options).survey().cases, [each.text for each in reference.script.statements]
+        return plan(document, options).cases, [each.text for each in reference.script.statements]
 
     text = (ROOT / "examples" / "rms_norm-test-cases.md").read_text(encoding="utf-8")
     clean = reading(text)
@@ -276,7 +277,7 @@ def test_a_file_as_it_is_really_saved_reads_like_a_clean_one(opened, saved):
 )
 def test_a_file_that_cannot_be_used_is_refused_with_the_cause(opened, content, told):
     with pytest.raises(UsageError, match=told):
-        Bench(*opened(content))
+        plan(*opened(content))
 
 
 @pytest.mark.parametrize(
@@ -294,7 +295,7 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_cause(opened, content, t
 )
 def test_bad_options_are_refused(opened, options, told):
     with pytest.raises(UsageError, match=told):
-        Bench(*opened(CONFIGURATION, **options)).survey()
+        plan(*opened(CONFIGURATION, **options))
 
 
 @pytest.mark.parametrize(
@@ -338,7 +339,7 @@ def test_a_graph_operators_definition_is_held_against_the_document(opened, tmp_p
 
 def test_a_list_of_settings_that_is_not_run_is_pointed_out(opened):
     text = fence("SMALL_SHAPES = [(2,)]\nTEST_SHAPES = SMALL_SHAPES * 10\nPAD_MODES = ['edge']")
-    survey = Bench(*opened(text, dtypes=["fp16", "bf16", "fp32"])).survey()
+    survey = plan(*opened(text, dtypes=["fp16", "bf16", "fp32"]))
     assert (survey.warnings, survey.unread) == (["PAD_MODES (line 5) is not a known table, and is not run."], [])
 
 
@@ -349,7 +350,7 @@ def table(title, *rows):
 
 def survey_with(opened, text):
     own = fence("BOUNDARY_VALUES = [('zero', 0), ('no number', float('nan'))]")
-    survey = Bench(*opened(f"{CONFIGURATION}{own}{text}")).survey()
+    survey = plan(*opened(f"{CONFIGURATION}{own}{text}"))
     return [case.shape for case in survey.cases if case.id.startswith("shape-")][1:], survey.unread
 
 
@@ -424,7 +425,7 @@ def test_what_is_plainly_no_case_is_harmless(opened, name):
     [("torch.acosh(x.float()).to(dtype)", "acosh"), ("abs(x).half()", "abs"), ("x.float()", "op"), (None, "rms_norm")],
 )
 def test_with_no_document_the_call_or_the_adapter_names_the_operator(write, call, name):
-    assert read(None, DocumentOptions(call=call, adapter=write("", "rms_norm_adapter.py"))).operator == name
+    assert read(None, Options(call=call, adapter=write("", "rms_norm_adapter.py"))).operator == name
 
 
 @pytest.mark.parametrize(
@@ -437,7 +438,7 @@ def test_with_no_document_the_call_or_the_adapter_names_the_operator(write, call
 )
 def test_a_path_with_no_document(tmp_path, name, reference, told):
     with pytest.raises(UsageError, match=told):
-        read(tmp_path / name, DocumentOptions(call="x", reference=reference))
+        read(tmp_path / name, Options(call="x", reference=reference))
 
 
 def test_both_languages_fill_in_the_same_fields():

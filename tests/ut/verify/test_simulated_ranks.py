@@ -113,7 +113,7 @@ def test_an_endless_loop_is_stopped():
 
     before = threading.active_count()
     with pytest.raises(RankFailure, match=r"(?s)rank 1 did not finish.*spin"):
-        run_on_ranks(spin, 3, timeout=1)
+        run_on_ranks(spin, 3, timeout=0.5)
     assert threading.active_count() == before and not dist.is_initialized()
 
 
@@ -124,7 +124,7 @@ def test_a_hang_deep_inside_torch_still_shows_its_caller():
         torch.nn.Sequential(torch.nn.Sequential(layer))(torch.ones(1))
 
     with pytest.raises(RankFailure, match=r"(?s)did not finish.*in wait_in_a_hook"):
-        run_on_ranks(wait_in_a_hook, 1, timeout=1)
+        run_on_ranks(wait_in_a_hook, 1, timeout=0.5)
 
 
 def test_a_failed_step_does_not_spoil_the_next():

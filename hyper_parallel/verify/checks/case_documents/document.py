@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...files.text import read_text
+from ...results.documents import DocumentCase
 from ...results.errors import UsageError, failed_to_load
+from ..options import Options
 from . import roles, vocabulary
 from .listings import Listing, listings_of
 from .markdown import blocks_of
-from .options import DocumentOptions
 from .roles import Source
 from .statements import Broken, Script, names_read, parse
 
@@ -35,7 +36,31 @@ class Document:
         return str(self.path or "<expression>")
 
 
-def read(path: Path | None, options: DocumentOptions) -> Document:
+@dataclass
+class Planned:
+    """What a rank makes of the tables."""
+
+    cases: list[DocumentCase]
+    limits: dict[str, dict[str, float]]
+    #: The document's, whichever were asked for.
+    dtypes: list[str]
+    has_range: bool
+    warnings: list[str]
+    unread: list[Listing]
+
+
+@dataclass
+class Loaded:
+    """What a rank makes of the call and the reference."""
+
+    #: By role: what runs, in words.
+    descriptions: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    #: Why no case can run.
+    obstacle: str | None = None
+
+
+def read(path: Path | None, options: Options) -> Document:
     folder = Path() if path is None else path.parent
     exists = path is not None and path.exists()
     if not exists and options.adapter is None and None in (options.call, options.reference):
@@ -72,7 +97,7 @@ def _require_cases(scripts: list[Script], filename: str) -> None:
         )
 
 
-def _adapter_text(options: DocumentOptions) -> str:
+def _adapter_text(options: Options) -> str:
     if options.adapter is None:
         return ""
     path = Path(options.adapter)
@@ -84,7 +109,7 @@ def _adapter_text(options: DocumentOptions) -> str:
     return text
 
 
-def operator_name(path: Path | None, options: DocumentOptions) -> str:
+def operator_name(path: Path | None, options: Options) -> str:
     """It becomes part of file names."""
     if options.operator is not None:
         if not re.fullmatch(rf"\w[\w.-]{{0,{_MAX_NAME}}}", options.operator):

@@ -1,79 +1,69 @@
-"""What a rank holds of a document between requests: its cases, its functions, and the case under way."""
+"""What a rank does for a document: plan its cases, load its functions, and run one case."""
 
-import ast
 from collections.abc import Generator
+from typing import Any
 
 import torch
 
-from ...results.documents import Phrasebook
+from ...ranks.pool import Step
+from ...results.documents import DocumentCase, Phrasebook
+from ..options import Options
+from ..run import Outcome
 from . import outputs
-from .document import Document
-from .findings import Loaded, Outcome, Survey
-from .options import DocumentOptions
+from .case_run import CaseRun
+from .document import Document, Loaded, Planned
+from .outcomes import Reporter
+from .phrases import PHRASES, CannotRun
 from .plan import Plan
 from .program import Program
 from .scopes import Scopes
 from .tables import dtype_name
-from .trial import Trial
 from .vocabulary import CALL, REFERENCE
-from .words import PHRASES, CannotRun
 
 
-class Bench:
-    def __init__(self, document: Document, options: DocumentOptions) -> None:
-        self._document, self._options, self._say = document, options, Phrasebook(PHRASES, options.language)
-        scopes = Scopes(document.scripts, document.filename)
-        self._program = Program(document, options, scopes)
-        self._plan = Plan(document, options, scopes, self._say)
-        self._steps: Generator[str, None, Outcome] | None = None
+class _Rank:
+    options: Options
+    plan: Plan
+    program: Program
+    reporter: Reporter
+    #: Why the functions did not load. They may have loaded before a restart.
+    problem: CannotRun | None = None
 
-    def survey(self) -> Survey:
-        plan = self._plan
-        known = [dtype for dtype in plan.dtypes if isinstance(dtype, torch.dtype)]
-        return Survey(
-            plan.blanks(),
-            {dtype_name(dtype): outputs.limits_of(dtype, self._options) for dtype in known},
-            [dtype_name(dtype) for dtype in plan.declared_dtypes or plan.dtypes if isinstance(dtype, torch.dtype)],
-            plan.bounds is not None,
-            plan.warnings,
-            plan.unread,
-        )
 
-    def load(self) -> Loaded:
-        program = self._program
-        try:
-            program.load()
-        except CannotRun as problem:
-            return Loaded(program.descriptions, obstacle=problem.told(self._say))
-        warnings = [
-            self._say("rivals", taken=source.text, others=", ".join(source.rivals), flag=flag)
-            for role, flag in ((CALL, "--call"), (REFERENCE, "--reference"))
-            if (source := program.sources.get(role)) and source.rivals
-        ]
-        if self._options.device == "cpu" and self._is_its_own_reference():
-            warnings.append(self._say("identical"))
-        return Loaded(program.descriptions, warnings)
+def plan(document: Document, options: Options) -> Planned:
+    say, scopes = Phrasebook(PHRASES, options.language), Scopes(document.scripts, document.filename)
+    _Rank.options, _Rank.program = options, Program(document, options, scopes)
+    _Rank.reporter = Reporter(document.operator, say)
+    own = _Rank.plan = Plan(document, options, scopes, say)
+    return Planned(
+        own.blanks(),
+        {dtype_name(each): outputs.limits_of(each, options) for each in own.dtypes if isinstance(each, torch.dtype)},
+        [dtype_name(each) for each in own.declared_dtypes or own.dtypes if isinstance(each, torch.dtype)],
+        own.bounds is not None,
+        own.warnings,
+        own.unread,
+    )
 
-    def begin(self, case_id: str) -> str | Outcome:
-        case = self._plan.cases[case_id]
-        self._steps = Trial(case, self._program, self._plan.bounds, self._options, self._say).steps()
-        return self.proceed()
 
-    def proceed(self) -> str | Outcome:
-        """The name of the part that comes next, or the end."""
-        assert self._steps is not None
-        try:
-            return next(self._steps)
-        except StopIteration as end:
-            return end.value
+def load() -> Loaded:
+    program, say = _Rank.program, _Rank.reporter.say
+    try:
+        program.load()
+    except CannotRun as problem:
+        _Rank.problem = problem
+        return Loaded(program.descriptions, obstacle=problem.explain(say))
+    warnings = [
+        say("rivals", taken=source.text, others=", ".join(source.rivals), flag=flag)
+        for role, flag in ((CALL, "--call"), (REFERENCE, "--reference"))
+        if (source := program.sources.get(role)) and source.rivals
+    ]
+    if _Rank.options.device == "cpu" and program.is_its_own_reference():
+        warnings.append(say("identical"))
+    return Loaded(program.descriptions, warnings)
 
-    def _is_its_own_reference(self) -> bool:
-        call, reference = self._program.call.function, self._program.reference.function
-        if call is not None and call is reference:
-            return True
-        texts = [source.text for source in self._program.sources.values()]
-        if call is None and reference is None:
-            return texts[0] == texts[1] and not any(source.is_script for source in self._program.sources.values())
-        source = self._program.sources.get(CALL)
-        called = source.result.func if source and isinstance(source.result, ast.Call) else None
-        return isinstance(called, ast.Name) and called.id == getattr(reference, "__name__", None)
+
+def run_case(case_id: str) -> Generator[Step, Any, tuple[DocumentCase, Outcome]]:
+    case = _Rank.plan.cases[case_id]
+    if _Rank.problem is not None:
+        return (blank := case.blank()), _Rank.reporter.not_run(blank, _Rank.problem)
+    return (yield from CaseRun(case, _Rank.program, _Rank.plan.bounds, _Rank.options, _Rank.reporter).steps())

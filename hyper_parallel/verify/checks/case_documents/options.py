@@ -1,72 +1,36 @@
-"""What the user adds to a document, checked once, and how it is written as a command."""
+"""The options that only a case document takes."""
 
 import math
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from ...results.documents import LANGUAGES
 from ...results.errors import UsageError
-from ...standards.limits import canonical_standard
+from ..options import Options
 from .vocabulary import with_ascii_punctuation
 
+#: Those on which a case's result depends.
+FLAGS = (
+    *("operator", "call", "reference", "adapter", "input_range", "standard", "rtol", "atol", "threshold", "reason"),
+    *("language", "device", "seed", "timeout", "dtypes"),
+)
 _LANGUAGE_NAMES = {"english": "en", "chinese": "zh", "cn": "zh", "中文": "zh"}
 
 
-@dataclass
-class DocumentOptions:
-    call: str | None = None
-    reference: str | None = None
-    adapter: str | os.PathLike[str] | None = None
-    operator: str | None = None
-    dtypes: Sequence[str] = ()
-    standard: str | None = None
-    rtol: float | None = None
-    atol: float | None = None
-    threshold: float | None = None
-    reason: str | None = None
-    input_range: str | Sequence[float] | None = None
-    language: str = "en"
-    cases: Sequence[str] = ()
-    device: str = "cpu"
-    seed: int = 0
-    timeout: float = 60
-    #: Run every case, however many crash or hang. A failure may be a known one, which must hide no other.
-    keep_going: bool = False
+def checked(options: Options) -> Options:
+    """With the language as its code, the range as two numbers, and dtypes as text."""
+    language = options.language.lower().replace("_", "-").partition("-")[0]
+    if (language := _LANGUAGE_NAMES.get(language, language)) not in LANGUAGES:
+        raise UsageError(f"the language must be one of {', '.join(LANGUAGES)}, not {options.language!r}")
+    if options.adapter is not None and not Path(options.adapter).is_file():
+        raise UsageError(f"--adapter {options.adapter}: no such file")
+    bounds = None if options.input_range is None else checked_range(options.input_range, "--input-range")
+    return replace(options, language=language, input_range=bounds, dtypes=tuple(map(str, options.dtypes)))
 
-    def __post_init__(self) -> None:
-        self.dtypes, self.cases = _words(self.dtypes), _words(self.cases)
-        language = self.language.lower().replace("_", "-").partition("-")[0]
-        if _LANGUAGE_NAMES.get(language, language) not in LANGUAGES:
-            raise UsageError(f"the language must be one of {', '.join(LANGUAGES)}, not {self.language!r}")
-        self.language = _LANGUAGE_NAMES.get(language, language)
-        if self.adapter is not None and not Path(self.adapter).is_file():
-            raise UsageError(f"--adapter {self.adapter}: no such file")
-        self.bounds = None if self.input_range is None else checked_range(self.input_range, "--input-range")
-        has_tolerance = self.rtol is not None or self.atol is not None
-        self.deciding = canonical_standard(self.standard or ("allclose" if has_tolerance else "mere-mare"))
 
-    def flags(self) -> list[str]:
-        """Each as ``--name=value``, since an expression or a range may begin with a minus."""
-        values = {
-            "as": self.operator,
-            "call": self.call,
-            "reference": self.reference,
-            "adapter": self.adapter,
-            "input-range": self.bounds and ",".join(map(repr, self.bounds)),
-            "standard": self.standard,
-            "rtol": self.rtol,
-            "atol": self.atol,
-            "threshold": self.threshold,
-            "reason": self.reason,
-            "lang": None if self.language == "en" else self.language,
-            "device": None if self.device == "cpu" else self.device,
-            "seed": self.seed or None,
-            "timeout": None if self.timeout == 60 else f"{self.timeout:g}",
-        }
-        pairs = [*values.items(), *(("dtype", dtype) for dtype in self.dtypes)]
-        return [f"--{name}={value}" for name, value in pairs if value is not None]
+def standard_of(options: Options) -> str:
+    return options.standard or ("mere-mare" if (options.rtol, options.atol) == (None, None) else "allclose")
 
 
 def checked_range(given: str | Sequence[float], where: str) -> tuple[float, float]:
@@ -78,7 +42,3 @@ def checked_range(given: str | Sequence[float], where: str) -> tuple[float, floa
     if not (low < high and math.isfinite(high - low)):
         raise UsageError(f"{where} must be two finite numbers, the lower first, as in 1,11; not {given!r}")
     return low, high
-
-
-def _words(given: Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(map(str, given))

@@ -1,7 +1,5 @@
 """A call's outputs against the reference's, one by one. This happens on a rank."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
@@ -9,12 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...numerics.diagnosis import diagnose, way_of_pattern
+from ...numerics import trees
+from ...numerics.comparison import finite_count, result_of
+from ...numerics.diagnosis import way_of_pattern
 from ...results.documents import Phrasebook
 from ...standards import Comparison, compare
-from .options import DocumentOptions
+from ..options import Options
+from .options import standard_of
+from .phrases import CannotRun
 from .tables import dtype_name
-from .words import CannotRun
 
 Outputs = list[torch.Tensor | None]
 
@@ -37,42 +38,36 @@ class Verdict:
 
 
 def flattened(result: Any) -> Outputs:
-    if result is None or isinstance(result, torch.Tensor):
-        return [result]
-    if isinstance(result, np.ndarray | np.generic | Number):
-        return [torch.from_numpy(np.array(result))]
-    if dataclasses.is_dataclass(result):
-        result = tuple(getattr(result, each.name) for each in dataclasses.fields(result))
-    if isinstance(result, Mapping):
-        result = tuple(result[key] for key in sorted(result))
-    if not isinstance(result, tuple | list):
-        raise TypeError(f"the result is a {type(result).__name__}, not a tensor or several")
-    return [output for each in result for output in flattened(each)]
+    leaves = trees.leaves(trees.plain(result, sort_keys=True))
+    for each in leaves:
+        if not isinstance(each, torch.Tensor | np.ndarray | np.generic | Number | None):
+            raise TypeError(f"the result is a {type(each).__name__}, not a tensor or several")
+    return [each if isinstance(each, torch.Tensor | None) else torch.from_numpy(np.array(each)) for each in leaves]
 
 
-def kept(outputs: Outputs) -> Outputs:
-    """Copies on the CPU, which nothing that runs later can change."""
-    return [None if each is None else each.detach().to("cpu", copy=True) for each in outputs]
+def cpu_copies(outputs: Outputs) -> Outputs:
+    """Nothing that runs later can change them."""
+    return trees.map_tensors(lambda each: each.detach().to("cpu", copy=True), outputs)
 
 
 def finite_share(outputs: Outputs) -> float:
     """Of the output that has the least of it."""
-    floats = [_plain(each) for each in outputs if each is not None and each.numel() and each.is_floating_point()]
-    return min((int(each.isfinite().sum()) / each.numel() for each in floats), default=1.0)
+    return min((finite_count(each) / each.numel() for each in trees.tensors(outputs) if each.numel()), default=1.0)
 
 
 def all_zero(outputs: Outputs) -> bool:
-    return not any(bool(_plain(each).ne(0).any()) for each in outputs if each is not None)
+    """Few operators take 8-bit floats."""
+    return not any((each.float() if each.itemsize == 1 else each).ne(0).any() for each in trees.tensors(outputs))
 
 
-def limits_of(dtype: torch.dtype, options: DocumentOptions) -> dict[str, float]:
+def limits_of(dtype: torch.dtype, options: Options) -> dict[str, float]:
     """A ``UsageError`` if the options do not suit this dtype."""
     one = torch.ones(1).to(dtype)
     return _compare(one, one, one, options).limits
 
 
 def judge(
-    actuals: Outputs, goldens: Outputs, precise: Outputs | None, dtype: Any, options: DocumentOptions, say: Phrasebook
+    actuals: Outputs, goldens: Outputs, precise: Outputs | None, dtype: Any, options: Options, say: Phrasebook
 ) -> Verdict:
     """``precise`` is the reference in float64, where the standard asks for one."""
     verdict = Verdict()
@@ -106,7 +101,7 @@ def judge(
             verdict.faults.append(label + comparison.summary)
             way = f"the shape {tuple(actual.shape)}"
             if actual.shape == golden.shape:
-                pattern = _pattern(actual, golden)
+                pattern = result_of(comparison, actual, golden).pattern()
                 verdict.pattern, way = verdict.pattern or pattern, way_of_pattern(pattern)
                 excused += best is None and _is_cancellation(actual, golden, options)
             verdict.ways.append(f"output {position + 1}: {way}")
@@ -114,14 +109,9 @@ def judge(
     return verdict
 
 
-def same_values(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
-    pairs = [(one, other) for one, other in zip(ours, theirs) if isinstance(one, torch.Tensor)]
-    return all(one.shape == other.shape and torch.equal(_bytes(one), _bytes(other)) for one, other in pairs)
-
-
-def _compare(actual: Any, golden: Any, baseline: Any, options: DocumentOptions) -> Comparison:
-    limits: dict[str, Any] = {name: getattr(options, name) for name in ("rtol", "atol", "threshold", "reason")}
-    return compare(actual, golden, options.deciding, reference=baseline, **limits)
+def _compare(actual: Any, golden: Any, baseline: Any, options: Options) -> Comparison:
+    limits = options.tolerance.arguments() | {"standard": standard_of(options)}
+    return compare(actual, golden, reference=baseline, **limits)
 
 
 def _may_differ(actual: torch.dtype, golden: torch.dtype, asked: Any) -> bool:
@@ -133,16 +123,8 @@ def _may_differ(actual: torch.dtype, golden: torch.dtype, asked: Any) -> bool:
     return golden == torch.int64 and actual in (asked, torch.int32) and actual != torch.bool
 
 
-def _pattern(actual: torch.Tensor, golden: torch.Tensor) -> str | None:
-    if actual.is_complex() or (actual.is_floating_point() and actual.dtype.itemsize == 1):
-        return None
-    rtol = 4 * max(torch.finfo(actual.dtype).eps, 2**-15) if actual.is_floating_point() else 0
-    wrong = ~torch.isclose(actual.double(), golden.double(), rtol=rtol, atol=1e-7 * rtol, equal_nan=True)
-    return diagnose(actual, golden, wrong)
-
-
-def _is_cancellation(actual: torch.Tensor, golden: torch.Tensor, options: DocumentOptions) -> bool:
-    if options.deciding not in ("mere-mare", "cann") or not actual.is_floating_point():
+def _is_cancellation(actual: torch.Tensor, golden: torch.Tensor, options: Options) -> bool:
+    if standard_of(options) not in ("mere-mare", "cann") or not actual.is_floating_point():
         return False
     ours, theirs = actual.double(), golden.to(actual.dtype).double()
     sizes = theirs[theirs.isfinite()].abs()
@@ -155,13 +137,3 @@ def _is_cancellation(actual: torch.Tensor, golden: torch.Tensor, options: Docume
     noise = max(usual * _ROUNDING_NOISE, format.smallest_normal * format.eps)
     quiet = torch.where((ours - theirs).abs() <= noise, theirs, ours).to(actual.dtype)
     return _compare(quiet, golden, None, options).passed
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Few operators take 8-bit floats."""
-    return tensor.float() if tensor.dtype.itemsize == 1 else tensor
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().cpu().reshape(-1)
-    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8) if flat.numel() else flat

@@ -10,10 +10,11 @@ import torch
 
 from ...results.documents import DocumentCase, Phrasebook
 from ...results.errors import UsageError
-from . import design, vocabulary
+from ..options import Options
+from . import added_rows, vocabulary
 from .document import Document
 from .listings import Listed, Listing, numbers_in, shapes_in
-from .options import DocumentOptions, checked_range
+from .options import checked_range
 from .rows import Row, read_row
 from .scopes import Scopes
 from .tables import MAX_ROWS, Tables, as_dtype, dtype_name
@@ -38,7 +39,7 @@ class Case:
 
 
 class Plan:
-    def __init__(self, document: Document, options: DocumentOptions, scopes: Scopes, say: Phrasebook) -> None:
+    def __init__(self, document: Document, options: Options, scopes: Scopes, say: Phrasebook) -> None:
         self._document, self._options, self._say = document, options, say
         self._tables = Tables(document, scopes)
         # By its text, so that the cases are the same on a machine where the adapter cannot be loaded.
@@ -48,7 +49,9 @@ class Plan:
         self.unread: list[Listing] = []
         self.declared_dtypes = self._declared_dtypes()
         self.dtypes = self._dtypes()
-        self.bounds = options.bounds or self._stated_bounds()
+        self.bounds = (
+            checked_range(options.input_range, "--input-range") if options.input_range else self._stated_bounds()
+        )
         self.cases = {case.id: case for case in self._cases(self._rows())}
 
     def blanks(self) -> list[DocumentCase]:
@@ -56,7 +59,7 @@ class Plan:
         blanks = [case.blank() for case in self.cases.values()]
         for blank, case in zip(blanks, self.cases.values()):
             problem = case.row.unreadable or (None if self._adapted else case.row.unclear)
-            blank.reason = problem.told(self._say) if problem else ""
+            blank.reason = problem.explain(self._say) if problem else ""
         return blanks
 
     def _declared_dtypes(self) -> list[Any]:
@@ -91,13 +94,13 @@ class Plan:
         shapes = [row.shape for row in rows if row.shape is not None and row.value is None and not row.unclear]
         stated = self._tables.setting("BOUNDARY_SHAPE")
         boundary_shape = read_row("TEST_SHAPES", stated).shape if stated else None
-        rows = [design.place_value(row, shapes, boundary_shape) for row in rows]
-        wanted = math.ceil(design.MIN_CASES / len(self.dtypes)) - len(rows)
-        extra = design.extra_rows(rows, wanted, "added" if rows else "self-designed", self.bounds, self._adapted)
+        rows = [added_rows.place_value(row, shapes, boundary_shape) for row in rows]
+        wanted = math.ceil(added_rows.MIN_CASES / len(self.dtypes)) - len(rows)
+        extra = added_rows.extra_rows(rows, wanted, "added" if rows else "self-designed", self.bounds, self._adapted)
         if rows and wanted > 0:
             own, added = len(rows) * len(self.dtypes), len(extra) * len(self.dtypes)
             self.warnings.append(
-                self._say("few-added" if extra else "few", own=own, least=design.MIN_CASES, added=added)
+                self._say("few-added" if extra else "few", own=own, least=added_rows.MIN_CASES, added=added)
             )
         elif not rows:
             self.warnings.append(self._say("self-designed"))

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from ...results.errors import UsageError, failed_to_load, one_line
+from ..options import Options
 from .document import Document
-from .options import DocumentOptions
+from .phrases import CannotRun
 from .roles import Source
 from .scopes import Scopes
 from .statements import Broken, Statement, compiled, names_read
 from .vocabulary import CALL, REFERENCE
-from .words import CannotRun
 
 _ADAPTER_NAMES = {CALL: "call", REFERENCE: "reference"}
 _CONTEXT = ("dtype", "device")
@@ -92,7 +92,7 @@ class Function:
 
 
 class Program:
-    def __init__(self, document: Document, options: DocumentOptions, scopes: Scopes) -> None:
+    def __init__(self, document: Document, options: Options, scopes: Scopes) -> None:
         self._document, self.scopes, self.filename = document, scopes, document.filename
         self._adapter_path = options.adapter
         self._adapter: dict[str, Any] = {}
@@ -131,6 +131,17 @@ class Program:
                 elif parameter.default is not parameter.empty and parameter.name not in _CONTEXT:
                     names[parameter.name] = parameter.default
         return names
+
+    def is_its_own_reference(self) -> bool:
+        call, reference = self.call.function, self.reference.function
+        if call is not None and call is reference:
+            return True
+        texts = [source.text for source in self.sources.values()]
+        if call is None and reference is None:
+            return texts[0] == texts[1] and not any(source.is_script for source in self.sources.values())
+        source = self.sources.get(CALL)
+        called = source.result.func if source and isinstance(source.result, ast.Call) else None
+        return isinstance(called, ast.Name) and called.id == getattr(reference, "__name__", None)
 
     def _function(self, role: str) -> Function:
         source, name = self._document.sources[role], _ADAPTER_NAMES[role]

@@ -7,8 +7,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from . import vocabulary
+from .phrases import CannotRun
 from .tables import Entry
-from .words import CannotRun
 
 Shape = tuple[int, ...]
 

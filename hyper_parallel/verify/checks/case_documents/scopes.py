@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from ...results.errors import one_line
+from .phrases import CannotRun
 from .statements import Script, Statement, compiled
 from .vocabulary import USUAL_MODULES
-from .words import CannotRun
 
 
 class Scopes:

@@ -9,9 +9,9 @@ import torch
 from ...results.errors import UsageError, one_line
 from ...standards.limits import find_format
 from .document import Document
+from .phrases import CannotRun, english
 from .scopes import Scopes
 from .statements import Script, Statement, compiled, names_read
-from .words import CannotRun, english
 
 MAX_ROWS = 2000
 
@@ -81,7 +81,7 @@ class Tables:
             names = {"inf": float("inf"), "nan": float("nan"), **self._scopes.namespace(script)}
             entry.value = eval(compiled(row, self._document.filename), names)
         except CannotRun as problem:
-            entry.error = problem.told(english)
+            entry.error = problem.explain(english)
         except Exception as error:
             entry.error = one_line(error)
         return entry
@@ -92,7 +92,7 @@ class Tables:
             if self._scopes.provide(script, [name]):
                 raise UsageError(f"{where}: {name} is changed before it is defined")
         except CannotRun as problem:
-            raise UsageError(f"{where}: {name} cannot be evaluated: {problem.told(english)}") from problem
+            raise UsageError(f"{where}: {name} cannot be evaluated: {problem.explain(english)}") from problem
         return self._scopes.namespace(script)[name]
 
     def _require_few(self, name: str, line: int, count: int) -> None:

@@ -1,5 +1,1 @@
-"""Operator files: every case checked on every rank, and then timed. The parent steers, and needs no torch."""
-
-from .launcher import OperatorOptions, check_operator_file
-
-__all__ = ["OperatorOptions", "check_operator_file"]
+"""Operator files: every case is checked on every rank, and then timed. The launcher imports no torch."""

@@ -1,38 +1,32 @@
 """One case on one rank: its inputs and plan, the checked launches, and the timed ones."""
 
 import gc
-import random
 import time
-import zlib
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ... import sanitizer
 from ...hosts.shmem import SymmetricHeap
+from ...numerics import trees
+from ...numerics.values import Values
 from ...ranks.collective_log import RECORDER
-from ...results.errors import UsageError
+from ...ranks.pool import Step
+from ...sanitizer.watch import Hazard, watched
 from ...standards.limits import DUAL
 from ...standards.tolerance import Tolerance
-from . import nested
 from .declarations import InputBundle, LaunchPlan, OperatorCase, PrepareContext, RuntimeContext
 from .file import OperatorFile
-from .judge import Wrong, judge
-from .resources import CaseResources
-from .snapshots import Snapshot, can_be_saved
+from .judge import WrongOutput, judge
+from .resources import CaseResources, Snapshot, can_be_saved
 
-_NUDGES = 3
+_PERTURBATIONS = 3
 
-
-def seed_everything(*parts: int) -> None:
-    seed = zlib.crc32(repr(parts).encode())
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+T = TypeVar("T")
 
 
 class CaseRun:
@@ -42,10 +36,47 @@ class CaseRun:
         self._file, self._case, self._runtime = file, case, runtime
         self.resources = CaseResources(runtime, file.dtype, heap, file.shmem)
         self.golden: Any = None
+        self.inputs = InputBundle()
+        #: What the sanitizer has found in the whole case.
+        self.hazards: list[Hazard] = []
 
-    @cached_property
-    def inputs(self) -> InputBundle:
-        return self._make_inputs()
+    def step(self, owner: str, work: Callable[..., T], *args: Any) -> Generator[Step, Any, T]:
+        yield Step(owner)
+        with self.watched():
+            return work(*args)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        with self.guarded(), watched(self._runtime.device.type) as hazards:
+            yield
+        self.hazards += hazards
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Around the file's code. Its cleanups run even if it fails."""
+        RECORDER.begin(0)
+        try:
+            with self._file.naming_mistakes():
+                yield
+        except BaseException:
+            self.resources.release_after_failure()
+            raise
+
+    def make_inputs(self, values: Values) -> None:
+        file = self._file
+        if file.input_factory is None:
+            made = [values.of_dtype(shape, file.dtype).to(self._runtime.device) for shape in self._case.input_shapes]
+        else:
+            with file.naming_mistakes(NameError, ImportError):
+                made = file.input_factory(self._case, self._runtime)
+        bundle = made if isinstance(made, InputBundle) else InputBundle(made)
+        if not isinstance(bundle.args, tuple | list) or not hasattr(bundle.kwargs, "items"):
+            what = type(bundle.kwargs if isinstance(bundle.args, tuple | list) else bundle.args).__name__
+            raise file.mistake(
+                "input_factory",
+                f"input_factory gave a {what}; return a tuple, as (tensor,), or InputBundle(args=..., kwargs=...)",
+            )
+        self.inputs = InputBundle(tuple(bundle.args), dict(bundle.kwargs))
 
     def prepare(self) -> None:
         file, inputs = self._file, self.inputs
@@ -57,11 +88,11 @@ class CaseRun:
         else:
             file.require_callable_with("custom_op", file.custom_op, *inputs.args, **inputs.kwargs)
             self.plan = LaunchPlan(self._on_inputs(file.custom_op), None)
-        self.input_tensors = list(filter(can_be_saved, nested.tensors((inputs.args, inputs.kwargs))))
+        self.input_tensors = list(filter(can_be_saved, trees.tensors((inputs.args, inputs.kwargs))))
         with sanitizer.unobserved():
             self._remember_inputs()
             # What the plan has put in its outputs is where every launch starts. The rest is poisoned anew.
-            outputs = filter(can_be_saved, nested.tensors(self.plan.outputs))
+            outputs = filter(can_be_saved, trees.tensors(self.plan.outputs))
             self._buffers = [
                 Snapshot(each, unwritten=True, only_unwritten=True) for each in self.resources.workspaces()
             ]
@@ -79,30 +110,30 @@ class CaseRun:
         self.golden = _copied(self._original)
         self._precise = self._precise_golden() if tolerance.standard in DUAL else None
 
-    def nudged_goldens(self) -> list[Any]:
+    def perturbed_goldens(self) -> list[Any]:
         """Of inputs that are moved by one rounding, alike on every rank."""
-        goldens, generator = [], torch.Generator().manual_seed(0)
-        for _ in range(_NUDGES):
+        goldens, values = [], Values(0)
+        for _ in range(_PERTURBATIONS):
             self.restore_inputs()
             if self.plan.before_golden is not None:
                 self.plan.before_golden()
             with sanitizer.unobserved():
                 for snapshot in self._saved:
-                    snapshot.nudge(generator)
+                    snapshot.perturb(values)
             goldens.append(_copied(self._on_inputs(self._file.golden)()))
         self.restore_inputs()
         return goldens
 
-    def check(self, tolerance: Tolerance, launches: int) -> list[Wrong]:
+    def check(self, tolerance: Tolerance, launches: int) -> list[WrongOutput]:
         """Each wrong output, at its first wrong launch. Every rank makes every launch, so that all stay in step."""
-        found: dict[str, Wrong] = {}
+        found: dict[str, WrongOutput] = {}
         shared: list[Snapshot] = []
         for launch in range(launches):
             returned = self._launch(launch, shared)
-            result = nested.mapped(returned, sanitizer.read_result)
+            result = trees.map_tensors(sanitizer.read_result, returned)
             with sanitizer.unobserved():
                 for wrong in judge(result, self.golden, self._precise, tolerance, launch):
-                    if found.setdefault(wrong.mismatch.path, wrong).is_doubt and not wrong.is_doubt:
+                    if found.setdefault(wrong.mismatch.path, wrong).is_within_atol and not wrong.is_within_atol:
                         found[wrong.mismatch.path] = wrong
                 shared = shared or self._shared(returned, self._original)
         with sanitizer.unobserved():
@@ -137,9 +168,7 @@ class CaseRun:
         return samples
 
     def close(self) -> None:
-        if self.resources.shares_memory:
-            self._runtime.synchronize()
-            self._runtime.barrier()  # a peer may still be using this rank's buffers
+        self._meet_if_sharing()  # a peer may still be using this rank's buffers
         self.resources.release()
 
     def restore_inputs(self) -> None:
@@ -151,10 +180,10 @@ class CaseRun:
     def _shared(self, returned: Any, golden: Any) -> list[Snapshot]:
         """Buffers that custom_op returns and the golden has filled."""
         theirs, inputs = (
-            {each.data_ptr() for each in nested.tensors(own) if can_be_saved(each)}
+            {each.data_ptr() for each in trees.tensors(own) if can_be_saved(each)}
             for own in (golden, self.input_tensors)
         )
-        ours = filter(can_be_saved, nested.tensors(returned) if self._file.build_plan is None else ())
+        ours = filter(can_be_saved, trees.tensors(returned) if self._file.build_plan is None else ())
         return [Snapshot(each) for each in ours if each.data_ptr() in theirs - inputs]
 
     def _launch(self, launch: int, shared: list[Snapshot]) -> Any:
@@ -164,7 +193,7 @@ class CaseRun:
             for snapshot in self._buffers:
                 snapshot.restore(launch)
             for snapshot in shared:
-                snapshot.spoil(launch)
+                snapshot.fill_with_poison(launch)
             self.restore_inputs()
             self._meet_if_sharing()
         RECORDER.begin(launch + 1)
@@ -194,7 +223,7 @@ class CaseRun:
         self.restore_inputs()
         kwargs = {name: widened(value) for name, value in self.inputs.kwargs.items()}
         precise = self._file.golden(*map(widened, self.inputs.args), **kwargs)
-        pairs = zip(nested.tensors(precise), nested.tensors(self.golden))
+        pairs = zip(trees.tensors(precise), trees.tensors(self.golden))
         if any(wide.is_floating_point() and wide.itemsize <= own.itemsize for wide, own in pairs):
             raise self._file.mistake("golden", "l0 to l2 need a golden that returns a wider type for wider inputs")
         return precise
@@ -206,28 +235,10 @@ class CaseRun:
         args, kwargs = self.inputs.args, self.inputs.kwargs
         return lambda: function(*args, **kwargs)
 
-    def _make_inputs(self) -> InputBundle:
-        file = self._file
-        if file.input_factory is None:
-            return InputBundle(
-                tuple(_random(shape, file.dtype, self._runtime.device) for shape in self._case.input_shapes)
-            )
-        with file.naming_mistakes(NameError, ImportError):
-            made = file.input_factory(self._case, self._runtime)
-        bundle = made if isinstance(made, InputBundle) else InputBundle(made)
-        if not isinstance(bundle.args, tuple | list) or not hasattr(bundle.kwargs, "items"):
-            what = type(bundle.kwargs if isinstance(bundle.args, tuple | list) else bundle.args).__name__
-            raise file.mistake(
-                "input_factory",
-                f"input_factory gave a {what}; return a tuple, as (tensor,), or InputBundle(args=..., kwargs=...)",
-            )
-        return InputBundle(tuple(bundle.args), dict(bundle.kwargs))
-
     def _checked(self, plan: Any) -> LaunchPlan:
+        mistake = partial(self._file.mistake, "build_plan")
         if not isinstance(plan, LaunchPlan):
-            raise self._plan_mistake(
-                f"build_plan returned {type(plan).__name__}; return LaunchPlan(launch=..., outputs=...)"
-            )
+            raise mistake(f"build_plan returned {type(plan).__name__}; return LaunchPlan(launch=..., outputs=...)")
         if callable(plan.cleanup):
             self.resources.defer(plan.cleanup)
         for name in ("launch", "before_golden", "before_custom", "cleanup"):
@@ -235,30 +246,16 @@ class CaseRun:
             if function is None and name != "launch":
                 continue
             if not callable(function):
-                raise self._plan_mistake(
-                    f"the plan's {name} is {type(function).__name__}; pass a function, without calling it"
-                )
+                raise mistake(f"the plan's {name} is {type(function).__name__}; pass a function, without calling it")
             self._file.require_callable_with(f"the plan's {name}", function)
         if plan.outputs is None or callable(plan.outputs):
-            what = type(plan.outputs).__name__
-            raise self._plan_mistake(f"the plan's outputs is {what}; pass the tensors that launch writes")
+            raise mistake(f"the plan's outputs is {type(plan.outputs).__name__}; pass the tensors that launch writes")
         return plan
-
-    def _plan_mistake(self, text: str) -> UsageError:
-        return self._file.mistake("build_plan", text)
 
 
 def _copied(result: Any) -> Any:
     with sanitizer.unobserved():
-        return nested.mapped(result, lambda tensor: tensor.detach().clone())
-
-
-def _random(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Drawn on the CPU, so that a seed gives the same inputs on every device."""
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.randn(tuple(shape), dtype=dtype if dtype.itemsize > 4 else torch.float32).to(device, dtype)
-    low, high = (0, 2) if dtype == torch.bool else (-8, 9) if dtype.is_signed else (0, 17)
-    return torch.randint(low, high, tuple(shape)).to(device, dtype)
+        return trees.map_tensors(lambda tensor: tensor.detach().clone(), trees.plain(result))
 
 
 def _by_clock(call: Callable[[], Any]) -> float:

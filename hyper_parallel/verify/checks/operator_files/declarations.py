@@ -21,9 +21,9 @@ class UnknownLabel(Mistake, KeyError):
 
 @dataclass(frozen=True)
 class OperatorCase:
-    """One set of input shapes. Its labels become columns of the CSV.
+    """One shape for each input. Its labels become columns of the CSV, and ``--case`` selects by them.
 
-    ``bytes`` is the collective's size as nccl-tests counts it, and ``flops`` are one rank's.
+    ``bytes`` is the collective's size as nccl-tests counts it, and ``flops`` are one rank's. They give the rates.
     """
 
     input_shapes: Sequence[Any] = ()
@@ -34,13 +34,20 @@ class OperatorCase:
 
 @dataclass(frozen=True)
 class InputBundle:
+    """What ``input_factory`` returns if the golden and the operator take keywords too."""
+
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class LaunchPlan:
-    """``launch()`` runs the operator once, and leaves its result in ``outputs``. No hook is timed."""
+    """``launch()`` runs the operator once, and leaves its result in ``outputs``.
+
+    ``before_golden`` and ``before_custom`` run before each call, and are not timed. However the case ends, ``cleanup``
+    runs first; then the deferred callbacks run and the symmetric tensors are released, in reverse order. ``metadata``
+    goes to the JSON report, and may hold ``bytes``, ``flops`` and ``collective``.
+    """
 
     launch: Callable[[], Any]
     outputs: Any
@@ -60,13 +67,15 @@ class _Engines(enum.EnumMeta):
 
 
 class ShmemEngine(str, enum.Enum, metaclass=_Engines):
+    """The engine that moves data through a symmetric heap on an NPU."""
+
     MTE = "MTE"
     UDMA = "UDMA"
 
 
 @dataclass(frozen=True)
 class ShmemConfig:
-    """``local_mem_size`` is in bytes, and must hold everything that one case allocates."""
+    """``SHMEM``: a symmetric heap. ``local_mem_size`` is in bytes, and must hold all that one case allocates."""
 
     engine: ShmemEngine = ShmemEngine.MTE
     local_mem_size: int = 1 << 30
@@ -83,6 +92,8 @@ class ShmemConfig:
 
 @dataclass(frozen=True)
 class RuntimeContext:
+    """``runtime``: this rank's place in the job, its ``torch.device``, and the modules torch and torch.distributed."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -91,6 +102,7 @@ class RuntimeContext:
     dist: ModuleType
 
     def barrier(self) -> None:
+        """Wait for all ranks."""
         self.dist.barrier(device_ids=None if self.device.type == "cpu" else [self.device.index])
 
     def synchronize(self) -> None:
@@ -107,7 +119,7 @@ class Resources(Protocol):
 
 @dataclass(frozen=True)
 class PrepareContext:
-    """What ``build_plan`` gets. Whatever it allocates here is released when the case ends."""
+    """``context``: what ``build_plan`` gets. Whatever it allocates here is released when the case ends."""
 
     case: OperatorCase
     inputs: InputBundle
@@ -131,13 +143,14 @@ class PrepareContext:
         return self.runtime.device
 
     def label(self, name: str) -> Any:
+        """The value of one of the case's labels."""
         if name not in self.case.labels:
             known = ", ".join(map(repr, self.case.labels)) or "none"
             raise UnknownLabel(f"the case has no label {name!r}; add it in make_cases. Its labels: {known}")
         return self.case.labels[name]
 
     def empty(self, shape: Any, dtype: Any = None) -> Any:
-        """Uninitialised memory on this rank's device. ``dtype`` defaults to the file's DTYPE."""
+        """Uninitialised, poisoned memory on this rank's device. ``dtype`` defaults to the file's DTYPE."""
         return self._resources.empty(shape, dtype, symmetric=False)
 
     def shmem_tensor(self, shape: Any, dtype: Any = None, device_id: int | None = None) -> Any:

@@ -11,8 +11,9 @@ from ...results.operators import OperatorCheck
 from ...results.report import Shard
 from ..job import Context, Job
 from ..options import Options
-from .baseline import Baseline
-from .launcher import OperatorOptions, check_operator_file
+from .baseline import LEAST_SAMPLES, Baseline
+from .check import OperatorJob, OperatorRun
+from .messages import FIXED_TOLERANCE
 
 _BENCH_FLAGS = (
     "backend",
@@ -27,39 +28,27 @@ _BENCH_FLAGS = (
 
 
 def plan(targets: Sequence[OperatorTarget], options: Options) -> Iterator[Job]:
+    if options.fail_on_regression and options.repeats < LEAST_SAMPLES:
+        raise UsageError(f"--fail-on-regression needs at least {LEAST_SAMPLES} timed runs, to measure the noise")
+    if options.standard is None and options.threshold is not None:
+        raise UsageError("--threshold needs --standard mere-mare, cann or snr")
+    if options.standard is None and max(options.rtol or 0, options.atol or 0) > FIXED_TOLERANCE and not options.reason:
+        raise UsageError(f"a tolerance looser than {FIXED_TOLERANCE:g} needs a written reason (--reason)")
+    baseline = None if options.baseline is None else Baseline(Path(options.baseline))
     is_bench, sizes = options.command == "bench", options.group_sizes()
+    shard = Shard.parse(options.shard) if is_bench and options.shard is not None else None  # it divides the cases
+    own = options if is_bench else Options()
+    built_in = {"backend": own.backend, "shapes": list(map(_shape, own.shapes)), "dtype": next(iter(own.dtypes), None)}
     for target in targets:
+        command = options.command_for(own.command, [*target.words, *own.flags(*_BENCH_FLAGS)])
         for size in sizes[:1] if is_bench else sizes:
-            own = _options(options, size)
-            yield Job(partial(_run, target, own, options), target.path)
+            job = OperatorJob(target.source, size, options, command, built_in, baseline, shard)
+            yield Job(partial(_run, job), target.path)
 
 
-def _options(options: Options, size: int) -> OperatorOptions:
-    own = OperatorOptions(
-        size,
-        options.device,
-        options.seed,
-        options.timeout,
-        options.tolerance,
-        options.cases,
-        options.warmup * options.is_timed,
-        options.repeats * options.is_timed,
-        None if options.baseline is None else Baseline(Path(options.baseline)),
-        options.fail_on_regression,
-        keep_going=options.keep_going,
-    )
-    if options.command == "bench":  # its shards divide the cases
-        own.shard = None if options.shard is None else Shard.parse(options.shard)
-        dtype = next(iter(options.dtypes), None)
-        own.built_in = {"backend": options.backend, "shapes": list(map(_shape, options.shapes)), "dtype": dtype}
-    return own
-
-
-def _run(target: OperatorTarget, own: OperatorOptions, options: Options, context: Context) -> list[OperatorCheck]:
-    name = "bench" if options.command == "bench" else "precision"
-    command = options.command_for(name, [*target.words, *(options.flags(*_BENCH_FLAGS) if name == "bench" else ())])
-    advance = partial(context.advance, f"{name}: {Path(target.source).name}")
-    return [check_operator_file(target.source, own, command, context.server, advance)]
+def _run(job: OperatorJob, context: Context) -> list[OperatorCheck]:
+    advance = partial(context.advance, f"{job.command[1]}: {Path(job.target).name}")
+    return [OperatorRun(job, context.server, advance).run()]
 
 
 def _shape(text: str) -> tuple[int, ...]:

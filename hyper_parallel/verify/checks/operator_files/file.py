@@ -18,7 +18,7 @@ from ...results.errors import UsageError, one_line
 from ...results.operators import TIMING_COLUMNS
 from . import declarations
 from .declarations import Mistake, OperatorCase, RuntimeContext, ShmemConfig
-from .rates import BUS_FACTORS
+from .timing import BUS_FACTORS
 
 MAX_CASES = 100_000
 

@@ -1,207 +1,174 @@
-"""Enters each case in the account, and turns failed ones into findings. Cases that fail alike share one."""
+"""From what the ranks saw of one case to its outcome, with the words of each fault and hole."""
 
 import re
 import shlex
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 from ...ranks import collective_log
+from ...ranks.collective_log import name_ranks
+from ...ranks.pool import GOLDEN, INPUTS
 from ...results import Finding
 from ...results.account import way_of
 from ...results.errors import RankFailure
 from ...results.identity import slug
 from ...results.operators import CaseResult, OperatorCheck
-from ...sanitizer.watch import Hazard
-from .messages import Checked, Gradient, Mismatch
-from .selection import patterns_of
+from ...sanitizer.watch import Hazard, distinct, hazards_of
+from ..run import Fault, Outcome
+from .messages import Gradient, Mismatch, RankResult
 
-_MAX_NAMED = 20
+#: After a case's name in the account.
+GRADIENTS, TIMING, BASELINE = "gradients", "timing", "baseline"
+
 _ORDINALS = ("first", "second", "third", "fourth", "fifth")
 _RESET = (
     "a launch must not depend on what the one before left behind: "
     "reset flags in before_custom, and set workspaces up in build_plan"
 )
-
-#: After a case's name in the account.
-GRADIENTS, TIMING, BASELINE = "gradients", "timing", "baseline"
 _NO_BACKWARD = "declare BACKWARD = False"
+_NOT_THE_OPERATOR = {INPUTS: "input_factory", GOLDEN: "golden"}
 
 
-class Ledger:
-    def __init__(self, check: OperatorCheck, command: Sequence[str], narrowing: Sequence[str]) -> None:
-        """``narrowing`` are the options, beside the ranks and the case, on which a result depends."""
-        self._check, self._command, self._account = check, command, check.account
-        self._job = shlex.join([f"--num-cards={check.ranks}", *narrowing])
-        self._account.command = shlex.join(command)
-        #: What is being checked of a case: its outputs, or else GRADIENTS, TIMING or BASELINE.
-        self.aspect = ""
-        self._first: dict[Hashable, Finding] = {}
-        self._told_by: dict[Hashable, CaseResult | None] = {}
-        self._cases: dict[Hashable, list[str]] = {}
+@dataclass
+class Reporter:
+    check: OperatorCheck
+    command: Sequence[str]
+    #: None while the file loads or finishes.
+    case: CaseResult | None
+    #: What is checked of the case: its outputs, or else GRADIENTS, TIMING or BASELINE.
+    aspect: str = ""
 
-    @cached_property
-    def _patterns(self) -> dict[int, str]:
-        return patterns_of(self._check.cases)
-
-    def name(self, case: CaseResult | None, aspect: str | None = None) -> str:
-        """In the account."""
-        if case is None:
-            return self._job
-        aspect = self.aspect if aspect is None else aspect
-        return f"{self._job} {shlex.quote(f'--case={self._patterns[case.number]}')}" + f" # {aspect}" * bool(aspect)
-
-    def mismatch(
-        self, case: CaseResult, ranks: list[int], mismatch: Mismatch, after_timing: bool, wrong: dict[int, Mismatch]
-    ) -> None:
-        later = f"on the {_ORDINALS[mismatch.launch]} launch, " if mismatch.launch else ""
-        when = "after timing, " if after_timing else later
-        others = f" (also on {collective_log.name_ranks(ranks[1:])})" if ranks[1:] else ""
+    def mismatch(self, shown: Mismatch, wrong: dict[int, Mismatch]) -> Fault:
+        """``shown`` is the diagnosis of the first of ``wrong``."""
+        first, *others = wrong
+        later = f"on the {_ORDINALS[shown.launch]} launch, " if shown.launch else ""
+        when = "after timing, " if self.aspect == TIMING else later
+        also = f" (also on {name_ranks(others)})" if others else ""
         details = {
-            "true": f"{when}{mismatch.path} on rank {ranks[0]} {mismatch.text}{others}",
-            "pattern": mismatch.pattern,
-            "because": "it happens with no other rank, too" * (mismatch.blame == "computation"),
-            "fix": mismatch.fix or (_RESET if when else ""),
+            "true": f"{when}{shown.path} on rank {first} {shown.text}{also}",
+            "pattern": shown.pattern,
+            "because": "it happens with no other rank, too" * (shown.blame == "computation"),
+            "fix": shown.fix or (_RESET if when else ""),
         }
         title = "the result is right at first, and wrong later" if when else "the result differs from the golden"
-        key = mismatch.path, when, mismatch.fix
         ways: dict[str, list[int]] = {}
         for rank, own in sorted(wrong.items()):
             ways.setdefault(own.way, []).append(rank)
-        way = "; ".join(f"on {collective_log.name_ranks(own)}, {way}" for way, own in ways.items())
-        self._add(key, case, "mismatch", mismatch.blame, title, details, way)
-        if len(self._cases[key]) == 1:
-            maps = {rank: own.error_map for rank, own in wrong.items() if own.path == mismatch.path}
-            self._first[key].with_error_maps(maps)
+        way = "; ".join(f"on {name_ranks(ranks)}, {way}" for way, ranks in ways.items())
+        fault = self._fault((shown.path, when, shown.fix), "mismatch", shown.blame, title, details, way)
+        fault.finding.with_error_maps({rank: own.error_map for rank, own in wrong.items() if own.path == shown.path})
+        return fault
 
-    def gradients(self, case: CaseResult, gradients: Sequence[Gradient]) -> None:
-        name = self.name(case)
-        if wrong := [each for each in gradients if each.status == "wrong"]:
+    def gradients(self, gradients: Sequence[Gradient], is_declared: bool) -> Outcome:
+        if all(each.status == "absent" for each in gradients):
+            if not is_declared:
+                return Outcome.not_owed(
+                    "no output carries a gradient, or the backward is not implemented or gives none"
+                )
+            fix = f"write a custom_op whose outputs require grad when its inputs do, or {_NO_BACKWARD}"
+            return Outcome.not_checked("the file declares BACKWARD = True, and no gradient came", fix)
+        wrong, unknown = ([each for each in gradients if each.status == status] for status in ("wrong", "unknown"))
+        outcome = Outcome()
+        if unknown:
+            fix = f"write a golden that works in float64 on inputs like a real job's, or {_NO_BACKWARD}"
+            outcome = Outcome.not_checked("a gradient cannot be judged", fix, f"{unknown[0].name}: {unknown[0].text}")
+        if wrong:
             details = {
                 "true": f"the gradient of {wrong[0].name} is wrong: {wrong[0].text}",
                 "fix": f"mend the backward; if it is not meant to be the golden's derivative, {_NO_BACKWARD}",
             }
-            way = "; ".join(f"{each.name}: {each.way}" for each in wrong)
-            self._add("gradient", case, "mismatch", None, "a gradient differs from the golden's", details, way)
-        for each in gradients:
-            if each.status == "unknown":
-                fix = f"write a golden that works in float64 on inputs like a real job's, or {_NO_BACKWARD}"
-                self._account.not_checked(name, "a gradient cannot be judged", fix, f"{each.name}: {each.text}")
-            elif each.status == "absent":
-                why = f"the backward gives none for {each.name}; it is owed if input_factory sets requires_grad"
-                self._account.not_owed(f"the gradient of {each.name}", why)
-            elif each.status == "right":
-                self._account.passed(name)
+            title, way = "a gradient differs from the golden's", "; ".join(f"{each.name}: {each.way}" for each in wrong)
+            outcome.faults.append(self._fault("gradient", "mismatch", None, title, details, way))
+        return outcome
 
-    def hazard(self, case: CaseResult, hazard: Hazard) -> None:
-        alone = self._check.ranks == 1 or hazard.local  # no peer has a part in a race on a rank's own tensor
-        blame = hazard.blame(alone) if alone or hazard.kind in ("race", "hang") else None
-        self._add(
-            (hazard.kind, hazard.key), case, hazard.kind, blame, hazard.title, hazard.details, way_of(hazard.title)
-        )
+    def hazards(self, hazards: list[Hazard]) -> list[Fault]:
+        faults = []
+        for each in distinct(hazards):
+            alone = self.check.ranks == 1 or each.local  # no peer has a part in a race on a rank's own tensor
+            blame = each.blame(alone) if alone or each.kind in ("race", "hang") else None
+            key, way = (each.kind, each.key), way_of(each.title)
+            faults.append(self._fault(key, each.kind, blame, each.title, each.details, way))
+        return faults
 
-    def failure(self, case: CaseResult | None, failure: RankFailure, of: str | None = None) -> None:
-        """``of`` names the function that failed, if it is not the operator's."""
+    def failure(self, failure: RankFailure) -> Outcome:
+        if self.case is not None and (hazards := hazards_of(failure)):
+            return Outcome(faults=self.hazards(hazards))
         hung, logs = failure.kind == "hang", failure.collectives
         evidence = collective_log.mismatch(logs) or (collective_log.absence(logs) if hung else None)
-        title = ("ranks hang" if hung else "a rank crashes") + " outside any case" * (case is None)
-        frames = re.findall(rf'File "{re.escape(self._check.file)}", line (\d+),? in (\S+)', failure.detail)
-        where = "" if hung or not frames else f"{self._check.file}, line {frames[-1][0]}, in {frames[-1][1]}"
+        title = ("ranks hang" if hung else "a rank crashes") + " outside any case" * (self.case is None)
+        frames = re.findall(rf'File "{re.escape(self.check.file)}", line (\d+),? in (\S+)', failure.detail)
+        where = "" if hung or not frames else f"{self.check.file}, line {frames[-1][0]}, in {frames[-1][1]}"
         details = {"true": failure.summary, "where": where, "because": evidence or ""}
-        if case is not None and of is not None:
-            how = "hangs" if hung else "raises" if failure.raised else "ends its process"
-            reason, fix = f"{of} {how}, so the operator cannot be judged", f"mend {of}, or leave the case out"
-            fault = slug(f"{failure.kind} {reason if failure.raised else title}")  # as stored known findings have it
+        if function := _NOT_THE_OPERATOR.get(failure.during):
+            what = f"{function} {'hangs' if hung else 'raises' if failure.raised else 'ends its process'}"
+            detail = "; ".join(filter(None, details.values()))
             if self.aspect == GRADIENTS:
-                reason, fault = f"{of} {how}, so the gradients cannot be judged", ""
-                fix = f"let {of} take inputs in float64, or {_NO_BACKWARD}"
-            self.hole(case, reason, fix, "; ".join(filter(None, details.values())), fault)
-            return
-        if self.aspect == GRADIENTS:
-            title += " when the inputs require grad"
+                fix = f"let {function} take inputs in float64, or {_NO_BACKWARD}"
+                return Outcome.not_checked(f"{what}, so the gradients cannot be judged", fix, detail)
+            reason = f"{what}, so the operator cannot be judged"
+            fault = slug(f"{failure.kind} {reason if failure.raised else title}")  # as stored known findings have it
+            return Outcome.not_checked(reason, f"mend {function}, or leave the case out", detail, fault)
+        title += " when the inputs require grad" * (self.aspect == GRADIENTS)
         place = failure.kind if hung else failure.detail.rpartition('File "')[2].partition("\n")[0]
-        way = "hang" if hung else way_of(failure.summary)
-        blame = "communication" if evidence else None
-        self._add((place, title), case, failure.kind, blame, title, details, way, failure.detail)
+        way, blame = "hang" if hung else way_of(failure.summary), "communication" if evidence else None
+        return Outcome(faults=[self._fault((place, title), failure.kind, blame, title, details, way, failure.detail)])
 
-    def hole(self, case: CaseResult, reason: str, fix: str, detail: str = "", fault: str = "") -> None:
-        self._account.not_checked(self.name(case), reason, fix, detail, fault)
-        if self.aspect != GRADIENTS and case.status != "failed":
-            case.status, case.note = "skipped", reason
-
-    def blank(self, case: CaseResult, verdicts: Sequence[Checked]) -> None:
-        """A golden with nothing to compare is a hole, unless the case's inputs ask for that."""
-        finite = {path: sum(each.finite.get(path, 0) for each in verdicts) for own in verdicts for path in own.finite}
-        blank = [path for path, count in finite.items() if not count or any(path in own.all_nan for own in verdicts)]
-        if any(own.has_empty_input for own in verdicts):
-            return
-        if not finite:
-            self.nothing_compared(case, "every output is empty on every rank")
-        elif blank and not any(own.has_nonfinite_input for own in verdicts):
-            fix = "give it inputs inside the operator's domain, with input_factory"
-            self.hole(case, "the golden is NaN or infinite throughout", fix, f"{blank[0]} has no finite element")
-
-    def nothing_compared(self, case: CaseResult, detail: str) -> None:
-        reason = "no element was compared"
-        self.hole(case, reason, "give it inputs that have a finite result", detail, slug(f"nothing-checked {reason}"))
-
-    def regression(self, case: CaseResult, text: str) -> None:
+    def regression(self, text: str) -> Fault:
         title = "it is slower than the baseline, beyond the noise"
-        self._add("regression", case, "regression", None, title, {"true": text}, "slower", fails=False)
+        return self._fault("regression", "regression", None, title, {"true": text}, "slower")
 
-    def confirm(
-        self, fails_alone: Callable[[CaseResult], bool], chosen: Sequence[CaseResult], words: list[str]
-    ) -> None:
-        """An operator with state may fail only after other cases. ``words`` then select them all again."""
-        for key, finding in self._first.items():
-            case = self._told_by[key]
-            is_forward = case is not None and self.name(case, "") in finding.failing
-            if (
-                finding.kind in ("mismatch", "crash")
-                and is_forward
-                and case
-                and case in chosen[1:]
-                and not fails_alone(case)
-            ):
-                finding.reproduce = shlex.join([*self._command, "--num-cards", str(self._check.ranks), *words])
-                finding.details["replay"] = "the case passes alone, so the fault depends on earlier cases, or on timing"
+    def reproduce(self, *words: str) -> str:
+        return shlex.join([*self.command, "--num-cards", str(self.check.ranks), *words])
 
-    def findings(self) -> list[Finding]:
-        found = []
-        for key, first in self._first.items():
-            others, details = self._cases[key][1:], dict(first.details)
-            if others:
-                more = f"; and {len(others) - _MAX_NAMED} more" * (len(others) > _MAX_NAMED)
-                details["also in"] = "; ".join(others[:_MAX_NAMED]) + more
-            rest = {
-                "picture": first.picture,
-                "figure": first.figure,
-                "cases": len(others) + 1,
-                "failing": first.failing,
-            }
-            found.append(Finding.tell(first.op, first.kind, first.blame, first.title, details, first.reproduce, **rest))
-        return found
-
-    def _add(
+    def _fault(
         self,
         key: Hashable,
-        case: CaseResult | None,
         kind: str,
         blame: str | None,
         title: str,
         details: dict[str, str],
         way: str,
         picture: str = "",
-        fails: bool = True,
-    ) -> None:
-        words = [*self._command, "--num-cards", str(self._check.ranks)]
+    ) -> Fault:
+        case, words = self.case, []
         if case is not None:
-            details = {"case": f"{case.name}; input shapes {case.input_shapes}; {self._check.ranks} ranks", **details}
-            words += ["--case", str(case.number)]
-            if fails:
-                case.status, case.note = "failed", case.note or details.get("true", title)
-        told = {name: text for name, text in details.items() if text}
-        self._first.setdefault(key, Finding(self._check.op, kind, blame, "", shlex.join(words), title, told, picture))
-        self._account.failed(self.name(case))
-        self._first[key].failing.setdefault(self.name(case), f"{kind}: {way}")
-        self._told_by.setdefault(key, case)
-        self._cases.setdefault(key, []).append(case.name if case else "")
+            details = {"case": f"{case.name}; input shapes {case.input_shapes}; {self.check.ranks} ranks", **details}
+            words = ["--case", str(case.number)]
+        finding = Finding(self.check.op, kind, blame, "", self.reproduce(*words), title, dict(details), picture)
+        return Fault(key, finding, f"{kind}: {way}", case.name if case else "")
+
+
+def without_faults(results: Sequence[RankResult]) -> Outcome:
+    """A golden with nothing to compare is a hole, unless the case's inputs ask for that."""
+    finite = {path: sum(each.finite.get(path, 0) for each in results) for own in results for path in own.finite}
+    blank = [path for path, count in finite.items() if not count or any(path in own.all_nan for own in results)]
+    if any(own.has_empty_input for own in results):
+        return Outcome()
+    if not finite:
+        return nothing_compared("every output is empty on every rank")
+    if blank and not any(own.has_nonfinite_input for own in results):
+        reason, fix = (
+            "the golden is NaN or infinite throughout",
+            "give it inputs inside the operator's domain, with input_factory",
+        )
+        return Outcome.not_checked(reason, fix, f"{blank[0]} has no finite element")
+    return Outcome()
+
+
+def nothing_compared(detail: str) -> Outcome:
+    reason, fix = "no element was compared", "give it inputs that have a finite result"
+    return Outcome.not_checked(reason, fix, detail, slug(f"nothing-checked {reason}"))
+
+
+def weaknesses(results: Sequence[RankResult], has_own_atol: bool) -> list[str]:
+    """What a case's inputs could not have revealed."""
+    found, fingerprints = [], [each.fingerprint for each in results]
+    why = results[0].blind_spot if all(each.blind_spot for each in results) else None
+    if len(results) > 1 and len(set(fingerprints) - {None}) == 1 and fingerprints[-1] == fingerprints[0]:
+        why = why or "every rank has the same inputs, so one rank's block passes for another's"
+    if why:
+        found.append(f"the inputs could not reveal a misplaced block: {why}")
+    if any(each.is_below_atol for each in results):
+        then = "that --atol sets" if has_own_atol else "of 1e-3, so its errors were held to its own size"
+        found.append(f"a golden is so small that zeros are within the tolerance {then}")
+    return found

@@ -14,11 +14,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ... import sanitizer
+from ...numerics import trees
+from ...numerics.values import Values
 from ...ranks.collective_log import RECORDER
-from . import nested
 from .declarations import InputBundle
 from .judge import fingerprint
 from .messages import Gradient
@@ -60,12 +60,12 @@ def _subclasses(base: Any) -> Iterator[Any]:
         yield from _subclasses(each)
 
 
-class GradientTrial:
+class GradientCheck:
     """Every rank makes every step, so each decision rests on what all ranks saw."""
 
     def __init__(self, inputs: InputBundle, golden: Callable[..., Any], rtol: float | None) -> None:
         self._bundle, self._golden, self._rtol = (tuple(inputs.args), dict(inputs.kwargs)), golden, rtol or 0
-        floats = [each for each in tree_leaves(self._bundle) if _is_float(each)]
+        floats = [each for each in trees.leaves(self._bundle) if _is_float(each)]
         marked = [each for each in floats if each.requires_grad]
         self._inputs, self._is_marked = list({id(each): each for each in marked or floats}.values()), bool(marked)
         #: By output: its gradient, and whether all ranks hold the same output.
@@ -78,7 +78,7 @@ class GradientTrial:
         leaves = [each.detach().requires_grad_() for each in self._inputs]
         with torch.enable_grad():
             outputs = self._call(operator, leaves)
-        expected = {path: each for path, each in nested.leaves(goldens) if _is_float(each)}
+        expected = {path: each for path, each in trees.named_leaves(goldens).items() if _is_float(each)}
         outputs = {
             path: each
             for path, each in outputs.items()
@@ -105,7 +105,8 @@ class GradientTrial:
 
     def _judge(self, place: int, traced: Sequence[Tensor | None] | None, largest: float) -> Gradient:
         tensor, found = self._inputs[place], self._found[place]
-        name = next((path for path, each in self._named() if each is tensor), f"input {place}")
+        named = [pair for part in self._bundle for pair in trees.named_leaves(part, "input").items()]
+        name = next((path for path, each in named if each is tensor), f"input {place}")
         if all(_from_all(found is None)) and not (self._is_marked and any(_from_all(bool(self._grad_outputs)))):
             return Gradient(name, "absent")
         ours = torch.zeros_like(tensor).double() if found is None else found.detach().double()
@@ -120,11 +121,11 @@ class GradientTrial:
             theirs = torch.zeros_like(ours) if (own := traced[place]) is None else own.double()
             peak = 2 * unit * sizes.max() if sizes.numel() else 0  # terms of that size may cancel in any element
             off = ~((ours - theirs).abs() <= allowed + peak) & theirs.isfinite()
-            told = _from_all(_difference(ours, theirs, off))
-            if not any(told) or all(_from_all(bool(theirs.norm() < zero))):
+            differences = _from_all(_difference(ours, theirs, off))
+            if not any(differences) or all(_from_all(bool(theirs.norm() < zero))):
                 return Gradient(name, "right")
             if not is_summed:
-                rank, (text, way) = next((rank, own) for rank, own in enumerate(told) if own)
+                rank, (text, way) = next((rank, own) for rank, own in enumerate(differences) if own)
                 return Gradient(name, "wrong", f"on rank {rank} {text}", way)
         return self._measured(name, place, ours, allowed, is_summed, zero)
 
@@ -171,8 +172,10 @@ class GradientTrial:
         return None if any(_from_all(found is None)) else found
 
     def _gradients(self, outputs: dict[str, Tensor], leaves: list[Tensor]) -> Sequence[Tensor | None]:
-        roots = [outputs[path] for path in self._grad_outputs]
-        return torch.autograd.grad(roots, leaves, list(self._grad_outputs.values()), allow_unused=True)
+        # Given grad_outputs, torch would first have each rank import sympy.
+        with torch.enable_grad():
+            losses = [(outputs[path] * weights).sum() for path, weights in self._grad_outputs.items()]
+        return torch.autograd.grad(losses, leaves, allow_unused=True)
 
     def _loss(self, place: int, change: Tensor) -> Tensor:
         """Over all ranks, in float64: from the outputs that are each rank's own, and from those that all hold."""
@@ -186,27 +189,22 @@ class GradientTrial:
 
     def _call(self, function: Callable[..., Any], inputs: Sequence[Tensor], widen: bool = False) -> dict[str, Tensor]:
         """On copies, since it may work in place."""
-        given = {id(old): new for old, new in zip(self._inputs, inputs)}
+        replaced = {id(old): new for old, new in zip(self._inputs, inputs)}
 
-        def copy(value: Any) -> Any:
-            own = given.get(id(value), value)
-            return own.double().clone() if widen and _is_float(own) else own.clone() if isinstance(own, Tensor) else own
+        def copy(value: Tensor) -> Tensor:
+            own = replaced.get(id(value), value)
+            return own.double().clone() if widen and _is_float(own) else own.clone()
 
-        args, kwargs = tree_map(copy, self._bundle)
-        return {path: each for path, each in nested.leaves(function(*args, **kwargs)) if _is_float(each)}
-
-    def _named(self) -> Iterator[tuple[str, Any]]:
-        args, kwargs = self._bundle
-        yield from nested.leaves(args, "input")
-        yield from nested.leaves(kwargs, "input")
+        args, kwargs = trees.map_tensors(copy, self._bundle)
+        return {path: each for path, each in trees.named_leaves(function(*args, **kwargs)).items() if _is_float(each)}
 
 
 def _difference(ours: Tensor, theirs: Tensor, off: Tensor) -> tuple[str, str] | None:
     if not off.any():
         return None
     index = tuple(off.nonzero()[0].tolist())
-    values = f"at {list(index)} it is {float(ours[index]):.6g}, and the golden's {float(theirs[index]):.6g}"
-    return f"{int(off.sum())} of {off.numel()} elements differ; {values}", _way(ours[off], theirs[off])
+    first = f"at {list(index)} it is {float(ours[index]):.6g}, and the golden's {float(theirs[index]):.6g}"
+    return f"{int(off.sum())} of {off.numel()} elements differ; {first}", _way(ours[off], theirs[off])
 
 
 def _way(ours: Tensor, theirs: Tensor) -> str:
@@ -230,8 +228,7 @@ def _rms(tensor: Tensor) -> float:
 
 
 def _random(like: Tensor, draw: int, is_alike: bool) -> Tensor:
-    generator = torch.Generator().manual_seed(1000 * (0 if is_alike else dist.get_rank() + 1) + draw)
-    return torch.randn(like.shape, generator=generator, dtype=torch.float64).to(like.device)
+    return Values(0 if is_alike else dist.get_rank() + 1, draw).normal(like.shape).to(like.device)
 
 
 def _from_all(own: Any) -> list[Any]:
@@ -241,5 +238,5 @@ def _from_all(own: Any) -> list[Any]:
     return everyone
 
 
-def _summed(values: Sequence[Any]) -> Tensor:
-    return torch.tensor(_from_all([float(each) for each in values]), dtype=torch.float64).sum(0)
+def _summed(terms: Sequence[Any]) -> Tensor:
+    return torch.tensor(_from_all([float(each) for each in terms]), dtype=torch.float64).sum(0)

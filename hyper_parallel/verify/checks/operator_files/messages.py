@@ -1,26 +1,21 @@
-"""What the ranks tell the parent. Nothing here needs torch."""
+"""What the ranks tell the launcher. Nothing here needs torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...sanitizer.watch import Hazard
+from .declarations import OperatorCase
 
 #: The default rtol and atol, whatever the dtype.
 FIXED_TOLERANCE = 1e-3
 
 
 @dataclass
-class CaseInfo:
-    labels: dict[str, Any]
-    input_shapes: Any
-    bytes: float | None
-    flops: float | None
-
-
-@dataclass
 class FileInfo:
     name: str
-    cases: list[CaseInfo]
+    #: With only such values as JSON holds.
+    cases: list[OperatorCase]
     #: Where make_cases is, for a message.
     where: str
     collective: str | None
@@ -61,13 +56,13 @@ class Gradient:
 
 
 @dataclass
-class Checked:
-    """One rank's verdict on one case."""
+class RankResult:
+    """One case on one rank."""
 
     mismatch: Mismatch | None = None
+    #: On the first of ``wrong_ranks``: its mismatch, compared with every rank's golden.
+    diagnosed: Mismatch | None = None
     hazards: list[Hazard] = field(default_factory=list)
-    #: Whether an output is within the tolerance only because its golden is small.
-    has_doubts: bool = False
     #: By output that is not empty, the golden's finite elements; and the outputs that are NaN throughout.
     finite: dict[str, int] = field(default_factory=dict)
     all_nan: list[str] = field(default_factory=list)
@@ -86,3 +81,9 @@ class Checked:
     launches: int = 0
     has_heap: bool = False
     advice: list[str] = field(default_factory=list)
+
+
+def wrong_ranks(mismatches: Sequence[Mismatch | None]) -> dict[int, Mismatch]:
+    """The one to show comes first: an error that is more than rounding, at the earliest launch."""
+    wrong = [(rank, each) for rank, each in enumerate(mismatches) if each]
+    return dict(sorted(wrong, key=lambda pair: (bool(pair[1].fix), pair[1].launch)))

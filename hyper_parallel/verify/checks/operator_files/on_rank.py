@@ -1,14 +1,15 @@
-"""What the parent asks of a rank: load the file, check a case, time it, and finish."""
+"""What a rank does for an operator file: load it, check a case step by step, time it, and finish."""
 
+import math
 import pickle
 import platform
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from math import isfinite, prod
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -18,22 +19,29 @@ from ... import sanitizer
 from ...files.sources import run_as_module
 from ...hosts import devices
 from ...hosts.shmem import SymmetricHeap, live_heaps
+from ...numerics import trees
+from ...numerics.comparison import finite_count, proves_nothing
+from ...numerics.values import Values, seed_global_generators
 from ...ranks.card_shapes import accept_card_shapes
-from ...ranks.collective_log import RECORDER
-from ...sanitizer.watch import Hazard, watched
+from ...ranks.pool import GOLDEN, INPUTS, OPERATOR, VERIFIER, Step
+from ...sanitizer.watch import Hazard
 from ...standards.tolerance import Tolerance
-from . import declarations, nested
-from .case_run import CaseRun, seed_everything
+from . import declarations
+from .case_run import CaseRun
 from .declarations import OperatorCase, RuntimeContext
 from .file import OperatorFile
-from .gradients import GradientTrial, noting_own_functions
-from .judge import Wrong, blind_spot, fingerprint, finite_count, is_all_nan, is_below_atol
-from .messages import CaseInfo, Checked, FileInfo, Gradient, Mismatch
-from .snapshots import can_be_saved
+from .gradients import GradientCheck, noting_own_functions
+from .judge import blind_spot, fingerprint, is_below_atol
+from .messages import FileInfo, Gradient, RankResult, wrong_ranks
+from .resources import can_be_saved
 
 _MAX_DIAGNOSED = 1 << 22
 _PADDING = 1 << 18  # of the heap, for aligning allocations whose sizes add up to all of it
 _COPIES = 4  # of the inputs: themselves, their saved values, and two results of about their size
+_MAX_DEPTH, _MAX_ITEMS = 16, 1000  # of metadata
+
+T = TypeVar("T")
+Steps = Generator[Step, Any, T]
 
 
 class _Rank:
@@ -42,12 +50,8 @@ class _Rank:
     runtime: RuntimeContext
     seed: int
     heap: SymmetricHeap | None = None
-    run: CaseRun | None = None
-    gradients: GradientTrial | None = None
-    hazards: list[Hazard]
-    #: The last case's, for its diagnosis.
-    wrong: list[Wrong]
-    golden: Any = None
+    #: The case that is open.
+    run: CaseRun
 
 
 def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -> FileInfo:
@@ -59,7 +63,7 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
     place, size = torch.device(devices.claim(device, devices.local_rank())), dist.get_world_size()
     _Rank.runtime, _Rank.seed = RuntimeContext(rank, size, devices.local_rank(), place, torch, dist), seed
     sys.modules["operator_api"] = declarations  # ahead of any copy that lies beside the file
-    seed_everything(seed)
+    seed_global_generators(device, seed)
     exports = {} if path is None else vars(run_as_module(path))
     if path is None or ("IMPLEMENTS" in exports and "make_cases" not in exports):
         from .kernels import as_operator_file  # it loads the operator layer
@@ -70,28 +74,29 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
         for name in (name for name, value in built_in.items() if value):
             raise file.mistake("", f"--{name.removesuffix('s')} is for built-in operators and kernel files")
     _Rank.file, _Rank.cases = file, file.cases(_Rank.runtime)
-    names = list(_Rank.cases[0].labels)
-    described = [
-        CaseInfo(
-            {name: _label(case.labels[name]) for name in names},
-            *map(nested.plain, (case.input_shapes, case.bytes, case.flops)),
-        )
-        for case in _Rank.cases
-    ]
-    hardware = getattr(torch, device).get_device_name(place) if device != "cpu" else platform.machine()
-    where, dtype = str(file.mistake("make_cases", "")), str(file.dtype).removeprefix("torch.")
-    traits = file.shmem is not None, file.build_plan is not None, file.backward, file.registers_autograd
-    about = file.collective, list(file.parts), hardware, dtype, file.warnings
-    return FileInfo(file.name, described, where, *about, *traits, is_file=file.path is not None)
+    return FileInfo(
+        file.name,
+        [_described(case, _Rank.cases[0]) for case in _Rank.cases],
+        where=str(file.mistake("make_cases", "")),
+        collective=file.collective,
+        parts=list(file.parts),
+        hardware=getattr(torch, device).get_device_name(place) if device != "cpu" else platform.machine(),
+        dtype=str(file.dtype).removeprefix("torch."),
+        warnings=file.warnings,
+        has_heap=file.shmem is not None,
+        has_plan=file.build_plan is not None,
+        backward=file.backward,
+        registers_autograd=file.registers_autograd,
+        is_file=file.path is not None,
+    )
 
 
 def begin(numbers: list[int]) -> None:
     """Refuse a chosen case that cannot fit, and make the heap."""
     file, runtime = _Rank.file, _Rank.runtime
     for number in numbers if file.input_factory is None and runtime.device.type == "cpu" else ():
-        needed = (
-            _COPIES * runtime.world_size * file.dtype.itemsize * sum(map(prod, _Rank.cases[number - 1].input_shapes))
-        )
+        elements = sum(map(math.prod, _Rank.cases[number - 1].input_shapes))
+        needed = _COPIES * runtime.world_size * file.dtype.itemsize * elements
         if needed > 1 << 28 and needed > psutil.virtual_memory().available:
             raise file.mistake(
                 "make_cases",
@@ -100,105 +105,10 @@ def begin(numbers: list[int]) -> None:
             )
     if file.shmem is not None:
         try:
-            _Rank.heap = SymmetricHeap(
-                file.shmem.local_mem_size + _PADDING, device=runtime.device, engine=file.shmem.engine.value
-            )
+            size = file.shmem.local_mem_size + _PADDING
+            _Rank.heap = SymmetricHeap(size, device=runtime.device, engine=file.shmem.engine.value)
         except (ImportError, OSError, ValueError, MemoryError, OverflowError) as error:
             raise file.mistake("SHMEM", f"the symmetric heap cannot be made: {error}") from error
-
-
-def make_inputs(number: int) -> None:
-    _Rank.wrong, _Rank.golden, _Rank.hazards = [], None, []
-    seed_everything(_Rank.seed, number, _Rank.runtime.rank)
-    _Rank.run = CaseRun(_Rank.file, _Rank.cases[number - 1], _Rank.runtime, _Rank.heap)
-    with _step() as run:
-        _ = run.inputs
-
-
-def make_plan() -> None:
-    with _step() as run:
-        run.prepare()
-
-
-def run_golden(tolerance: Tolerance) -> None:
-    with _step() as run:
-        run.run_golden(tolerance)
-        _Rank.golden = run.golden
-
-
-def launch(tolerance: Tolerance, launches: int) -> Checked:
-    checked = Checked()
-    with _step() as run:
-        with noting_own_functions(checked.functions):
-            _Rank.wrong = run.check(tolerance, launches)
-        with sanitizer.unobserved():
-            run.restore_inputs()
-            checked.mismatch, checked.has_doubts = _mismatch(), any(each.is_doubt for each in _Rank.wrong)
-            _describe(run, tolerance, checked)
-    checked.launches, checked.has_heap, checked.advice = sanitizer.launches(), bool(live_heaps()), sanitizer.advice()
-    return checked
-
-
-def weigh_doubts() -> Mismatch | None:
-    with _step() as run:
-        nudged = run.nudged_goldens()
-    kept = [each for each in _Rank.wrong if not (each.is_doubt and each.is_rounding(nudged))]
-    _Rank.wrong = [replace(each, is_doubt=False) for each in kept]
-    return _mismatch()
-
-
-def differentiate(tolerance: Tolerance) -> int:
-    """How many outputs carry a gradient. None does if the backward says that it is not implemented."""
-    file = _Rank.file
-    with _step() as run, suppress(*() if file.backward else (NotImplementedError,)):
-        assert file.custom_op is not None
-        run.restore_inputs()
-        _Rank.gradients = GradientTrial(run.inputs, file.golden, tolerance.rtol)
-        return _Rank.gradients.differentiate(file.custom_op, run.golden, every_output=bool(file.backward))
-    return 0
-
-
-def judge_gradients() -> list[Gradient]:
-    assert _Rank.gradients is not None
-    with _step():
-        return _Rank.gradients.judge()
-
-
-def close() -> list[Hazard]:
-    """What the sanitizer found in the whole case."""
-    with _step() as run:
-        run.close()
-    _Rank.run = _Rank.gradients = None
-    return _Rank.hazards
-
-
-def time(path: str, runs: int, afresh: bool) -> list[float]:
-    with _case_code() as run:
-        if afresh:
-            run.restore_inputs()
-        return run.time(path, runs)
-
-
-time_golden = time  # by its name the parent knows whose failure it is
-
-
-def end_timing() -> None:
-    _Rank.hazards = []
-    with _step():
-        _Rank.runtime.barrier()
-
-
-def golden_at(path: str) -> bytes | None:
-    """For a peer's diagnosis."""
-    golden = dict(nested.leaves(_Rank.golden)).get(path)
-    return pickle.dumps(golden.cpu()) if isinstance(golden, torch.Tensor) and golden.numel() <= _MAX_DIAGNOSED else None
-
-
-def diagnose(goldens: list[bytes | None] | None) -> Mismatch | None:
-    """Given every rank's golden, on the one rank that is asked."""
-    if goldens is None or not _Rank.wrong:
-        return None
-    return _Rank.wrong[0].diagnosed(_Rank.runtime.rank, [each and pickle.loads(each) for each in goldens])
 
 
 def finish() -> None:
@@ -207,52 +117,119 @@ def finish() -> None:
         _Rank.heap.close()
 
 
-def _mismatch() -> Mismatch | None:
-    wrong = [each for each in _Rank.wrong if not each.is_doubt]
-    _Rank.wrong.sort(key=lambda each: each.is_doubt)  # the first is diagnosed
-    return replace(wrong[0].mismatch, way="; ".join(each.way for each in wrong)) if wrong else None
+def open_case(number: int) -> Steps[None]:
+    yield Step(INPUTS)
+    key = _Rank.seed, number, _Rank.runtime.rank
+    seed_global_generators(_Rank.runtime.device.type, *key)
+    run = _Rank.run = CaseRun(_Rank.file, _Rank.cases[number - 1], _Rank.runtime, _Rank.heap)
+    with run.watched():
+        run.make_inputs(Values(*key))
+    yield from run.step(OPERATOR, run.prepare)
 
 
-def _describe(run: CaseRun, tolerance: Tolerance, checked: Checked) -> None:
+def check_case(number: int, tolerance: Tolerance, launches: int) -> Steps[RankResult]:
+    yield from open_case(number)
+    return (yield from _check_open_case(tolerance, launches))
+
+
+def time(path: str, runs: int, is_first: bool) -> list[float]:
+    with _Rank.run.guarded():
+        if is_first:
+            _Rank.run.restore_inputs()
+        return _Rank.run.time(path, runs)
+
+
+def check_after_timing(tolerance: Tolerance) -> Steps[RankResult]:
+    _Rank.run.hazards.clear()
+    yield from _Rank.run.step(OPERATOR, _Rank.runtime.barrier)
+    return (yield from _check_open_case(tolerance, 1))
+
+
+def check_gradients(number: int, tolerance: Tolerance) -> Steps[tuple[int, list[Gradient], list[Hazard]]]:
+    """How many outputs carry a gradient, the verdict on each input's, and this rank's hazards."""
+    yield from open_case(number)
+    file, run, outputs = _Rank.file, _Rank.run, 0
+    assert file.custom_op is not None
+    yield from run.step(GOLDEN, run.run_golden, Tolerance())
+    yield Step(OPERATOR)
+    with run.watched(), suppress(*() if file.backward else (NotImplementedError,)):
+        run.restore_inputs()
+        check = GradientCheck(run.inputs, file.golden, tolerance.rtol)
+        outputs = check.differentiate(file.custom_op, run.golden, every_output=bool(file.backward))
+    outputs = max((yield Step(VERIFIER, outputs)))
+    gradients = (yield from run.step(GOLDEN, check.judge)) if outputs else []
+    yield from run.step(OPERATOR, run.close)
+    return outputs, gradients, run.hazards
+
+
+def _check_open_case(tolerance: Tolerance, launches: int) -> Steps[RankResult]:
+    run, result = _Rank.run, RankResult()
+    yield from run.step(GOLDEN, run.run_golden, tolerance)
+    yield Step(OPERATOR)
+    with run.watched():
+        with noting_own_functions(result.functions):
+            wrong = sorted(run.check(tolerance, launches), key=lambda each: each.is_within_atol)
+        with sanitizer.unobserved():
+            run.restore_inputs()
+            _describe(run, tolerance, result)
+    result.launches, result.has_heap, result.advice = sanitizer.launches(), bool(live_heaps()), sanitizer.advice()
+    if any((yield Step(VERIFIER, any(each.is_within_atol for each in wrong)))):
+        perturbed = yield from run.step(GOLDEN, run.perturbed_goldens)
+        wrong = [each for each in wrong if not (each.is_within_atol and each.is_rounding(perturbed))]
+    if wrong:
+        result.mismatch = replace(wrong[0].mismatch, way="; ".join(each.way for each in wrong))
+    mismatches = wrong_ranks((yield Step(OPERATOR, result.mismatch)))
+    with run.watched():
+        run.close()
+    result.hazards = run.hazards
+    for rank, shown in list(mismatches.items())[:1]:
+        golden = trees.named_leaves(run.golden).get(shown.path)
+        fits = isinstance(golden, torch.Tensor) and golden.numel() <= _MAX_DIAGNOSED
+        if goldens := (yield Step(VERIFIER, pickle.dumps(golden.cpu() if golden is not None and fits else None), rank)):
+            result.diagnosed = wrong[0].diagnosed(rank, list(map(pickle.loads, goldens)))
+    return result
+
+
+def _describe(run: CaseRun, tolerance: Tolerance, result: RankResult) -> None:
     """What the case's inputs and goldens can show."""
-    leaves = {path: leaf for path, leaf in nested.leaves(run.golden) if leaf is not None}
+    leaves = {path: leaf for path, leaf in trees.named_leaves(run.golden).items() if leaf is not None}
     for path, leaf in leaves.items():
         tensor = leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf if isinstance(leaf, float) else 0)
         if tensor.numel():
-            checked.finite[path] = finite_count(tensor)
-            checked.all_nan += [path] if not checked.finite[path] and is_all_nan(tensor) else []
+            result.finite[path] = finite_count(tensor)
+            result.all_nan += [path] if not result.finite[path] and proves_nothing([tensor]) == "NaN" else []
     if not any(isinstance(leaf, torch.Tensor | int | float) for leaf in leaves.values()):
-        checked.no_golden = str(_Rank.file.mistake("golden", "golden returned no tensor; return the expected result"))
-    inputs = [leaf for _, leaf in nested.leaves((run.inputs.args, run.inputs.kwargs))]
-    checked.has_empty_input = any(isinstance(each, torch.Tensor) and not each.numel() for each in inputs)
-    checked.has_nonfinite_input = any(finite_count(each) < each.numel() for each in run.input_tensors) or any(
-        isinstance(each, float) and not isfinite(each) for each in inputs
+        result.no_golden = str(_Rank.file.mistake("golden", "golden returned no tensor; return the expected result"))
+    inputs = trees.leaves((run.inputs.args, run.inputs.kwargs))
+    result.has_empty_input = any(isinstance(each, torch.Tensor) and not each.numel() for each in inputs)
+    result.has_nonfinite_input = any(finite_count(each) < each.numel() for each in run.input_tensors) or any(
+        isinstance(each, float) and not math.isfinite(each) for each in inputs
     )
-    goldens = list(filter(can_be_saved, nested.tensors(run.golden)))
-    checked.blind_spot = blind_spot(run.input_tensors, goldens, _Rank.runtime.world_size)
-    checked.is_below_atol = is_below_atol(goldens, tolerance)
-    checked.fingerprint, checked.metadata = fingerprint(run.input_tensors), nested.plain(run.plan.metadata)
+    goldens = list(filter(can_be_saved, trees.tensors(run.golden)))
+    result.blind_spot = blind_spot(run.input_tensors, goldens, _Rank.runtime.world_size)
+    result.is_below_atol = is_below_atol(goldens, tolerance)
+    result.fingerprint, result.metadata = fingerprint(run.input_tensors), _as_json(run.plan.metadata)
 
 
-@contextmanager
-def _step() -> Iterator[CaseRun]:
-    with _case_code() as run, watched(_Rank.runtime.device.type) as hazards:
-        yield run
-    _Rank.hazards += hazards
+def _described(case: OperatorCase, first: OperatorCase) -> OperatorCase:
+    """Its labels come in the order of the first case's, and each is a number or a text."""
+    labels = {name: _as_json(case.labels[name]) for name in first.labels}
+    labels |= {name: str(case.labels[name]) for name, value in labels.items() if isinstance(value, list | dict)}
+    return OperatorCase(_as_json(case.input_shapes), labels, _as_json(case.bytes), _as_json(case.flops))
 
 
-@contextmanager
-def _case_code() -> Iterator[CaseRun]:
-    assert _Rank.run is not None
-    RECORDER.begin(0)
-    try:
-        with _Rank.file.naming_mistakes():
-            yield _Rank.run
-    except BaseException:
-        _Rank.run.resources.release_after_failure()
-        raise
-
-
-def _label(value: Any) -> Any:
-    simple = nested.plain(value)
-    return str(value) if isinstance(simple, list | dict) else simple
+def _as_json(value: Any, depth: int = 0) -> Any:
+    """What strict JSON cannot hold becomes its text."""
+    if isinstance(value, torch.Tensor):
+        return _as_json(value.item()) if value.ndim == 0 else f"tensor {tuple(value.shape)} of {value.dtype}"
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, Mapping | tuple | list) and (depth >= _MAX_DEPTH or len(value) > _MAX_ITEMS):
+        return f"{type(value).__name__} of {len(value)}"
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(inner, depth + 1) for key, inner in value.items()}
+    return [_as_json(inner, depth + 1) for inner in value] if isinstance(value, tuple | list) else str(value)

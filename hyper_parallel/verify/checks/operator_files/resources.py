@@ -1,4 +1,4 @@
-"""What one case holds: its poisoned buffers, and its cleanups."""
+"""What one case holds: its poisoned buffers, the snapshots from which each launch starts, and its cleanups."""
 
 import threading
 from collections.abc import Callable
@@ -12,10 +12,11 @@ from torch import Tensor
 from ... import sanitizer
 from ...hosts import devices
 from ...hosts.shmem import SymmetricHeap
+from ...numerics.values import Values
 from .declarations import Mistake, RuntimeContext, ShmemConfig
 from .file import is_shape
 
-_PATIENCE = 2  # for cleanups after a failure, which may wait for peers that will never come
+_CLEANUP_SECONDS = 2  # for cleanups after a failure, which may wait for peers that will never come
 
 
 class CaseResources:
@@ -101,7 +102,7 @@ class CaseResources:
 
         worker = threading.Thread(target=work, daemon=True)
         worker.start()
-        worker.join(_PATIENCE)
+        worker.join(_CLEANUP_SECONDS)
 
 
 def poison(dtype: torch.dtype, launch: int) -> Tensor:
@@ -122,3 +123,41 @@ def holds_poison(tensor: Tensor, launch: int) -> Tensor:
     if floating and not launch % 2:
         return tensor != tensor
     return tensor == poison(tensor.dtype, launch).to(tensor.device)
+
+
+class Snapshot:
+    """``unwritten`` says whether the elements that hold the first poison are to get a launch's own.
+
+    With ``only_unwritten`` the others are left as they are: a workspace may keep flags or counts from launch to launch.
+    """
+
+    def __init__(self, tensor: Tensor, unwritten: bool = False, only_unwritten: bool = False) -> None:
+        self._tensor, self._whole = tensor, tensor.detach()
+        # An expanded dimension has one element in memory, and torch refuses to write it through more.
+        self._memory = self._whole[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        self._values = None if only_unwritten else self._memory.clone()
+        self._marks = holds_poison(self._memory, 0) if unwritten else None
+
+    def restore(self, launch: int = 0) -> None:
+        if (self._tensor.shape, self._tensor.stride()) != (self._whole.shape, self._whole.stride()):
+            self._tensor.data = self._whole  # after t_() and its like
+        with torch.inference_mode():  # which may write any tensor
+            values = self._memory if self._values is None else self._values
+            if self._marks is not None:
+                values = torch.where(self._marks, poison(values.dtype, launch).to(values.device), values)
+            if not torch.equal(self._memory, values):
+                self._memory.copy_(values)
+
+    def perturb(self, values: Values) -> None:
+        """Move each float by up to one rounding."""
+        if self._memory.is_floating_point():
+            with torch.inference_mode():
+                self._memory.copy_(values.perturbed(self._memory, torch.finfo(self._memory.dtype).eps))
+
+    def fill_with_poison(self, launch: int) -> None:
+        with torch.inference_mode():
+            self._memory.copy_(poison(self._memory.dtype, launch))
+
+
+def can_be_saved(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.numel() > 0

@@ -50,7 +50,7 @@ def _status() -> int:
         launch = torchrun.Launch.found()
         if launch and launch.rank:
             return torchrun.serve(launch)
-        with torchrun.steering(launch) if launch else nullcontext():
+        with torchrun.coordinating(launch) if launch else nullcontext():
             app(prog_name="hp-verify")
     except UsageError as error:
         return _refuse(error)

@@ -48,6 +48,8 @@ class Watch:
         self._told: set[tuple[Any, ...]] = set()
         #: By module file: its digest when it was imported, and those of the files that its code has read.
         self._modules: dict[str, dict[str, str | None]] = {}
+        #: By path and ctime, those of mapped files.
+        self._digests: dict[tuple[str, int], str | None] = {}
         self._has_loaded, self._scanned_at = False, 0.0
         self._thread = threading.local()
         self._handlers: dict[str, Callable[..., object]] = {
@@ -97,10 +99,22 @@ class Watch:
         if self._log is None or (if_due and time.monotonic() < self._scanned_at + _SECONDS_BETWEEN_SCANS):
             return
         self._has_loaded, self._scanned_at = False, time.monotonic()
-        with self.unheard(), suppress(OSError), open("/proc/self/maps", "rb") as maps:
-            for name in {os.fsdecode(line[line.find(b"/") : -1]) for line in maps if b"/" in line}:
+        with self.unheard(), suppress(OSError):
+            for name in self._mapped():
                 path = name.removesuffix(" (deleted)")
                 self._note(READ, path, None if path == name else REPLACED)
+
+    def digest_mapped(self) -> None:
+        """In a fork server, so that each rank need not digest the system's libraries again."""
+        with self.unheard(), suppress(OSError):
+            for path in self._mapped():
+                if (names := self._names(path)) and os.path.isfile(path) and (own := os.stat(path)).st_size < _LARGE:
+                    self._digests[names[0], own.st_ctime_ns] = digest(Path(path))
+
+    def _mapped(self) -> list[str]:
+        with open("/proc/self/maps", "rb") as maps:
+            names = {line[line.find(b"/") : -1] for line in maps if b"/" in line}
+        return [name for name in map(os.fsdecode, names) if not name.startswith(self._libraries)]
 
     def add(self, lines: bytes | None) -> None:
         """Another process's log."""
@@ -178,7 +192,7 @@ class Watch:
 
     def _note_loaded(self, module: ModuleType) -> None:
         path = object.__getattribute__(module, "__dict__").get("__file__")  # a lazy module is not to load for this
-        if isinstance(path, str) and self._names(path):
+        if isinstance(path, str) and not path.startswith(self._libraries) and self._names(path):
             if path not in self._modules:
                 self._modules[path] = {path: REPLACED if differs_from_its_file(module) else digest(Path(path))}
             for file, own in self._modules[path].items():
@@ -211,7 +225,7 @@ class Watch:
             return None
         self._told.add(key)
         if kind != WROTE and (status.st_size < _LARGE or any(name.startswith(self._root) for name in names)):
-            known = known or digest(Path(names[0]))
+            known = known or self._digests.get((names[0], changed_at)) or digest(Path(names[0]))
         events = [Event(kind, name.removeprefix(self._root), known, changed_at) for name in names]
         os.write(self._log, "".join(f"{json.dumps(event)}\n" for event in events).encode())
         return known

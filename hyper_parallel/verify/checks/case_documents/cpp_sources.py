@@ -34,7 +34,7 @@ def disagreements(document: Document, dtypes: Sequence[str], say: Phrasebook) ->
     if files:
         code = "\n".join(map(_code, files))
         if _plain(document.operator) not in _plain(code + " ".join(path.stem for path in files)):
-            yield say("host-name", op=document.operator, files=", ".join(path.name for path in files[:4]))
+            yield say("op-host-name", op=document.operator, files=", ".join(path.name for path in files[:4]))
         yield from _of_dtypes(set(dtypes), code, say)
 
 
@@ -80,9 +80,11 @@ def _of_dtypes(declared: set[str], code: str, say: Phrasebook) -> Iterator[str]:
     if known and declared and declared not in known:
         nearest = max(known, key=lambda names: len(names & declared) / len(names | declared))
         if declared - nearest:
-            yield say("host-refuses", dtypes=", ".join(sorted(declared - nearest)), host=", ".join(sorted(nearest)))
+            yield say(
+                "op-host-refuses", dtypes=", ".join(sorted(declared - nearest)), accepted=", ".join(sorted(nearest))
+            )
         if nearest - declared:
-            yield say("host-accepts", dtypes=", ".join(sorted(nearest - declared)))
+            yield say("op-host-accepts", dtypes=", ".join(sorted(nearest - declared)))
 
 
 def _code(path: Path) -> str:

@@ -47,6 +47,7 @@ _NOT_RUN = {
         "it needs a device or a package that is absent ({error}); an NPU operator needs an NPU and --device npu",
         "缺少所需的设备或软件包（{error}）；NPU 算子需要 NPU 和 --device npu",
     ),
+    "as-written": ("{text}", "{text}"),
     "no-device": ("no {device} can be used ({error})", "没有可用的 {device}（{error}）"),
     "syntax": ("line {line} is not valid Python: {error}", "第 {line} 行不是合法的 Python：{error}"),
     "statement": ("line {line} cannot run: {error}", "第 {line} 行无法执行：{error}"),
@@ -110,7 +111,7 @@ _FAULTS = {
 }
 _NOTES = {
     "other-shape": ("the usual shape was refused, so another was used", "默认 shape 不被接受，已改用其他 shape"),
-    "calmer-range": (
+    "narrower-range": (
         "on the assumed range only rounding noise near zero was over the limit, so a narrower range decided",
         "在假定范围上仅有接近零处的舍入噪声超限，故以更窄的范围判定",
     ),
@@ -159,12 +160,12 @@ _WARNINGS = {
         "register.cpp does not define {name}; it has {registered}.",
         "register.cpp 未定义 {name}；其中有 {registered}。",
     ),
-    "host-name": ("op_host ({files}) does not mention {op}.", "op_host（{files}）中未出现 {op}。"),
-    "host-refuses": (
-        "The document lists {dtypes}, but op_host accepts only {host}.",
-        "文档列出了 {dtypes}，但 op_host 仅接受 {host}。",
+    "op-host-name": ("op_host ({files}) does not mention {op}.", "op_host（{files}）中未出现 {op}。"),
+    "op-host-refuses": (
+        "The document lists {dtypes}, but op_host accepts only {accepted}.",
+        "文档列出了 {dtypes}，但 op_host 仅接受 {accepted}。",
     ),
-    "host-accepts": (
+    "op-host-accepts": (
         "op_host accepts {dtypes}, which the document does not list.",
         "op_host 接受 {dtypes}，但文档未列出。",
     ),
@@ -261,5 +262,5 @@ class CannotRun(Exception):
         self._phrases += [phrase for other in others for phrase in other._phrases]
         return self
 
-    def told(self, say: Phrasebook) -> str:
+    def explain(self, say: Phrasebook) -> str:
         return ". ".join(dict.fromkeys(say(key, **fields) for key, fields in self._phrases))
