@@ -5,8 +5,7 @@ from pathlib import Path
 
 from coverage import CoverageData
 
-from hyper_parallel.verify import gating as gate
-from hyper_parallel.verify import write_report
+from hyper_parallel.verify import gate, write_report
 from hyper_parallel.verify.results.layouts import Mutants, Survivor
 from tests.reports import layouts, precision, report_of
 

@@ -11,11 +11,9 @@ if TYPE_CHECKING:
     from .checks.tensor_files import compare_files
     from .commands.gating import gate, load_report, write_report
     from .commands.limits import check_limits
-    from .commands.scaffolding import scaffold_document
-    from .commands.starter import scaffold
-    from .commands.testing import assert_rule
+    from .commands.scaffolding import scaffold, scaffold_document
     from .commands.tools import doctor, list_operators
-    from .commands.verifying import bench, check_layouts, check_precision, run
+    from .commands.verifying import assert_rule, bench, check_layouts, check_precision, run
     from .gating.known.accepting import accept_known, write_known
     from .ranks import run_on_ranks
     from .results import Finding, Report
@@ -58,8 +56,8 @@ _HOMES = {
     "gating.known.accepting": ("accept_known", "write_known"),
     "commands.limits": ("check_limits",),
     "commands.tools": ("doctor", "list_operators"),
-    "commands.scaffolding": ("scaffold_document",),
-    "commands.verifying": ("bench", "check_layouts", "check_precision", "run"),
+    "commands.scaffolding": ("scaffold", "scaffold_document"),
+    "commands.verifying": ("assert_rule", "bench", "check_layouts", "check_precision", "run"),
     "results.errors": ("RankFailure", "UsageError"),
     "checks.live": ("CheckFailure", "checking"),
     "ranks": ("run_on_ranks",),
@@ -67,8 +65,6 @@ _HOMES = {
     "checks.tensor_files": ("compare_files",),
     "specs": ("OpSpec", "Sample", "tensor"),
     "standards": ("compare_precision",),
-    "commands.starter": ("scaffold",),
-    "commands.testing": ("assert_rule",),
 }
 
 

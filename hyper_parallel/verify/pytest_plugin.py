@@ -95,7 +95,7 @@ class RuleItem(pytest.Item):
         self._target, self._options = target, options
 
     def runtest(self) -> None:
-        from .commands.testing import assert_rule
+        from .commands.verifying import assert_rule
 
         assert_rule(self._target, **self._options)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from hyper_parallel.verify import OpSpec, UsageError, check_layouts
-from hyper_parallel.verify.gating.evidence import gather_reports
+from hyper_parallel.verify.gating.reports import gather_reports
 from tests.gate_project import commit
 from tests.helpers import ROOT
 from tests.st.small_layer import write_small_layer

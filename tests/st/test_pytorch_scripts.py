@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from hyper_parallel.verify import check_layouts
-from hyper_parallel.verify.report.scripts import write_scripts
+from hyper_parallel.verify.report.formats import write_scripts
 from tests.helpers import ROOT
 
 

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from hyper_parallel.verify import check_layouts, check_precision, write_report
-from hyper_parallel.verify import gating as gate
+from hyper_parallel.verify import check_layouts, check_precision, gate, write_report
 from tests.gate_project import commit, negation, put
 from tests.helpers import hp_verify, needs_program
 

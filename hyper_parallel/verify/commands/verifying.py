@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checks.job import Progress
 from ..checks.options import Meshes, Options, PathLike, Recheck
 from ..files.record import recorded
 from ..files.writing import require_writable, write_atomically
+from ..gating.known import file as known_file
+from ..gating.known.accepting import accept_known, recheck_of
 from ..loading.loader import Given
 from ..loading.targets import bench_target
 from ..pipeline.checkout import run_in_checkout
@@ -16,9 +18,13 @@ from ..pipeline.stages import run_pipeline
 from ..ranks import joined_ranks
 from ..ranks.world_sizes import written_sizes
 from ..report.chart import timing_chart
+from ..report.terminal import as_text
 from ..report.timing_csv import timing_csv
 from ..results import Report
 from ..results.errors import UsageError
+
+if TYPE_CHECKING:
+    from ..specs import OpSpec
 
 #: The keywords that ``run`` and ``check_precision`` take besides their own.
 _PRECISION_OPTIONS = {
@@ -152,6 +158,21 @@ def bench(
         write_atomically(Path(output), timing_csv(report.operators[0]))
     if chart is not None:
         write_atomically(Path(chart), timing_chart(report.operators[0].to_dict()))
+    return report
+
+
+def assert_rule(target: "PathLike | OpSpec", *, known: PathLike | None = None, **options: Any) -> Report:
+    """Replay the rule of an operator name, a rule file or a spec, and fail with the findings.
+
+    The options are those of ``check_layouts``, such as ``meshes=["2x4"]``. ``known`` is a file of accepted findings.
+    """
+    __tracebackhide__ = True
+    recheck = None if known is None else recheck_of(known_file.read(Path(known)))
+    report = check_layouts([target], recheck=recheck, **options)
+    if known is not None:
+        accept_known(report, known)
+    if not report.passed:
+        raise AssertionError(f"{report.verdict}\n{as_text(report.new_findings)}")
     return report
 
 

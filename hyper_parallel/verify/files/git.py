@@ -14,7 +14,7 @@ def git(*words: str | Path, folder: Path = Path(), given: bytes = b"") -> bytes:
     return subprocess.run(command, cwd=folder, input=given, capture_output=True, check=True).stdout
 
 
-def listed(*words: str | Path, folder: Path = Path(), given: bytes = b"") -> list[Path]:
+def git_paths(*words: str | Path, folder: Path = Path(), given: bytes = b"") -> list[Path]:
     """The paths that a command with ``-z`` prints, from ``folder``."""
     return [folder / name for name in os.fsdecode(git(*words, folder=folder, given=given)).split("\0") if name]
 
@@ -53,7 +53,7 @@ def tracked_tests() -> list[Path]:
 
 def _if_git(*words: str, given: bytes = b"") -> list[Path]:
     try:
-        return [Path(os.path.abspath(path)) for path in listed(*words, given=given)]
+        return [Path(os.path.abspath(path)) for path in git_paths(*words, given=given)]
     except (OSError, subprocess.CalledProcessError):
         return []
 

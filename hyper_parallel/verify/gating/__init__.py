@@ -1,1 +1,1 @@
-"""The merge gate: reports and coverage data from any number of jobs, held to a project's thresholds."""
+"""The merge gate: reports and coverage data from any number of jobs, checked against a project's thresholds."""

@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 from ..files.fingerprints import PACKAGE
-from ..files.git import listed, merge_base
+from ..files.git import git_paths, merge_base
 from ..files.imports import imports_in, with_imports
 from ..results.errors import UsageError
-from .reach import Project, Reach
+from .dependencies import Dependencies, Project
 
 #: They choose the versions that everything runs on, or the gate's demands.
 _ENVIRONMENT = re.compile(
@@ -29,7 +29,7 @@ class Change:
         self.root, self.base = merge_base(since, folder)
         # Without -M a rename is a deletion and an addition, and both count.
         differing = ("diff", "-z", "--name-only", "--no-renames", "--ignore-submodules=none", self.base, "--")
-        untracked = listed("ls-files", "-z", "--others", "--exclude-standard", folder=self.root)
+        untracked = git_paths("ls-files", "-z", "--others", "--exclude-standard", folder=self.root)
         environments = tuple(
             os.path.join(each.parent, "")
             for each in untracked
@@ -37,8 +37,8 @@ class Change:
         )
         untracked = [each for each in untracked if each not in ignoring and "__pycache__" not in each.parts]
         untracked = [each for each in untracked if not str(each).startswith(environments)]
-        self.paths = [*listed(*differing, folder=self.root), *untracked]
-        self.known = {*listed("ls-files", "-z", folder=self.root), *self.paths}
+        self.paths = [*git_paths(*differing, folder=self.root), *untracked]
+        self.known = {*git_paths("ls-files", "-z", folder=self.root), *self.paths}
         self.project = Project(self.known)
 
     @cached_property
@@ -55,8 +55,8 @@ class Change:
 
     def affects(self, file: Path) -> bool:
         """git says nothing of a file that it ignores, or that a link brings in from elsewhere."""
-        reach = self.project.reach([file])
-        return not self.known.issuperset(reach.files) or any(map(reach.takes_in, self.paths))
+        found = self.project.dependencies_of([file])
+        return not self.known.issuperset(found.files) or any(map(found.include, self.paths))
 
 
 class Selection:
@@ -86,9 +86,9 @@ class Selection:
                 return True
         return False
 
-    def reach(self, file: Path) -> Reach:
+    def dependencies_of(self, file: Path) -> Dependencies:
         change = self._change_of(file.resolve())
-        return Reach(is_open=True) if change is None else change.project.reach([file.resolve()])
+        return Dependencies(is_unbounded=True) if change is None else change.project.dependencies_of([file.resolve()])
 
     def _change_of(self, file: Path) -> Change | None:
         return next((change for change in self._changes if file in change.known), None)
@@ -98,7 +98,7 @@ class Selection:
 
     def _builds_on_changed_rule(self, change: Change, file: Path) -> bool:
         """A user's rule may derive from one of the checkout's."""
-        code = [each for each in change.project.reach([file]).files if each.suffix == ".py"]
+        code = [each for each in change.project.dependencies_of([file]).files if each.suffix == ".py"]
         words = {word for each in code for module, _ in imports_in(each) for word in module.split(".")}
         rules = self._checkout.joinpath(*_RULES).glob("*.py") if self._checkout and self._changed_rules else ()
         return any({*self._with_helpers(rule)} & (self._changed_rules or set()) for rule in rules if rule.stem in words)

@@ -7,7 +7,7 @@ from pathlib import Path
 from diff_cover.diff_reporter import GitDiffReporter  # type: ignore[import-untyped]
 from diff_cover.git_diff import GitDiffFileTool  # type: ignore[import-untyped]
 
-from ..files.git import git, listed, merge_base
+from ..files.git import git, git_paths, merge_base
 
 #: So that neither the user's git settings nor a checkout's line ends change the answer.
 _PLAIN = "--no-color --no-ext-diff --no-textconv --text --src-prefix=a/ --dst-prefix=b/ --ignore-cr-at-eol -M -U0"
@@ -22,6 +22,6 @@ def changed_lines(branch: str) -> dict[Path, Container[int]]:
         Path(folder, "patch").write_text(patch.decode(errors="replace").replace("\r", ""), encoding="utf-8")
         diff = GitDiffReporter(git_diff=GitDiffFileTool(str(Path(folder, "patch"))))
         lines: dict[str, Container[int]] = {name: set(diff.lines_changed(name)) for name in diff.src_paths_changed()}
-    untracked = listed("ls-files", "-z", "--others", "--exclude-standard", "--", "*.py", folder=root)
+    untracked = git_paths("ls-files", "-z", "--others", "--exclude-standard", "--", "*.py", folder=root)
     lines |= dict.fromkeys(map(str, untracked), _EVERY_LINE)
     return {(root / name).resolve(): own for name, own in lines.items()}

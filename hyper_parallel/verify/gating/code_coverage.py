@@ -12,12 +12,11 @@ from coverage.files import flat_rootname
 
 from ..files.fingerprints import OURS, PACKAGE, name_of, path_of
 from ..files.writing import write_atomically
-from ..report.widgets import spans
 from ..results.errors import UsageError
+from ..results.wording import listed, spans
 from .changes import changed_lines
 from .coverage_files import CoverageFile, as_usage_error, statement_starts
 from .listing import python_files
-from .objections import some
 
 
 class CodeCoverage:
@@ -135,4 +134,4 @@ def _gaps(file: dict[str, Any]) -> str:
         for source, target in file.get("missing_branches", ())
         if not {source, target} & missing
     ]
-    return some([*spans(missing), *jumps])
+    return listed([*spans(missing), *jumps])

@@ -12,7 +12,7 @@ from ..files.fingerprints import PACKAGE, PACKAGE_NAME, digest, fingerprints, na
 from ..files.git import tracked_tests
 from ..files.text import read_text
 from ..results.errors import UsageError
-from .evidence import CurrentCode
+from .reports import CurrentCode
 from .stamps import stamp, stamps_in
 
 _NO_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)

@@ -11,13 +11,13 @@ from ..files.sources import parsed_or_empty
 from .listing import python_files
 
 
-def outlived_equivalents(listed: Iterable[str], report: dict[str, Any]) -> Iterator[str]:
+def obsolete_equivalents(names: Iterable[str], report: dict[str, Any]) -> Iterator[str]:
     """Whether a mutant exists is told from its file, so no job need have scored that rule."""
     scores = [check["mutants"] for check in report.get("layouts", ()) if check.get("mutants")]
     survivors = {each["id"] for score in scores for each in score["survivors"]}
     in_reports = [path_of(name) for parts in report.get("code", {}).values() for name in parts.get("rule", ())]
     anywhere = cache(lambda: [*python_files(PACKAGE / "core" / "shard" / "ops"), *python_files(Path())])
-    for mutant in (each for each in listed if each not in survivors):
+    for mutant in (each for each in names if each not in survivors):
         name = mutant.partition(":")[0]
         if not any(mutant in _mutants(file) for file in in_reports if file.name == name) and not any(
             mutant in _mutants(file) for file in anywhere() if file.name == name

@@ -1,109 +1,94 @@
-"""Whether the reports are all there, and are about the code as it is now."""
+"""Which checks count as evidence. A job may pass without having checked anything that the gate requires."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from ..files.fingerprints import PACKAGE_NAME, digest, digest_of_data, path_of
-from ..files.git import ignored
-from ..results import Finding
-from ..results.report import SECTIONS
-from ..results.stored import read_report, shards_of
+from ..report.outline import scope_of
 from ..results.verdict import NOT_CHECKED
-from .listing import matching
-from .objections import objection, some
 
 Json = dict[str, Any]
 
-_RERUN = "run the job that writes it, and see that its file reaches this one"
+
+class Shortfall(NamedTuple):
+    true: str
+    remedy: str
 
 
-class CurrentCode:
-    """The files as they are now. Each is read once, since every job's evidence rests on the whole package."""
+CHOSEN_CASES = Shortfall("the jobs ran chosen cases of it, or one layer", "run it without --case")
+ONE_RANK = Shortfall(
+    "it ran on one rank only, where nothing is split or sent", "run it with a --mesh or --num-cards of 2 or more"
+)
+NO_CASE = Shortfall("no case of it was accepted and judged", "make it accept the cases that it is meant for")
 
-    def __init__(self) -> None:
-        self._digest = cache(lambda name: digest(path_of(name)))
-        #: Those that git ignores, and that are not here to be compared.
-        self.left_behind: dict[str, None] = {}
-
-    def changed_since(self, sources: Mapping[str, str]) -> list[str]:
-        changed = [name for name, recorded in sources.items() if self._digest(name) != recorded]
-        # A job's build products stay behind on its machine.
-        absent = ignored([Path(name) for name in changed if self._digest(name) is None])
-        self.left_behind |= dict.fromkeys(name for name in changed if Path(name) in absent)
-        return [name for name in changed if name not in self.left_behind]
-
-
-def stale(path: Path, what: str, changed: Sequence[str]) -> Finding:
-    remedy = "run its job again"
-    if PACKAGE_NAME in changed:
-        remedy += ", with the same version of hyper_parallel as here"
-    elif not any(path_of(name).exists() for name in changed):
-        remedy += ", or run the gate in the folder in which that job ran"
-    true = f"since it was written, this has changed or gone: {some(changed)}"
-    return objection(str(path), "stale-report", f"{what} is stale", true, remedy)
+#: By section: the part of an operator that it checks, and the field that names the user's file.
+_SECTIONS = {
+    "layouts": ("rule", "rule"),
+    "precision": ("kernel", "kernel"),
+    "operators": ("kernel", "file"),
+    "documents": ("kernel", "document"),
+}
+_JUDGED = ("passed", "failed")
 
 
-def gather_reports(
-    patterns: Sequence[str], objections: list[Finding], current: CurrentCode | None = None
-) -> list[Json]:
-    """A stale report is still read: its findings count."""
-    reports: dict[Path, Json] = {}
-    current = current or CurrentCode()
-    for pattern in dict.fromkeys(patterns):
-        found = {path: reports.get(path.resolve()) or _read(path) for path in matching(pattern)}
-        # A pattern may catch the gate's own verdict of last time, which is no job's report.
-        found = {path: own for path, own in found.items() if not own.get("coverage") or Path(pattern) == path}
-        if not found:
-            objections.append(
-                objection(pattern, "missing-report", "there is no such report", "no file matches", _RERUN)
-            )
-        for path, report in found.items():
-            if not report:
-                objections.append(objection(str(path), "missing-report", "the report is empty", "it is blank", _RERUN))
-            elif path.resolve() not in reports:
-                reports[path.resolve()] = report
-                objections += [*_empty(path, report), *_outdated(path, report, current)]
-    objections += _missing_shards(list(reports.values()))
-    return list(reports.values())
+class Evidence(NamedTuple):
+    section: str
+    check: Json
+    #: Why it meets no target, no threshold and no device; or None if it may.
+    shortfall: Shortfall | None
+    #: Whether its own findings stop the merge.
+    has_new_finding: bool
+
+    @property
+    def op(self) -> str:
+        """As the settings name it."""
+        return "/".join(filter(None, (self.check.get("host"), self.check["op"])))
+
+    @property
+    def part(self) -> str:
+        return _SECTIONS[self.section][0]
+
+    @property
+    def label(self) -> str:
+        """Its file as the job was given it, with a rule's class after a colon; or "built-in"."""
+        return self.check.get(_SECTIONS[self.section][1]) or ""
+
+    @property
+    def falls_short(self) -> bool:
+        """Whether the gate has to say that it falls short. A check that judged no case may have said so itself."""
+        return self.shortfall is not None and not (self.shortfall is NO_CASE and self.has_new_finding)
 
 
-def _read(path: Path) -> Json:
-    is_blank = path.is_file() and path.stat().st_size < 64 and not path.read_bytes().strip(b" \r\n\t{}")
-    return {} if is_blank else read_report(path)
+def evidence_in(report: Json) -> Iterator[Evidence]:
+    by_scope: dict[str, list[Json]] = {}
+    for finding in report["findings"]:
+        by_scope.setdefault(scope_of(finding), []).append(finding)
+    for section in _SECTIONS:
+        for check in report.get(section, ()):
+            findings = by_scope.get(check.get("scope", ""), [])
+            is_new = any(not each.get("known") for each in findings)
+            yield Evidence(section, check, _shortfall(section, check, findings), is_new)
 
 
-def _outdated(path: Path, report: Json, current: CurrentCode) -> Iterator[Finding]:
-    # Tensor files often stay behind on the job's machine, so only those that are here can be told to differ.
-    data = [name for name, own in report.get("data", {}).items() if digest_of_data(path_of(name)) not in (own, None)]
-    if changed := [*current.changed_since(report.get("sources", {})), *data]:
-        yield stale(path, "the report", changed)
-    elif PACKAGE_NAME not in report.get("sources", {}):
-        true = "it does not record what it checked"
-        yield objection(str(path), "stale-report", "the report is stale", true, "run its job again")
+def has_several_ranks(mesh: Json) -> bool:
+    return set(mesh["mesh"].split("x")) != {"1"}
 
 
-def _empty(path: Path, report: Json) -> Iterator[Finding]:
-    """A run that checked nothing has a finding that says so, unless it is from the first release."""
-    if not any(report.get(name) for name in (*SECTIONS, "findings", "unaffected")):
-        true, remedy = "its run checked nothing", "run its job where every case can run"
-        yield objection(str(path), "missing-report", "the report is empty", true, remedy)
-
-
-def outdated_known(report: Json) -> Iterator[Finding]:
-    for file, command in report.get("outdated_known", {}).items():
-        true = "an entry of version 1 excuses any case with its cause, so a new fault could hide behind it"
-        remedy = "upgrade the file with the command below, and commit it"
-        yield objection(file, NOT_CHECKED, "the known findings need an upgrade", true, remedy, command)
-
-
-def _missing_shards(reports: Sequence[Json]) -> Iterator[Finding]:
-    runs: dict[tuple[str, int], set[int]] = {}
-    for shard in (shard for report in reports for shard in shards_of(report)):
-        runs.setdefault((shard["of"], int(shard["count"])), set()).add(shard["index"])
-    for (of, count), present in runs.items():
-        absent = (f"{index}/{count}" for index in range(1, min(count, 10_000) + 1) if index not in present)
-        if names := some(absent):
-            remedy = f"{_RERUN}; the shards of a run have the same targets and options"
-            yield objection(of, "missing-report", "a shard has no report", f"missing: {names}", remedy)
+def _shortfall(section: str, check: Json, findings: list[Json]) -> Shortfall | None:
+    """A case that fails has been judged, so a known finding lets its target through."""
+    if check.get("only"):
+        return CHOSEN_CASES
+    if section == "layouts":
+        rows = [(has_several_ranks(mesh), bool(mesh["accepted"] + mesh["crashed"])) for mesh in check["meshes"]]
+    elif section == "precision":  # the computation layer runs on each rank alone
+        layers = check["layers"]
+        rows = [(row["ranks"] > 1, row["status"] in _JUDGED and row["layer"] != "computation") for row in layers]
+    elif section == "operators":
+        rows = [(check["ranks"] > 1, any(case["status"] in _JUDGED for case in check["cases"]))]
+    else:  # a case document is about an operator of one card
+        rows = [(True, any(case["status"] in _JUDGED for case in check["cases"]))]
+    if rows and not any(is_spread for is_spread, _ in rows):
+        return ONE_RANK
+    # A crash while the file loads comes before any case.
+    has_fault = not check["passed"] and any(each["kind"] not in (NOT_CHECKED, "nothing-checked") for each in findings)
+    has_refused = section == "layouts" and any(mesh["refused"] for mesh in check["meshes"])
+    return None if (True, True) in rows or (has_fault and not has_refused) else NO_CASE

@@ -8,12 +8,13 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..report.widgets import percent
 from ..results import Finding
+from ..results.wording import listed, percent
+from ..specs import built_in_specs
 from .code_coverage import CodeCoverage
-from .objections import objection, some
+from .evidence import Evidence, has_several_ranks
+from .failures import gate_failure
 from .settings import OperatorThresholds
-from .worth import Evidence, has_several_ranks
 
 Json = dict[str, Any]
 
@@ -106,8 +107,8 @@ def missed_thresholds(
 ) -> Iterator[Finding]:
     """``excused`` has each operator's rule or kernel that no change affects, and that no job ran."""
     for pattern, thresholds in wanted.items():
-        chosen = [own for own in operators if fnmatchcase(_folded(own["op"]), _folded(pattern))]
-        if not chosen and not any(fnmatchcase(_folded(op), _folded(pattern)) for op, _ in excused):
+        chosen = [own for own in operators if matches(own["op"], pattern)]
+        if not chosen and not any(matches(op, pattern) for op, _ in excused):
             names = {_folded(own["op"]): own["op"] for own in operators}
             near = "".join(
                 f". Did you mean {names[name]}?" for name in difflib.get_close_matches(_folded(pattern), names, 1)
@@ -116,9 +117,15 @@ def missed_thresholds(
                 "it has thresholds, and no report has accepted cases of it on several ranks",
                 f"add it to a job without --case, or correct the name{near}",
             )
-            yield objection(pattern, "untested", "no job checks this operator", true, remedy)
+            yield gate_failure(pattern, "untested", "no job checks this operator", true, remedy)
         for own in chosen:
             yield from _missed(own, _less(thresholds, {part for op, part in excused if op == own["op"]}))
+
+
+def matches(op: str, pattern: str) -> bool:
+    """A key of the settings' ``operators`` is a pattern of names, or the name of a built-in family."""
+    family = [spec.name for spec in built_in_specs() if spec.family == pattern]
+    return op in family or fnmatchcase(_folded(op), _folded(pattern))
 
 
 def _less(wanted: OperatorThresholds, parts: Collection[str]) -> OperatorThresholds:
@@ -132,10 +139,10 @@ def missed_code(op: str, what: str, figures: Json | None, name: str, least: floa
     share = figures and figures.get(name)
     if least is not None and not share:
         remedy = "measure it, with --coverage FILE or coverage.py with branches on, and give the gate that file"
-        yield objection(op, "threshold", f"{what} has no coverage of {name}", f"{least:g}% is required", remedy)
+        yield gate_failure(op, "threshold", f"{what} has no coverage of {name}", f"{least:g}% is required", remedy)
     elif figures and share and _is_below(share, least):
-        remedy = f"add cases or tests that reach {some(figures['gaps'], '; ')}"
-        yield objection(op, "threshold", f"too few {name} of {what} are covered", _short_of(share, least), remedy)
+        remedy = f"add cases or tests that reach {listed(figures['gaps'], separator='; ')}"
+        yield gate_failure(op, "threshold", f"too few {name} of {what} are covered", _short_of(share, least), remedy)
 
 
 def _missed(own: Json, wanted: OperatorThresholds) -> Iterator[Finding]:
@@ -147,29 +154,31 @@ def _missed(own: Json, wanted: OperatorThresholds) -> Iterator[Finding]:
         yield from missed_code(op, "its kernel", own["kernel"], name, getattr(wanted, f"kernel_{name}"))
     if _is_below(own["layouts"] or [0, 1], wanted.layouts):
         true = _short_of(own["layouts"], wanted.layouts) if own["layouts"] else "no report has its layouts"
-        yield objection(op, "threshold", "too few layouts are replayed", true, "raise --effort, or choose fewer meshes")
+        yield gate_failure(
+            op, "threshold", "too few layouts are replayed", true, "raise --effort, or choose fewer meshes"
+        )
     mutants = own["mutants"]
     if wanted.mutants is not None and not mutants:
         remedy = (
-            "add --mutants to a job that replays it, and mend its findings if it has any; "
+            "add --mutants to a job that replays it, and fix its findings if it has any; "
             "or drop this threshold, if its rule has no code of its own to change"
         )
-        yield objection(op, "threshold", "it has no mutation score", f"{wanted.mutants:g}% is required", remedy)
+        yield gate_failure(op, "threshold", "it has no mutation score", f"{wanted.mutants:g}% is required", remedy)
     elif mutants and _is_below(mutants["score"], wanted.mutants):
-        survivors = some((f'"{each["id"]}" (line {each["line"]})' for each in mutants["survivors"]), "; ")
+        survivors = listed((f'"{each["id"]}" (line {each["line"]})' for each in mutants["survivors"]), separator="; ")
         remedy = f"add samples to its spec, or list those that change nothing under equivalent-mutants: {survivors}"
-        yield objection(
+        yield gate_failure(
             op, "threshold", "too many mutants survive", _short_of(mutants["score"], wanted.mutants), remedy
         )
     if wanted.gradients and not own["gradients"]:
-        remedy = "mend its findings, since only a check that passes counts; if it has none, give it a backward"
-        yield objection(op, "threshold", "no gradient was checked", "gradients are required", remedy)
+        remedy = "fix its findings, since only a check that passes counts; if it has none, give it a backward"
+        yield gate_failure(op, "threshold", "no gradient was checked", "gradients are required", remedy)
     for name, flag in _LISTS.items():
         if absent := [str(each) for each in getattr(wanted, name) if _SHORT_DTYPES.get(each, each) not in own[name]]:
             true = f"it passed on {', '.join(map(str, own[name])) or 'none'}, and not on {', '.join(absent)}"
             words = shlex.join(word for each in absent for word in (flag, _SHORT_DTYPES.get(each, each)))
             remedy = f"run it on real ranks, with {words}"
-            yield objection(op, "threshold", f"some required {name} were not checked", true, remedy)
+            yield gate_failure(op, "threshold", f"some required {name} were not checked", true, remedy)
 
 
 def _is_below(share: Sequence[int], least: float | None) -> bool:

@@ -21,69 +21,74 @@ else:
 T = TypeVar("T")
 
 
-def _is_percentage(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 100
+def _key(text: str, wanted: str, is_valid: Callable[[Any], bool], **default: Any) -> Any:
+    """``text`` is its meaning, for the manual."""
+    return field(metadata={"help": text, "wanted": wanted, "is_valid": is_valid}, **(default or {"default": None}))
 
 
-def _key(wanted: str, is_valid: Callable[[Any], bool], **default: Any) -> Any:
-    return field(metadata={"wanted": wanted, "is_valid": is_valid}, **(default or {"default": None}))
+def _percentage(text: str) -> Any:
+    return _key(text, "a number from 0 to 100", lambda value: type(value) in (int, float) and 0 <= value <= 100)
 
 
-def _percentage() -> Any:
-    return _key("a number from 0 to 100", _is_percentage)
+def _text(text: str) -> Any:
+    return _key(text, "text", lambda value: isinstance(value, str) and bool(value))
 
 
-def _text() -> Any:
-    return _key("text", lambda value: isinstance(value, str) and bool(value))
-
-
-def _list(kind: type = str, among: Collection[str] = ()) -> Any:
+def _list(text: str, kind: type = str, among: Collection[str] = ()) -> Any:
     def is_valid(value: Any) -> bool:
         return isinstance(value, list) and all(type(each) is kind and (not among or each in among) for each in value)
 
     what = f"some of {', '.join(among)}" if among else {str: "text", int: "whole numbers"}[kind]
-    return _key(f"a list of {what}", is_valid, default_factory=list)
+    return _key(text, f"a list of {what}", is_valid, default_factory=list)
+
+
+def _mapping(text: str, wanted: str, is_valid: Callable[[Any], bool]) -> Any:
+    return _key(
+        text, wanted, lambda value: type(value) is dict and all(map(is_valid, value.values())), default_factory=dict
+    )
 
 
 @dataclass
 class OperatorThresholds:
-    lines: float | None = _percentage()
-    branches: float | None = _percentage()
-    kernel_lines: float | None = _percentage()
-    kernel_branches: float | None = _percentage()
-    layouts: float | None = _percentage()
-    mutants: float | None = _percentage()
-    gradients: bool = _key("true or false", lambda value: isinstance(value, bool), default=False)
-    dtypes: list[str] = _list()
-    ranks: list[int] = _list(int)
-    layers: list[str] = _list(among=LAYERS)
-    devices: list[str] = _list(among=BACKENDS)
+    lines: float | None = _percentage("The least line coverage of its rule and helpers, or of its kernel if no rule.")
+    branches: float | None = _percentage("The same, for branches.")
+    kernel_lines: float | None = _percentage("The least line coverage of its kernel file and helpers, or back end.")
+    kernel_branches: float | None = _percentage("The same, for branches.")
+    layouts: float | None = _percentage("The least percentage of its combinations judged, in the widest run.")
+    mutants: float | None = _percentage("The least percentage of its mutants that are caught.")
+    gradients: bool = _key(
+        "If true, a gradient must have been checked.", "true or false", lambda value: type(value) is bool, default=False
+    )
+    dtypes: list[str] = _list('It must have passed in each, as `["fp16", "bf16"]`.')
+    ranks: list[int] = _list("It must have passed on each number of ranks, as `[2, 4]`.", int)
+    layers: list[str] = _list("It must have passed each of these: computation, communication, fused.", among=LAYERS)
+    devices: list[str] = _list('It must have passed on each, as `["npu"]`.', among=BACKENDS)
 
 
 @dataclass
 class Settings:
-    reports: list[str] = _list()
-    coverage: list[str] = _list()
-    coverage_config: str | None = _text()
-    source: list[str] = _list()
-    targets: list[str] = _list()
-    devices: list[str] = _list(among=BACKENDS)
-    lines: float | None = _percentage()
-    branches: float | None = _percentage()
-    changed_lines: float | None = _percentage()
-    compare_branch: str | None = _text()
-    #: By a pattern of operator names.
-    operators: dict[str, OperatorThresholds] = _key(
-        "a table for each pattern of operator names",
-        lambda value: isinstance(value, dict) and all(isinstance(each, dict) for each in value.values()),
-        default_factory=dict,
+    reports: list[str] = _list("Files or patterns, each of which must match. Files on the command line replace them.")
+    coverage: list[str] = _list("The same, for coverage.py's data.")
+    coverage_config: str | None = _text("coverage.py's settings, for its exclusions, if it would not find them itself.")
+    source: list[str] = _list("Folders whose files count towards `lines` and `branches`, even if they never ran.")
+    targets: list[str] = _list(
+        'Files, folders or patterns that some job must have checked. `"built-in"` means every built-in rule and '
+        "kernel. Without this key, a new file that no job checks goes unnoticed, and the gate says so."
     )
-    equivalent_mutants: dict[str, str] = _key(
+    devices: list[str] = _list("A kernel must have passed on each; layout replay does not count.", among=BACKENDS)
+    lines: float | None = _percentage("The least line coverage in percent, of `source` or else of your measured files.")
+    branches: float | None = _percentage("The same, for branches.")
+    changed_lines: float | None = _percentage("The least coverage of the lines that differ from `compare-branch`.")
+    compare_branch: str | None = _text("Default: `origin/main`. A branch with no `changed-lines` asks for 100.")
+    operators: dict[str, OperatorThresholds] = _mapping(
+        'A table of thresholds for each pattern of operator names, as `"AllGather*"`, or built-in family, as `mc2`.',
+        "a table for each pattern of operator names",
+        lambda each: isinstance(each, dict),
+    )
+    equivalent_mutants: dict[str, str] = _mapping(
+        "Surviving mutants that change nothing, each with its reason. One that no longer exists is noted.",
         "a table of mutants, each with its reason",
-        lambda value: (
-            isinstance(value, dict) and all(isinstance(each, str) and each.strip() for each in value.values())
-        ),
-        default_factory=dict,
+        lambda each: isinstance(each, str) and bool(each.strip()),
     )
 
 

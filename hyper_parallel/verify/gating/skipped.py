@@ -1,4 +1,4 @@
-"""The targets that jobs skipped under ``--changed-since``. The gate takes no job's word for that."""
+"""The targets that jobs skipped under ``--changed-since``. The gate checks again that each is unaffected."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -12,9 +12,9 @@ from ..files.git import merge_base
 from ..results import Finding
 from ..results.errors import UsageError
 from .affected import Selection
-from .objections import objection
-from .reach import Reach
-from .worth import Evidence
+from .dependencies import Dependencies
+from .evidence import Evidence
+from .failures import gate_failure
 
 Json = dict[str, Any]
 
@@ -28,20 +28,20 @@ class Skipped:
         self._checks, self._branch = checks, branch
         self._selection = cache(lambda since, checkout, base: Selection(since, checkout, base, given))
         self.entries: list[Json] = []
-        self.objections: list[Finding] = []
-        self.reaches: list[Reach] = []
+        self.failures: list[Finding] = []
+        self.dependencies: list[Dependencies] = []
         for entry in report.get("unaffected", ()):
             try:
-                doubt = self._doubt(entry)
+                reason = self._why_affected(entry)
             except UsageError as error:
-                doubt = f"the gate cannot confirm that: {error}"
-            if doubt is None:
+                reason = f"the gate cannot confirm that: {error}"
+            if reason is None:
                 self.entries.append(entry)
             elif not self._was_run(entry, report):
-                name, true = [*entry["files"], entry["op"]][0], f"a job skipped it as unaffected, and {doubt}"
+                name, true = [*entry["files"], entry["op"]][0], f"a job skipped it as unaffected, and {reason}"
                 remedy = "run its job again, with --changed-since set to the branch that is merged into"
-                self.objections.append(
-                    objection(name, "stale-report", "a skipped target may be affected", true, remedy)
+                self.failures.append(
+                    gate_failure(name, "stale-report", "a skipped target may be affected", true, remedy)
                 )
 
     @property
@@ -58,7 +58,7 @@ class Skipped:
         skipped = {entry["device"] for entry in self.entries if entry["part"] == "kernel"}
         return skipped - {each.check.get("device") for each in self._checks}
 
-    def _doubt(self, entry: Json) -> str | None:
+    def _why_affected(self, entry: Json) -> str | None:
         checkout, files = entry["checkout"] and path_of(entry["checkout"]).resolve(), list(map(path_of, entry["files"]))
         own = self._selection(entry["since"], checkout, entry["base"])
         if own.affects(files):
@@ -67,8 +67,8 @@ class Skipped:
         branch = self._branch_for(entry["since"]) if Path.cwd().is_relative_to(own.root) else None
         if branch is not None and self._selection(branch, checkout, None).affects(files):
             return f"a change since {branch} can affect it"
-        self.reaches += [
-            own.reach(file) for file in files if not (checkout and file.resolve().is_relative_to(checkout))
+        self.dependencies += [
+            own.dependencies_of(file) for file in files if not (checkout and file.resolve().is_relative_to(checkout))
         ]
         return None
 
@@ -80,5 +80,7 @@ class Skipped:
         return self._branch
 
     def _was_run(self, entry: Json, report: Json) -> bool:
-        is_run = any((each.op, each.part) == (entry["op"], entry["part"]) for each in self._checks if not each.is_idle)
+        is_run = any(
+            (each.op, each.part) == (entry["op"], entry["part"]) for each in self._checks if not each.falls_short
+        )
         return is_run and (entry["checkout"] or set(entry["files"]) <= set(report.get("targets", ())))

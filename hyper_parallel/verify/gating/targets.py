@@ -1,4 +1,4 @@
-"""Holds the files that the settings list under ``targets`` to the reports."""
+"""Whether some job has checked each file that the settings list under ``targets``."""
 
 import os
 import shlex
@@ -13,10 +13,10 @@ from ..loading.declarations import Declarations, Registration, declarations_of, 
 from ..results import Finding
 from ..specs import built_in_specs, find_spec
 from ..specs.catalog import is_same_operator
+from .evidence import Evidence
+from .failures import gate_failure
 from .listing import checkable_files, matching
-from .objections import objection
 from .skipped import Skipped
-from .worth import Evidence
 
 Json = dict[str, Any]
 
@@ -39,15 +39,15 @@ def unchecked_targets(
     files: dict[str, list[Path]], report: Json, checks: Sequence[Evidence], skipped: Skipped
 ) -> Iterator[Finding]:
     for pattern in (pattern for pattern, own in files.items() if not own):
-        yield objection(pattern, "untested", "no file matches this target", "targets lists it", "correct targets")
+        yield gate_failure(pattern, "untested", "no file matches this target", "targets lists it", "correct targets")
     replayed = {check["op"] for check in report.get("layouts", ()) if check["rule"] != "built-in"}
     declared = {name_of(path): declarations_of(path) for path in dict.fromkeys(chain(*files.values()))}
     in_the_text = {each.operator for own in declared.values() for each in own.registrations}
     checked = [name for name in report.get("targets", ()) if not is_markdown(Path(name))]
     # A helper may be imported only on a path that no job took, as on another device.
     helpers = {name_of(file) for name in checked for file in with_helpers(path_of(name))}
-    helpers |= {name_of(file) for reach in skipped.reaches for file in reach.files}
-    helpers |= declared.keys() if any(reach.is_open for reach in skipped.reaches) else set()
+    helpers |= {name_of(file) for found in skipped.dependencies for file in found.files}
+    helpers |= declared.keys() if any(found.is_unbounded for found in skipped.dependencies) else set()
     helpers |= report.get("sources", {}).keys()
     for name, own in declared.items():
         if name in skipped.files and name not in report.get("targets", ()):
@@ -79,11 +79,11 @@ def _checks_of(name: str, checks: Sequence[Evidence], report: Json) -> list[Evid
 
 def _shortfalls(name: str, checks: Sequence[Evidence], command: str) -> Iterator[Finding]:
     """Each rule and kernel that a job found in the file needs one run that counts."""
-    met = {(each.op, each.part) for each in checks if not each.is_idle}
+    met = {(each.op, each.part) for each in checks if not each.falls_short}
     for each in checks:
         if each.shortfall and (each.op, each.part) not in met and not (met and path_of(name).is_dir()):
             title = f"no job's check of this {each.part} counts"
-            yield objection(name, "untested", title, *each.shortfall, "" if path_of(name).is_dir() else command)
+            yield gate_failure(name, "untested", title, *each.shortfall, "" if path_of(name).is_dir() else command)
 
 
 def _left_out(name: str, declared: Declarations, report: Json, replayed: set[str]) -> Iterator[Finding]:
@@ -94,19 +94,19 @@ def _left_out(name: str, declared: Declarations, report: Json, replayed: set[str
         if operator and rule not in classes and not _is_among(operator, replayed):
             true = f"{name} registers {rule} for it in a function, which no job calls"
             remedy = f'put {rule}("{operator}") at the top level of that file'
-            yield objection(operator, "untested", "no job checks this operator", true, remedy, command)
+            yield gate_failure(operator, "untested", "no job checks this operator", true, remedy, command)
     for op, parts in report.get("code", {}).items():  # --as chooses one of a file's rules for PyTorch
         host, _, operator = op.rpartition("/")
         if host and name in parts.get("rule", ()) and operator not in replayed | report.get("not_replayed", {}).keys():
             true, remedy = f"{name} registers a rule for it, which is in no report", "check that file without --as"
             again = shlex.join(["hp-verify", "layouts", name, "--host", "torch"])
-            yield objection(op, "untested", "no job checks this operator", true, remedy, again)
+            yield gate_failure(op, "untested", "no job checks this operator", true, remedy, again)
     rules = {each.rule for each in declared.registrations if each.is_own_class}
     has_kernel = any(name in own.get("kernel", ()) for own in report.get("code", {}).values())
     if declared.is_kernel and rules and not (has_kernel and rules & classes):
         true = f"it has a rule and a kernel, and the {'rule' if has_kernel else 'kernel'} is in no report"
         remedy = "check it with `hp-verify run`, which does both"
-        yield objection(name, "untested", "no job checks a part of this file", true, remedy, command)
+        yield gate_failure(name, "untested", "no job checks a part of this file", true, remedy, command)
 
 
 def _is_among(operator: str, names: Iterable[str | None]) -> bool:
@@ -121,23 +121,23 @@ def _of_file(
     specs, command = built_in_specs(), shlex.join(["hp-verify", *words])
     is_checked = name in report.get("targets", ()) or bool(checks)
     yield from _shortfalls(name, checks, command)
-    told = False
+    reported = False
     for operator, rule, is_own_class in dict.fromkeys(declared.registrations):
         if operator is None or (is_checked and is_own_class) or _is_among(operator, replayed):
             continue
         if find_spec(operator, specs) is None and not _is_among(operator, declared.specs):
             true = f"loading {name} registers a rule for it, and nothing says what it computes"
             remedy = f'declare OpSpec("{operator}", golden, samples) in that file; hp-verify scaffold writes an example'
-            yield objection(
+            yield gate_failure(
                 operator, "no-spec", "a registered operator has no spec, so nothing checks it", true, remedy
             )
-            told = True
+            reported = True
         elif not is_own_class:
             true = f"loading {name} registers {rule} for it, and a job checks only the classes that a file defines"
             remedy = f"derive a class from {rule} in that file, and register that"
-            yield objection(operator, "untested", "no job checks this operator", true, remedy, command)
-            told = True
-    if is_checked or told:
+            yield gate_failure(operator, "untested", "no job checks this operator", true, remedy, command)
+            reported = True
+    if is_checked or reported:
         return
     has_rule = any(each.is_own_class for each in declared.registrations)
     # The rules that a checked file registers through a helper are checked with it.
@@ -159,4 +159,4 @@ def _of_file(
             "no report rests on it",
             "add it to a job's targets; or narrow targets, if it is nothing to check",
         )
-    yield objection(name, "untested", "no job checks this file", true, remedy, command)
+    yield gate_failure(name, "untested", "no job checks this file", true, remedy, command)

@@ -30,20 +30,25 @@ class Loader(ABC):
 
     def load(self, given: Given) -> list[Target]:
         """No target means all that the host has."""
-        words = [os.fspath(each) for each in given if isinstance(each, str | os.PathLike)]
-        targets = [self.from_spec(each) for each in given if not isinstance(each, str | os.PathLike)]
+        targets: list[Target] = []
         seen: set[tuple[str, ...]] = set()
-        for word in dict.fromkeys(words if given else self.all_names()):
-            found = self.from_name(word)
-            if found is None:
-                is_path = os.path.exists(word) or os.sep in word or word.endswith(".py")
-                found = self.from_file(Path(word)) if is_path else self.from_unknown_name(word)
-            targets += [target for target in found if target.words not in seen]
-            seen.update(target.words for target in found)
+        for each in given or self.all_names():
+            if not isinstance(each, str | os.PathLike):
+                targets.append(self.from_spec(each))
+            elif (word := os.fspath(each),) not in seen:
+                found = self._from_word(word)
+                targets += [target for target in found if target.words not in seen]
+                seen.update([(word,), *(target.words for target in found)])
         if self.operator is not None and not any(map(self.uses_operator, targets)):
             note = f"--as {self.operator} was not used: it names the operator of a rule in a file"
             self.report.notes.append(note)
         return targets
+
+    def _from_word(self, word: str) -> Sequence[Target]:
+        if (found := self.from_name(word)) is not None:
+            return found
+        is_path = os.path.exists(word) or os.sep in word or word.endswith(".py")
+        return self.from_file(Path(word)) if is_path else self.from_unknown_name(word)
 
     def uses_operator(self, target: Target) -> bool:
         return "--as" in target.words or isinstance(target, DocumentTarget)

@@ -7,10 +7,10 @@ from ..checks.options import Options
 from ..files.fingerprints import name_of
 from ..files.record import WATCH
 from ..gating.affected import Selection
-from ..gating.objections import some
 from ..loading.declarations import operator_of
 from ..loading.targets import DocumentTarget, OperatorTarget, RuleTarget, Target
 from ..results import Report
+from ..results.wording import listed
 
 
 def affected_targets(
@@ -20,7 +20,7 @@ def affected_targets(
     selection, kept = Selection(options.changed_since, checkout), []
     for target in targets:
         files = _files_of(target, options)
-        with WATCH.unheard():
+        with WATCH.paused():
             is_affected = files is None or selection.affects(files)
         if files is None or is_affected:
             kept.append(target)
@@ -36,7 +36,7 @@ def affected_targets(
         }
         report.unaffected += [entry] * (entry not in report.unaffected)
     names = (each["op"] if checkout or not each["files"] else each["files"][0] for each in report.unaffected)
-    if skipped := some(dict.fromkeys(names)):
+    if skipped := listed(dict.fromkeys(names)):
         head = "these targets were skipped, and are not owed" if kept else "nothing is affected, so nothing ran"
         report.notes.append(f"{head}: no change since {options.changed_since} can affect {skipped}")
     return kept

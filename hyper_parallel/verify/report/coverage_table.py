@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..results.wording import percent
 from .outline import Json
-from .widgets import percent
 
 _SHORT = {"computation": "comp.", "communication": "comm."}
 

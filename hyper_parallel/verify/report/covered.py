@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..results.verdict import FAILED, stored_verdict
+from ..results.wording import counted, listed, percent
 from .outline import Json, checks_of, name_of
-from .widgets import counted, listed, percent
 
 _FEW = 3
 _RAN = ("passed", "failed")

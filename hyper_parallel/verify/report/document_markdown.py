@@ -39,15 +39,15 @@ def _parts(check: DocumentCheck, say: Phrasebook) -> Iterator[str]:
     boundaries = [case for case in check.cases if case.table == "BOUNDARY_VALUES"]
     yield from (f"## {say('boundaries')}", _cases(boundaries, "value", say) if boundaries else say("nothing"))
     yield from (f"## {say('by-dtype')}", _by_dtype(check, say))
-    holes = [finding for finding in check.findings if finding.kind == NOT_CHECKED]
+    unchecked = [finding for finding in check.findings if finding.kind == NOT_CHECKED]
     if faults := [finding for finding in check.findings if finding.kind != NOT_CHECKED]:
         yield f"## {say('failures')}"
         yield bullets(f"{case.id}: {case.reason}" for case in check.cases if case.status == FAILED)
         yield from _findings(faults, say)
-    if holes or check.tally.not_run:
+    if unchecked or check.tally.not_run:
         yield f"## {say('unrun')}"
         yield from [bullets(words.not_run(check))] if check.tally.not_run else ()
-        yield from _findings(holes, say)
+        yield from _findings(unchecked, say)
     yield f"## {say('key-findings')}"
     yield "\n".join(f"{number}. {escaped(each)}" for number, each in enumerate(check.key_findings, 1))
 

@@ -2,8 +2,8 @@
 """The words of a case document's report, in English and in Chinese."""
 
 from ..results.documents import DocumentCase, DocumentCheck, Phrasebook
+from ..results.wording import spans
 from ..standards.limits import DESCRIPTIONS
-from .widgets import spans
 
 _PHRASES = {
     "title": ("{op} precision report", "{op} 精度验证报告"),

@@ -1,5 +1,8 @@
 """A case document's results: in the terminal, and as the two report files."""
 
+from functools import partial
+from pathlib import Path
+
 from rich.console import Console
 from rich.text import Text
 
@@ -10,7 +13,8 @@ from ..results.report import strict_json
 from ..results.verdict import PASSED
 from . import document_markdown
 from . import document_words as words
-from .widgets import failure, line, new_table, plain
+from .outline import check_status
+from .widgets import Table, line, plain, whole_line
 
 _FAILURES_SHOWN = 40
 
@@ -33,26 +37,34 @@ def write(check: DocumentCheck) -> None:
         write_atomically(path, text)
 
 
-def show(console: Console, check: DocumentCheck) -> None:
+def show(console: Console, check: DocumentCheck, verbose: bool = True) -> None:
     say, tally = words.words_for(check), check.tally
+    _labelled(console, say("title", op=check.op), "")
+    for name, value in words.provenance(check).items() if verbose else ():
+        _labelled(console, f"  {name}:", value, "cyan")
+    line(console, Text(say("summary", **vars(tally), rate=tally.pass_rate)))
+    if verbose:
+        _details(console, check)
+    for path in map(Path.resolve, check.report_files):
+        near = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        whole_line(console, Text.assemble((f"{say('written')}:", "bold"), f" {near}"))
 
-    def tell(label: str, text: str, style: str = "bold") -> None:
-        line(console, Text.assemble((label, style), " " * bool(label and text), text))
 
-    tell(say("title", op=check.op), "")
-    for name, value in words.provenance(check).items():
-        tell(f"  {name}:", value, "cyan")
-    tell("", say("summary", **vars(tally), rate=tally.pass_rate))
+def _labelled(console: Console, label: str, text: str, style: str = "bold") -> None:
+    line(console, Text.assemble((label, style), " " * bool(label and text), text))
+
+
+def _details(console: Console, check: DocumentCheck) -> None:
+    say, tell, rows = words.words_for(check), partial(_labelled, console), []
     counts = say("counts").split("|")[:-1]
-    table = new_table("dtype", *counts, say("threshold"), "max MERE", "max MARE", right=counts)
     for dtype, cases in check.grouped(lambda case: case.dtype).items():
         figures = [[each for case in cases if (each := getattr(case, name)) is not None] for name in ("mere", "mare")]
         worst = [words.figure(max(each, default=None)) for each in figures]
         limit = words.threshold(check.limits.get(dtype), say)
-        table.add_row(Text(dtype), *map(str, vars(Tally.of(cases)).values()), limit, *worst)
-    console.print(table)
+        rows.append([dtype, *map(str, vars(Tally.of(cases)).values()), limit, *worst])
+    console.print(Table(["dtype", *counts, say("threshold"), "max MERE", "max MARE"], rows, right=counts))
     failed = [case for case in check.cases if case.status == FAILED]
-    label = say("failed") if (word := failure(check.findings).plain) == "FAIL" else word
+    label = say("failed") if (status := check_status(check)) == "failed" else status
     for case in failed[:_FAILURES_SHOWN]:
         name = " / ".join(filter(None, (case.category, words.described(case, say), str(case.shape or ""))))
         errors = {"MERE": case.mere, "MARE": case.mare, "MaxAbsErr": case.max_abs_error}
@@ -68,6 +80,3 @@ def show(console: Console, check: DocumentCheck) -> None:
         tell(f"  {number}.", conclusion, "")
     for sentence in words.standard_in_words(check):
         tell("", sentence)
-    for path in check.report_files:
-        tell(f"{say('written')}:", str(path.resolve()))
-    console.print()

@@ -28,7 +28,7 @@ _BANNER = {PASSED: "passed", FAILED: "failed", INCOMPLETE: outline.UNCHECKED}
 def html_report(report: Json, folder: Path) -> str:
     """``folder`` is where the file will lie, for its links. A large report shows less, failures first."""
     units = outline.units(report)
-    glance = outline.glance(units, report["findings"])
+    by_operator = outline.status_table(units, report["findings"])
     coverage = report.get("coverage")
     headers, *coverage_rows = coverage_table(coverage) if coverage else [[]]
     findings = sorted(report["findings"], key=lambda finding: bool(finding.get("known")))
@@ -42,11 +42,11 @@ def html_report(report: Json, folder: Path) -> str:
         "remarks": remarks(report, None),
         "status_of": outline.status_of,
         "totals": Counter(unit.status for unit in units),
-        "columns": [column for column in outline.COLUMNS if any(column in row for row in glance.values())],
-        "glance": list(glance.items()),
+        "columns": outline.columns_in(by_operator),
+        "by_operator": list(by_operator.items()),
         "findings": findings,
         "first_finding": first_finding,
-        "failed": [unit for unit in units if unit.status in ("failed", "known") and not unit.hole],
+        "failed": [unit for unit in units if unit.status in ("failed", "known") and not unit.finding],
         "skipped": Counter(unit.note for unit in units if unit.status == "skipped").most_common(),
         "coverage_headers": headers,
         "coverage_rows": coverage_rows,

@@ -20,7 +20,7 @@ class _Case(NamedTuple):
     outcome: str | None = None
     message: str = ""
     kind: str = ""
-    story: str = ""
+    text: str = ""
 
 
 def junit_xml(report: Json) -> str:
@@ -39,7 +39,7 @@ def junit_xml(report: Json) -> str:
             if case.outcome is not None:
                 child = ElementTree.SubElement(element, case.outcome, message=case.message)
                 child.attrib.update({"type": case.kind} if case.kind else {})
-                child.text = case.story
+                child.text = case.text
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{plain(ElementTree.tostring(root, "unicode"))}\n'
 
@@ -50,17 +50,19 @@ def _counts(cases: list[_Case]) -> dict[str, str]:
 
 
 def _cases(report: Json) -> Iterator[_Case]:
-    """A check's faults are told in its first failing case. A hole accuses no code, so it is an error of its own."""
-    untold: dict[str, list[Json]] = {}
+    """A check's faults go in its first failing case. What was not checked is an error, and not a failure."""
+    remaining: dict[str, list[Json]] = {}
     for finding in (each for each in report["findings"] if each["kind"] != NOT_CHECKED):
-        untold.setdefault(outline.scope_of(finding), []).append(finding)
+        remaining.setdefault(outline.scope_of(finding), []).append(finding)
     for unit in outline.units(report):
         case = _Case(unit.op, unit.column, unit.name + f" [{unit.ran_on}]" * bool(unit.ran_on))
         if unit.status in ("passed", "skipped"):
             yield case._replace(outcome="skipped", message=unit.note) if unit.status == "skipped" else case
         else:
-            yield _failed(case, [unit.hole] if unit.hole else untold.pop(unit.scope, []), unit.status, unit.note)
-    for finding in (finding for own in untold.values() for finding in own):
+            yield _failed(
+                case, [unit.finding] if unit.finding else remaining.pop(unit.scope, []), unit.status, unit.note
+            )
+    for finding in (finding for own in remaining.values() for finding in own):
         case = _Case(finding["op"], finding["kind"], finding.get("title") or finding["kind"])
         yield _failed(case, [finding], outline.status_of([finding]), "")
     # The first release's reports have no finding for what they left unchecked.
@@ -69,11 +71,11 @@ def _cases(report: Json) -> Iterator[_Case]:
 
 
 def _failed(case: _Case, findings: list[Json], status: str, note: str) -> _Case:
-    story = "\n\n".join(
+    text = "\n\n".join(
         "\n".join(filter(None, [each["message"], each.get("picture"), each["reproduce"]])) for each in findings
     )
     message = "; ".join(each.get("title") or each["message"] for each in findings) or note
     if status == "known":
-        return case._replace(outcome="skipped", message=f"known: {message}", story=story)
+        return case._replace(outcome="skipped", message=f"known: {message}", text=text)
     outcome = "error" if status == outline.UNCHECKED else "failure"
-    return case._replace(outcome=outcome, message=message, kind=findings[0]["kind"] if findings else "", story=story)
+    return case._replace(outcome=outcome, message=message, kind=findings[0]["kind"] if findings else "", text=text)

@@ -54,15 +54,15 @@ def _parts(report: Json) -> Iterator[str]:
         if finding["reproduce"]:
             yield code(finding["reproduce"])
     yield from _more(len(findings) - _MAX_FINDINGS, "findings")
-    glance = outline.glance(units, report["findings"])
-    columns = [column for column in outline.COLUMNS if any(column in row for row in glance.values())]
-    if glance:
+    by_operator = outline.status_table(units, report["findings"])
+    columns = outline.columns_in(by_operator)
+    if by_operator:
         rows = [
             [op[:100], *(outline.worst(row[column]) if column in row else "-" for column in columns)]
-            for op, row in list(glance.items())[:_MAX_ROWS]
+            for op, row in list(by_operator.items())[:_MAX_ROWS]
         ]
         yield from ("### Checks", table(["operator", *columns], rows))
-        yield from _more(len(glance) - _MAX_ROWS, "operators")
+        yield from _more(len(by_operator) - _MAX_ROWS, "operators")
     if report.get("coverage"):
         headers, *rows = coverage_table(report["coverage"])
         yield from ("### Coverage", table(headers, rows[:_MAX_ROWS]))

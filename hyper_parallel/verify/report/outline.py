@@ -1,13 +1,14 @@
-"""One flat view of a JSON report's checks, whatever their section. HTML, JUnit and Markdown are drawn from it."""
+"""One flat view of a JSON report's checks, whatever their section. Every format is drawn from it."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..results import Finding
+from ..results.account import Check
 from ..results.report import SECTIONS
 from ..results.verdict import FAILED, INCOMPLETE, NOT_CHECKED, PASSED, stored_verdict, verdict_of
-from .widgets import counted, listed
+from ..results.wording import counted, listed
 
 Json = Mapping[str, Any]
 
@@ -45,32 +46,36 @@ class Unit(NamedTuple):
     note: str
     ran_on: str
     #: The finding of kind not-checked for which it stands, if it does.
-    hole: Json | None = None
+    finding: Json | None = None
 
 
 def units(report: Json) -> list[Unit]:
-    """A unit fails only if a new finding accuses its check. Each kind of hole is a unit of its own."""
+    """A unit fails only if a new finding accuses its check. Each reason for not checking is a unit of its own."""
     faults: dict[str, list[Json]] = {}
-    holes = []
+    unchecked = []
     for finding in report["findings"]:
         if finding["kind"] == NOT_CHECKED:
             scope, title = scope_of(finding), finding.get("title") or NOT_CHECKED
             column = _FIRST.get(scope.partition("/")[0], "other")
-            holes.append(Unit(finding["op"], column, scope, title, status_of([finding]), "", "", finding))
+            unchecked.append(Unit(finding["op"], column, scope, title, status_of([finding]), "", "", finding))
         else:
             faults.setdefault(scope_of(finding), []).append(finding)
-    only_holes = {unit.scope for unit in holes} - set(faults)
-    made = [unit for section in _READERS for unit in _section(report, section, only_holes)]
-    statuses = dict.fromkeys(only_holes, "skipped") | {scope: status_of(own) for scope, own in faults.items()}
-    untold = _STATUS[stored_verdict(report)]
+    only_unchecked = {unit.scope for unit in unchecked} - set(faults)
+    made = [unit for section in _READERS for unit in _section(report, section, only_unchecked)]
+    statuses = dict.fromkeys(only_unchecked, "skipped") | {scope: status_of(own) for scope, own in faults.items()}
+    remaining = _STATUS[stored_verdict(report)]
     judged = (
-        each._replace(status=statuses.get(each.scope, untold)) if each.status == "failed" else each for each in made
+        each._replace(status=statuses.get(each.scope, remaining)) if each.status == "failed" else each for each in made
     )
-    return [*judged, *holes]
+    return [*judged, *unchecked]
 
 
 def status_of(findings: Iterable[Json]) -> str:
     return _STATUS[verdict_of(map(Finding.from_dict, findings))]
+
+
+def check_status(check: Check) -> str:
+    return "passed" if check.passed else _STATUS[verdict_of(check.findings)]
 
 
 def checks_of(report: Json) -> Iterator[Json]:
@@ -88,7 +93,7 @@ def scope_of(finding: Json) -> str:
     return f"{'layouts' if finding['blame'] == 'layout' else 'precision'}/{finding['op']}"
 
 
-def is_objection(finding: Json) -> bool:
+def is_gate_failure(finding: Json) -> bool:
     """Whether it is the gate's own."""
     return scope_of(finding).startswith("gate/")
 
@@ -97,15 +102,19 @@ def worst(statuses: Iterable[str]) -> str:
     return min(statuses, key=_WORST_FIRST.index)
 
 
-def glance(every: Iterable[Unit], findings: Iterable[Json]) -> dict[str, dict[str, Counter[str]]]:
+def status_table(every: Iterable[Unit], findings: Iterable[Json]) -> dict[str, dict[str, Counter[str]]]:
     """By operator and column, the count of each status. Operators that fail come first."""
     table: dict[str, dict[str, Counter[str]]] = {}
     for unit in every:
         table.setdefault(unit.op, {}).setdefault(unit.column, Counter())[unit.status] += 1
-    for finding in (each for each in findings if is_objection(each) and each["kind"] != NOT_CHECKED):
+    for finding in (each for each in findings if is_gate_failure(each) and each["kind"] != NOT_CHECKED):
         table.setdefault(finding["op"], {}).setdefault("gate", Counter())[status_of([finding])] += 1
     order = {op: (_WORST_FIRST.index(worst(map(worst, row.values()))), -len(row)) for op, row in table.items()}
     return dict(sorted(table.items(), key=lambda item: order[item[0]]))
+
+
+def columns_in(table: Mapping[str, Mapping[str, object]]) -> list[str]:
+    return [column for column in COLUMNS if any(column in row for row in table.values())]
 
 
 def headline(report: Json) -> str:
@@ -120,15 +129,15 @@ def headline(report: Json) -> str:
     return verdict + f" ({known:,} known)" * bool(known)
 
 
-def new_findings(report: Json, merge_holes: bool = True) -> list[Json]:
-    """Faults, then holes. Many holes with one reason are told once, by the first of them."""
+def new_findings(report: Json, merge_unchecked: bool = True) -> list[Json]:
+    """Faults, then what was not checked. Many of those with one reason are merged into the first."""
     new = [each for each in report["findings"] if not each.get("known")]
-    holes: dict[str, list[Json]] = {}
+    unchecked: dict[str, list[Json]] = {}
     for finding in (each for each in new if each["kind"] == NOT_CHECKED):
-        holes.setdefault(finding.get("title") or finding["message"], []).append(finding)
+        unchecked.setdefault(finding.get("title") or finding["message"], []).append(finding)
     told = [each for each in new if each["kind"] != NOT_CHECKED]
-    for alike in holes.values():
-        if len(alike) <= _FEW or not merge_holes:
+    for alike in unchecked.values():
+        if len(alike) <= _FEW or not merge_unchecked:
             told += alike
             continue
         first, *others = alike
@@ -137,7 +146,7 @@ def new_findings(report: Json, merge_holes: bool = True) -> list[Json]:
     return told
 
 
-def _section(report: Json, section: str, only_holes: set[str]) -> Iterator[Unit]:
+def _section(report: Json, section: str, only_unchecked: set[str]) -> Iterator[Unit]:
     for check in report.get(section, ()):
         op, where = name_of(check), check.get("ran_on", "no ranks")
         where = ", ".join(where) if isinstance(where, list) else where
@@ -147,7 +156,7 @@ def _section(report: Json, section: str, only_holes: set[str]) -> Iterator[Unit]
             for column, name, status, note in _READERS[section](check)
         ]
         # A rank that crashes while it loads a file fails the check, and no case of it.
-        is_told = check.get("unfinished") or scope in only_holes or any(unit.status == "failed" for unit in own)
+        is_told = check.get("unfinished") or scope in only_unchecked or any(unit.status == "failed" for unit in own)
         if not check["passed"] and not is_told:
             own.append(Unit(op, own[0].column if own else _FIRST[section], scope, AS_A_WHOLE, "failed", "", where))
         yield from own
@@ -158,7 +167,8 @@ def _layouts(check: Json) -> Iterator[tuple[str, ...]]:
         bad = mesh["wrong"] + mesh["crashed"]
         status = "failed" if bad else "passed" if mesh["accepted"] + mesh["refused"] else "skipped"
         counts = f"{mesh['sound']} sound, {mesh['refused']} refused, {bad} wrong or crashed"
-        yield "layouts", f"mesh {mesh['mesh']}", status, f"{counts}, of {mesh['combinations']} combinations"
+        skipped = "".join(f"; {count} skipped: {reason}" for reason, count in mesh.get("skipped", {}).items())
+        yield "layouts", f"mesh {mesh['mesh']}", status, f"{counts}, of {mesh['combinations']} combinations{skipped}"
 
 
 def _precision(check: Json) -> Iterator[tuple[str, ...]]:

@@ -3,8 +3,8 @@
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from ..results.wording import counted, listed
 from .outline import Json, checks_of, name_of
-from .widgets import counted, listed
 
 WARNING, TOLERANCE, UPGRADE, NOTE = "Warning", "Tolerance", "Upgrade", "Note"
 NOT_RUN, NOT_REPLAYED, STALE, NOT_OWED = "Not run", "Not replayed", "Stale", "Not owed"
@@ -70,7 +70,7 @@ def _left_out(label: str, checks: list[Json], field: str, most_named: int | None
         total += (count := sum(group["count"] for _, group in own))
         names = list(dict.fromkeys(name for name, _ in own))
         is_few = most_named is None or len(names) <= 2
-        whose = "" if is_about_one else f"{listed(names) if is_few else counted(len(names), 'operator')}: "
+        whose = "" if is_about_one else f"{listed(names, None) if is_few else counted(len(names), 'operator')}: "
         named = dict.fromkeys(case for _, group in own for case in group["cases"])
         is_short = len(named) == 1 or (len(named) == count and len(listed(named)) <= _SHORT)
         which = listed(named) if is_short else counted(count, "case")

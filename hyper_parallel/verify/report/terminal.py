@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-from pathlib import Path
 from time import monotonic
 
 from rich.console import Console
@@ -18,15 +17,14 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from ..results import Capability, Finding, OperatorInfo, Report
-from ..results.documents import DocumentCheck
 from ..results.stored import StoredReport
 from ..results.verdict import FAILED, INCOMPLETE, NOT_CHECKED, PASSED, stored_verdict
-from . import comparisons, documents, layouts, limits, operators, outline, precision, remarks
+from ..results.wording import counted
+from . import documents, outline, remarks, tables
 from .coverage_table import coverage_table
 from .covered import covered
-from .document_words import words_for
 from .outline import Json
-from .widgets import counted, line, new_console, new_table, plain, whole_line, wrapped
+from .widgets import Table, heading, line, new_console, plain, status_text, whole_line, wrapped
 
 _QUIET_SECONDS = 20
 #: Of a screen's 24 lines, those left after the verdict and a long run's lines of progress.
@@ -35,7 +33,7 @@ _SCREEN = 19
 _FEW, _FEW_IN_A_GATE = 3, 8
 _STYLES = {PASSED: "bold green", FAILED: "bold red", INCOMPLETE: "bold yellow"}
 _SEARCHED = (remarks.WARNING, remarks.TOLERANCE, remarks.UPGRADE, remarks.STALE)
-_INDENT = 14
+_INDENT, _MOST_ROWS = 14, 200
 
 
 @contextmanager
@@ -58,34 +56,13 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield update
 
 
-def show_report(report: Report, verbose: bool = False) -> None:
+def show_report(report: Report | StoredReport, verbose: bool = False) -> None:
     console, content = new_console(), report.to_dict()
     if verbose:
-        _tables(console, report)
-    layouts.show_asked_for(console, report.layouts)
-    for operator in report.operators:
-        operators.show(console, operator, verbose)
-    for document in report.documents:
-        (documents.show if verbose else _document)(console, document)
-    if report.comparisons:
-        comparisons.show(console, report.comparisons, verbose)
-    if report.limits:
-        limits.show(console, report.limits)
-    _summary(console, content, None if verbose else _FEW)
-
-
-def show_stored(report: StoredReport, verbose: bool = False) -> None:
-    """Earlier reports, with what the gate made of them."""
-    console, content = new_console(), report.content
-    if verbose:
-        counts = Counter(unit.status for unit in outline.units(content))
-        line(console, Text(f"Checks: {', '.join(f'{count:,} {each}' for each, count in counts.items()) or 'none'}"))
-        headers, *rows = coverage_table(content["coverage"]) if content.get("coverage") else [[]]
-        table = new_table(*headers)
-        for row in rows:
-            table.add_row(*row)
-        console.print(table if rows else "")
-    _summary(console, content, None if verbose else _FEW_IN_A_GATE)
+        _checks(console, content)
+    if isinstance(report, Report):
+        _figures(console, report, verbose)
+    _summary(console, content, None if verbose else _FEW if isinstance(report, Report) else _FEW_IN_A_GATE)
 
 
 def as_text(findings: Sequence[Finding]) -> str:
@@ -97,42 +74,52 @@ def as_text(findings: Sequence[Finding]) -> str:
 
 
 def show_operators(known: Sequence[OperatorInfo]) -> None:
-    table = new_table("family", "checks", "operators")
     families: dict[tuple[str, str], list[str]] = {}
     for operator in known:
         checks = ", ".join(["layouts"] * operator.has_rule + ["precision"] * bool(operator.collective))
         families.setdefault((operator.family, checks), []).append(operator.name)
-    for (family, checks), names in families.items():
-        table.add_row(family, checks, Text(" ".join(names)))
-    new_console().print(table)
+    rows = [(*family, " ".join(names)) for family, names in families.items()]
+    new_console().print(Table(["family", "checks", "operators"], rows))
 
 
 def show_capabilities(capabilities: Sequence[Capability]) -> None:
-    table = new_table("what", "usable", "detail")
-    for capability in capabilities:
-        usable = Text("yes", "green") if capability.available else Text("no", "red" if capability.required else "dim")
-        table.add_row(capability.name, usable, Text(capability.detail))
-    new_console().print(table)
+    def usable(each: Capability) -> Text:
+        return Text("yes", "green") if each.available else Text("no", "red" if each.required else "dim")
+
+    rows = [(each.name, usable(each), each.detail) for each in capabilities]
+    new_console().print(Table(["what", "usable", "detail"], rows))
 
 
-def _tables(console: Console, report: Report) -> None:
-    if report.layouts:
-        layouts.show(console, report.layouts, report.host)
-        console.print()
-    if report.precision:
-        precision.show(console, report.precision)
-        console.print()
-    for reason, count in (layouts.skips(report.layouts) + precision.skips(report.precision)).items():
-        line(console, _labelled(remarks.NOTE, f"{count} skipped: {reason}"))
+def _checks(console: Console, report: Json) -> None:
+    """A row for each unit of the outline. Of very many, those that passed are only counted."""
+    units = outline.units(report)
+    counts = Counter(unit.status for unit in units)
+    heading(console, "Checks:", ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "none")
+    shown = units if len(units) <= _MOST_ROWS else [unit for unit in units if unit.status != "passed"]
+    if rows := [(unit.op, unit.name, status_text(unit.status), unit.note) for unit in shown[:_MOST_ROWS]]:
+        console.print(Table(["operator", "check", "result", "note"], rows))
+    if len(rows) < len(units):
+        line(console, Text(f"{len(units) - len(rows):,} more are in --junit and --json"))
+    headers, *coverage = coverage_table(report["coverage"]) if report.get("coverage") else [[]]
+    if coverage:
+        console.print(Table(headers, coverage))
 
 
-def _document(console: Console, check: DocumentCheck) -> None:
-    say, tally = words_for(check), check.tally
-    line(console, Text(say("title", op=check.op), "bold"))
-    line(console, Text(say("summary", **vars(tally), rate=tally.pass_rate)))
-    for path in map(Path.resolve, check.report_files):
-        near = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        whole_line(console, _labelled(f"{say('written')}:", str(near), "bold"))
+def _figures(console: Console, report: Report, verbose: bool) -> None:
+    if verbose:
+        tables.show_communication(console, report.layouts)
+        for kernel in report.precision:
+            tables.show_accuracy(console, kernel)
+    for rule in report.layouts:
+        tables.show_mutants_and_missed(console, rule)
+    for operator in report.operators:
+        tables.show_output_and_times(console, operator, verbose)
+    for document in report.documents:
+        documents.show(console, document, verbose)
+    if report.comparisons:
+        tables.show_comparisons(console, report.comparisons, verbose)
+    if report.limits:
+        tables.show_limits(console, report.limits)
 
 
 def _summary(console: Console, report: Json, few: int | None) -> None:
@@ -155,7 +142,7 @@ def _summary(console: Console, report: Json, few: int | None) -> None:
             texts = [f"{in_short}; see --verbose"]
         for text in texts:
             tell(label, text)
-    findings = outline.new_findings(report, merge_holes=few is not None)
+    findings = outline.new_findings(report, merge_unchecked=few is not None)
     if findings and used:
         console.print()
     for number, finding in enumerate(findings, 1):
@@ -166,8 +153,8 @@ def _summary(console: Console, report: Json, few: int | None) -> None:
 def _known(report: Json) -> remarks.Remarks:
     known = [each for each in report["findings"] if each.get("known")]
     texts = [f"{each.get('id', each['op'])}: {each.get('title', each['kind'])} ({each['known']})" for each in known]
-    holes = sum(each["kind"] == NOT_CHECKED for each in known)
-    in_short = counted(len(known), "finding") + f", {holes:,} of them of what was not checked" * bool(holes)
+    unchecked = sum(each["kind"] == NOT_CHECKED for each in known)
+    in_short = counted(len(known), "finding") + f", {unchecked:,} of them of what was not checked" * bool(unchecked)
     return remarks.Remarks("Known", texts, in_short)
 
 
@@ -184,12 +171,12 @@ def _finding(console: Console, number: int, finding: Json) -> None:
     cases = finding.get("cases", 1)
     about = [finding["kind"], finding["blame"] and f"blame: {finding['blame']}", f"{cases} cases" * (cases > 1)]
     style = _STYLES[INCOMPLETE if finding["kind"] == NOT_CHECKED else FAILED]
-    heading = f"{number}. {finding['op']}: {finding.get('title') or finding['message']}"
-    _searchable(console, Text.assemble((heading, style), f" ({', '.join(filter(None, about))})"), 3)
+    title = f"{number}. {finding['op']}: {finding.get('title') or finding['message']}"
+    _searchable(console, Text.assemble((title, style), f" ({', '.join(filter(None, about))})"), 3)
     hint = finding.get("script") and "--scripts FOLDER writes one that shows it on real ranks"
     for name, text in finding.get("details", {}).items():
         _searchable(console, _labelled(f"   {name:<10}", text, "cyan"), _INDENT)
-    identity = None if outline.is_objection(finding) else finding.get("id")  # an objection cannot be accepted as known
+    identity = None if outline.is_gate_failure(finding) else finding.get("id")  # those cannot be accepted as known
     copied = {"script": finding.get("script_file") or hint, "id": identity, "reproduce": finding["reproduce"]}
     for name, text in copied.items():
         if text:

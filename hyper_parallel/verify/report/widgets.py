@@ -11,9 +11,6 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions
 from rich.text import Span, Text
 
-from ..results import Finding
-from ..results.verdict import FAILED, INCOMPLETE, verdict_of
-
 #: What can steer a terminal, or hide or reorder text; and what neither UTF-8 nor XML can hold.
 _CONTROL = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
@@ -23,6 +20,7 @@ _WORD = re.compile(r"(?:`[^`]*`|\S)+")
 _LOG_WIDTH, _GAP = 80, 2
 #: A table's cell is not wrapped to less than this.
 _NARROWEST = 20
+_STATUS_WORDS = {"passed": ("pass", "green"), "failed": ("FAIL", "red"), "not checked": ("incomplete", "yellow")}
 
 
 def plain(text: str) -> str:
@@ -97,13 +95,14 @@ def _plain_lines(text: Text) -> list[Text]:
 class Table:
     """It breaks no word. Columns that do not fit go on below, beside the first one again."""
 
-    def __init__(self, headers: Sequence[str], right: Collection[str]) -> None:
-        self._rows = [[Text(header, "bold") for header in headers]]
+    def __init__(
+        self, headers: Sequence[str], rows: Iterable[Sequence[Text | str]], right: Collection[str] = ()
+    ) -> None:
         self._right = [header in right for header in headers]
-
-    def add_row(self, *cells: Text | str) -> None:
-        padded = [*cells, *[""] * (len(self._right) - len(cells))]
-        self._rows.append([Text(cell) if isinstance(cell, str) else cell for cell in padded])
+        self._rows = [[Text(header, "bold") for header in headers]]
+        for row in rows:
+            padded = [*row, *[""] * (len(headers) - len(row))]
+            self._rows.append([Text(cell) if isinstance(cell, str) else cell for cell in padded])
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         columns = list(zip(*self._rows))
@@ -137,43 +136,10 @@ def _width(cells: Iterable[Text], wrapped_at: int) -> int:
     return max((each.cell_len for cell in cells for each in wrapped(cell, wrapped_at)), default=0)
 
 
-def new_table(*headers: str, right: Collection[str] = ()) -> Table:
-    return Table(headers, right)
+def heading(console: Console, label: str, text: str) -> None:
+    line(console, Text.assemble((label, "bold"), " ", text))
 
 
-def result(findings: Sequence[Finding]) -> Text:
-    """Of a whole check."""
-    if verdict_of(findings) == INCOMPLETE:
-        return Text("incomplete", "yellow")
-    return failure(findings) if findings else Text("pass", "green")
-
-
-def failure(findings: Sequence[Finding]) -> Text:
-    """Of a case that did not pass, given the findings of its check."""
-    if verdict_of(findings) == FAILED:
-        return Text("FAIL", "red")
-    return Text("known" if any(each.known for each in findings) else "incomplete", "yellow")
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
-def listed(names: Iterable[object], most: int | None = None) -> str:
-    """Each once; past ``most``, the others are counted."""
-    every = list(dict.fromkeys(map(str, names)))
-    if most is None or len(every) <= most + 1:
-        return ", ".join(every)
-    return f"{', '.join(every[:most])} and {len(every) - most:,} more"
-
-
-def percent(share: float) -> str:
-    """Never rounded up to 100%, nor down to 0%."""
-    return f"{int(share * 100)}%" if share >= 0.01 or not share else "<1%"
-
-
-def spans(lines: Collection[int]) -> list[str]:
-    """Line numbers, with those that follow each other as one range."""
-    own = set(lines)
-    starts, ends = (sorted(line for line in own if line + step not in own) for step in (-1, 1))
-    return [f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends)]
+def status_text(status: str) -> Text:
+    """For one of the outline's statuses."""
+    return Text(*_STATUS_WORDS.get(status, (status, "yellow")))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from .findings import Finding
 from .identity import slug
 from .verdict import NOT_CHECKED
+from .wording import listed
 
 #: Of two reports on one case, the later status in this list stands.
 _STATUSES = ("owed", "not-owed", "stopped", "passed", "not-checked", "failed")
@@ -28,12 +29,12 @@ class Entry(NamedTuple):
     reason: str = ""
     fix: str = ""
     detail: str = ""
-    #: Names the hole's finding in place of the reason, where stored known findings have another name for it.
+    #: Names its finding in place of the reason, where stored known findings have another name for it.
     fault: str = ""
 
 
 _PASSED, _FAILED = Entry("passed"), Entry("failed")
-_NEVER_RAN = Entry("not-checked", "some cases never ran", "mend whatever ended the check early")
+_NEVER_RAN = Entry("not-checked", "some cases never ran", "fix whatever ended the check early")
 _NOTHING = Entry("not-checked", "nothing was checked", "give it a case that can run")
 _STOPPED = Entry("stopped", "the check stopped after a crash or a hang")
 
@@ -59,11 +60,11 @@ class Account:
         self.enter(case, _PASSED)
 
     def failed(self, case: str) -> None:
-        """The finding that tells the fault lists the case too, in its ``failing``."""
+        """The finding about the fault lists the case too, in its ``failing``."""
         self.enter(case, _FAILED)
 
     def not_checked(self, case: str, reason: str, fix: str, detail: str = "", fault: str = "") -> None:
-        """``fix`` says how to close the hole."""
+        """``fix`` says how to get it checked."""
         self.enter(case, Entry("not-checked", reason, fix, detail, fault))
 
     def not_owed(self, case: str, reason: str) -> None:
@@ -86,30 +87,32 @@ class Account:
         return f"{self.command} {_REMARK.sub('', case)}" if self.command and case.startswith("--") else self.command
 
     def close(self, op: str, findings: list[Finding]) -> None:
-        """Add a finding for each kind of hole, and for any failure that no finding tells."""
+        """Add a finding for each reason that cases were not checked, and for any failure that no finding lists."""
         for case in self.cases("owed", "stopped"):
             self.enter(case, _STOPPED if findings else _NEVER_RAN)
         if not findings and not self.cases("passed", "failed", "not-checked"):
             why = "; ".join(dict.fromkeys(entry.reason for entry in self.entries.values()))
             self.enter("anything", _NOTHING._replace(detail=why))
-        told = {case for finding in findings for case in finding.failing}
-        if untold := [case for case in self.cases("failed") if case not in told]:
+        reported = {case for finding in findings for case in finding.failing}
+        if unreported := [case for case in self.cases("failed") if case not in reported]:
             if not findings:
-                details = {"case": _some(untold)}
-                findings.append(Finding.tell(op, "mismatch", None, "a case failed", details, self.reproduce(untold[0])))
+                details = {"case": listed(unreported, _MOST_NAMED, "; ")}
+                findings.append(
+                    Finding.tell(op, "mismatch", None, "a case failed", details, self.reproduce(unreported[0]))
+                )
             for finding in findings:
-                finding.failing |= dict.fromkeys(untold, finding.kind)
-        findings += self.holes(op)
+                finding.failing |= dict.fromkeys(unreported, finding.kind)
+        findings += self.unchecked_findings(op)
 
-    def holes(self, op: str) -> Iterator[Finding]:
+    def unchecked_findings(self, op: str) -> Iterator[Finding]:
         for reason, cases in self._by_reason("not-checked").items():
             first = self.entries[cases[0]]
-            details = {"case": _some(cases), "true": first.detail, "fix": first.fix}
+            details = {"case": listed(cases, _MOST_NAMED, "; "), "true": first.detail, "fix": first.fix}
             details = {name: text for name, text in details.items() if text}
             rest = {"cases": len(cases), "fault": first.fault or slug(f"{NOT_CHECKED} {reason}")}
-            hole = Finding.tell(op, NOT_CHECKED, None, reason, details, self.reproduce(cases[0]), **rest)
-            hole.failing = dict.fromkeys(cases, hole.fault)
-            yield hole
+            finding = Finding.tell(op, NOT_CHECKED, None, reason, details, self.reproduce(cases[0]), **rest)
+            finding.failing = dict.fromkeys(cases, finding.fault)
+            yield finding
 
     def _by_reason(self, *statuses: str) -> dict[str, list[str]]:
         grouped: dict[str, list[str]] = {}
@@ -118,7 +121,7 @@ class Account:
         return grouped
 
     def to_dict(self) -> dict[str, Any]:
-        def listed(*statuses: str) -> list[dict[str, Any]]:
+        def grouped(*statuses: str) -> list[dict[str, Any]]:
             groups = self._by_reason(*statuses).items()
             return [{"reason": reason, "count": len(own), "cases": own[:_MOST_NAMED]} for reason, own in groups]
 
@@ -126,8 +129,8 @@ class Account:
         return {
             "passed": counts["passed"],
             "failed": counts["failed"],
-            "not_checked": listed("not-checked", "stopped"),
-            "not_owed": listed("not-owed"),
+            "not_checked": grouped("not-checked", "stopped"),
+            "not_owed": grouped("not-owed"),
             "sampled": self.sampled,
         }
 
@@ -155,13 +158,13 @@ class Check:
             self._closed = True
             self.account.close(self.subject, self.findings)
 
-    def count_stops_as_holes(self) -> None:
-        """Its failures may be accepted as known, and then nothing else would tell of the cases that they stopped."""
-        holes = Account(self.account.command)
+    def count_stopped_as_unchecked(self) -> None:
+        """Its failures may be accepted as known, and then nothing else would report the cases that they stopped."""
+        stopped = Account(self.account.command)
         for case in self.account.cases("stopped"):
-            for account in (self.account, holes):
-                account.not_checked(case, "a known failure keeps other cases from running", "mend that failure")
-        self.findings += holes.holes(self.subject)
+            for account in (self.account, stopped):
+                account.not_checked(case, "a known failure keeps other cases from running", "fix that failure")
+        self.findings += stopped.unchecked_findings(self.subject)
 
     @property
     def passed(self) -> bool:
@@ -189,8 +192,3 @@ class Unchecked(Check):
 def way_of(text: str) -> str:
     """How a case fails, from an error's text: without the paths, addresses and numbers that differ between runs."""
     return " ".join(re.findall(r"[^\W\d]\w*", re.sub(r"\S*[/\\]\S*|\b\d\w*", "", text))[:16])
-
-
-def _some(cases: list[str]) -> str:
-    more = len(cases) - _MOST_NAMED
-    return "; ".join(cases[:_MOST_NAMED]) + f"; and {more} more" * (more > 0)

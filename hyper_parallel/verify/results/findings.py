@@ -1,4 +1,4 @@
-"""What every check reports: one fault, told as a small story."""
+"""What every check reports: one fault, with its smallest case and a command that reproduces it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -12,10 +12,10 @@ class Finding:
     op: str
     kind: str  # docs/reference/reports.md lists the kinds
     blame: str | None  # layout, communication, computation, fusion, or None where it cannot be told
-    message: str  # the whole story, as one paragraph
+    message: str  # the title and the details, as one paragraph
     reproduce: str  # a shell command
     title: str = ""
-    #: The story's parts, in reading order: the case, what was claimed, what is true, the likely fix.
+    #: In reading order: the case, what was claimed, what is true, the likely fix.
     details: dict[str, str] = field(default_factory=dict)
     #: Preformatted lines: who holds what, or a rank's output.
     picture: str = ""

@@ -1,4 +1,4 @@
-"""One call, held against one chip's documented limits. Nothing ran."""
+"""One call, compared with one chip's documented limits. Nothing ran."""
 
 from dataclasses import dataclass
 from typing import Any

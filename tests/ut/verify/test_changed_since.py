@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from hyper_parallel.verify import OpSpec, UsageError, check_layouts, check_precision, run, write_report
-from hyper_parallel.verify import gating as gate
+from hyper_parallel.verify import OpSpec, UsageError, check_layouts, check_precision, gate, run, write_report
 from hyper_parallel.verify.commands.cli import app
 from hyper_parallel.verify.gating.affected import Selection
 from tests.gate_project import commit, git, negation, put

@@ -1,4 +1,4 @@
-"""Each reason for which the gate stays shut, and that it opens once the reason is gone."""
+"""Each gate failure, and that the gate passes once its cause is gone."""
 
 import json
 import shutil
@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from hyper_parallel import DistributedOp
-from hyper_parallel.verify import UsageError, compare_files, load_report, write_report
-from hyper_parallel.verify import gating as gate
+from hyper_parallel.verify import UsageError, compare_files, gate, load_report, write_report
 from hyper_parallel.verify.results import KnownFinding, LayerResult, MeshCounts
 from hyper_parallel.verify.results.documents import DocumentCase, DocumentCheck
 from hyper_parallel.verify.results.layouts import Mutants, Survivor
@@ -23,7 +22,7 @@ def project(tmp_path, monkeypatch):
     start(tmp_path / "project", monkeypatch)
 
 
-def test_a_finding_shuts_it_unless_it_is_known():
+def test_a_finding_fails_it_unless_it_is_known():
     assert decide() == []
     store("b.json", layouts=[layouts(findings=[finding()])])
     assert "it is wrong" in decide(reports=["*.json"])[0]
@@ -37,7 +36,7 @@ def test_a_registered_operator_needs_a_spec():
     assert told.startswith("no-spec: Untested") and "test_gate.py registers" in told and "add its OpSpec" in told
 
 
-def test_a_missing_or_empty_report_shuts_it():
+def test_a_missing_or_empty_report_fails_it():
     Path("blank.json").write_text("\n")
     Path("idle.json").write_text(json.dumps(report_of().to_dict() | {"findings": []}))  # as the first release wrote it
     for name, words in (("absent.json", "no such report"), ("blank.json", "empty"), ("idle.json", "checked nothing")):
@@ -164,6 +163,12 @@ def test_an_operators_thresholds(met, missed, words):
     assert decide(f'[tool.hp-verify.gate.operators."sca*"]\n{met}', coverage=data) == []
     (told,) = decide(f"[tool.hp-verify.gate.operators.Scale]\n{missed}", coverage=data)
     assert told.startswith("threshold: Scale") and words in told
+
+
+def test_a_familys_name_stands_for_its_operators():
+    store(layouts=[layouts(), layouts("AllGatherMatmul")])
+    (told,) = decide("operators.mc2.layouts = 60")
+    assert told.startswith("threshold: AllGatherMatmul") and "Scale" not in told
 
 
 def test_a_threshold_is_not_met_by_an_absence():

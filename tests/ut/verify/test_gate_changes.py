@@ -9,8 +9,7 @@ from typer.testing import CliRunner
 
 from hyper_parallel import DistributedOp
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
-from hyper_parallel.verify import UsageError, accept_known, check_layouts, run, write_known, write_report
-from hyper_parallel.verify import gating as gate
+from hyper_parallel.verify import UsageError, accept_known, check_layouts, gate, run, write_known, write_report
 from hyper_parallel.verify.commands.cli import app
 from hyper_parallel.verify.loading.native import rules_of
 from tests.helpers import ROOT

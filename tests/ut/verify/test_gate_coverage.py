@@ -8,8 +8,7 @@ import pytest
 from coverage import CoverageData
 from typer.testing import CliRunner
 
-from hyper_parallel.verify import UsageError, load_report, write_report
-from hyper_parallel.verify import gating as gate
+from hyper_parallel.verify import UsageError, gate, load_report, write_report
 from hyper_parallel.verify.commands.cli import app
 from hyper_parallel.verify.files.fingerprints import PACKAGE
 from tests.gate_project import FALSE, RULE, TRUE, commit, cover, decide, git, start, store

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyper_parallel.verify import UsageError, accept_known, check_layouts, write_known, write_report
-from hyper_parallel.verify import gating as gate
+from hyper_parallel.verify import UsageError, accept_known, check_layouts, gate, write_known, write_report
 from hyper_parallel.verify.gating.known.packing import packed, unpacked
 
 RULE = """

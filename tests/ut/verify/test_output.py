@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from hyper_parallel.verify import load_report, write_report
 from hyper_parallel.verify.commands.cli import app
 from hyper_parallel.verify.report import terminal
-from hyper_parallel.verify.report.widgets import new_table
+from hyper_parallel.verify.report.widgets import Table
 from hyper_parallel.verify.results import Finding, KnownFinding, LayerResult
 from hyper_parallel.verify.results.documents import DocumentCase, DocumentCheck
 from hyper_parallel.verify.results.limits import LimitCheck
@@ -40,7 +40,7 @@ def formats(capsys, tmp_path):
         texts = {name: path.read_bytes().decode() for name, path in paths.items()}
         terminal.show_report(report, verbose)
         texts["terminal"] = capsys.readouterr().out
-        terminal.show_stored(load_report(paths["json"]), verbose)
+        terminal.show_report(load_report(paths["json"]), verbose)
         return texts | {"gate": capsys.readouterr().out}
 
     return formats
@@ -97,12 +97,13 @@ def test_an_old_report_that_did_not_pass_and_has_no_finding_is_incomplete(tmp_pa
     content["passed"] = content["layouts"][0]["passed"] = False
     (tmp_path / "old.json").write_text(json.dumps(content))
     write_report(stored := load_report(tmp_path / "old.json"), junit=tmp_path / "a.xml")
-    terminal.show_stored(stored)
+    terminal.show_report(stored)
     assert capsys.readouterr().out.splitlines()[-1].startswith("INCOMPLETE")
     assert outcomes({"junit": (tmp_path / "a.xml").read_text()}) == {Error}
 
 
-def test_a_run_whose_failures_are_all_known_shows_no_failure_in_any_table(formats):
+def test_a_run_whose_failures_are_all_known_shows_no_failure_in_any_table(formats, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     untimed = timed(2, status="failed")
     for case in untimed.cases:
         case.timing = None
@@ -112,7 +113,8 @@ def test_a_run_whose_failures_are_all_known_shows_no_failure_in_any_table(format
     sections["documents"] = [DocumentCheck("acosh", None, None, cases=[case], findings=[finding("acosh")])]
     texts = formats(all_known(report_of(**sections, operators=[untimed], limits=[limit])), verbose=True)
     assert all(
-        row in prose(texts["terminal"]) for row in ("51% known", "known bf16", "[] known", "k=1 known", "known first")
+        row in prose(texts["terminal"])
+        for row in ("mesh 2 known", "bf16 known", "T=x known", "k=1 known", "known first")
     )
     assert not any("FAIL" in text for text in texts.values()) and not outcomes(texts) & {Failure, Error}
 
@@ -244,8 +246,8 @@ def test_a_terminal_wraps_a_finding_between_words_and_leaves_its_command_whole(f
 
 
 def test_a_wide_table_goes_on_below_and_breaks_no_word():
-    table, output = new_table("operator", *(f"column{number}" for number in range(9)), "算子"), io.StringIO()
-    table.add_row(LONG_NAME, *(f"figure{number}" for number in range(9)), "宽 " * 30)
+    row, output = [LONG_NAME, *(f"figure{number}" for number in range(9)), "宽 " * 30], io.StringIO()
+    table = Table(["operator", *(f"column{number}" for number in range(9)), "算子"], [row])
     Console(file=output, width=80).print(table)
     words = output.getvalue().split()
     assert (

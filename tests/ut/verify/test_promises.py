@@ -1,13 +1,12 @@
 """The built-in fused rules keep their promises, and each way to break one is found."""
 
-from fnmatch import fnmatchcase
-
 import pytest
 
 from hyper_parallel.core.shard.ops import fused_matmul, fused_rule, parallel_all_gather_matmul, parallel_fused_linear
 from hyper_parallel.verify import check_layouts, list_operators
 from hyper_parallel.verify.checks.layouts.promises import broken_promises, makes_promises
 from hyper_parallel.verify.checks.layouts.replay import Subject
+from hyper_parallel.verify.gating.operators import matches
 from hyper_parallel.verify.gating.settings import read_settings
 from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.loading.native import rules_of
@@ -72,5 +71,5 @@ def test_a_family_names_each_of_its_operators_once():
 
 def test_our_own_gate_asks_for_the_mutants_of_every_fused_rule():
     patterns = [pattern for pattern, asked in read_settings(ROOT / "pyproject.toml").operators.items() if asked.mutants]
-    named = {each.name for each in list_operators() if any(fnmatchcase(each.name, pattern) for pattern in patterns)}
+    named = {each.name for each in list_operators() if any(matches(each.name, pattern) for pattern in patterns)}
     assert named == {target.spec.name for target in rules_of("mc2")}

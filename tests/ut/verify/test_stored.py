@@ -5,8 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from hyper_parallel.verify import accept_known, check_layouts, load_report, write_known, write_report
-from hyper_parallel.verify import gating as gate
+from hyper_parallel.verify import accept_known, check_layouts, gate, load_report, write_known, write_report
 from hyper_parallel.verify.checks.operator_files.baseline import Baseline
 from hyper_parallel.verify.gating.settings import read_settings
 from hyper_parallel.verify.results.operators import CaseResult, OperatorCheck

@@ -9,7 +9,7 @@ import pytest
 from hyper_parallel.verify import UsageError, compare_files, load_report, write_report
 from hyper_parallel.verify.files.writing import require_writable, write_atomically
 from hyper_parallel.verify.report import documents, terminal
-from hyper_parallel.verify.report.scripts import write_scripts
+from hyper_parallel.verify.report.formats import write_scripts
 from hyper_parallel.verify.report.timing_csv import timing_csv
 from hyper_parallel.verify.results import Accuracy, Capability, LayerResult, OperatorInfo
 from hyper_parallel.verify.results.documents import DocumentCase, DocumentCheck
@@ -19,8 +19,9 @@ from tests.reports import finding, layouts, precision, report_of, timed
 
 
 @pytest.fixture
-def printed(capsys):
+def printed(capsys, monkeypatch):
     """With single spaces, so that a table's row is a phrase."""
+    monkeypatch.setenv("COLUMNS", "200")
     return lambda: " ".join(capsys.readouterr().out.split())
 
 
@@ -39,20 +40,20 @@ def lacks(text, *phrases):
 
 def test_layouts_with_their_mutants_advice_and_what_was_left_out(shown):
     check = layouts(mutants=Mutants(3, 2, [Survivor("a -> b", "r.py", 7, "", "none")]), missed=["[Shard(0)] would do"])
-    check.meshes *= 2
+    check.meshes[0].skipped = {"too large": 3}
     text = shown(layouts=[check], not_replayed={"a": "random", "b": "random"})
     phrases = ["3 of 4 caught (75%); 2 more", "at line 7, a -> b", "Scale: [Shard(0)] would do", "a, b: random"]
-    assert not lacks(text, "Scale 2 30 20 0 0 50% pass 2 30", *phrases)
+    assert not lacks(text, "Scale mesh 2 pass 30 sound, 20 refused, 0 wrong", "3 skipped: too large", *phrases)
     brief = shown(False, layouts=[check], not_replayed={"a": "random", "b": "random"})
-    assert not lacks(brief, *phrases) and "50% pass" not in brief
+    assert not lacks(brief, *phrases) and "30 sound" not in brief
 
 
-def test_a_library_is_shown_by_family_and_its_failures_by_name(shown):
-    checks = [layouts(f"op{number}", family="views") for number in range(21)] + [layouts("bad", [finding("bad")])]
+def test_of_a_library_only_the_failures_get_rows(shown):
+    checks = [layouts(f"op{number}", family="views") for number in range(210)] + [layouts("bad", [finding("bad")])]
     checks[0].meshes[0].communication = {f"kind{number}": number + 1 for number in range(8)}
     checks[0].meshes[0].communication_examples = {f"kind{number}": f"case{number}" for number in range(8)}
     text = shown(layouts=checks, host="torch")
-    assert not lacks(text, "21 views operators 1 630", "bad 1 31 20 1 0 51% FAIL", "22 operators, in 36 of 880 calls")
+    assert not lacks(text, "210 passed, 1 failed", "bad mesh 2 FAIL", "210 more", "211 operators, in 36 of 8440 calls")
     assert not lacks(shown(layouts=checks[:1]), "kind7 8 case7", "2 rarer ones")
 
 
@@ -64,8 +65,14 @@ def test_layers_and_the_published_standards(shown):
     ours.accuracy = [Accuracy(4, "bf16", "signed", {"mere": 0.25}, verdicts, 0.5, {"verdicts": {"snr": False}})]
     theirs.accuracy = [Accuracy(2, "bf16", "signed", {}, {}, None, {})]
     text = shown(precision=[ours, theirs])
-    assert not lacks(text, "Scale 2 bf16 pass skipped", "Other 2 bf16 FAIL bf16", "under the sanitizer", "in MindSpore")
-    assert not lacks(text, "0.25 - - - - 50% allclose snr*", "* The unfused", "a noisy unit", "1 skipped: too large")
+    assert not lacks(
+        text,
+        "Scale fused, 2 ranks, bf16 pass",
+        "Other fused, 2 ranks, bf16 FAIL",
+        "under the sanitizer",
+        "in MindSpore",
+    )
+    assert not lacks(text, "0.25 - - - - 50% allclose snr*", "* The unfused", "a noisy unit", "skipped no peers")
     assert "baseline" not in shown(precision=[theirs]) and "Published" not in shown(precision=[precision()])
 
 
@@ -84,7 +91,7 @@ def test_cases_that_were_not_timed(shown):
     assert timing_csv(check).splitlines()[1].startswith("1,'=1+1,2,2,2,2,1,")
     for case in check.cases:
         case.timing = None
-    assert not lacks(shown(operators=[check]), "2 2 =1+1 [] FAIL", "S=2, T==1+1: =1+1", "2 cases on 2 ranks")
+    assert not lacks(shown(operators=[check]), "case 2, S=2, T==1+1 FAIL =1+1", "2 cases on 2 ranks")
     assert len(timing_csv(check).splitlines()) == 1
     assert not lacks(shown(operators=[timed(0)]), "0 cases", "nothing was checked", "INCOMPLETE")
 
@@ -132,10 +139,10 @@ def test_a_tensor_without_a_partner_and_one_with_nan(printed, tmp_path):
 def test_a_stored_report_with_many_operators_and_a_known_finding(printed):
     stored = load_report(ROOT / "tests" / "stored" / "gate-report-1.json")
     stored.content["coverage"]["operators"] = stored.content["coverage"]["operators"][:1] * 40
-    terminal.show_stored(stored)
+    terminal.show_report(stored)
     text = printed()
     assert not lacks(text, "100% of changed lines", "FAILED: 8 new findings (1 known)", "nothing ran on a card")
-    terminal.show_stored(stored, verbose=True)
+    terminal.show_report(stored, verbose=True)
     assert "(all files)" not in text and not lacks(printed(), "(all files) 100% 100%", "Checks: ")
 
 

@@ -9,7 +9,7 @@ import typer
 from ...ranks import torchrun
 from ...report.widgets import filter_streams, plain
 from ...results.errors import UsageError
-from . import bench, compare, gating, limits, tools, verifying
+from . import tools, verifying
 from .supervisor import supervised
 
 app = typer.Typer(
@@ -20,16 +20,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(verifying.run)
-app.command()(verifying.layouts)
-app.command()(verifying.precision)
-app.command()(bench.bench)
-app.command()(compare.compare)
-app.command()(gating.gate)
-app.command()(gating.report)
-app.command()(gating.stamp)
-app.command()(limits.limits)
-app.command()(tools.scaffold)
+for command in (verifying.run, verifying.layouts, verifying.precision, verifying.bench, verifying.compare):
+    app.command()(command)
+for command in (tools.gate, tools.report, tools.stamp, verifying.limits, tools.scaffold):
+    app.command()(command)
 app.command("list")(tools.list_operators)
 app.command()(tools.doctor)
 

@@ -1,137 +1,122 @@
-"""``run``, ``layouts`` and ``precision``."""
+"""The commands that verify something."""
 
 import os
+import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from ...checks.options import Options
 from ...results.errors import UsageError
-from . import options as shared
-from .options import option
-from .outputs import Outputs, with_outputs
-from .running import load, verify
+from .options import DOCUMENT, OUTPUTS, REQUIRED, TOLERANCE, argument, option, repeatable, shared, switch, with_options
+from .running import format_paths, verify
 
-Meshes = Annotated[list[str] | None, option("--mesh", "2x4", "A mesh to replay on, not the defaults. Repeatable.")]
-Effort = Annotated[float | None, option("--effort", "N", "Scale the number of cases. 1 is about two seconds a rule.")]
-Jobs = Annotated[int | None, option("--jobs", "N", "Processes for layout replay; 0 stays in this one, for a debugger.")]
-Cards = Annotated[list[int] | None, option("--num-cards", "N", "Ranks, from 1 to 8. Repeatable. Default: 2 and 4.")]
-Host = Annotated[str | None, option("--host", "PATH|torch", "Check an upstream checkout, or PyTorch's DTensor.")]
-Scripts = Annotated[
-    Path | None, option("--scripts", "FOLDER", "With --host: write a standalone script for each finding.")
-]
-Mutants = Annotated[bool, typer.Option("--mutants", help="Score each rule by the small changes to it that are caught.")]
-Save = Annotated[Path | None, option("--save", "FOLDER", "Write each failing case's tensors there.")]
+_REPLAY = shared("targets operator meshes effort mutants jobs")
+_PRECISION = shared("num_cards dtypes backend") | TOLERANCE | DOCUMENT | shared("save device")
+_COMMON = shared("seed timeout shard changed_since") | OUTPUTS
+_UNUSED_SEED = option("--seed", "N", "Only recorded in the report: nothing here is random.", int, 0)
 
 
-@with_outputs
-def run(
-    targets: shared.Targets = None,
-    operator: shared.As = None,
-    mesh: Meshes = None,
-    effort: Effort = None,
-    mutants: Mutants = False,
-    jobs: Jobs = None,
-    num_cards: Cards = None,
-    dtype: shared.Dtypes = None,
-    backend: shared.Backend = None,
-    standard: shared.Standard = None,
-    rtol: shared.Rtol = None,
-    atol: shared.Atol = None,
-    threshold: shared.Threshold = None,
-    reason: shared.Reason = None,
-    call: shared.Call = None,
-    reference: shared.Reference = None,
-    adapter: shared.Adapter = None,
-    input_range: shared.InputRange = None,
-    language: shared.Language = "en",
-    save: Save = None,
-    device: shared.Device = "cpu",
-    seed: shared.Seed = 0,
-    timeout: shared.Timeout = 60,
-    shard: shared.Shard = None,
-    changed_since: shared.ChangedSince = None,
-    *,
-    outputs: Outputs,
-) -> None:
+@with_options(**_REPLAY, **_PRECISION, **_COMMON)
+def run(given: dict[str, Any]) -> None:
     """Replay layout rules, then check fused kernels on real ranks."""
-    # Asking for a card's presence loads its runtime, and after that nothing may fork.
-    jobs = _jobs(jobs) if device == "cpu" else 0
-    _verify("run", locals())
+    verify("run", given | {"jobs": _jobs(given)}, [*given.get("targets", ()), given.get("adapter")])
 
 
-@with_outputs
-def layouts(
-    targets: shared.Targets = None,
-    operator: shared.As = None,
-    mesh: Meshes = None,
-    effort: Effort = None,
-    mutants: Mutants = False,
-    jobs: Jobs = None,
-    host: Host = None,
-    scripts: Scripts = None,
-    case: shared.Cases = None,
-    missed: Annotated[
-        bool, typer.Option("--missed", help="List refused inputs that have a valid output layout.")
-    ] = False,
-    seed: shared.Seed = 0,
-    timeout: shared.Timeout = 60,
-    shard: shared.Shard = None,
-    changed_since: shared.ChangedSince = None,
-    *,
-    outputs: Outputs,
-) -> None:
+@with_options(
+    **_REPLAY,
+    host=option("--host", "PATH|torch", "Check an upstream checkout, or PyTorch's DTensor."),
+    scripts=option("--scripts", "FOLDER", "With --host: write a standalone script for each finding.", Path),
+    **shared("cases"),
+    missed=switch("--missed", "List refused inputs that have a valid output layout."),
+    **_COMMON,
+)
+def layouts(given: dict[str, Any]) -> None:
     """Replay layout rules on simulated ranks."""
-    if scripts is not None and host is None:
+    if "scripts" in given and "host" not in given:
         raise UsageError("--scripts is for the findings on another host; add --host")
-    jobs = _jobs(jobs)
-    _verify("check_layouts", locals())
+    verify("check_layouts", given | {"jobs": _jobs(given)}, given.get("targets", ()))
 
 
-@with_outputs
-def precision(
-    targets: shared.Targets = None,
-    operator: shared.As = None,
-    num_cards: Cards = None,
-    dtype: shared.Dtypes = None,
-    backend: shared.Backend = None,
-    case: shared.Cases = None,
-    standard: shared.Standard = None,
-    rtol: shared.Rtol = None,
-    atol: shared.Atol = None,
-    threshold: shared.Threshold = None,
-    reason: shared.Reason = None,
-    call: shared.Call = None,
-    reference: shared.Reference = None,
-    adapter: shared.Adapter = None,
-    input_range: shared.InputRange = None,
-    language: shared.Language = "en",
-    save: Save = None,
-    device: shared.Device = "cpu",
-    seed: shared.Seed = 0,
-    timeout: shared.Timeout = 60,
-    shard: shared.Shard = None,
-    changed_since: shared.ChangedSince = None,
-    *,
-    outputs: Outputs,
-) -> None:
+@with_options(**shared("targets operator cases"), **_PRECISION, **_COMMON)
+def precision(given: dict[str, Any]) -> None:
     """Check kernels, operator files or case documents. Kernels run on real ranks, in three layers."""
-    _verify("check_precision", locals())
+    verify("check_precision", given, [*given.get("targets", ()), given.get("adapter")])
 
 
-def _verify(function: str, arguments: dict[str, Any]) -> None:
-    """``arguments`` are the command's own. The function names the repeatable ones in the plural."""
-    plurals = {"mesh": "meshes", "dtype": "dtypes", "case": "cases"}
-    given = {plurals.get(name, name): value for name, value in arguments.items() if value is not None}
-    outputs, scripts = given.pop("outputs"), given.pop("scripts", None)
-    inputs = [*given.get("targets", ()), given.get("adapter")]
-    verify(lambda **run: load(function)(**run, **given), outputs, inputs, scripts=scripts)
+@with_options(
+    target=argument("OPERATOR.py", "An operator file; or a kernel file or a built-in operator."),
+    num_cards=option("--num-cards", "N", "Ranks, from 1 to 8. Default: 2, or torchrun's.", int),
+    output=option("--output", "FILE.csv", "The times, a row for each case.", Path),
+    correctness_only=switch("--correctness-only", "Check, and do not time."),
+    cases=repeatable("--case --select", "S=2048,H=1", "Only these labels, or this number."),
+    warmup=option("--warmup", "N", "Runs before the timed ones.", int, Options.warmup),
+    repeats=option("--repeats", "N", "Timed runs.", int, Options.repeats),
+    baseline=option("--baseline", "OLD.json", "An earlier --json, to compare with.", Path),
+    fail_on_regression=switch("--fail-on-regression", "A case slower than the baseline is a finding."),
+    chart=option("--chart", "FILE.svg", "Time and speed-up by case.", Path),
+    **TOLERANCE,
+    shapes=repeatable("--shape", "MxKxN", "One rank's sizes, for a kernel."),
+    dtype=option("--dtype", "D", "For a kernel: fp16, bf16 (the default) or fp32."),
+    **shared("backend device seed timeout shard"),
+    **OUTPUTS,
+)
+def bench(given: dict[str, Any]) -> None:
+    """Check an operator file, then time it beside its golden. Each case is checked on every rank."""
+    verify("bench", given, [given["target"], given.get("baseline")])
 
 
-def _jobs(requested: int | None) -> int:
-    if requested is not None and requested < 0:
-        raise UsageError(f"--jobs must be 0 or more, not {requested}")
-    if sys.platform != "linux":  # elsewhere, a fork after importing torch is not safe
+@with_options(
+    actual=argument("ACTUAL", "A .npy, .npz, .pt, .safetensors or raw .bin file, or a folder."),
+    golden=argument("GOLDEN", "The right values. Tensors are paired by name."),
+    reference=option("--reference", "PATH", "A trusted result in the actual's precision, for l0-l2 and cann."),
+    tensors=repeatable("--tensor", "NAME", "Only this tensor."),
+    dtype=option("--dtype", "D", "The dtype of raw files, such as fp16, e4m3 or int8."),
+    golden_dtype=option("--golden-dtype", "D", "The raw golden's, if it is wider."),
+    shape=option("--shape", "4x8", "The shape of raw files. One size may be -1."),
+    format=option("--format", "F", "Whose limits apply, if not the dtype's: hifloat32, e4m3, e5m2, fp4..."),
+    wide_golden=switch("--wide-golden", "Let allclose and exact round a golden of a wider float type."),
+    **TOLERANCE,
+    equal_nan=switch("--equal-nan/--no-equal-nan", "Whether NaN matches NaN in the same place.", True),
+    seed=_UNUSED_SEED,
+    **OUTPUTS,
+)
+def compare(given: dict[str, Any]) -> None:
+    """Compare two saved tensors, or two sets of them. The default standard is allclose, and snr for FP8 and FP4."""
+    inputs = [given[name] for name in ("actual", "golden", "reference") if given.get(name)]
+    for name, path in format_paths(given).items():
+        if path.is_file() and path.suffix not in (".json", ".html", ".xml", ".md"):
+            for folder in (each for each in inputs if Path(each).resolve() in path.resolve().parents):
+                raise UsageError(f"--{name} {path} would overwrite a file of {folder}")
+    verify("compare_files", given, inputs)
+
+
+@with_options(
+    operator=argument("OPERATOR", "A fused operator, such as all_gather_matmul."),
+    chips=repeatable("--chip", "A2|A3|950", "Or a device's name, as Ascend910B3.", default=REQUIRED),
+    num_cards=option("--num-cards", "N", "The size of the group.", int, REQUIRED),
+    sizes=option(
+        "--sizes", "m=M,k=K,n=N", "On one rank, x1 is (m, k) and x2 has n columns. MoE: experts, top_k.", str, REQUIRED
+    ),
+    dtype=option("--dtype", "D", "Such as fp16, bf16, int8, e4m3 or fp4.", default="bf16"),
+    weight_dtype=option("--weight-dtype", "D", "A quantised weight's, if it differs."),
+    output_dtype=option("--output-dtype", "D", "A quantised form's result."),
+    scales=option("--scales", "tensor|token|mx|block", "A quantised form's scales."),
+    backward=switch("--backward", "Also the fused call that backward makes."),
+    seed=_UNUSED_SEED,
+    **OUTPUTS,
+)
+def limits(given: dict[str, Any]) -> None:
+    """Check one call against an Ascend chip's documented limits. It needs no card."""
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*", word) for word in given["sizes"].split(",")]
+    sizes = {pair[1].lower(): int(pair[2]) for pair in pairs if pair}
+    if len(sizes) != len(pairs):
+        raise UsageError(f"--sizes must give each size once, as m=128,k=512,n=256; not {given['sizes']!r}")
+    verify("check_limits", given | {"sizes": sizes}, [])
+
+
+def _jobs(given: dict[str, Any]) -> int:
+    """A fork is safe only on Linux, and only until a card's runtime is loaded, which asking for cards does."""
+    if sys.platform != "linux" or given.get("device", "cpu") != "cpu":
         return 0
-    return min(len(os.sched_getaffinity(0)), 8) if requested is None else requested
+    return given.get("jobs", min(len(os.sched_getaffinity(0)), 8))

@@ -45,7 +45,7 @@ class Watch:
     def __init__(self) -> None:
         self._log: int | None = None
         self._root, self._libraries = "", tuple[str, ...]()
-        self._told: set[tuple[Any, ...]] = set()
+        self._logged: set[tuple[Any, ...]] = set()
         #: By module file: its digest when it was imported, and those of the files that its code has read.
         self._modules: dict[str, dict[str, str | None]] = {}
         #: By path and ctime, those of mapped files.
@@ -73,16 +73,16 @@ class Watch:
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event in handlers or self._has_loaded:
-                self._hear(event, arguments)
+                self._on_event(event, arguments)
 
         sys.addaudithook(hook)
 
     def log_to(self, descriptor: int | None) -> int | None:
         """Returns the log that it had. The new one begins with the modules that are imported already."""
         self.install()
-        before, self._log, self._root, self._told = self._log, descriptor, os.path.join(project(), ""), set()
+        before, self._log, self._root, self._logged = self._log, descriptor, os.path.join(project(), ""), set()
         if descriptor is not None:
-            with self.unheard():
+            with self.paused():
                 for name, module in list(sys.modules.items()):
                     # The verifier runs a user's file anew each time, under a new name.
                     if issubclass(type(module), ModuleType) and not name.startswith("_user_folder_"):
@@ -91,7 +91,7 @@ class Watch:
 
     def note(self, path: str | os.PathLike[str]) -> None:
         """As if it were read now."""
-        with self.unheard():
+        with self.paused():
             self._note(READ, path)
 
     def note_mapped(self, if_due: bool = False) -> None:
@@ -99,14 +99,14 @@ class Watch:
         if self._log is None or (if_due and time.monotonic() < self._scanned_at + _SECONDS_BETWEEN_SCANS):
             return
         self._has_loaded, self._scanned_at = False, time.monotonic()
-        with self.unheard(), suppress(OSError):
+        with self.paused(), suppress(OSError):
             for name in self._mapped():
                 path = name.removesuffix(" (deleted)")
                 self._note(READ, path, None if path == name else REPLACED)
 
     def digest_mapped(self) -> None:
         """In a fork server, so that each rank need not digest the system's libraries again."""
-        with self.unheard(), suppress(OSError):
+        with self.paused(), suppress(OSError):
             for path in self._mapped():
                 if (names := self._names(path)) and os.path.isfile(path) and (own := os.stat(path)).st_size < _LARGE:
                     self._digests[names[0], own.st_ctime_ns] = digest(Path(path))
@@ -122,7 +122,7 @@ class Watch:
             os.write(self._log, lines[: lines.rfind(b"\n") + 1])
 
     @contextmanager
-    def unheard(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """What this thread reads meanwhile is no part of the run."""
         before, self._thread.busy = getattr(self._thread, "busy", False), True
         try:
@@ -130,10 +130,10 @@ class Watch:
         finally:
             self._thread.busy = before
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if getattr(self._thread, "busy", False):
             return
-        with self.unheard():
+        with self.paused():
             self._thread.caller = sys._getframe().f_back.f_back  # type: ignore[union-attr]
             try:
                 if self._has_loaded:
@@ -221,9 +221,9 @@ class Watch:
             if not stat.S_ISREG(status.st_mode):
                 return None
             changed_at = status.st_ctime_ns
-        if (key := (kind, *names, changed_at, known)) in self._told:
+        if (key := (kind, *names, changed_at, known)) in self._logged:
             return None
-        self._told.add(key)
+        self._logged.add(key)
         if kind != WROTE and (status.st_size < _LARGE or any(name.startswith(self._root) for name in names)):
             known = known or self._digests.get((names[0], changed_at)) or digest(Path(names[0]))
         events = [Event(kind, name.removeprefix(self._root), known, changed_at) for name in names]

@@ -1,8 +1,8 @@
 """``--known`` and ``--write-known``: an entry excuses the failures that it recorded, and no others.
 
-Cases are recorded and held at seed 0. So the file is the same whichever seed wrote it, and a case that passed by the
-luck of its values raises no alarm under another seed. Where a known fault lies in a cache, a case may also have passed
-by the luck of its turn, so it is held with the meshes and the effort that recorded it.
+Cases are recorded and compared at seed 0. So the file is the same whichever seed wrote it, and a case that passed only
+on that seed's values raises no alarm under another. Where a known fault lies in a cache, a case's result also depends
+on the calls before it, so it is compared with the meshes and the effort that recorded it.
 """
 
 import json
@@ -26,11 +26,11 @@ from . import file as known_file
 FIRST_REASON = "it was there when this list was made, and has not been examined"
 #: The arguments with which a run may leave out the cases of an entry that does not name them.
 _NARROWING = ("cases", "dtypes", "num_cards", "meshes", "effort")
-_IT_PASSED, _SPREAD = "it passed", ", in cases that the known finding does not excuse"
+_IT_PASSED, _NEW_CASES = "it passed", ", in cases that the known finding does not excuse"
 _ORDERING = ("cases", "meshes", "effort")
 
 
-class _Checked(NamedTuple):
+class _PlacedCheck(NamedTuple):
     place: Place
     check: Check
 
@@ -79,8 +79,8 @@ def recheck_of(listed: KnownFindings) -> Recheck:
     return {op: sorted(own) for op, own in cases.items()}
 
 
-def _checks(report: Report, path: Path) -> list[_Checked]:
-    return [_Checked((scope, _file_name(check.source, path)), check) for scope, check in report.checks()]
+def _checks(report: Report, path: Path) -> list[_PlacedCheck]:
+    return [_PlacedCheck((scope, _file_name(check.source, path)), check) for scope, check in report.checks()]
 
 
 def _file_name(source: str | None, known: Path) -> str:
@@ -104,22 +104,22 @@ def _entry_for(listed: KnownFindings, identity: str, place: Place) -> KnownFindi
 def _complete(report: Report, listed: KnownFindings, path: Path, is_writing: bool) -> None:
     """A run that knew of no known findings may have stopped at one, or may have sampled none of its cases."""
 
-    def entries_of(own: _Checked) -> list[KnownFinding]:
+    def entries_of(own: _PlacedCheck) -> list[KnownFinding]:
         return [entry for entry in listed.entries if _is_about(entry, own.place)]
 
-    def has_stopped(own: _Checked) -> bool:
+    def has_stopped(own: _PlacedCheck) -> bool:
         return bool(own.check.account.cases("stopped") and (is_writing or entries_of(own)))
 
-    def may_be_mended(own: _Checked) -> bool:
+    def may_be_fixed(own: _PlacedCheck) -> bool:
         account, found = own.check.account, dict(own.findings())
-        quiet = [entry for entry in entries_of(own) if entry.id not in found]
-        return account.sampled and any(entry.cases - account.entries.keys() for entry in quiet)
+        absent = [entry for entry in entries_of(own) if entry.id not in found]
+        return account.sampled and any(entry.cases - account.entries.keys() for entry in absent)
 
     can_repeat = report.repeat is not None and report.repeat.keywords.get("recheck") is None
-    if can_repeat and report.repeat and any(has_stopped(own) or may_be_mended(own) for own in _checks(report, path)):
+    if can_repeat and report.repeat and any(has_stopped(own) or may_be_fixed(own) for own in _checks(report, path)):
         vars(report).update(vars(report.repeat(recheck=recheck_of(listed))))
     for own in filter(has_stopped, _checks(report, path)):
-        own.check.count_stops_as_holes()
+        own.check.count_stopped_as_unchecked()
 
 
 def _repeated(report: Report, listed: KnownFindings, path: Path, plan: str = "", is_writing: bool = False) -> Report:
@@ -138,7 +138,7 @@ def _plan_of(report: Report) -> str:
     return json.dumps({name: arguments[name] for name in _ORDERING if arguments.get(name)})
 
 
-def _record(listed: KnownFindings, checks: list[_Checked], with_cases: bool) -> None:
+def _record(listed: KnownFindings, checks: list[_PlacedCheck], with_cases: bool) -> None:
     """What this run saw replaces what was known of the same cases."""
     for place in dict.fromkeys(own.place for own in checks):
         here = [own for own in checks if own.place == place]
@@ -149,7 +149,7 @@ def _record(listed: KnownFindings, checks: list[_Checked], with_cases: bool) -> 
             failing[identity].update(finding.failing.items() if with_cases else ())
         seen = passed | {case for pairs in failing.values() for case, _ in pairs}
         for own in here:
-            titles = {identity: finding.title.removesuffix(_SPREAD) for identity, finding in own.findings()}
+            titles = {identity: finding.title.removesuffix(_NEW_CASES) for identity, finding in own.findings()}
             for identity, count in Counter(identity for identity, _ in own.findings()).items():
                 old = _entry_for(listed, identity, place) or KnownFinding(identity, FIRST_REASON, titles[identity])
                 kept = {pair for pair in old.failing or () if pair[0] not in seen}
@@ -169,7 +169,7 @@ def _apply(report: Report, listed: KnownFindings, path: Path, at_seed_0: Report 
     checks = _checks(report, path)
     repeats = {"": at_seed_0} if at_seed_0 else {}
     for own in checks:
-        for finding, entry, spread in _mark(own, listed):
+        for finding, entry, new_cases in _mark(own, listed):
             plan = "" if at_seed_0 else listed.plans.get(own.place, "")
             if plan not in repeats:
                 repeats[plan] = _repeated(report, listed, path, plan)
@@ -179,7 +179,7 @@ def _apply(report: Report, listed: KnownFindings, path: Path, at_seed_0: Report 
             if repeats[plan] is not report and held and not any(each.new_findings() for each in held):
                 finding.known = entry.reason
             else:
-                _tell_instead(finding, entry, spread, own.check.account)
+                _report_new_cases(finding, entry, new_cases, own.check.account)
     for own in checks:
         for identity, finding in own.findings():
             if finding.known and (used := _entry_for(listed, identity, own.place)) and used.failing is None:
@@ -193,46 +193,46 @@ def _apply(report: Report, listed: KnownFindings, path: Path, at_seed_0: Report 
     return report
 
 
-def _mark(own: _Checked, listed: KnownFindings) -> list[tuple[Finding, KnownFinding, dict[str, str]]]:
+def _mark(own: _PlacedCheck, listed: KnownFindings) -> list[tuple[Finding, KnownFinding, dict[str, str]]]:
     """Accept what is excused. Returns each other finding that has an entry, with what its new cases did before."""
     before: dict[str, set[str]] = defaultdict(set)
     for case, way in (pair for entry in listed.entries if _is_about(entry, own.place) for pair in entry.failing or ()):
         before[case].add(way)
     passed, account = listed.passed.get(own.place, set()), own.check.account
     used: Counter[str] = Counter()
-    doubtful = []
+    with_new_cases = []
     for identity, finding in own.findings():
         entry = _entry_for(listed, identity, own.place)
         used[identity] += 1
         finding.known = None
         if entry is None or used[identity] > entry.count:
             continue
-        spread = {}
+        new_cases = {}
         for case, way in finding.failing.items():
             if case in before and way not in before[case]:
-                spread[case] = f"it failed in another way: {min(before[case])}"
+                new_cases[case] = f"it failed in another way: {min(before[case])}"
             elif case not in before and passed & {case, account.groups.get(case)}:
-                spread[case] = _IT_PASSED
-        if spread:
-            doubtful.append((finding, entry, spread))
+                new_cases[case] = _IT_PASSED
+        if new_cases:
+            with_new_cases.append((finding, entry, new_cases))
         else:
             finding.known = entry.reason
-    return doubtful
+    return with_new_cases
 
 
-def _tell_instead(finding: Finding, entry: KnownFinding, spread: dict[str, str], account: Account) -> None:
-    """Its own story is of the smallest case, which is most likely the known one."""
-    case = min(spread, key=lambda case: (spread[case] != _IT_PASSED, len(case), case))
-    details = {"case": case.removeprefix("--case "), "before": spread[case], "now": finding.failing[case]}
+def _report_new_cases(finding: Finding, entry: KnownFinding, new_cases: dict[str, str], account: Account) -> None:
+    """It describes its smallest case, which is most likely the known one."""
+    case = min(new_cases, key=lambda case: (new_cases[case] != _IT_PASSED, len(case), case))
+    details = {"case": case.removeprefix("--case "), "before": new_cases[case], "now": finding.failing[case]}
     details |= {"known": f"only its other cases, because {entry.reason}"}
     details |= {name: text for name, text in finding.details.items() if name == "rule"}
-    title = f"{finding.title.removesuffix(_SPREAD)}{_SPREAD}"
-    rest = {"cases": len(spread), "fault": entry.id.rpartition("#")[2], "failing": finding.failing}
-    told = Finding.tell(finding.op, finding.kind, finding.blame, title, details, account.reproduce(case), **rest)
-    vars(finding).update(vars(told))
+    title = f"{finding.title.removesuffix(_NEW_CASES)}{_NEW_CASES}"
+    rest = {"cases": len(new_cases), "fault": entry.id.rpartition("#")[2], "failing": finding.failing}
+    reported = Finding.tell(finding.op, finding.kind, finding.blame, title, details, account.reproduce(case), **rest)
+    vars(finding).update(vars(reported))
 
 
-def _note_unused(report: Report, listed: KnownFindings, checks: list[_Checked]) -> None:
+def _note_unused(report: Report, listed: KnownFindings, checks: list[_PlacedCheck]) -> None:
     """One file serves many commands, so an entry whose cases this run left out is not stale."""
     arguments = report.repeat.keywords if report.repeat else {}
     is_narrowed = bool(report.only) or any(arguments.get(name) for name in _NARROWING)

@@ -1,4 +1,4 @@
-"""The most that a target can import or read, told without running it. Whatever is not plain counts as anything."""
+"""The most that a target can import or read, found without running it. What cannot be worked out counts as anything."""
 
 import ast
 import re
@@ -39,15 +39,16 @@ _PATH_BUILDERS = ("Path", "join", "joinpath", "with_name", "str", "fspath", "abs
 
 
 @dataclass
-class Reach:
+class Dependencies:
     files: list[Path] = field(default_factory=list)
     #: Their strings. A file of which one has the name counts, whatever is done with it.
     text: str = ""
-    is_open: bool = False
+    #: Whether it may read any file at all.
+    is_unbounded: bool = False
 
-    def takes_in(self, path: Path) -> bool:
+    def include(self, path: Path) -> bool:
         is_native = path.suffix.lower() in NATIVE_SUFFIXES and any(map(is_markdown, self.files))
-        return self.is_open or path in self.files or path.name in self.text or is_native
+        return self.is_unbounded or path in self.files or path.name in self.text or is_native
 
 
 class Project:
@@ -59,64 +60,64 @@ class Project:
         for file in files:
             self._by_name[file.name].append(file)
         self._folders = {folder.name for file in files if file.suffix == ".py" for folder in file.parents}
-        self._step = cache(self._reach_of_one)
+        self._step = cache(self._direct_dependencies)
 
-    def reach(self, targets: Iterable[Path]) -> Reach:
-        whole = Reach(list(dict.fromkeys(targets)))
+    def dependencies_of(self, targets: Iterable[Path]) -> Dependencies:
+        whole = Dependencies(list(dict.fromkeys(targets)))
         code = set(whole.files)
         for file in whole.files:
             own = self._step(file, file in code or file.suffix == ".py")
             whole.files += [each for each in dict.fromkeys(own.files) if each not in whole.files]
             code |= {file.resolve()} if file in code else set()
             whole.text += own.text
-            whole.is_open |= own.is_open
+            whole.is_unbounded |= own.is_unbounded
         return whole
 
-    def _reach_of_one(self, file: Path, is_code: bool) -> Reach:
-        reach = Reach([file.resolve()], is_open=file not in self._files)
+    def _direct_dependencies(self, file: Path, is_code: bool) -> Dependencies:
+        found = Dependencies([file.resolve()], is_unbounded=file not in self._files)
         if not (is_code and file.is_file()):
-            return reach
+            return found
         try:
             tree = _as_python(file) if is_markdown(file) else parsed(file)
         except (UsageError, RecursionError):
-            return Reach(reach.files, is_open=True)
+            return Dependencies(found.files, is_unbounded=True)
         for module, folder in imports_in(file, tree):
-            self._add_module(reach, list(filter(None, module.split("."))), folder, file.parent)
+            self._add_module(found, list(filter(None, module.split("."))), folder, file.parent)
         nodes = list(ast.walk(tree))
         # A document may call into a module that it never imports.
         for name in {node.id for node in nodes if isinstance(node, ast.Name)} if is_markdown(file) else ():
             if name in self._folders:
-                reach.is_open = True
-            reach.files += self._by_name.get(f"{name}.py", ())
+                found.is_unbounded = True
+            found.files += self._by_name.get(f"{name}.py", ())
         for read in _names_read(nodes):
-            found = self._by_name.get(read or "", [])
-            reach.files += found
-            reach.is_open |= not found
+            named = self._by_name.get(read or "", [])
+            found.files += named
+            found.is_unbounded |= not named
         remarks = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
         texts = [node.value for node in nodes if isinstance(node, ast.Constant) and id(node) not in remarks]
-        reach.text = "".join(f"{text}\n" for text in texts if isinstance(text, str))
+        found.text = "".join(f"{text}\n" for text in texts if isinstance(text, str))
         # Such an operator comes from a library that is built from somewhere.
-        reach.is_open |= is_markdown(file) and any(getattr(node, "attr", "") == "ops" for node in nodes)
-        return reach
+        found.is_unbounded |= is_markdown(file) and any(getattr(node, "attr", "") == "ops" for node in nodes)
+        return found
 
-    def _add_module(self, reach: Reach, parts: Sequence[str], start: Path | None, beside: Path) -> None:
+    def _add_module(self, found: Dependencies, parts: Sequence[str], start: Path | None, beside: Path) -> None:
         """Any folder may be on the path, so every file whose path ends in the module's name counts."""
-        found: list[Path] = []
+        modules: list[Path] = []
         for end in range(1, len(parts) + 1):
             for ending in ((*parts[: end - 1], f"{parts[end - 1]}.py"), (*parts[:end], "__init__.py")):
                 alike = [each for each in self._by_name.get(ending[-1], ()) if each.parts[-len(ending) :] == ending]
-                found += alike if start is None else [each for each in alike if each == start.joinpath(*ending)]
+                modules += alike if start is None else [each for each in alike if each == start.joinpath(*ending)]
         if start is not None:
-            found += {start / "__init__.py"} & self._files
-        reach.files += found
+            modules += {start / "__init__.py"} & self._files
+        found.files += modules
         # A compiled or generated module, or a linked folder, may stand where the name leads.
-        folders = {start or beside, *(each.parent for each in found)}
+        folders = {start or beside, *(each.parent for each in modules)}
         others = [each for folder in folders for part in parts for each in folder.glob(f"{part.strip('*')}.*")]
-        reach.is_open |= any(each.suffix in (".so", ".pyd", ".py") and each not in self._files for each in others)
-        reach.is_open |= any(each.suffix == ".so" for each in others)
-        reach.is_open |= any(each.is_symlink() for part in parts for each in self._by_name.get(part, ()))
-        reach.is_open |= "*" in parts and any(each.name == "__init__.py" for each in found)
-        reach.is_open |= start is None and not found and not _PLAIN_MODULES.fullmatch(parts[0])
+        found.is_unbounded |= any(each.suffix in (".so", ".pyd", ".py") and each not in self._files for each in others)
+        found.is_unbounded |= any(each.suffix == ".so" for each in others)
+        found.is_unbounded |= any(each.is_symlink() for part in parts for each in self._by_name.get(part, ()))
+        found.is_unbounded |= "*" in parts and any(each.name == "__init__.py" for each in modules)
+        found.is_unbounded |= start is None and not modules and not _PLAIN_MODULES.fullmatch(parts[0])
 
 
 def _as_python(document: Path) -> ast.Module:
