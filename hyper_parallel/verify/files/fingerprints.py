@@ -1,4 +1,4 @@
-"""The names and digests of the files that a verdict rests on, by which a report on older code is told."""
+"""The names and digests of the files that a verdict rests on, which show when a report is stale."""
 
 import hashlib
 import os

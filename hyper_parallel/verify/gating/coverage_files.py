@@ -31,7 +31,7 @@ class CoverageFile:
         unfit = map(name_of, {*found.values()} - {*self.places.values()})
         misfits = sorted(name for name in unfit if not Path(name).is_absolute())
         edited = [name for own in self.stamps for name in current.changed_since(own.sources)]
-        #: The files that have changed since, as far as can be told.
+        #: The files that have changed since, as far as can be determined.
         self.changed = list(dict.fromkeys([*edited, *misfits]))
 
     def _is_of(self, name: str, file: Path) -> bool:

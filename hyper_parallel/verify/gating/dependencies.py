@@ -137,7 +137,7 @@ def _as_python(document: Path) -> ast.Module:
 
 
 def _names_read(nodes: Sequence[ast.AST]) -> Iterator[str | None]:
-    """The name of each file that the code opens, or None where that cannot be told."""
+    """The name of each file that the code opens, or None where that cannot be determined."""
     calls = {id(node.func): node for node in nodes if isinstance(node, ast.Call)}
     values = _constants(nodes)
     for node in nodes:

@@ -12,7 +12,7 @@ from .listing import python_files
 
 
 def obsolete_equivalents(names: Iterable[str], report: dict[str, Any]) -> Iterator[str]:
-    """Whether a mutant exists is told from its file, so no job need have scored that rule."""
+    """Whether a mutant exists is read from its file, so no job need have scored that rule."""
     scores = [check["mutants"] for check in report.get("layouts", ()) if check.get("mutants")]
     survivors = {each["id"] for score in scores for each in score["survivors"]}
     in_reports = [path_of(name) for parts in report.get("code", {}).values() for name in parts.get("rule", ())]

@@ -74,7 +74,7 @@ def _read(path: Path) -> Json:
 
 
 def _outdated(path: Path, report: Json, current: CurrentCode) -> Iterator[Finding]:
-    # Tensor files often stay behind on the job's machine, so only those that are here can be told to differ.
+    # Tensor files often stay behind on the job's machine, so only those that are here can be compared.
     data = [name for name, own in report.get("data", {}).items() if digest_of_data(path_of(name)) not in (own, None)]
     if changed := [*current.changed_since(report.get("sources", {})), *data]:
         yield stale(path, "the report", changed)

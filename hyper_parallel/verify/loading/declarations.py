@@ -1,4 +1,4 @@
-"""What kind of target a file is, and what it declares, told from its text without running it."""
+"""What kind of target a file is, and what it declares, read from its text without running it."""
 
 import ast
 import re

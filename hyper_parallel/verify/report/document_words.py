@@ -70,9 +70,9 @@ def words_for(check: DocumentCheck) -> Phrasebook:
 
 
 def verdict(check: DocumentCheck) -> str:
-    say, told = words_for(check), check.verdict
+    say = words_for(check)
     known = sum(finding.known is not None for finding in check.findings)
-    return say("verdict", verdict=told) + say("with-known", count=known) * bool(known)
+    return say("verdict", verdict=check.verdict) + say("with-known", count=known) * bool(known)
 
 
 def standard_in_words(check: DocumentCheck) -> list[str]:
@@ -100,12 +100,12 @@ def described(case: DocumentCase, say: Phrasebook) -> str:
 
 def not_run(check: DocumentCheck) -> list[str]:
     """Each reason, with the lines that it holds for."""
-    say, told = words_for(check), []
+    say, sentences = words_for(check), []
     for reason, cases in check.grouped(lambda case: case.reason if case.status == "not-run" else None).items():
         lines = sorted({case.line for case in cases if case.line and case.origin == "document"})
         where = say("lines", lines=", ".join(spans(lines))) if lines else ""
-        told.append(f"{say('count', count=len(cases))}{where}: {reason}")
-    return told
+        sentences.append(f"{say('count', count=len(cases))}{where}: {reason}")
+    return sentences
 
 
 def threshold(limits: dict[str, float] | None, say: Phrasebook) -> str:

@@ -55,7 +55,7 @@ def _labelled(console: Console, label: str, text: str, style: str = "bold") -> N
 
 
 def _details(console: Console, check: DocumentCheck) -> None:
-    say, tell, rows = words.words_for(check), partial(_labelled, console), []
+    say, show_line, rows = words.words_for(check), partial(_labelled, console), []
     counts = say("counts").split("|")[:-1]
     for dtype, cases in check.grouped(lambda case: case.dtype).items():
         figures = [[each for case in cases if (each := getattr(case, name)) is not None] for name in ("mere", "mare")]
@@ -70,13 +70,13 @@ def _details(console: Console, check: DocumentCheck) -> None:
         errors = {"MERE": case.mere, "MARE": case.mare, "MaxAbsErr": case.max_abs_error}
         is_plain = len(case.outputs) == 1 and case.mare and not case.outputs[0]["metrics"]["nonfinite_mismatched"]
         why = ", ".join(f"{key} {words.figure(value)}" for key, value in errors.items()) if is_plain else case.reason
-        tell(label, f"{case.id}  {name}: {why}", "red")
+        show_line(label, f"{case.id}  {name}: {why}", "red")
     if len(failed) > _FAILURES_SHOWN:
-        tell(label, say("more", count=len(failed) - _FAILURES_SHOWN), "red")
+        show_line(label, say("more", count=len(failed) - _FAILURES_SHOWN), "red")
     for reason in words.not_run(check):
-        tell(say("not-run"), reason, "yellow")
-    tell(say("key-findings"), "")
+        show_line(say("not-run"), reason, "yellow")
+    show_line(say("key-findings"), "")
     for number, conclusion in enumerate(check.key_findings, 1):
-        tell(f"  {number}.", conclusion, "")
+        show_line(f"  {number}.", conclusion, "")
     for sentence in words.standard_in_words(check):
-        tell("", sentence)
+        show_line("", sentence)

@@ -135,15 +135,15 @@ def new_findings(report: Json, merge_unchecked: bool = True) -> list[Json]:
     unchecked: dict[str, list[Json]] = {}
     for finding in (each for each in new if each["kind"] == NOT_CHECKED):
         unchecked.setdefault(finding.get("title") or finding["message"], []).append(finding)
-    told = [each for each in new if each["kind"] != NOT_CHECKED]
+    shown = [each for each in new if each["kind"] != NOT_CHECKED]
     for alike in unchecked.values():
         if len(alike) <= _FEW or not merge_unchecked:
-            told += alike
+            shown += alike
             continue
         first, *others = alike
         also = f"{counted(len(others), 'finding')} with this reason: {listed((each['op'] for each in others), 12)}"
-        told.append({**first, "details": {**first.get("details", {}), "also": also}})
-    return told
+        shown.append({**first, "details": {**first.get("details", {}), "also": also}})
+    return shown
 
 
 def _section(report: Json, section: str, only_unchecked: set[str]) -> Iterator[Unit]:
@@ -156,8 +156,10 @@ def _section(report: Json, section: str, only_unchecked: set[str]) -> Iterator[U
             for column, name, status, note in _READERS[section](check)
         ]
         # A rank that crashes while it loads a file fails the check, and no case of it.
-        is_told = check.get("unfinished") or scope in only_unchecked or any(unit.status == "failed" for unit in own)
-        if not check["passed"] and not is_told:
+        is_explained = (
+            check.get("unfinished") or scope in only_unchecked or any(unit.status == "failed" for unit in own)
+        )
+        if not check["passed"] and not is_explained:
             own.append(Unit(op, own[0].column if own else _FIRST[section], scope, AS_A_WHOLE, "failed", "", where))
         yield from own
 

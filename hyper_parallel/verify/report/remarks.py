@@ -56,13 +56,15 @@ def _tolerance(check: Json) -> str:
     return f"is not the default{f' ({standard})' if (standard := check.get('standard')) else ''}: {check['reason']}"
 
 
-def _left_out(label: str, checks: list[Json], field: str, most_named: int | None, told: Container[str] = ()) -> Remarks:
+def _left_out(
+    label: str, checks: list[Json], field: str, most_named: int | None, titles: Container[str] = ()
+) -> Remarks:
     """The user's own files come first, since a screen may not hold all."""
     in_order = sorted(checks, key=lambda check: (check.get("rule") or check.get("kernel") or "").startswith("built-in"))
     groups: dict[str, list[tuple[str, Json]]] = {}
     for check in in_order:
         for group in check.get("account", {}).get(field, ()):
-            if group["reason"] not in told:
+            if group["reason"] not in titles:
                 groups.setdefault(group["reason"], []).append((name_of(check), group))
     is_about_one = len(set(map(name_of, checks))) == 1
     texts, total = [], 0

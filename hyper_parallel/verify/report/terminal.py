@@ -126,13 +126,13 @@ def _summary(console: Console, report: Json, few: int | None) -> None:
     """The new findings come last, so that they are what is left on the screen. With no ``few``, all is listed."""
     verdict, used = stored_verdict(report), 0
 
-    def tell(label: str, text: str, style: str = "yellow") -> None:
+    def show(label: str, text: str, style: str = "yellow") -> None:
         nonlocal used
-        used += len(wrapped(told := _labelled(label, text, style), console.width, 2))
-        (_searchable if label in (*_SEARCHED, "Known") else line)(console, told)
+        used += len(wrapped(labelled := _labelled(label, text, style), console.width, 2))
+        (_searchable if label in (*_SEARCHED, "Known") else line)(console, labelled)
 
     for label, text in covered(report):
-        tell(label, text, "bold")
+        show(label, text, "bold")
     every = [_known(report), *remarks.remarks(report, few and _FEW)]
     for label, texts, in_short in every:
         if few is not None and label == remarks.NOT_OWED:  # it is the last, and a pass gives it the rest of the screen
@@ -141,7 +141,7 @@ def _summary(console: Console, report: Json, few: int | None) -> None:
         elif few is not None and in_short and len(texts) > few:
             texts = [f"{in_short}; see --verbose"]
         for text in texts:
-            tell(label, text)
+            show(label, text)
     findings = outline.new_findings(report, merge_unchecked=few is not None)
     if findings and used:
         console.print()

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions
 from rich.text import Span, Text
 
-#: What can steer a terminal, or hide or reorder text; and what neither UTF-8 nor XML can hold.
+#: What can control a terminal, or hide or reorder text; and what neither UTF-8 nor XML can hold.
 _CONTROL = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
 )

@@ -30,5 +30,5 @@ class TensorComparison(Check):
 
 
 def printable(name: str) -> str:
-    """A name comes from a data file, and must not steer the terminal."""
+    """A name comes from a data file, and must not control the terminal."""
     return name if name.isprintable() else repr(name)

@@ -11,7 +11,7 @@ class Finding:
 
     op: str
     kind: str  # docs/reference/reports.md lists the kinds
-    blame: str | None  # layout, communication, computation, fusion, or None where it cannot be told
+    blame: str | None  # layout, communication, computation, fusion, or None where it cannot be determined
     message: str  # the title and the details, as one paragraph
     reproduce: str  # a shell command
     title: str = ""

@@ -25,7 +25,7 @@ class Capability:
 
 
 def environment() -> dict[str, str]:
-    """Read without importing torch, which a command that only steers ranks never needs."""
+    """Read without importing torch, which a command that only coordinates ranks never needs."""
     return {
         "hyper-parallel-verify": __version__,
         "python": platform.python_version(),

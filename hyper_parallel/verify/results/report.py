@@ -85,7 +85,7 @@ class Report:
     shard: Shard | None = None
     #: The files that were checked, and not merely imported.
     targets: list[str] = field(default_factory=list)
-    #: The cases to which the run was narrowed. It then vouches for no file or operator as a whole.
+    #: The cases to which the run was narrowed. It then counts for no file or operator as a whole.
     only: list[str] = field(default_factory=list)
     #: The digest of each tensor file that was compared.
     data: dict[str, str] = field(default_factory=dict)

@@ -58,14 +58,14 @@ def test_each_rank_has_its_own_globals_singletons_and_caches(monkeypatch):
     with states.shared():
         monkeypatch.setitem(sys.modules, "fork.state", module := module_of("fork.state", STATE))
     for changes, value in ((first, "a"), (second, "b")):
-        states.become(changes)
+        states.switch_to(changes)
         assert module.seen() == []
         module.use(value)
     with states.shared():  # the second rank imports a module late
         monkeypatch.setitem(sys.modules, "fork.late", late := module_of("fork.late", "kept = [0]"))
     late.kept[0] = torch.ones(2)
     assert module.seen() == ["b"] * 9
-    states.become(first)
+    states.switch_to(first)
     assert (module.seen(), late.kept) == (["a"] * 9, [0])
 
 

@@ -27,7 +27,7 @@ class CheckoutHost(Host):
         self.checkout, self.limits = checkout, Limits()
 
     def on_turn(self) -> None:
-        self.checkout.states.become(_own("changes", dict))
+        self.checkout.states.switch_to(_rank_local("changes", dict))
 
     @contextmanager
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> Iterator[Rank]:
@@ -69,10 +69,10 @@ class CheckoutHost(Host):
             getattr(made, "__dict__", {})["__deepcopy__"] = lambda memo: made
             return made
 
-        return _own("mesh", make)
+        return _rank_local("mesh", make)
 
 
-def _own(name: str, make: Callable[[], Any]) -> Any:
+def _rank_local(name: str, make: Callable[[], Any]) -> Any:
     """Something that lives as long as this simulated rank."""
     kept = vars(dist.group.WORLD)
     if f"checkout_{name}" not in kept:

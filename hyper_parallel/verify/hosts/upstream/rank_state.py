@@ -28,7 +28,7 @@ class RankStates:
         self._current: Changes | None = None
         self._depth = 0
 
-    def become(self, changes: Changes | None) -> None:
+    def switch_to(self, changes: Changes | None) -> None:
         """Switch to the rank that owns ``changes``. A new rank's are empty; None is no rank."""
         if changes is self._current:
             return
@@ -51,13 +51,13 @@ class RankStates:
             yield
             return
         rank, self._depth = self._current, 1
-        self.become(None)
+        self.switch_to(None)
         try:
             yield
         finally:
             self._depth = 0
             self._watch()
-            self.become(rank)
+            self.switch_to(rank)
 
     def _watch(self) -> None:
         self._watched, self._memoised = [], []

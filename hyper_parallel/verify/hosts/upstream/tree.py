@@ -1,4 +1,4 @@
-"""What a folder is, told from its files and without running any of them."""
+"""What a folder is, read from its files and without running any of them."""
 
 import os
 import subprocess
