@@ -19,15 +19,12 @@ from torch.utils._pytree import tree_leaves
 
 from hyper_parallel.shmem import SymmetricHeap
 from hyper_parallel.verify import RankFailure, sanitizer
-from hyper_parallel.verify.checks.kernels.declared import read_declarations
-from hyper_parallel.verify.checks.kernels.options import DTYPES
+from hyper_parallel.verify.checks.kernels.declared import DTYPES, read_declarations
 from hyper_parallel.verify.files.sources import run_as_module
 from hyper_parallel.verify.hosts import mindspore_files
 from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
 from hyper_parallel.verify.ranks.card_shapes import accept_card_shapes
-from hyper_parallel.verify.specs import find_spec
-from hyper_parallel.verify.specs.family import FAMILY_SPECS
-from hyper_parallel.verify.specs.kernels import KERNEL_SPECS, KernelSpec
+from hyper_parallel.verify.specs import OpSpec, find_spec, kernel_specs
 from operator_api import InputBundle, PrepareContext, RuntimeContext
 from tests.corpus.case import Form
 
@@ -74,7 +71,9 @@ def _load(path: Path, form: Form) -> None:
         _loaded.append(partial(_test_operator, file))
     elif form is Form.FAMILY:
         dtypes = [DTYPES[name] for name in file.get("DTYPES", DTYPES)]
-        _loaded.append(partial(allclose_family.test_kernel, find_spec(file["IMPLEMENTS"], FAMILY_SPECS), file, dtypes))
+        _loaded.append(
+            partial(allclose_family.test_kernel, find_spec(file["IMPLEMENTS"], kernel_specs()), file, dtypes)
+        )
     else:
         _loaded.append(partial(_test_kernel, file, path, adapt(file["custom_op"], None)))
 
@@ -84,23 +83,25 @@ def _run() -> None:
 
 
 def _test_kernel(file: dict[str, Any], path: Path, kernel: Callable[..., Any]) -> None:
-    spec = find_spec(file["IMPLEMENTS"], KERNEL_SPECS)
+    spec = find_spec(file["IMPLEMENTS"], kernel_specs())
+    fusion = spec.fusion
     declared = read_declarations(file, spec, path)
     backward = "def backward(" in path.read_text()
-    for name, lengths, _ in product(declared.dtypes, _SHAPES["".join(spec.dims)], range(2)):
+    for name, lengths, _ in product(declared.dtypes, _SHAPES[fusion.sizes], range(2)):
         sizes = {}
-        for dim, length in zip(spec.dims, lengths):
+        for dim, length in zip(fusion.sizes, lengths):
             step = declared.multiple_of.get(dim, 1)
-            sizes[dim] = -(-length // step) * step * (RANKS if dim == spec.scattered else 1)
-        inputs = [[_random(shape).to(DTYPES[name]) for shape in spec.shapes(sizes)] for _ in range(RANKS)]
+            sizes[dim] = -(-length // step) * step * (RANKS if dim == fusion.scattered else 1)
+        shapes = [each.shape(sizes) for each in fusion.operands if not each.optional]
+        inputs = [[_random(shape).to(DTYPES[name]) for shape in shapes] for _ in range(RANKS)]
         _test_call(spec, kernel, inputs, backward)
 
 
 @torch.enable_grad()
-def _test_call(spec: KernelSpec, kernel: Callable[..., Any], inputs: list[list[Tensor]], backward: bool) -> None:
+def _test_call(spec: OpSpec, kernel: Callable[..., Any], inputs: list[list[Tensor]], backward: bool) -> None:
     rank, dtype = dist.get_rank(), inputs[0][0].dtype
     wide = [tuple(each.float().clone().requires_grad_() for each in own) for own in inputs]
-    goldens = spec.golden(wide)
+    goldens = spec.fusion.golden([dict(zip(spec.operands, own)) for own in wide])
     seeds = [_random(own[0].shape).to(dtype) for own in goldens]
     sum((own[0] * seed).sum() for own, seed in zip(goldens, seeds)).backward()
     leaves = [each.requires_grad_(backward) for each in inputs[rank]]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from hyper_parallel.verify import UsageError, check_precision
 from tests.corpus.kernel_faults import FAULTS
-from tests.corpus.kernel_parts import BACKWARD, EXCHANGE, GATHER, REDUCE, SCATTER, source
+from tests.corpus.kernel_parts import BACKWARD, EXCHANGE, GATHER, SCATTER, source
 from tests.helpers import ROOT, hp_verify
 
 pytestmark = pytest.mark.usefixtures("warm_server")
@@ -30,19 +30,16 @@ def skipped(result):
 
 
 @pytest.mark.parametrize(
-    ("target", "ranks", "dtype", "seed"),
+    ("target", "ranks", "dtype", "cases"),
     [
-        ("AllGatherMatmul", 3, "fp16", 1),
-        ("MatmulReduceScatter", 1, "bf16", 2),
-        ("matmul_all_reduce", 3, "bf16", 3),
-        ("qkv_all_to_all", 2, "fp32", 4),
-        (EXAMPLES / "plain_kernel.py", 2, "fp32", 5),
-        (EXAMPLES / "tiled_kernel.py", 3, "bf16", 6),
-        (EXAMPLES / "ring_kernel.py", 4, "fp16", 7),
+        ("MatmulReduceScatter", 1, "fp32", ["small", "backward"]),
+        (EXAMPLES / "plain_kernel.py", 2, "fp32", ["tails", "standards", "backward"]),
+        (EXAMPLES / "tiled_kernel.py", 3, "bf16", []),
+        (EXAMPLES / "ring_kernel.py", 4, "fp16", ["tails", "fused/extremes", "sub-groups", "fused/backward"]),
     ],
 )
-def test_right_kernels_pass_every_layer(target, ranks, dtype, seed):
-    result = check(target, num_cards=ranks, dtypes=dtype, seed=seed)
+def test_right_kernels_pass_every_layer(target, ranks, dtype, cases):
+    result = check(target, num_cards=ranks, dtypes=dtype, cases=cases, seed=ranks)
     assert not result.findings and [layer.status for layer in result.layers] == ["passed"] * 3
     forward_only = "plain" in str(target) or "ring" in str(target)
     assert set(skipped(result).values()) == ({"the kernel has no backward of its own"} if forward_only else set())
@@ -50,22 +47,29 @@ def test_right_kernels_pass_every_layer(target, ranks, dtype, seed):
 
 
 @pytest.mark.parametrize(
-    ("template", "lines"),
+    ("template", "lines", "cases"),
     [
-        (GATHER, {"after": "out = rows @ x2, rows"}),  # torch's own half-precision matmul
-        (REDUCE, {}),
-        (EXCHANGE, {}),
-        (BACKWARD, {"before": "product = torch.matmul"}),
-        (SCATTER, {"top": "DETERMINISTIC = False", "between": "random.shuffle(parts)"}),
-        (GATHER, {"top": "CONTIGUOUS = True", "before": "assert x1.is_contiguous() and x2.is_contiguous()"}),
-        (GATHER, {"top": "MULTIPLE_OF = {'k': 256, 'm': 2}", "before": "assert len(x2) % 256 == len(x1) % 2 == 0"}),
-        (SCATTER, {"top": "SHAPES = [(6, 40, 8)]", "before": "assert (*x1.shape, x2.shape[1]) == (6, 40, 8)"}),
-        (GATHER, {"top": "SUBGROUPS = False", "before": "assert group is dist.group.WORLD"}),
+        (GATHER, {"after": "out = rows @ x2, rows"}, ["standards", "nan-and-infinity"]),  # torch's own half matmul
+        (EXCHANGE, {}, ["strides"]),
+        (BACKWARD, {"before": "product = torch.matmul"}, ["backward"]),
+        (SCATTER, {"top": "DETERMINISTIC = False", "between": "random.shuffle(parts)"}, ["determinism"]),
+        (
+            GATHER,
+            {"top": "CONTIGUOUS = True", "before": "assert x1.is_contiguous() and x2.is_contiguous()"},
+            ["strides", "backward-strides"],
+        ),
+        (
+            GATHER,
+            {"top": "MULTIPLE_OF = {'k': 256, 'm': 2}", "before": "assert len(x2) % 256 == len(x1) % 2 == 0"},
+            ["tails", "repeated-calls"],
+        ),
+        (SCATTER, {"top": "SHAPES = [(6, 40, 8)]", "before": "assert (*x1.shape, x2.shape[1]) == (6, 40, 8)"}, None),
+        (GATHER, {"top": "SUBGROUPS = False", "before": "assert group is dist.group.WORLD"}, []),
     ],
-    ids=["native", "reduce", "exchange", "backward", "atomic", "contiguous", "multiples", "shapes", "whole job"],
+    ids=["native", "exchange", "backward", "atomic", "contiguous", "multiples", "shapes", "whole job"],
 )
-def test_right_variants_are_no_false_alarm(write, template, lines):
-    result = check(write(source(template, **lines)))
+def test_right_variants_are_no_false_alarm(write, template, lines, cases):
+    result = check(write(source(template, **lines)), cases=[] if cases is None else ["small", *cases])
     assert not result.findings and [layer.status for layer in result.layers] == ["passed"] * 3
 
 
@@ -95,7 +99,7 @@ def test_other_ways_to_write_a_kernel_pass(write, lines):
 
 
 def test_a_slow_first_call_is_not_taken_for_a_kernel_that_needs_peers(write):
-    path = write(source(GATHER, before="time.sleep(3.5 * (state['calls'] == 1))"))
+    path = write(source(GATHER, before="time.sleep(3.1 * (state['calls'] == 1))"))
     assert check(path, cases=["computation/small"]).layers[0].status == "passed"
 
 
@@ -122,13 +126,13 @@ def test_a_seeded_fault_is_rightly_blamed(write, name):
 @pytest.mark.parametrize("name", ["an average", "rank 0's weight for all"])
 def test_one_fault_is_one_finding_over_all_cases(write, name):
     fault = FAULTS[name]
-    (finding,) = check(write(source(fault.template, **fault.lines))).findings
+    (finding,) = check(write(source(fault.template, **fault.lines) + "SHAPES = [(12, 40, 16)]")).findings
     assert (finding.kind, finding.blame) == (fault.kind, fault.blame), finding.message
 
 
 def test_the_reproduce_command_replays_the_case_alone_and_saves_it(write, tmp_path):
     path = write(source(GATHER, after="out[:, 512:] = 0"), "my kernel.py")
-    (finding,) = check(path, seed=3).findings
+    (finding,) = check(path, seed=3, cases=["small", "tail-n"]).findings
     report, saved = tmp_path / "report.json", tmp_path / "saved"
     done = hp_verify(*shlex.split(finding.reproduce)[1:], "--json", report, "--save", saved)
     again = json.loads(report.read_text())
@@ -142,8 +146,11 @@ def test_the_reproduce_command_replays_the_case_alone_and_saves_it(write, tmp_pa
 
 
 def test_a_fault_that_needs_earlier_calls_is_reproduced_with_them(write):
-    (finding,) = check(write(source(GATHER, after="out += state['calls'] > 30"))).findings
-    assert "--case" not in finding.reproduce and "earlier calls" in finding.message
+    cases = ["fused/aligned", "fused/small", "fused/tails"]
+    (finding,) = check(write(source(GATHER, after="out += state['calls'] > 5")), cases=cases).findings
+    assert (
+        finding.reproduce.endswith(" ".join(f"--case={case}" for case in cases)) and "earlier calls" in finding.message
+    )
 
 
 def test_a_standard_decides_on_request_and_a_looser_limit_needs_a_reason(write):

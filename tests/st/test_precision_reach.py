@@ -19,7 +19,7 @@ BOTH_SUB_GROUPS = ["fused/sub-groups", "fused/neighbour-sub-groups"]
         ("kernel/a tail of one column is lost", ["one-over"]),
         ("kernel/a tail past half a tile is lost", ["one-short"]),
         ("kernel/a tiling cached by the weight's shape", ["fused/repeated-calls"]),
-        ("kernel/a rank with a zero gradient skips its reduction", ["fused/backward"]),
+        ("kernel/a rank with a zero gradient skips its reduction", ["fused/backward-frozen"]),
         ("kernel/backward over the whole job", ["computation/backward"]),
         ("family/a linear layer's communicator cached by size", BOTH_SUB_GROUPS),
         ("family/a linear layer's tail of one column", ["one-over"]),
@@ -27,7 +27,7 @@ BOTH_SUB_GROUPS = ["fused/sub-groups", "fused/neighbour-sub-groups"]
             "family/a linear layer's tiling cached by the weight's shape",
             ["computation/tails", "fused/tails", "more-rows"],
         ),
-        ("family/a linear layer's weight cached by identity", ["fused/tails"]),
+        ("family/a linear layer's weight cached by identity", ["fused/repeated-calls"]),
     ],
 )
 def test_it_is_caught_and_rightly_blamed(write, name, cases):

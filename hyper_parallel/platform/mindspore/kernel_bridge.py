@@ -39,12 +39,14 @@ class Bridged:
         self._kernel, self._emulator, self._backward, self._refuse = kernel, emulator, backward, refuse
         self._known = WeakIdKeyDictionary()  # the same tensor again is the same tensor to the kernel too
 
-    def __call__(self, *operands: torch.Tensor, group: Any) -> Any:
-        name, own = self._emulator.groups.name(group), [self._crossed(operand) for operand in operands]
-        wanted = [each for each, operand in zip(own, operands) if operand.requires_grad]
+    def __call__(self, *operands: Any, group: Any, **options: Any) -> Any:
+        name, args = self._emulator.groups.name(group), [self._crossed(operand) for operand in operands]
+        kwargs = {key: self._crossed(value) for key, value in options.items()}
+        leaves = [each for each in (*operands, *options.values()) if getattr(each, "requires_grad", False)]
+        wanted = [self._known[each] for each in leaves]
         self._emulator.unrecorded = None
         with self.running():
-            result = _recorded(lambda: self._kernel(*own, group=name), wanted)
+            result = _recorded(lambda: self._kernel(*args, group=name, **kwargs), wanted)
             outputs = list(result) if isinstance(result, tuple | list) else [result]
             if wanted and all(isinstance(each, Tensor) for each in outputs) and (self._backward or _is_custom(outputs)):
                 if self._emulator.unrecorded:
@@ -52,7 +54,7 @@ class Bridged:
                         f"the gradient through {self._emulator.unrecorded} is not emulated; "
                         "call it inside your custom function, or set BACKWARD = False"
                     )
-                return _Crossing.apply(self, outputs, wanted, *[each for each in operands if each.requires_grad])
+                return _Crossing.apply(self, outputs, wanted, *leaves)
         return [memory_of(each) if isinstance(each, Tensor) else each for each in outputs]
 
     @contextmanager
@@ -65,7 +67,13 @@ class Bridged:
                 raise self._refuse(str(error).strip().splitlines()[0]) from error
             raise
 
-    def _crossed(self, operand: torch.Tensor) -> Tensor:
+    def _crossed(self, operand: Any) -> Any:
+        if isinstance(operand, torch.dtype):
+            return from_torch(torch.zeros(1, dtype=operand)).dtype
+        if not isinstance(operand, torch.Tensor):
+            return operand
+        if operand.is_floating_point() and operand.itemsize == 1:
+            raise self._refuse(f'tensors of {operand.dtype}; declare FORMATS = ["int8"]')
         if operand not in self._known:
             self._known[operand] = from_torch(operand) if operand.is_contiguous() else _with_strides(operand.detach())
         return self._known[operand]

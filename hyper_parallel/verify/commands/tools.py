@@ -15,20 +15,17 @@ from ..results import Capability, OperatorInfo, environment
 from ..results.errors import INSTALL_MINDSPORE, RankFailure, UsageError
 from ..sanitizer import standins
 from ..specs import built_in_specs
-from ..specs.kernels import KERNEL_SPECS, PLAIN_COLLECTIVES
+from ..specs.mc2 import PLAIN_COLLECTIVES
 
 _DISTRIBUTION = "hyper-parallel-verify"
 
 
 def list_operators() -> list[OperatorInfo]:
-    found = {
-        spec.name: OperatorInfo(spec.name, spec.family, spec.fusion.collective if spec.fusion else None)
-        for spec in built_in_specs()
-    }
-    for kernel in KERNEL_SPECS:
-        family = "collectives" if kernel in PLAIN_COLLECTIVES else "mc2"
-        found.setdefault(kernel.name, OperatorInfo(kernel.name, family, kernel.collective.name, has_rule=False))
-    return list(found.values())
+    return [
+        OperatorInfo(spec.name, spec.family, spec.fusion.collective if spec.fusion else None, has_rule=has_rule)
+        for specs, has_rule in ((built_in_specs(), True), (PLAIN_COLLECTIVES, False))
+        for spec in specs
+    ]
 
 
 def doctor() -> list[Capability]:

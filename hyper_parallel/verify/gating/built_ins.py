@@ -8,9 +8,7 @@ from ..hosts.code import registered_operators
 from ..hosts.kernels import BACKENDS, has_kernel
 from ..results import Finding
 from ..results.wording import listed
-from ..specs import built_in_specs
-from ..specs.family import FAMILY_SPECS, FamilySpec
-from ..specs.kernels import KERNEL_SPECS, KernelSpec
+from ..specs import built_in_specs, kernel_specs
 from .evidence import Evidence
 from .failures import gate_failure
 
@@ -30,10 +28,9 @@ def unspecified_operators(report: Json) -> Iterator[Finding]:
 
 def unchecked_built_ins(checks: Sequence[Evidence], skipped: Sequence[Json]) -> Iterator[Finding]:
     """A user's rule or kernel for an operator says nothing of the built-in one."""
-    kernels: list[KernelSpec | FamilySpec] = [*KERNEL_SPECS, *FAMILY_SPECS]
     wanted = {
         "rule": registered_operators().keys() & {spec.name for spec in built_in_specs()},
-        "kernel": {spec.name for spec in kernels if has_kernel(spec.name, BACKENDS[0])},
+        "kernel": {spec.name for spec in kernel_specs() if has_kernel(spec.name, BACKENDS[0])},
     }
     met = {(each.op, each.part) for each in checks if each.label.startswith("built-in") and not each.falls_short}
     met |= {(entry["op"], entry["part"]) for entry in skipped if not entry["files"]}

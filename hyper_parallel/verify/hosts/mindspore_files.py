@@ -68,6 +68,12 @@ def adapter_for(source: Path) -> Callable[[Kernel, bool | None], Kernel]:
     return lambda kernel, backward: kernel_bridge.Bridged(kernel, emulator, backward, refuse)
 
 
+def concatenate(tensors: list[Any]) -> Any:
+    from hyper_parallel.platform.mindspore.tensors import mint
+
+    return mint.cat(tensors)
+
+
 def _presumed_torch(source: Path, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
     try:
         return kernel(*args, **kwargs)

@@ -11,17 +11,15 @@ from ..hosts.native import NativeHost
 from ..hosts.rules import registered_rule
 from ..results import Report, Unchecked
 from ..results.errors import UsageError
-from ..specs import OpSpec, built_in_specs, find_spec
+from ..specs import OpSpec, built_in_specs, find_spec, kernel_specs
 from ..specs.catalog import is_same_operator
-from ..specs.family import FAMILY_SPECS, FamilySpec
-from ..specs.kernels import KERNEL_SPECS, KernelSpec
 from .declarations import is_markdown, names_without_running
 from .loader import Loader, suggestion
 from .rule_files import UserFile
 from .rule_targets import rule_targets
 from .targets import DocumentTarget, KernelTarget, OperatorTarget, RuleTarget, Target, word_for
 
-_KERNELS: list[KernelSpec | FamilySpec] = [*KERNEL_SPECS, *FAMILY_SPECS]
+_KERNELS = kernel_specs()
 
 
 class NativeLoader(Loader):

@@ -11,14 +11,12 @@ from ..files.sources import parsed
 if TYPE_CHECKING:
     from ..hosts.host import Host, Rule
     from ..specs import OpSpec
-    from ..specs.family import FamilySpec
-    from ..specs.kernels import KernelSpec
 
 
 @dataclass(frozen=True)
 class KernelTarget:
     words: tuple[str, ...]
-    spec: "KernelSpec | FamilySpec"
+    spec: "OpSpec"
     #: None for the built-in kernel.
     path: Path | None = None
 

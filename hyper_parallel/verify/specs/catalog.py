@@ -1,14 +1,9 @@
 """The built-in specs, and how a name that a user typed finds one."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from . import elementwise, layers, mc2, mc2_experts, products, reductions, views
-from .family import FamilySpec
-from .kernels import KernelSpec
 from .spec import OpSpec
-
-Spec = TypeVar("Spec", bound=OpSpec | KernelSpec | FamilySpec)
 
 
 def built_in_specs() -> list[OpSpec]:
@@ -21,7 +16,7 @@ def kernel_specs() -> list[OpSpec]:
     return [*mc2.SPECS, *mc2_experts.SPECS, *mc2.PLAIN_COLLECTIVES]
 
 
-def find_spec(name: str, specs: Sequence[Spec]) -> Spec | None:
+def find_spec(name: str, specs: Sequence[OpSpec]) -> OpSpec | None:
     """``all_gather_matmul`` and ``AllGatherMatmul`` are one operator; ``add`` and ``add_`` are two."""
     exact = [spec for spec in specs if spec.name == name]
     alike = [spec for spec in specs if is_same_operator(spec.name, name)]

@@ -120,6 +120,10 @@ class Fusion:
         return next(iter(self.with_role(Role.WEIGHT)), None)
 
     @property
+    def always_batched(self) -> bool:
+        return "b" in self.operands[0].dims.split()
+
+    @property
     def computes(self) -> bool:
         return self.results[0] is Result.COMPUTED
 
@@ -154,10 +158,14 @@ class Fusion:
         exchange = exchange or self.exchange.along(ranks[0].get("sequence_dim", ROWS)).golden
         return _in_step([self._start(own, rank, len(ranks)) for rank, own in enumerate(ranks)], exchange)
 
-    def unfused(self, own: Arguments, group: dist.ProcessGroup) -> Tensors:
+    def sent(self, ranks: Sequence[Arguments]) -> list[Tensors]:
+        """What each rank hands to its first collective."""
+        return [next(self._start(own, rank, len(ranks))) for rank, own in enumerate(ranks)]
+
+    def unfused(self, own: Arguments, group: dist.ProcessGroup, exchange: Exchange | None = None) -> Tensors:
         """The baseline: ``torch.distributed``'s collective and torch's matmul, in the inputs' own precision."""
         steps = self._start(own, group.rank(), group.size(), torch.float32)
-        ((first, *others),) = _in_step([steps], lambda sent: [self.exchange.run(sent[0], group)])
+        ((first, *others),) = _in_step([steps], exchange or (lambda sent: [self.exchange.run(sent[0], group)]))
         return first.to(own.get("output_dtype", first.dtype)), *others
 
     def whole_golden(self, names: Sequence[str]) -> Callable[..., Any]:

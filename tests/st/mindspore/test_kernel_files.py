@@ -48,6 +48,7 @@ def test_the_example_passes(check, ranks, dtype, cases):
         (SCATTER, "backward", "the kernel has no backward of its own"),
         (BACKWARD, "backward", "passed"),
         (BACKWARD, "backward-twice", "passed"),
+        (BACKWARD, "backward-strides", "passed"),
         (
             BACKWARD.replace("x1, x2, group = ctx.kept", "raise ValueError('later')"),
             "backward",
@@ -55,12 +56,54 @@ def test_the_example_passes(check, ranks, dtype, cases):
         ),
         (OTHERS, "strides", "passed"),
     ],
-    ids=["gather", "scatter", "backward", "twice", "refused", "others"],
+    ids=["gather", "scatter", "backward", "twice", "strides", "refused", "others"],
 )
 def test_right_kernels_are_no_false_alarm(check, source, case, verdict):
     result = check(source, cases=["fused/small", f"fused/{case}"])
     assert not result.findings
     assert (verdicts(result)["fused/small"], verdicts(result)[f"fused/{case}"]) == ("passed", verdict)
+
+
+LINEAR = """
+IMPLEMENTS = "linear_reduce_scatter"
+
+def custom_op(x1, x2, *, group, bias=None):
+    product = comm_func.all_reduce(x1 @ x2, "sum", group)[0]
+    own = mint.chunk(product, get_group_size(group), 1)[get_rank(group)]
+    return own if bias is None else own + bias
+"""
+QUANTISED = """
+IMPLEMENTS = "quant_matmul_all_reduce"
+FORMATS, SCALES = ["int8"], ["per-token"]
+
+def custom_op(x1, x2, *, group, x1_scale, x2_scale, output_dtype):
+    return comm_func.all_reduce((x1.float() * x1_scale) @ (x2.float() * x2_scale), "sum", group)[0].to(output_dtype)
+"""
+COMBINE = """
+IMPLEMENTS = "moe_combine"
+WORLD_SIZES = [1]
+
+def custom_op(x, expert_ids, weights, num_experts, experts, *, group):
+    ids = expert_ids.asnumpy().flatten()
+    order = ids.argsort(kind="stable")
+    counts = ms.Tensor([int((ids == each).sum()) for each in range(num_experts)])
+    answers = experts(x.float()[ms.Tensor(order // 2)].to(x.dtype), counts).float()[ms.Tensor(order.argsort())]
+    return (answers.reshape(len(x), 2, -1) * weights.float().unsqueeze(2)).sum(1).to(x.dtype)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "case", "ranks"),
+    [(LINEAR, "bias", 2), (QUANTISED, "tails", 2), (COMBINE, "tails", 1)],
+    ids=["bias", "int8", "experts"],
+)
+def test_any_operator_may_be_written_in_mindspore(check, source, case, ranks):
+    assert verdicts(check(source, cases=[f"fused/{case}"], num_cards=ranks)) == {f"fused/{case}": "passed"}
+
+
+def test_a_format_that_mindspore_lacks_is_no_finding(check):
+    with pytest.raises(UsageError, match=r"float8_e4m3fn; declare FORMATS"):
+        check(QUANTISED, '"int8"', '"e4m3"', cases=["fused/small"])
 
 
 @pytest.mark.parametrize("fault", FAULTS)

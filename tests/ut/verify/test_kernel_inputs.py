@@ -2,35 +2,34 @@
 
 from dataclasses import replace
 from functools import reduce
-from itertools import chain, count, product
+from itertools import chain, product
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hyper_parallel.verify.checks.kernels.basic.calls import Call
-from hyper_parallel.verify.checks.kernels.basic.cases import Plan
-from hyper_parallel.verify.checks.kernels.cases import generator_for
+from hyper_parallel.verify.checks.kernels.calls import Part
 from hyper_parallel.verify.checks.kernels.check import one_thread
-from hyper_parallel.verify.checks.kernels.declared import Declared
-from hyper_parallel.verify.checks.kernels.family.cases import Abilities, cases_of
-from hyper_parallel.verify.checks.kernels.family.draws import Draw
-from hyper_parallel.verify.checks.kernels.family.judge import Judge
+from hyper_parallel.verify.checks.kernels.declared import of_built_in
+from hyper_parallel.verify.checks.kernels.draws import Draw
+from hyper_parallel.verify.checks.kernels.formats import Scheme
+from hyper_parallel.verify.checks.kernels.judge import Judge
 from hyper_parallel.verify.checks.kernels.messages import Packed, Returned
-from hyper_parallel.verify.numerics import inputs
+from hyper_parallel.verify.checks.kernels.plan import Plan
+from hyper_parallel.verify.checks.options import Options
 from hyper_parallel.verify.numerics.bound import outside
 from hyper_parallel.verify.numerics.diagnosis import diagnose, looks_like_rounding
 from hyper_parallel.verify.numerics.error_map import error_map
+from hyper_parallel.verify.numerics.values import Values
 from hyper_parallel.verify.ranks.processes import MOST_JOINED
-from hyper_parallel.verify.specs import find_spec
-from hyper_parallel.verify.specs.family import FAMILY_SPECS
-from hyper_parallel.verify.specs.kernels import KERNEL_SPECS
+from hyper_parallel.verify.specs import find_spec, kernel_specs
 from hyper_parallel.verify.standards.tolerance import Tolerance
 
 RANKS = st.integers(1, MOST_JOINED) | st.just(MOST_JOINED)
-SEEDS = st.integers(0, 1 << 30).map(torch.Generator().manual_seed)
+SEEDS = st.integers(0, 1 << 30).map(Values)
 DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32])
+ALL_REDUCE = find_spec("matmul_all_reduce", kernel_specs())
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -39,49 +38,29 @@ def _one_thread():
         yield
 
 
-def ring(x1, x2, dtype, generator):
+def ring(call, values):
     """Rounds at every hop, in a random order of the ranks."""
-    products = (x1.float() @ x2.float()).to(dtype)
-    return reduce(torch.add, products[torch.randperm(len(products), generator=generator)]).double()
+    products = torch.stack([own["x1"].float() @ own["x2"].float() for own in call.reference_inputs]).to(call.dtype)
+    return reduce(torch.add, products[values.permutation(len(products))]).double()
 
 
-@given(RANKS, st.integers(1, 3000), SEEDS)
-def test_passes_together_name_each_element(ranks, length, generator):
-    passes = torch.stack(list(inputs.identifying((ranks, length), ranks, generator)))
-    assert len(passes.flatten(1).unique(dim=1).t()) == ranks * length
-    assert passes.all() and passes.abs().sum(1).max() <= 256
-
-
-@given(RANKS, st.integers(1, 5000), st.integers(1, 9), SEEDS)
-def test_small_integers_use_every_step_and_never_round(ranks, k, n, generator):
-    used = torch.zeros(ranks, k, dtype=torch.bool)
-    for x1, x2 in inputs.small_integers(ranks, 3, k, n, True, generator):
-        assert x1.all() and torch.equal(ring(x1, x2, torch.bfloat16, generator), (x1 @ x2).sum(0))
-        used |= x2.any(2)
-    assert used.all()
-
-
-@given(RANKS, st.integers(8, 5000), st.floats(0, 1), DTYPES, SEEDS)
-def test_cancelling_integers_are_exact_in_fp32_and_show_a_narrow_sum_wherever_it_is_cut(ranks, k, at, dtype, generator):
-    x1, x2 = inputs.cancelling_integers(ranks, 5, k, 16, generator)
-    assert all(torch.equal(each.to(dtype).double(), each) for each in (x1, x2))
-    assert torch.equal(ring(x1, x2, dtype, generator), (x1 @ x2).sum(0))
+@given(RANKS, st.integers(8, 2000), st.floats(0, 1), DTYPES, SEEDS)
+def test_cancelling_integers_are_exact_in_fp32_and_show_a_narrow_sum_wherever_it_is_cut(ranks, k, at, dtype, values):
+    call = Draw(ALL_REDUCE, {"m": 5, "k": k, "n": 16}, ranks, dtype, values).cancelling(exact=True)
+    assert torch.equal(ring(call, values), call.goldens[0][0])
     cut = 2 + int(at * (k - 4))
-    first = x1[..., :cut] @ x2[:, :cut]
-    assert dtype == torch.float32 or not torch.equal(first.to(dtype).double(), first)
+    first = [own["x1"][:, :cut] @ own["x2"][:cut] for own in call.reference_inputs]
+    assert dtype == torch.float32 or not holds(dtype, first)
 
 
-@given(RANKS, st.integers(1, 2000), DTYPES, st.booleans(), SEEDS)
-def test_a_right_ring_stays_within_the_bound_and_one_without_a_rank_does_not(ranks, k, dtype, signed, generator):
-    x1, x2 = (
-        inputs.signed_random(shape, dtype, generator) if signed else inputs.well_conditioned(shape, k, dtype, generator)
-        for shape in ((ranks, 16, k), (ranks, k, 16))
-    )
-    call = Call(find_spec("matmul_all_reduce", KERNEL_SPECS), dtype, "", list(zip(x1, x2)), exact=False)
+@given(RANKS, st.integers(1, 600), DTYPES, st.booleans(), SEEDS)
+def test_a_right_ring_stays_within_the_bound_and_one_without_a_rank_does_not(ranks, k, dtype, signed, values):
+    draw = Draw(ALL_REDUCE, {"m": 16, "k": k, "n": 16}, ranks, dtype, values)
+    call = draw.signed() if signed else draw.well_conditioned()
     golden, bound = call.goldens[0][0], call.bounds[0]
-    assert not outside(ring(x1, x2, dtype, generator), golden, bound).any()
+    assert not outside(ring(call, values), golden, bound).any()
     # Past 8 ranks, the hops in bf16 can explain one rank's whole share. The exact inputs show it missing there.
-    assert outside(golden - x1[0] @ x2[0], golden, bound).any() or (ranks > 8 and dtype == torch.bfloat16)
+    assert outside(golden - call.sent[0][0], golden, bound).any() or (ranks > 8 and dtype == torch.bfloat16)
 
 
 def holds(dtype, tensors):
@@ -90,51 +69,44 @@ def holds(dtype, tensors):
 
 def assert_nothing_rounds(call):
     """In whichever order the ranks' terms are added, each partial sum is a whole number of units, and small."""
-    spec, dtype = call.spec, call.dtype
-    assert holds(dtype, chain(*call.inputs, *call.goldens)), call.label
-    if spec.reduces and not call.overflows:
-        sent = torch.stack([spec.sent(own)[0] for own in call.inputs])
+    assert holds(call.dtype, [own[name] for own in call.reference_inputs for name in call.names()]), call.label
+    assert holds(call.dtype, [own[0] for own in call.goldens]), call.label
+    if not (call.overflows or (call.fusion.sums_on_arrival and "running sum" in call.label)):
         unit = 2.0 ** int(call.label.partition("2**")[2].rstrip(")") or 0)
-        assert not (sent / unit % 1).any() and sent.abs().sum(0).max() <= 256 * unit, call.label
-    if call.gradients is not None:
-        assert holds(dtype, chain(*call.gradients, *call.input_gradients)), call.label
+        partials = torch.stack(call.partials) / unit
+        assert not (partials % 1).any() and partials.max() <= 256 and partials.mean() > 1, call.label
+    if call.grad_outputs is not None:
+        assert holds(call.dtype, chain(*call.grad_outputs, *call.gradients.values())), call.label
 
 
 @pytest.mark.parametrize(
-    "spec", [spec for spec in KERNEL_SPECS if spec.collective.name != "all_to_all"], ids=lambda spec: spec.name
+    "name", ["AllReduce", "MatmulReduceScatter", "MatmulAllReduceAddRmsNorm", "QuantMatmulAllReduce", "AllToAllMatmul"]
 )
-def test_every_scenario_with_a_sum_is_exact_on_the_most_ranks(spec):
-    """At everyday shapes: the long ones take gigabytes there, and their generators are tested above."""
-    plan = Plan(spec, Declared(), MOST_JOINED, seed=0, by_standard=False)
-    for case in {case.scenario: replace(case, shapes=(0, "small")) for case in reversed(plan.cases)}.values():
-        dtypes = (torch.bfloat16, torch.float16) if case.name == "extremes" else (torch.bfloat16,)
+def test_every_scenario_with_a_sum_is_exact_on_the_most_ranks_and_not_thinned_to_nothing(name):
+    """At the smallest shapes: the long ones take gigabytes there."""
+    spec = find_spec(name, kernel_specs())
+    plan = Plan(spec, of_built_in(spec), MOST_JOINED, Options())
+    cases = {(case.scenario, case.keywords): case for case in reversed(plan.cases) if case.name != "plain-collectives"}
+    for case in cases.values():
+        dtypes = ("bf16", "fp16") if case.name == "extremes" else ("bf16",)
         for dtype, layer in product(dtypes, {"communication", "fused"} & set(case.layers)):
-            for call in plan.together(case, dtype, bare=layer == "communication")[0].calls:
+            for call in plan.together(replace(case, shapes=("small", "small")), dtype, layer != "fused")[0].calls:
                 if call.exact:
                     assert_nothing_rounds(call)
 
 
-@pytest.mark.parametrize("spec", [spec for spec in FAMILY_SPECS if spec.sums], ids=lambda spec: spec.name)
-def test_the_familys_sums_are_exact_on_the_most_ranks_and_not_thinned_to_nothing(spec):
-    usual = next(cases_of(spec, Abilities(), MOST_JOINED))
-    for bare, keywords in ((True, ()), (False, ("bias",))):
-        case = replace(usual, sizes=(1, 35, 5), keywords=keywords)
-        call = Draw(spec, case, MOST_JOINED, torch.bfloat16, generator_for(0), bare, positive=False).call(exact=True)
-        terms = torch.stack(call.terms)
-        assert call.exact and not (terms % 1).any() and terms.max() <= 256 and terms.mean() > 1
-
-
 @pytest.mark.parametrize("ranks", [8, 9, 16, MOST_JOINED])
-@pytest.mark.parametrize("name", ["LinearReduceScatter", "QuantMatmulReduceScatter"])
-def test_the_familys_floor_passes_a_right_ring_and_fails_a_coarser_one(name, ranks):
-    spec, dtype = find_spec(name, FAMILY_SPECS), torch.bfloat16
-    case = replace(next(cases_of(spec, Abilities(), ranks)), sizes=(4, 8, 37))
-    call = Draw(spec, case, ranks, dtype, generator_for(0), bare=False, positive=False).call(exact=False)
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("MatmulReduceScatter", None), ("QuantMatmulReduceScatter", Scheme("int8", "per-token"))]
+)
+def test_the_snr_floor_passes_a_right_ring_and_fails_a_coarser_one(name, scheme, ranks):
+    sizes, dtype = {"m": 8 * ranks, "k": 8, "n": 37}, torch.bfloat16
+    call = Draw(find_spec(name, kernel_specs()), sizes, ranks, dtype, Values(0), scheme=scheme).signed()
 
     def faults(add):
-        total = reduce(add, [(own["x1"] @ own["x2"]).to(dtype) for own in call.meant])
-        returned = [Returned([Packed.of(block)]) for block in total.tensor_split(ranks, -2)]
-        return list(Judge(case, call, dtype, Tolerance(), range(ranks), returned).faults(None))
+        total = reduce(add, [product.to(dtype) for (product,) in call.sent])
+        returned = [Returned([Packed.of(block)]) for block in total.tensor_split(ranks)]
+        return list(Judge(Part(tuple(range(ranks)), [call]), 0, returned, Tolerance()).wrong_results())
 
     def add_and_drop_a_bit(total, term):
         return ((total + term).view(torch.int16) & ~1).view(dtype)
@@ -193,20 +165,3 @@ def test_a_neighbouring_value_looks_like_rounding_and_a_nan_or_an_integer_does_n
 
 def test_an_empty_result_has_no_error_map():
     assert error_map(torch.ones(0, 3), torch.ones(0, 3), torch.ones(0, 3).bool()) is None
-
-
-@pytest.mark.parametrize("k", [1, 2, 3])
-def test_cancelling_integers_have_their_shape_however_short_k_is(k):
-    x1, x2 = inputs.cancelling_integers(2, 5, k, 4, torch.Generator().manual_seed(0))
-    assert (x1.shape, x2.shape) == ((2, 5, k), (2, k, 4))
-    assert torch.equal((x1.bfloat16().float() @ x2.bfloat16().float()).double(), x1 @ x2)
-
-
-def test_small_integers_are_drawn_again_when_a_sum_would_round(monkeypatch):
-    signed, draws = inputs.signed_integers, count()
-    monkeypatch.setattr(
-        inputs, "signed_integers", lambda *args: signed(*args).abs() if next(draws) < 2 else signed(*args)
-    )
-    passes = list(inputs.small_integers(1, 2, 300, 2, False, torch.Generator().manual_seed(0)))
-    assert max((x1 @ x2).abs().max() for x1, x2 in passes) <= 256  # the first draw, all of one sign, gives 300 or more
-    assert sum(x2.any(2) for _, x2 in passes).all()

@@ -78,11 +78,11 @@ class MoeDispatchDistributedOp(FusedRule):
 class MoeCombineDistributedOp(FusedRule):
     """Takes rows that lie as dispatch left them, and returns tokens that lie as expert_ids does."""
 
-    operand_names = ("rows", "expert_ids", "weights")
+    operand_names: tuple[str, ...] = ("rows", "expert_ids", "weights")
     rank_local = ("state",)
 
     def outputs(self, call: Call) -> tuple[Layout, ...]:
-        check_combine(*[call.shapes[name] for name in self.operand_names])
+        check_combine(call.shapes["rows"], call.shapes["expert_ids"], call.shapes["weights"])
         axes, _ = _buffers(call)
         (length, width), (own, columns) = call.shapes["rows"], call.dims("rows")
         call.check_alike("rows", own, axes, "the tokens of expert_ids")

@@ -1,139 +1,166 @@
-"""What the check of any kernel does around its cases: owe them, run them, and keep the account."""
+"""Checks one kernel on each number of ranks and in each dtype: what it owes, and what came of each case."""
 
 import shlex
-from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 import torch
 
-from ...hosts import devices
+from ...hosts import devices, mindspore_files
 from ...ranks.world_sizes import written_sizes
 from ...results import Finding, LayerResult, PrecisionCheck
 from ...results.errors import RankFailure, UsageError
-from .cases import LAYERS, Task
-from .declared import Declared
+from ...standards import compare
+from ..options import Options
+from ..run import Outcome, Run, StopRule
+from . import accuracy
+from .cases import LAYERS
+from .declared import DTYPES, Declared
 from .excuses import Excuses
-from .options import DTYPES, Kernel, PrecisionOptions
-from .runner import Attempt, Pool, Program, refusal_in
-from .sizes import Sizes, choose_sizes
-from .ways import way_of_failure
+from .findings import Example, Findings
+from .layers import Layers
+from .plan import Plan, Task, is_selected
+from .runner import Kernel, Runner, Trial, refusal_in
+from .sizes import choose_sizes
+from .wording import way_of_failure
 
 _NONE_SELECTED = "no case was selected"
 _REPEATED = "a crash or hang that repeats is not waited for again"
-#: After this many crashes in a row the remaining cases are left out. A hang counts twice.
-_IN_A_ROW = 3
 
 
-class Check(ABC):
-    program: ClassVar[Program]
-    #: What a file that declares nothing takes.
-    undeclared: ClassVar[Declared]
-    #: Whether the next kernel may use the same ranks.
-    shares_ranks = False
+class KernelCheck(Run[Task]):
+    stop_rule = StopRule(hangs=2, crashes=3)
 
-    def __init__(self, kernel: Kernel, options: PrecisionOptions, pool: Pool) -> None:
-        self._kernel, self._options, self._pool = kernel, options, pool
-        self._result = PrecisionCheck(kernel.spec.name, kernel.label, options.device, devices.BACKENDS[options.device])
-        self._result.standard, self._result.reason = options.tolerance.standard, options.tolerance.reason
-        self._result.source = None if kernel.source is None else str(kernel.source)
-        self._account = self._result.account
-        self._account.command = shlex.join(kernel.command)
-        self._declared, self._sizes = self.undeclared, Sizes()
+    def __init__(self, kernel: Kernel, options: Options, runner: Runner, advance: Callable[[float], None]) -> None:
+        result = self._result = PrecisionCheck(
+            kernel.spec.name, kernel.label, options.device, devices.BACKENDS[options.device]
+        )
+        super().__init__(result.account, options.keep_going, advance)
+        result.standard, result.reason, result.account.command = (
+            options.standard,
+            options.reason,
+            shlex.join(kernel.command),
+        )
+        result.source = None if kernel.source is None else str(kernel.source)
+        if mindspore_files.framework_of(kernel.source) == "mindspore":
+            result.framework, result.emulated = "mindspore", True
+        self._kernel, self._options, self._runner, self._found = kernel, options, runner, Findings(kernel, options)
         self._rows: dict[tuple[int, str, str], LayerResult] = {}
         self._load_failures: dict[int, RankFailure] = {}
         self._load_findings: dict[str, Finding] = {}
-        #: The cases that have crashed or hung, by layer and name; and how many in a row, by size and ranks.
-        self._fatal: set[tuple[str, str]] = set()
-        self._in_a_row: Counter[tuple[int, int]] = Counter()
 
-    def run(self, advance: Callable[[float], None]) -> PrecisionCheck:
-        result = self._result
+    def run(self) -> PrecisionCheck:
+        result, runner = self._result, self._runner
         with one_thread():
             self._read_declarations()
             work = {size: self._owe(size) for size in self._sizes.every}
             self._note_what_is_left_out()
-            excuses = Excuses(self._declared, self._sizes, self._attempt, self._plain_backward)
-            total = sum(map(len, work.values()))
             for size, tasks in work.items():
-                self._run_size(size, tasks, excuses, lambda: advance(1 / total))
-                if not self.shares_ranks:
-                    self._pool.close()
-            result.findings = [*self._findings(), *self._load_findings.values()]
+                self._run_size(size, tasks, len(tasks) / max(sum(map(len, work.values())), 1))
+                if self._kernel.source is not None:  # a user's file never shares its ranks
+                    runner.close()
+            for example in self._found.examples.values():
+                self._confirm_replay(example)
+            result.findings = [*self._found.told(self._sizes.extra), *self._load_findings.values()]
         result.layers = [_closed(self._rows[key]) for key in sorted(self._rows, key=_row_order)]
-        result.emulated, result.warnings = result.emulated or self._pool.launched, sorted(self._pool.advice)
+        result.emulated, result.warnings = result.emulated or runner.launched, sorted(runner.advice)
         if not result.checked and not result.findings:
             why = next((why for row in result.layers for why in row.cases.values()), _NONE_SELECTED)
             raise UsageError(f"{self._kernel.label}: nothing could be checked: {why}")
         return result
 
-    @abstractmethod
-    def _tasks(self, size: int, dtypes: Sequence[str], survey: Sequence[int]) -> Iterator[Task]:
-        """Every case that the options select, in running order; or the turns of a survey over the sizes ``survey``."""
+    def name(self, case: Task) -> str:
+        return case.name(self._options.device)
 
-    @abstractmethod
-    def _known_cases(self, size: int) -> list[tuple[str, str]]:
-        """Each layer and case, selected or not."""
+    def skip_reason(self, case: Task) -> str | None:
+        return self._excuses.before(case)
 
-    @abstractmethod
-    def _attempt(self, task: Task) -> Attempt[Any, Any]:
-        """Run it and judge it."""
+    def series(self, case: Task) -> Hashable:
+        return case.size, case.ranks
 
-    @abstractmethod
-    def _plain_backward(self, task: Task) -> Task:
-        """The same layer, size and dtype, with gradients on whole tiles."""
+    def repeat_key(self, case: Task) -> Hashable:
+        return case.layer, case.case.name
 
-    @abstractmethod
-    def _record(self, task: Task, attempt: Any) -> Iterator[str]:
-        """Keep its accuracy, or add it to the findings. Yields what went wrong."""
+    def run_case(self, case: Task) -> Outcome:
+        trial, row = self._trial(case), self._row(case)
+        if (excuse := self._excuses.after(case, trial)) is not None:
+            return Outcome.not_owed(excuse)
+        row.calls += len(trial.parts[0].calls)
+        if case.layer == "fused" and trial.failure is None:
+            self._result.accuracy += accuracy.measure(trial)
+        problems = list(self._found.record(case, trial, self._layers[case.size]))
+        row.note = row.note or next(iter(problems), "")
+        return Outcome.failed(trial.failure) if problems else Outcome()
 
-    @abstractmethod
-    def _findings(self) -> list[Finding]:
-        """Of the cases that have run."""
+    def on_outcome(self, case: Task, outcome: Outcome) -> None:
+        words = {"stopped": _REPEATED, "not-owed": outcome.entry.reason}
+        self._row(case).cases[case.case.name] = words.get(outcome.status, outcome.status)
+
+    def _trial(self, task: Task) -> Trial:
+        return self._layers[task.size].run(task)
 
     def _read_declarations(self) -> None:
         """They say which sizes to run on, and are read on the first size on which the file loads."""
         kernel, options = self._kernel, self._options
+        self._runner.begin(kernel)
         written = written_sizes(kernel.source) if kernel.source else []
-        sizes = choose_sizes(kernel, options, written)
-        self._pool.begin(Sizes())
-        self._declared = replace(self.undeclared, world_sizes=written)
-        for size in sizes.ordinary:
+        tried = choose_sizes(kernel, options, written).ordinary
+        declared = Declared(world_sizes=written)
+        for size in tried:
             with suppress(RankFailure):
-                self._declared = self._load(size)
+                declared = self._load(size)
                 break
-        self._sizes = choose_sizes(kernel, options, self._declared.world_sizes)
-        self._pool.begin(self._sizes)
-        if len(self._load_failures) < len(sizes.ordinary):
-            options.require_cases([each for size in self._sizes.ordinary for each in self._known_cases(size)])
+        self._declared, self._sizes = declared, choose_sizes(kernel, options, declared.world_sizes)
+        self._runner.ordinary = self._sizes.ordinary
+        self._layers = {
+            size: Layers(Plan(kernel.spec, declared, size, options), self._runner) for size in self._sizes.every
+        }
+        self._excuses = Excuses(declared, self._sizes, self._trial)
+        known = self._known_cases()
+        for name in options.cases if len(self._load_failures) < len(tried) else ():
+            if not any(is_selected([name], *each) for each in known):
+                names = ", ".join(dict.fromkeys(case for _, case in known))
+                raise UsageError(f"no case is called {name!r}. Give a layer, a case or layer/case; the cases: {names}")
+
+    def _known_cases(self) -> list[tuple[str, str]]:
+        plans = (self._layers[size].plan for size in self._sizes.ordinary)
+        return [(layer, case.name) for plan in plans for case in plan.cases for layer in case.layers]
 
     def _load(self, size: int) -> Declared:
         if size not in self._load_failures:
             try:
-                return self._pool.runner(self._kernel, size).load()
+                return self._runner.load(size)
             except RankFailure as failure:
                 self._load_failures[size] = failure
         raise self._load_failures[size]
 
+    def _dtypes(self) -> list[str]:
+        """Those asked for that the kernel takes. A looser limit with no reason is refused, before any case runs."""
+        asked, taken = self._options.dtypes, self._declared.dtypes
+        dtypes = [name for name in asked or taken if name in taken]
+        if not dtypes:
+            raise UsageError(f"{self._kernel.label} takes only {', '.join(taken)}, not {', '.join(asked)}")
+        for name in dtypes if self._options.standard else ():
+            one = torch.ones(1, dtype=DTYPES[name])
+            compare(one, one, reference=one, **self._options.tolerance.arguments())
+        return dtypes
+
     def _owe(self, size: int) -> list[Task]:
-        dtypes = self._options.dtypes_for(self._kernel, self._declared.dtypes)
-        tasks = list(self._tasks(size, dtypes, ()))
-        if size == self._sizes.unasked:
+        plan, dtypes = self._layers[size].plan, self._dtypes()
+        tasks = list(plan.tasks(dtypes))
+        if size == self._sizes.extra:
             # Alone it is given the same call as ever, so it comes after the calls that it may refuse.
-            tasks = sorted(self._tasks(size, dtypes, [size]), key=lambda task: task.is_alone)
+            tasks = sorted(plan.tasks(dtypes, [size]), key=lambda task: task.is_alone)
         elif self._options.survey:
-            every, tasks = tasks, list(self._tasks(size, dtypes, self._sizes.ordinary))
-            due = set(map(self._name, tasks))
-            for name in (name for name in map(self._name, every) if name not in due):
-                self._account.not_owed(name, "with no target, each case runs in one dtype and on one number of ranks")
-        self._account.owe(*map(self._name, tasks))
+            every, tasks = tasks, list(plan.tasks(dtypes, self._sizes.ordinary))
+            due = set(map(self.name, tasks))
+            for name in (name for name in map(self.name, every) if name not in due):
+                self.account.not_owed(name, "with no target, each case runs in one dtype and on one number of ranks")
+        self.account.owe(*map(self.name, tasks))
         return tasks
 
     def _note_what_is_left_out(self) -> None:
-        options, declared, account = self._options, self._declared, self._account
+        options, declared, account = self._options, self._declared, self.account
         for size, reason in self._sizes.left_out.items():
             account.not_owed(f"--num-cards={size}", reason)
         for dtype in DTYPES:
@@ -141,77 +168,57 @@ class Check(ABC):
                 account.not_owed(f"--dtype={dtype}", f"the file's DTYPES has only {', '.join(declared.dtypes)}")
             elif options.dtypes and dtype not in options.dtypes:
                 account.not_owed(f"--dtype={dtype}", "left out by --dtype")
-        for layer, case in (each for size in self._sizes.ordinary for each in self._known_cases(size)):
-            if not options.selects(layer, case):
+        for layer, case in self._known_cases():
+            if not is_selected(options.cases, layer, case):
                 account.not_owed(f"--case={layer}/{case}", "left out by --case")
 
-    def _run_size(self, size: int, tasks: list[Task], excuses: Excuses, advance: Callable[[], None]) -> None:
-        is_unasked = size == self._sizes.unasked
+    def _run_size(self, size: int, tasks: list[Task], share: float) -> None:
+        is_extra = size == self._sizes.extra
         try:
             if any(not task.case.skipped for task in tasks):
                 self._load(size)
-            for task in tasks:
-                self._run_task(task, excuses)
-                advance()
+            self.run_cases(tasks, share)
         except RankFailure as failure:  # every call's failure is caught where it is made
-            if reason := excuses.of_load(size, refusal_in(failure, size)):
+            if reason := self._excuses.of_load(size, refusal_in(failure, size)):
                 for task in tasks:
-                    self._account.not_owed(self._name(task), reason)
+                    self.account.not_owed(self.name(task), reason)
             else:
                 self._fail_to_load(size, tasks, failure)
         except UsageError as error:
-            if not is_unasked:
+            if not is_extra:
                 raise
-            owed = set(self._account.cases("owed"))
-            for name in owed.intersection(map(self._name, tasks)):
+            for name in set(self.account.cases("owed")).intersection(map(self.name, tasks)):
                 fix = "mend that, or declare WORLD_SIZES"
-                self._account.not_checked(name, "the kernel cannot be run on an odd number of ranks", fix, str(error))
-        if is_unasked and (reason := excuses.of_size(size)):
+                self.account.not_checked(name, "the kernel cannot be run on an odd number of ranks", fix, str(error))
+        if is_extra and (reason := self._excuses.of_size(size)):
             self._keep_one_row(size, tasks[0].dtype, reason)
 
-    def _run_task(self, task: Task, excuses: Excuses) -> None:
-        name, case, row = self._name(task), task.case.name, self._row(task)
-        excuse = excuses.before(task)
-        if excuse is None and self._is_given_up(task):
-            row.cases[case] = _REPEATED
-            self._account.stopped(name)
+    def _confirm_replay(self, example: Example) -> None:
+        """A kernel with state may fail only after other cases, and the reproduce command must then have them."""
+        if example.kind == "hang" or not example.after:
             return
-        if excuse is None:
-            attempt = self._attempt(task)
-            excuse = excuses.after(task, attempt)
-        if excuse is not None:
-            row.cases[case] = excuse
-            self._account.not_owed(name, excuse)
-            return
-        row.calls += len(attempt.parts[0].calls)
-        if attempt.failure is None:
-            self._in_a_row[task.size, task.ranks] = 0
-        else:
-            self._in_a_row[task.size, task.ranks] += 1 + (attempt.failure.kind == "hang")
-            self._fatal.add((task.layer, case))
-        problems = list(self._record(task, attempt))
-        row.cases[case], row.note = "failed" if problems else "passed", row.note or next(iter(problems), "")
-        (self._account.failed if problems else self._account.passed)(name)
-
-    def _is_given_up(self, task: Task) -> bool:
-        repeats = (task.layer, task.case.name) in self._fatal or self._in_a_row[task.size, task.ranks] >= _IN_A_ROW
-        return repeats and not self._options.keep_going
+        for before in ([], example.after[-1:]):
+            self._runner.close()
+            with closing(self._runner):
+                layers = Layers(self._layers[example.task.size].plan, self._runner)
+                if [layers.run(task) for task in (*before, example.task)][-1].failed:
+                    example.needs = before
+                    return
+        example.needs = None
 
     def _fail_to_load(self, size: int, tasks: list[Task], failure: RankFailure) -> None:
         title, details = f"ranks {failure.kind} while they load the kernel", {"true": failure.summary}
         if any(each not in self._load_failures for each in self._sizes.ordinary):
             details["fix"] = f"if it is not meant for {size} ranks, declare WORLD_SIZES"
-        command = f"{self._account.command} --num-cards={size}"
+        command = f"{self.account.command} --num-cards={size}"
         told = Finding.tell(self._result.op, failure.kind, None, title, details, command, picture=failure.detail)
         finding = self._load_findings.setdefault(failure.kind, told)
-        for name in (self._name(task) for task in tasks if not task.case.skipped):
-            self._account.failed(name)
-            finding.failing[name] = f"while loading, {way_of_failure(failure)}"
-        for task in (task for task in tasks if task.case.skipped):
-            self._account.not_owed(self._name(task), task.case.skipped or "")
-
-    def _name(self, task: Task) -> str:
-        return task.name(self._options.device)
+        for task in tasks:
+            if task.case.skipped:
+                self.account.not_owed(self.name(task), task.case.skipped)
+            else:
+                self.account.failed(self.name(task))
+                finding.failing[self.name(task)] = f"while loading, {way_of_failure(failure)}"
 
     def _row(self, task: Task) -> LayerResult:
         """A layer that --case leaves out has a row too."""

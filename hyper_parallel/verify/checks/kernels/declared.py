@@ -1,56 +1,105 @@
 """What a kernel file says of itself, to narrow what it is asked."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ...ranks.world_sizes import NAME, world_sizes
 from ...results.errors import UsageError
-from ...specs.kernels import KernelSpec
-from .options import DTYPES, dtype_name
+from ...specs import Fusion, OpSpec
+from ...standards.limits import find_format
+from .calls import fusion_of
+from .formats import FORMATS, SCALES
 
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 MAX_ELEMENTS = 1 << 22
 
-_FLAGS = ("DETERMINISTIC", "CONTIGUOUS", "SUBGROUPS", "ONE_RANK", "BACKWARD")
+#: Each as a file might write it, and what it means.
+DECLARATIONS = {
+    'DTYPES = [torch.float16, "bf16"]': "Only these dtypes",
+    "WORLD_SIZES = [2, 4, 8]": "Only these numbers of ranks",
+    'MULTIPLE_OF = {"k": 256}': "Sizes are rounded up to these multiples",
+    "SHAPES = [(64, 256, 32)]": f"Only these sizes, as (m, k, n), (s, h, d) or (m, n), up to {MAX_ELEMENTS:,} elements",
+    "DETERMINISTIC = False": "Repeats and replicas may differ in their bits, as when it adds atomically",
+    "CONTIGUOUS = True": "It takes contiguous inputs only",
+    "SUBGROUPS = False": "It needs the group of all ranks",
+    "ONE_RANK = False": "It is not meant for a group of one, so the computation layer is left out",
+    "BACKWARD = True": "Check backward; or with False, do not. By default it is checked if the file wrote a backward.",
+    "BATCHED = True": "x1 may be (b, m, k) for any b, if the operator takes a batch",
+    'FORMATS = ["int8", "e4m3"]': f"Only these quantised formats, of {', '.join(FORMATS)}",
+    'SCALES = ["per-token"]': f"Only these kinds of scale, of {', '.join(SCALES)}",
+}
+_FLAGS = ("DETERMINISTIC", "CONTIGUOUS", "SUBGROUPS", "ONE_RANK", "BACKWARD", "BATCHED")
 
 
 @dataclass
 class Declared:
     dtypes: list[str] = field(default_factory=lambda: list(DTYPES))
-    #: The only local shapes that the kernel takes, by the names of the dimensions.
+    #: The only shapes that the kernel takes, by the names of the dimensions.
     shapes: list[dict[str, int]] = field(default_factory=list)
     multiple_of: dict[str, int] = field(default_factory=dict)
     #: The only numbers of ranks that it takes.
     world_sizes: list[int] = field(default_factory=list)
     deterministic: bool = True
-    #: Whether it takes contiguous inputs only.
     contiguous: bool = False
     subgroups: bool = True
     one_rank: bool = True
-    #: Not the file's to say: whether it runs in Triton's interpreter.
-    interpreted: bool = False
     #: None leaves it to the kernel's autograd graph to tell.
     backward: bool | None = None
+    batched: bool = True
+    formats: Sequence[str] = tuple(FORMATS)
+    scales: Sequence[str] = SCALES
+    #: The optional keywords that ``custom_op`` takes.
+    keywords: Sequence[str] = ()
+    #: Not the file's to say: whether it runs in Triton's interpreter.
+    interpreted: bool = False
 
     def takes(self, ranks: int) -> bool:
         return not self.world_sizes or ranks in self.world_sizes
 
-    def rules_out_sub_groups(self, groups: Sequence[Sequence[int]]) -> str | None:
-        unfit = None if any(self.takes(len(group)) for group in groups) else f"no sub-group has a size in {NAME}"
-        return self.rules_out("SUBGROUPS") or unfit
-
     def rules_out(self, flag: str) -> str | None:
         """Why the cases that depend on this flag are skipped, if they are."""
+        if flag == "BATCHED":
+            return None if self.batched else "the file does not declare BATCHED = True"
         narrowing = flag == "CONTIGUOUS"
         return f"the file declares {flag} = {narrowing}" if getattr(self, flag.lower()) is narrowing else None
 
 
-def read_declarations(namespace: Mapping[str, Any], spec: KernelSpec, path: Path) -> Declared:
-    declared = Declared()
+def dtype_name(given: object) -> str:
+    for name, dtype in DTYPES.items():
+        if find_format(given) == find_format(dtype):
+            return name
+    raise UsageError(f"the dtype must be one of {', '.join(DTYPES)}, not {given!r}")
+
+
+def keywords_of(fusion: Fusion) -> tuple[list[str], list[str]]:
+    """Those that ``custom_op`` must take, and those that it may."""
+    optional = [*(each.name for each in fusion.operands if each.optional), *fusion.options]
+    if not fusion.quantised:
+        return ["group"], optional
+    return ["group", *(f"{name}_scale" for name in fusion.positional[:2]), "output_dtype"], [*optional, "block_size"]
+
+
+def signature(spec: OpSpec) -> str:
+    fusion = fusion_of(spec)
+    return f"custom_op({', '.join([*fusion.positional, '*', *keywords_of(fusion)[0]])})"
+
+
+def of_built_in(spec: OpSpec) -> Declared:
+    return Declared(backward=True, keywords=keywords_of(fusion_of(spec))[1])
+
+
+def read_declarations(namespace: Mapping[str, Any], spec: OpSpec, path: Path) -> Declared:
+    fusion = fusion_of(spec)
+    declared = Declared(batched=fusion.always_batched and "SHAPES" not in namespace)
     try:
+        declared.keywords = _keywords_taken(namespace.get("custom_op"), spec)
         _refuse_misspellings(namespace)
         for flag in _FLAGS:
             if flag in namespace:
@@ -62,14 +111,41 @@ def read_declarations(namespace: Mapping[str, Any], spec: KernelSpec, path: Path
         if name is not None:
             declared.dtypes = _dtypes(name, namespace[name])
         if "SHAPES" in namespace:
-            declared.shapes = _shapes(namespace["SHAPES"], spec)
+            declared.shapes = _shapes(namespace["SHAPES"], fusion)
         if "MULTIPLE_OF" in namespace:
-            declared.multiple_of = _multiples(namespace["MULTIPLE_OF"], spec)
+            declared.multiple_of = _multiples(namespace["MULTIPLE_OF"], fusion)
         if NAME in namespace:
             declared.world_sizes = world_sizes(namespace[NAME])
+        if fusion.quantised:
+            declared.formats = _some_of(tuple(FORMATS), "FORMATS", namespace)
+            declared.scales = _some_of(SCALES, "SCALES", namespace)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     return declared
+
+
+def _keywords_taken(kernel: Callable[..., Any] | None, spec: OpSpec) -> list[str]:
+    fusion, wanted = fusion_of(spec), f"a kernel file for {spec.name} needs {signature(spec)}"
+    required, optional = keywords_of(fusion)
+    if not callable(kernel):
+        raise UsageError(wanted)
+    try:
+        found = inspect.signature(kernel)
+        found.bind(*fusion.positional, **dict.fromkeys(required))
+    except TypeError as error:
+        raise UsageError(f"{wanted}, with defaults for any other keyword: {error}") from None
+    except ValueError:  # a compiled function may have no signature to read
+        return [] if fusion.basic else optional
+    takes_any = not fusion.basic and any(each.kind is each.VAR_KEYWORD for each in found.parameters.values())
+    return [name for name in optional if takes_any or name in found.parameters]
+
+
+def _some_of(known: tuple[str, ...], name: str, namespace: Mapping[str, Any]) -> tuple[str, ...]:
+    given = namespace.get(name, known)
+    listed = [given] if isinstance(given, str) else given
+    if not isinstance(listed, list | tuple | set) or not listed or not all(each in known for each in listed):
+        raise UsageError(f"{name} must list some of {', '.join(known)}, not {given!r}")
+    return tuple(each for each in known if each in listed)
 
 
 def _refuse_misspellings(namespace: Mapping[str, Any]) -> None:
@@ -91,30 +167,37 @@ def _dtypes(name: str, given: Any) -> list[str]:
     return [each for each in DTYPES if each in chosen]
 
 
-def _shapes(given: Any, spec: KernelSpec) -> list[dict[str, int]]:
-    form = f"SHAPES must be a list of one rank's ({', '.join(spec.dims)}), each a positive whole number"
+def _shapes(given: Any, fusion: Fusion) -> list[dict[str, int]]:
+    form = f"SHAPES must be a list of one rank's ({', '.join(fusion.sizes)}), each a positive whole number"
     if not isinstance(given, list | tuple) or not given:
         raise UsageError(f"{form}, not {given!r}")
     shapes = []
     for shape in [given] if all(isinstance(each, int) for each in given) else given:
-        if not isinstance(shape, list | tuple) or len(shape) != len(spec.dims) or not all(map(_is_size, shape)):
+        if not isinstance(shape, list | tuple) or len(shape) != len(fusion.sizes) or not all(map(_is_size, shape)):
             raise UsageError(f"{form}, not {shape!r}")
-        shapes.append(_within_limit(dict(zip(spec.dims, shape)), spec, "SHAPES"))
+        shapes.append(_within_limit(dict(zip(fusion.sizes, shape)), fusion, "SHAPES"))
     return shapes
 
 
-def _multiples(given: Any, spec: KernelSpec) -> dict[str, int]:
-    multiples = dict.fromkeys(spec.dims, given) if isinstance(given, int) else given
-    if not isinstance(multiples, dict) or set(multiples) - set(spec.dims) or not all(map(_is_size, multiples.values())):
-        example = {spec.dims[0]: 16}
-        raise UsageError(f"MULTIPLE_OF must map some of {', '.join(spec.dims)} to sizes, as {example}, not {given!r}")
-    _within_limit(dict.fromkeys(spec.dims, 1) | multiples, spec, "MULTIPLE_OF")
+def _multiples(given: Any, fusion: Fusion) -> dict[str, int]:
+    multiples = dict.fromkeys(fusion.sizes, given) if isinstance(given, int) else given
+    if (
+        not isinstance(multiples, dict)
+        or set(multiples) - set(fusion.sizes)
+        or not all(map(_is_size, multiples.values()))
+    ):
+        example = {fusion.sizes[0]: 16}
+        raise UsageError(
+            f"MULTIPLE_OF must map some of {', '.join(fusion.sizes)} to sizes, as {example}, not {given!r}"
+        )
+    _within_limit(dict.fromkeys(fusion.sizes, 1) | multiples, fusion, "MULTIPLE_OF")
     return dict(multiples)
 
 
-def _within_limit(sizes: dict[str, int], spec: KernelSpec, name: str) -> dict[str, int]:
-    shapes = [*spec.shapes(sizes), *([(sizes["m"], sizes["n"])] if spec.matmul else [])]
-    if max(map(prod, shapes)) > MAX_ELEMENTS:
+def _within_limit(sizes: dict[str, int], fusion: Fusion, name: str) -> dict[str, int]:
+    # A matmul's tensors each have two of its sizes.
+    elements = prod(sorted(sizes.values())[1:] if fusion.sizes == "mkn" else sizes.values())
+    if elements > MAX_ELEMENTS:
         raise UsageError(
             f"{name} asks for {tuple(sizes.values())}, and a local tensor has at most {MAX_ELEMENTS:,} elements here; "
             "check larger shapes with an operator file"

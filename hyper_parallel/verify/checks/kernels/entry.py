@@ -1,24 +1,26 @@
 """The pipeline's way in: from kernel targets and options to jobs."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ...files.writing import require_writable, write_atomically
+from ...files.writing import require_writable
 from ...hosts.code import kernel_files
 from ...hosts.kernels import BACKENDS, has_kernel
 from ...loading.targets import KernelTarget
-from ...ranks import joined_ranks
-from ...ranks.group_sizes import DEFAULT_CARDS, visible_cards
 from ...results import PrecisionCheck
 from ...results.errors import UsageError
 from ..job import Context, Job
 from ..options import Options
-from .batches import check_batch, in_batches
-from .options import Kernel, PrecisionOptions
+from .check import KernelCheck
+from .declared import dtype_name
+from .runner import Kernel, Runner
 
 
 def plan(targets: Sequence[KernelTarget], options: Options) -> Iterator[Job]:
+    """The built-in kernels are many and quick, so they share their ranks. A user's file never does."""
     backend = options.backend or BACKENDS[0]
     if backend not in BACKENDS:
         raise UsageError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
@@ -30,36 +32,30 @@ def plan(targets: Sequence[KernelTarget], options: Options) -> Iterator[Job]:
             kernels[target.spec.name, target.path] = kernel
         elif not options.survey:
             raise UsageError(f"{target.spec.name} has no {backend} kernel")
+    options = _checked(options)
+    if built_in := [kernel for kernel in kernels.values() if kernel.source is None]:
+        yield Job(partial(_run, built_in, options), weight=len(built_in))
+    yield from (Job(partial(_run, [each], options), each.source) for each in kernels.values() if each.source)
+
+
+def _checked(options: Options) -> Options:
+    options.group_sizes()
     if options.save is not None:
         require_writable(Path(options.save, "case"))
+    standard = options.standard or (None if (options.rtol, options.atol) == (None, None) else "allclose")
+    if standard is None and options.threshold is not None:
+        raise UsageError("--threshold needs --standard mere-mare, cann or snr")
     is_narrowed = options.command != "run" and bool(options.cases or options.backend or options.device != "cpu")
-    precision = PrecisionOptions(
-        options.group_sizes(),
-        options.dtypes,
-        options.device,
-        options.seed,
-        options.timeout,
-        options.tolerance,
-        options.cases,
-        options.survey and not is_narrowed,
-        None if options.save is None else partial(_save, Path(options.save)),
-        sizes_are_asked=bool(options.num_cards or joined_ranks()),
-        default_sizes=DEFAULT_CARDS,
-        cards=visible_cards(options.device)[0],
-        keep_going=options.keep_going,
-    )
-    for batch in in_batches(kernels.values()):
-        yield Job(partial(_run, batch, precision), batch[0].source)
+    dtypes = list(dict.fromkeys(map(dtype_name, options.dtypes)))
+    return replace(options, standard=standard, dtypes=dtypes, survey=options.survey and not is_narrowed)
 
 
-def _run(batch: Sequence[Kernel], options: PrecisionOptions, context: Context) -> Iterator[PrecisionCheck]:
-    for kernel in (kernel for kernel in batch if kernel.source is None):
-        context.note_code(kernel.spec.name, "kernel", kernel_files(kernel.spec.name, kernel.backend))
-    return check_batch(
-        batch, options, context.server, lambda name, share: context.advance(f"precision: {name}", share / len(batch))
-    )
+def _run(kernels: Sequence[Kernel], options: Options, context: Context) -> Iterator[PrecisionCheck]:
+    def advance(name: str, share: float) -> None:
+        context.advance(f"precision: {name}", share / len(kernels))
 
-
-def _save(folder: Path, name: str, content: bytes) -> Path:
-    write_atomically(folder / name, content)
-    return folder / name
+    with closing(Runner(context.server, options)) as runner:
+        for kernel in kernels:
+            if kernel.source is None:
+                context.note_code(kernel.spec.name, "kernel", kernel_files(kernel.spec.name, kernel.backend))
+            yield KernelCheck(kernel, options, runner, partial(advance, kernel.spec.name)).run()

@@ -6,15 +6,16 @@ nobody asked for, on one rank, with inputs that require grad, or a second backwa
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 from ...results.errors import Refusal
-from .cases import PLAIN_COLLECTIVES, Task
+from .cases import PLAIN_BACKWARD, PLAIN_COLLECTIVES
 from .declared import Declared
+from .plan import Task
 from .refusals import BACKWARD, FORWARD, LOAD, SECOND_BACKWARD
-from .runner import Attempt
+from .runner import Trial
 from .sizes import Sizes
-from .ways import way_of_failure
+from .wording import way_of_failure
 
 NO_BACKWARD = "the kernel has no backward of its own"
 #: Each refusal costs new ranks. After this many, with no call taken, the kernel refuses that many ranks in a dtype.
@@ -23,16 +24,10 @@ _LONGEST_REASON = 200
 
 
 class Excuses:
-    """``attempt`` runs any task. ``plain_backward`` gives the gradients that a kernel is likeliest to take."""
+    """``run`` runs any task."""
 
-    def __init__(
-        self,
-        declared: Declared,
-        sizes: Sizes,
-        attempt: Callable[[Task], Attempt[Any, Any]],
-        plain_backward: Callable[[Task], Task],
-    ) -> None:
-        self._declared, self._sizes, self._attempt, self._plain_backward = declared, sizes, attempt, plain_backward
+    def __init__(self, declared: Declared, sizes: Sizes, run: Callable[[Task], Trial]) -> None:
+        self._declared, self._sizes, self._run = declared, sizes, run
         #: By the number of ranks in a call, and its dtype.
         self._taken: set[tuple[int, str]] = set()
         self._refusals: Counter[tuple[int, str]] = Counter()
@@ -52,63 +47,63 @@ class Excuses:
         for key in ((task.size, task.dtype), (task.ranks, task.dtype)):
             if self._refusals[key] >= _ENOUGH and key not in self._taken:
                 return self._first_reasons[key[0]]
-        return self._forward_only.get(task.dtype) if task.is_backward else None
+        return self._forward_only.get(task.dtype) if task.case.is_backward else None
 
     def of_size(self, size: int) -> str | None:
         """Why the kernel has taken no call on this number of ranks, if it has refused some."""
         return None if any(ranks == size for ranks, _ in self._taken) else self._first_reasons.get(size)
 
     def of_load(self, size: int, refusal: Refusal | None) -> str | None:
-        if refusal is None or size != self._sizes.unasked:
+        if refusal is None or size != self._sizes.extra:
             return None
         return self._first_reasons.setdefault(size, f"the kernel refuses {size} ranks: {refusal}"[:_LONGEST_REASON])
 
-    def after(self, task: Task, attempt: Attempt[Any, Any]) -> str | None:
+    def after(self, task: Task, trial: Trial) -> str | None:
         """Why the task is not owed, now that it has run. If there is no reason, it has passed or failed."""
-        if not attempt.failed:
-            if task.case.name != PLAIN_COLLECTIVES and not task.case.name.endswith("sub-groups"):
+        if not trial.failed:
+            if task.case.name != PLAIN_COLLECTIVES.name and not task.case.groups:
                 self._taken.add((task.ranks, task.dtype))
-            return NO_BACKWARD if task.is_backward and not attempt.has_gradients else None
-        refusal = attempt.refusal
-        if refusal and (reason := self._of_gradients(task, attempt, refusal)):
+            return NO_BACKWARD if task.case.is_backward and not trial.has_gradients else None
+        refusal = trial.refusal
+        if refusal and (reason := self._of_gradients(task, trial, refusal)):
             return reason[:_LONGEST_REASON]
         if refusal and refusal.by_autograd:
             refusal = None
-        if task.is_alone and (reason := self._of_one_rank(task, attempt, refusal)):
+        if task.is_alone and (reason := self._of_one_rank(task, trial, refusal)):
             return reason
-        if refusal is None or attempt.failure is None:
+        if refusal is None or trial.failure is None:
             return None
-        way = way_of_failure(attempt.failure)
-        if task.size != self._sizes.unasked:
+        way = way_of_failure(trial.failure)
+        if task.size != self._sizes.extra:
             self._ordinary_refusals.add(way)
         elif way not in self._ordinary_refusals:
             return self._refused(task.size, task.dtype, f"the kernel refuses {task.size} ranks: {refusal}")
         return None
 
-    def _of_gradients(self, task: Task, attempt: Attempt[Any, Any], refusal: Refusal) -> str | None:
+    def _of_gradients(self, task: Task, trial: Trial, refusal: Refusal) -> str | None:
         """A kernel that has gradients may not refuse some of the calls for them, which would hide the others."""
         if refusal.step == SECOND_BACKWARD:
             return f"the kernel does not go backward twice through one call: {refusal}"
-        if refusal.step == LOAD or not task.is_backward or self._declared.backward:
+        if refusal.step == LOAD or not task.case.is_backward or self._declared.backward:
             return None
         if task.dtype not in self._has_gradients:
-            ordinary = task._replace(size=self._sizes.ordinary[0], layer="fused")
-            plain = self._attempt(self._plain_backward(ordinary))
+            plain = self._run(Task(self._sizes.ordinary[0], task.dtype, "fused", PLAIN_BACKWARD))
             self._has_gradients[task.dtype] = plain.has_gradients or bool(plain.failure and not plain.refusal)
         if self._has_gradients[task.dtype]:
             return None
         is_in_doubt = refusal.step == FORWARD and not refusal.by_autograd
-        if is_in_doubt and self._attempt(task._replace(without_gradients=True)).fails_like(attempt):
+        forward = task._replace(case=replace(task.case, forward_only=True))
+        if is_in_doubt and self._run(forward).fails_like(trial):
             return None  # it refuses the dtype, the shape or the ranks
         what = "'s backward is not implemented" if refusal.step == BACKWARD else " takes no inputs that require grad"
         return self._forward_only.setdefault(task.dtype, f"the kernel{what}: {refusal}"[:_LONGEST_REASON])
 
-    def _of_one_rank(self, task: Task, alone: Attempt[Any, Any], refusal: Refusal | None) -> str | None:
+    def _of_one_rank(self, task: Task, alone: Trial, refusal: Refusal | None) -> str | None:
         """One rank is tried even outside WORLD_SIZES, to tell whose fault a failure among the others is."""
         is_declared = self._declared.takes(1)
         if is_declared and refusal is None:
             return None
-        if alone.fails_like(self._attempt(task._replace(layer="fused"))):
+        if alone.fails_like(self._run(task._replace(layer="fused"))):
             return None
         if is_declared:
             return self._refused(1, task.dtype, f"the kernel does not run on a group of one rank: {refusal}")

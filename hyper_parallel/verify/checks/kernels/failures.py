@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from .cases import TWICE, Task
-from .options import PrecisionOptions
-from .runner import Attempt
-from .wording import FIXES
+from ..options import Options
+from .cases import TWICE
+from .plan import Task
+from .runner import Trial
+from .wording import REFUSAL_FIX
 
 _ONE_RANK = "if it is not meant for one rank, declare ONE_RANK = False"
 _SIZE = "if it is not meant for {} ranks, declare WORLD_SIZES, or raise before it communicates"
@@ -14,7 +15,7 @@ _TWICE = "keep what forward saved, or raise before a second backward communicate
 
 
 class Failures:
-    def __init__(self, options: PrecisionOptions) -> None:
+    def __init__(self, options: Options) -> None:
         self._options = options
         self._ways: list[tuple[Task, str]] = []
 
@@ -31,29 +32,29 @@ class Failures:
             ways.setdefault(task.name(self._options.device), []).append(way)
         return {"cases": len(ways), "failing": {name: "; ".join(own) for name, own in ways.items()}}
 
-    def fix(self, usual: str | None, lead: Attempt[Any, Any], unasked: int | None) -> str | None:
+    def fix(self, usual: str | None, lead: Trial, extra: int | None) -> str | None:
         """Where only unusual calls fail, it names their declarations. A wrong result keeps its ``usual`` fix too."""
         has_ended = lead.failure is not None
         if lead.refusal and "declare" not in (usual or ""):
-            usual = FIXES["refusal"]
-        fixes = dict.fromkeys(self._declaration(task, has_ended, unasked) for task, _ in self._ways)
+            usual = REFUSAL_FIX
+        fixes = dict.fromkeys(self._declaration(task, has_ended, extra) for task, _ in self._ways)
         # Under --case, the ordinary calls may only have been left out.
         if None in fixes or (self._options.cases and not has_ended):
             return usual
         is_enough = has_ended and not lead.refusal and not self._options.cases
         return "; ".join(filter(None, [None if is_enough else usual, *fixes]))
 
-    def _declaration(self, task: Task, has_ended: bool, unasked: int | None) -> str | None:
+    def _declaration(self, task: Task, has_ended: bool, extra: int | None) -> str | None:
         failed = [each for each, _ in self._ways]
         among_others = [each for each in failed if not each.is_alone]
         if task.is_alone and all(each.case.name != task.case.name for each in among_others):
             return _ONE_RANK
-        if task.size == unasked and all(each.size == unasked for each in among_others):
-            return _SIZE.format(unasked)
-        if not has_ended or not task.is_backward:
+        if task.size == extra and all(each.size == extra for each in among_others):
+            return _SIZE.format(extra)
+        if not has_ended or not task.case.is_backward:
             return None
         # Where it fails forward too, its backward cases only follow.
         alike = [each for each in failed if each.ranks == task.ranks]
-        if not all(each.is_backward for each in alike):
+        if not all(each.case.is_backward for each in alike):
             return None
-        return _TWICE if all(each.case.name == TWICE for each in alike) else _BACKWARD
+        return _TWICE if all(each.case.name == TWICE.name for each in alike) else _BACKWARD

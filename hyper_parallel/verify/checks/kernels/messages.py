@@ -1,5 +1,6 @@
 """What travels between a check and its ranks."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ...ranks.collective_log import Entry
 from ...sanitizer.watch import Hazard
+from ...specs.collectives import as_bytes
 
 
 class Packed(NamedTuple):
@@ -19,7 +21,7 @@ class Packed(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Packed":
-        flat = copyable(tensor.detach()).cpu().flatten().clone(memory_format=torch.contiguous_format)
+        flat = as_bytes(tensor.detach()).cpu().flatten().clone(memory_format=torch.contiguous_format)
         return Packed(tensor.dtype, tuple(tensor.shape), bytearray(flat.view(torch.uint8).numpy() if len(flat) else 0))
 
     def tensor(self, device: str = "cpu") -> Tensor:
@@ -27,11 +29,45 @@ class Packed(NamedTuple):
         if not self.content:
             return torch.empty(self.shape, dtype=self.dtype, device=device)
         stored = torch.frombuffer(self.content, dtype=torch.uint8).view(self.dtype).view(self.shape)
-        return copyable(stored).to(device, copy=True).view(self.dtype)
+        return as_bytes(stored).to(device, copy=True).view(self.dtype)
 
 
 #: A tensor; or, for anything else, words that say what it is.
 Value = Packed | str
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a call is made, whatever its values."""
+
+    #: By argument, one of ``MEMORY_LAYOUTS``. The others are contiguous.
+    layouts: Mapping[str, str] = field(default_factory=dict)
+    #: Whether the odd ranks' arguments are contiguous all the same.
+    alternates: bool = False
+    #: Whether the arguments are the previous call's tensors where they fit, with their new values written in place.
+    in_place: bool = False
+    #: By a rank's place in the group, the seconds by which it comes late.
+    delays: Mapping[int, float] = field(default_factory=dict)
+    #: Whether the unfused baseline runs on the same inputs too, or in place of the kernel.
+    with_baseline: bool = False
+    only_baseline: bool = False
+    #: The operands that need no gradient.
+    frozen: Sequence[str] = ()
+    gradient_layout: str = "contiguous"
+    #: Whether the gradients are those of a second backward.
+    twice: bool = False
+
+
+class Request(NamedTuple):
+    """One rank's part in one call."""
+
+    operator: str
+    arguments: dict[str, Any]
+    grad_outputs: list[Packed] | None
+    manner: Manner
+    place: int
+    #: How many outputs are looked at. None means all.
+    outputs: int | None
 
 
 @dataclass
@@ -44,13 +80,13 @@ class Returned:
     #: Whether a later call changed what this one returned.
     overwritten: bool = False
     #: The unfused operator's outputs, if they were asked for.
-    baseline: list[Value] = field(default_factory=list)
+    baseline: list[Packed] = field(default_factory=list)
     #: By operand. None if no backward ran.
     gradients: dict[str, Value] | None = None
 
 
 @dataclass
-class Outcome:
+class Response:
     """One trial on one rank."""
 
     returned: list[Returned]
@@ -58,22 +94,3 @@ class Outcome:
     collectives: list[Entry]
     launches: int
     advice: list[str]
-
-
-def value_of(result: Any) -> Value:
-    return Packed.of(result) if isinstance(result, Tensor) else type(result).__name__
-
-
-def as_tensor(value: Value) -> Tensor:
-    assert isinstance(value, Packed)
-    return value.tensor()
-
-
-def numbers_of(tensor: Tensor) -> Tensor:
-    """In fp64. Quantised values that only travel are compared as the bytes that they are."""
-    return (copyable(tensor) if tensor.dtype.is_floating_point else tensor).double()
-
-
-def copyable(tensor: Tensor) -> Tensor:
-    """torch has few kernels for the one-byte floating types."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ...ranks import joined_ranks
+from ...ranks.group_sizes import DEFAULT_CARDS, visible_cards
 from ...ranks.world_sizes import NAME, undeclared
 from ...results.errors import UsageError
-from .options import Kernel, PrecisionOptions
+from ..options import Options
+from .runner import Kernel
 
 #: The default numbers of ranks are powers of two, which hide faults of a ring's arithmetic.
 _ODD_SIZE = 3
@@ -16,30 +19,32 @@ _NO_CARDS = "more ranks than the machine has cards"
 class Sizes:
     ordinary: Sequence[int] = ()
     #: One that nobody asked for. A kernel file may refuse it, and each case runs there in one dtype.
-    unasked: int | None = None
+    extra: int | None = None
     #: Why each of the other default, declared or requested sizes is not owed.
     left_out: dict[int, str] = field(default_factory=dict)
 
     @property
     def every(self) -> list[int]:
-        return [*self.ordinary, *filter(None, [self.unasked])]
+        return [*self.ordinary, *filter(None, [self.extra])]
 
 
-def choose_sizes(kernel: Kernel, options: PrecisionOptions, declared: Sequence[int]) -> Sizes:
+def choose_sizes(kernel: Kernel, options: Options, declared: Sequence[int]) -> Sizes:
     """``declared`` is empty for a kernel that takes any."""
-    wanted = options.sizes if options.sizes_are_asked or not declared else declared
-    chosen = [size for size in wanted if not declared or (size in declared and size <= options.cards)]
-    if not chosen and options.sizes_are_asked:
+    usual, cards = options.group_sizes(), visible_cards(options.device)[0]
+    are_asked = bool(options.num_cards or joined_ranks())
+    wanted = usual if are_asked or not declared else declared
+    chosen = [size for size in wanted if not declared or (size in declared and size <= cards)]
+    if not chosen and are_asked:
         raise undeclared(kernel.label, declared, wanted)
     if not chosen:
-        raise UsageError(f"{kernel.label} declares {NAME} = {list(declared)}; at most {options.cards} can run here")
+        raise UsageError(f"{kernel.label} declares {NAME} = {list(declared)}; at most {cards} can run here")
 
     def why(size: int) -> str:
         if declared and size not in declared:
             return f"the file declares {NAME} = {list(declared)}"
-        return "left out by --num-cards" if options.sizes_are_asked and size <= options.cards else _NO_CARDS
+        return "left out by --num-cards" if are_asked and size <= cards else _NO_CARDS
 
-    others = dict.fromkeys([*options.sizes, *options.default_sizes, *declared])
-    is_narrowed = declared or options.sizes_are_asked or options.cases
+    others = dict.fromkeys([*usual, *DEFAULT_CARDS, *declared])
+    is_narrowed = declared or are_asked or options.cases
     looks = kernel.source is not None and not is_narrowed and max(chosen) > _ODD_SIZE and _ODD_SIZE not in chosen
     return Sizes(chosen, _ODD_SIZE if looks else None, {size: why(size) for size in others if size not in chosen})

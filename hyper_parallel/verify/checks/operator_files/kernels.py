@@ -1,6 +1,6 @@
 """A built-in operator, or a kernel file, as an operator file: beside the unfused baseline, and beside its two parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -10,14 +10,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...hosts.kernels import BACKENDS, built_in_kernel, has_kernel
-from ...numerics.inputs import EXACT_LIMIT, identifying, selection, signed_integers
-from ...ranks.world_sizes import NAME, undeclared, world_sizes
+from ...hosts.kernels import BACKENDS, has_kernel
+from ...numerics.products import selection
+from ...numerics.values import EXACT_LIMIT, Values
+from ...ranks.world_sizes import undeclared
 from ...results.errors import UsageError
-from ...specs import find_spec
-from ...specs.kernels import KERNEL_SPECS, KernelSpec, local_product
-from ...standards.limits import find_format
-from .declarations import OperatorCase, RuntimeContext
+from ...specs import Fusion, OpSpec, find_spec, kernel_specs
+from ...specs.collectives import Tensors
+from ...specs.fusion import Result, Role
+from ..kernels.calls import fusion_of
+from ..kernels.declared import DTYPES, Declared, dtype_name, read_declarations
+from ..kernels.draws import CHOICES, Draw
+from ..kernels.formats import Scheme
+from ..kernels.on_rank import load_built_in, with_experts
+from .declarations import InputBundle, OperatorCase, RuntimeContext
 
 #: One rank's sizes. A dimension that is scattered is this long for each rank.
 _SHAPES: dict[str, Sequence[Sequence[int]]] = {
@@ -30,99 +36,140 @@ _SHAPES: dict[str, Sequence[Sequence[int]]] = {
 def as_operator_file(
     target: Path | str, exports: dict[str, Any], backend: str | None, shapes: Sequence[Sequence[int]], dtype: str | None
 ) -> dict[str, Any]:
-    spec = find_spec(str(exports.get("IMPLEMENTS", target)), KERNEL_SPECS)
-    if spec is None:
-        names = ", ".join(each.name for each in KERNEL_SPECS)
-        raise UsageError(f"{exports.get('IMPLEMENTS', target)!r} is neither a file nor one of {names}")
-    kernel = exports.get("custom_op") if isinstance(target, Path) else _built_in(spec, backend or BACKENDS[0])
-    if not callable(kernel):
-        raise UsageError(f"{target}: a kernel file needs custom_op({', '.join(spec.operands)}, *, group)")
-    if NAME in exports and dist.get_world_size() not in (declared := world_sizes(exports[NAME])):
-        raise undeclared(target, declared, [dist.get_world_size()])
-    name = find_format(dtype or "bf16")
-    if name not in ("float16", "bfloat16", "float32"):
-        raise UsageError(f"the dtype must be one of fp16, bf16, fp32, not {dtype!r}")
-    kind, group = getattr(torch, name), dist.group.WORLD
+    name, group = str(exports.get("IMPLEMENTS", target)), dist.group.WORLD
     assert group is not None
+    if (spec := find_spec(name, kernel_specs())) is None:
+        raise UsageError(f"{name!r} is neither a file nor one of {', '.join(each.name for each in kernel_specs())}")
+    fusion, kind, declared = fusion_of(spec), DTYPES[dtype_name(dtype or "bf16")], Declared()
+    if isinstance(target, Path):  # SHAPES may be larger here than `precision` takes
+        declared = read_declarations({key: own for key, own in exports.items() if key != "SHAPES"}, spec, target)
+        if not declared.takes(group.size()):
+            raise undeclared(target, declared.world_sizes, [group.size()])
+    kernel = with_experts(exports.get("custom_op") or _built_in(spec, backend or BACKENDS[0]), fusion)
+    scheme = Scheme(declared.formats[0], declared.scales[0]) if fusion.quantised else None
+    are_blocks = not shapes and not (fusion.basic and "SHAPES" in exports)
+    shapes = shapes or exports.get("SHAPES") or _SHAPES[fusion.sizes]
 
-    def results(outputs: Any) -> Any:
-        return list(outputs[: spec.results]) if isinstance(outputs, tuple | list) else [outputs]
+    def draw(sizes: Mapping[str, int]) -> Draw:  # every rank draws the same routing
+        batch = {"b": 2} if fusion.always_batched else {}
+        return Draw(spec, {**sizes, **batch}, group.size(), kind, Values(*sizes.values()), scheme=scheme)
+
+    def golden(*operands: Any, **options: Any) -> Any:
+        return _compared(fusion, fusion.unfused(dict(zip(fusion.positional, operands), **options), group))
 
     return {
         "OPERATOR_NAME": spec.name,
         "DTYPE": kind,
         "BACKWARD": False,  # `precision` checks a kernel's gradients, against its spec
-        "COLLECTIVE": spec.collective.name,
-        "PARTS": _parts(spec, group) if spec.matmul else None,
-        "make_cases": partial(_cases, spec, shapes or exports.get("SHAPES") or (), kind),
-        "input_factory": partial(_inputs, spec, kind),
-        "golden": lambda *inputs: results(spec.unfused(*inputs, group=group)),
-        "custom_op": lambda *inputs: results(kernel(*inputs, group=group)),
+        "COLLECTIVE": fusion.collective.removesuffix("_v"),
+        "PARTS": _parts(fusion, group) if fusion.computes else None,
+        "make_cases": lambda runtime: [_case(draw(_sizes(spec, own, are_blocks, group.size()))) for own in shapes],
+        "input_factory": lambda case, runtime: _inputs(
+            draw({dim: case.labels[dim.upper()] for dim in fusion.sizes}), runtime
+        ),
+        "golden": golden,
+        "custom_op": lambda *operands, **options: _compared(fusion, kernel(*operands, group=group, **options)),
     }
 
 
-def _built_in(spec: KernelSpec, backend: str) -> Any:
+def _built_in(spec: OpSpec, backend: str) -> Callable[..., Any]:
     if backend not in BACKENDS or not has_kernel(spec.name, backend):
         raise UsageError(f"{spec.name} has no kernel in the back end {backend!r}")
-    try:
-        return built_in_kernel(spec.name, backend)
-    except ImportError as error:
-        raise UsageError(str(error)) from error
+    return load_built_in(spec.name, backend)
 
 
-def _cases(
-    spec: KernelSpec, shapes: Sequence[Sequence[int]], dtype: torch.dtype, runtime: RuntimeContext
-) -> list[OperatorCase]:
-    ranks, cases = runtime.world_size, []
-    for shape in shapes or _SHAPES["".join(spec.dims)]:
-        if len(shape) != len(spec.dims):
-            raise UsageError(
-                f"a shape of {spec.name} is {'x'.join(map(str.upper, spec.dims))}, not {'x'.join(map(str, shape))}"
-            )
-        sizes = dict(zip(spec.dims, shape))
-        if spec.scattered and not shapes:
-            sizes[spec.scattered] *= ranks
-        if spec.scattered and sizes[spec.scattered] % ranks:
-            raise UsageError(f"{spec.scattered} is {sizes[spec.scattered]}, which does not divide among {ranks} ranks")
-        local = spec.shapes(sizes)
-        sent = sizes["m"] * sizes["n"] if spec.matmul == "before" else prod(local[0]) * spec.results
-        # nccl-tests counts a gather by what it delivers.
-        gathers = ranks if spec.collective.name == "all_gather" else 1
-        flops = 2 * prod(sizes.values()) * gathers if spec.matmul else None
-        labels = {dim.upper(): size for dim, size in sizes.items()}
-        cases.append(OperatorCase(local, labels, sent * gathers * dtype.itemsize, flops))
-    return cases
+def _sizes(spec: OpSpec, shape: Sequence[int], is_a_block: bool, ranks: int) -> dict[str, int]:
+    fusion = fusion_of(spec)
+    if len(shape) != len(fusion.sizes):
+        raise UsageError(f"a shape of {spec.name} is {'x'.join(fusion.sizes.upper())}, not {'x'.join(map(str, shape))}")
+    sizes = dict(zip(fusion.sizes, shape))
+    if dim := fusion.scattered:
+        sizes[dim] *= ranks if is_a_block else 1
+        if sizes[dim] % ranks:
+            raise UsageError(f"{dim} is {sizes[dim]}, which does not divide among {ranks} ranks")
+    return sizes
 
 
-def _inputs(spec: KernelSpec, dtype: torch.dtype, case: OperatorCase, runtime: RuntimeContext) -> tuple[Tensor, ...]:
-    """Integers whose sums are exact, so that any order of adding meets the fixed tolerance."""
-    generator, summed = torch.default_generator, runtime.world_size if spec.reduces else 1
-    if spec.matmul:
-        k, n = case.input_shapes[1]
-        steps = min(EXACT_LIMIT // (2 * summed), k)
-        used = sum(selection(k, n, start * (k // steps)) for start in range(steps))
-        tensors = [signed_integers(case.input_shapes[0], 2, generator), signed_integers((k, n), 1, generator) * used]
+def _case(draw: Draw) -> OperatorCase:
+    fusion, sizes = draw.fusion, draw.sizes
+    shapes = {name: stack[1:] for name, stack in draw.shapes([{"t": sizes.get("m", 0)}]).items()}
+    elements = sum(prod(shapes[each.name]) for each in fusion.with_role(Role.INPUT))
+    if fusion.multiplies_first:
+        sent = elements // sizes["k"] * sizes["n"] * draw.dtype.itemsize
     else:
-        tensors = [next(identifying(shape, summed, generator)) for shape in case.input_shapes]
-    return tuple(tensor.to(runtime.device, dtype) for tensor in tensors)
+        copies = CHOICES * (1 + fusion.computes) if fusion.routing and not fusion.weight else 1  # there, and back
+        sent = elements * copies * (1 if draw.scheme and draw.scheme.scales != "weight-only" else draw.dtype.itemsize)
+    gathers = draw.ranks if fusion.collective == "all_gather" else 1  # nccl-tests counts a gather by what it delivers
+    flops = 2 * elements * sizes["n"] * gathers if fusion.weight else None
+    return OperatorCase(list(shapes.values()), {dim.upper(): sizes[dim] for dim in fusion.sizes}, sent * gathers, flops)
 
 
-def _parts(spec: KernelSpec, group: Any) -> dict[str, Any]:
-    """Each works on a tensor of the size that the other would hand it, which is made once for each shape."""
-    between: dict[tuple[int, ...], Tensor] = {}
+def _inputs(draw: Draw, runtime: RuntimeContext) -> InputBundle:
+    """Integers whose sums are exact, so that any order of adding meets the fixed tolerance. No golden is needed."""
+    fusion, routed = draw.fusion, [draw.routed()[runtime.rank]]
+    shapes, values = draw.shapes(routed), Values(int(torch.randint(1 << 62, ())))
+    if fusion.weight:
+        x1, x2 = fusion.positional[:2]
+        k, n = shapes[x2][-2:]
+        growth = 2 * (draw.ranks if fusion.exchange.sums else 1) * (4 if draw.scheme else 1)
+        steps = min(max(EXACT_LIMIT // growth // (1 + len(fusion.results)), 1), k)
+        used = sum(selection(k, n, start * (k // steps)) for start in range(steps))
+        stacks = {x1: values.nonzero_integers(shapes[x1], 2), x2: values.nonzero_integers(shapes[x2], 1) * used}
+    else:
+        names = [each.name for each in fusion.with_role(Role.INPUT)]
+        stacks = {name: next(values.identifying(shapes[name], draw.growth)) for name in names}
+    own = draw.call("", routed, stacks).inputs(0)
+    own = {name: each.to(runtime.device) if isinstance(each, Tensor) else each for name, each in own.items()}
+    return InputBundle([own.pop(name) for name in fusion.positional], own)
 
-    def stand_in(x1: Tensor, *shape: int) -> Tensor:
-        if shape not in between:
-            between.clear()
-            between[shape] = x1.new_ones(shape)
-        return between[shape]
 
-    if spec.matmul == "after":
-        return {
-            "communication": lambda x1, x2: spec.collective.run(x1, group),
-            "computation": lambda x1, x2: local_product(stand_in(x1, len(x1) * group.size(), len(x2)), x2),
-        }
-    return {
-        "communication": lambda x1, x2: spec.collective.run(stand_in(x1, len(x1), x2.shape[1]), group),
-        "computation": local_product,
-    }
+def _compared(fusion: Fusion, outputs: Any) -> Any:
+    if not isinstance(outputs, tuple | list):
+        return [outputs]
+    if Result.EXPERT_ROWS in fusion.results:
+        return _Dispatched(*outputs[:2])
+    return [output for output, role in zip(outputs, fusion.results) if role is not Result.MOVED_IF_WANTED]
+
+
+class _Dispatched(Mapping[str, Tensor]):
+    """The order of an expert's rows is free. They are sorted only when they are read, which is outside the timing."""
+
+    def __init__(self, rows: Tensor, counts: Tensor) -> None:
+        self._rows, self._counts = rows, counts
+
+    def __getitem__(self, name: str) -> Tensor:
+        rows, counts = self._rows.cpu(), self._counts.cpu().long()
+        if name == "counts":
+            return counts
+        key = Values().uniform(rows.shape[1:])
+        return torch.cat([own[(own.double() @ key).argsort()] for own in rows[: counts.sum()].split(counts.tolist())])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("rows", "counts"))
+
+    def __len__(self) -> int:
+        return 2
+
+
+def _parts(fusion: Fusion, group: Any) -> dict[str, Any]:
+    """Each works on what the other handed it in one run of the baseline, which is made once for each case."""
+    kept: dict[str, Any] = {}
+
+    def part(communicates: bool, *operands: Any, **options: Any) -> None:
+        own = dict(zip(fusion.positional, operands), **options)
+
+        def recorded(sent: Sequence[Tensors]) -> list[Tensors]:
+            kept["steps"].append((sent[0], fusion.exchange.run(sent[0], group)))
+            return [kept["steps"][-1][1]]
+
+        if kept.get("input") is not operands[0]:
+            kept.update(input=operands[0], steps=[])
+            fusion.unfused(own, group, recorded)
+        steps = iter(kept["steps"])
+        if communicates:
+            for sent, _ in steps:
+                fusion.exchange.run(sent, group)
+        else:
+            fusion.unfused(own, group, lambda _: [next(steps)[1]])
+
+    return {"communication": partial(part, True), "computation": partial(part, False)}

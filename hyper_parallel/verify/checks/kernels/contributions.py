@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....numerics.diagnosis import ENOUGH, alike, times
-from ....ranks.collective_log import name_ranks
+from ...numerics.diagnosis import ENOUGH, alike, times
+from ...ranks.collective_log import name_ranks
+from ...specs.collectives import Tensors
+from ...specs.fusion import Result, Role
 from .calls import Call
 from .judge import Fault
 
@@ -27,24 +29,27 @@ class _Piece(NamedTuple):
 
 
 def read_contributions(fault: Fault) -> Reading | None:
-    if fault.aspect != "values" or not fault.call.exact or len(fault.part.members) == 1:
+    call = fault.call
+    if fault.aspect != "values" or not call.exact or len(fault.part.members) == 1:
         return None
-    return next(_Reader(fault).readings(), None)
+    is_linear = call.results[fault.output] not in (Result.NORM, Result.COUNTS) and Result.ROW_SCALES not in call.results
+    return next(_Reader(fault).readings(), None) if is_linear else None
 
 
 class _Reader:
     def __init__(self, fault: Fault) -> None:
-        assert fault.actual is not None and fault.golden is not None and fault.wrong is not None
-        self._fault, self._spec, self._size = fault, fault.call.spec, len(fault.part.members)
-        self._unit = torch.finfo(fault.actual.dtype).eps / 2
-        self._actual, self._golden, self._wrong = fault.actual.double(), fault.golden, fault.wrong
+        actual, golden, wrong = fault.result.actual, fault.result.golden, fault.result.wrong
+        assert actual is not None and golden is not None and wrong is not None
+        self._fault, self._fusion, self._size = fault, fault.call.fusion, len(fault.part.members)
+        self._unit, self._joins = torch.finfo(fault.call.dtype).eps / 2, fault.call.joins(fault.output)
+        self._whole = actual.double(), golden, wrong
         # The sender whose block the first wrong element should have come from. A sum has all of them in one place.
         self._slot: int | None = None
-        joins = self._spec.collective.joins
-        if joins is not None:
-            self._slot = int(fault.wrong.nonzero()[0, joins]) * self._size // fault.wrong.shape[joins]
-            parts = (each.chunk(self._size, joins)[self._slot] for each in (self._actual, self._golden, self._wrong))
-            self._actual, self._golden, self._wrong = parts
+        if self._joins is not None:
+            self._slot = int(wrong.nonzero()[0, self._joins]) * self._size // wrong.shape[self._joins]
+        self._actual, self._golden, self._wrong = map(self._in_slot, self._whole)
+        #: What the rank holds with no contribution at all, as its bias.
+        self._base = self._given(fault.call, None, fault.place)
 
     def readings(self) -> Iterator[Reading]:
         pieces = dict(self._pieces(self._fault.call, stale=False))
@@ -53,10 +58,10 @@ class _Reader:
         with_stale = [
             own | {key: piece for key, piece in self._pieces(call, stale=True) if key.receiver == self._fault.place}
             for call in reversed(earlier)
-            if [each.shape for each in call.inputs[0]] == [each.shape for each in self._fault.call.inputs[0]]
+            if not self._fusion.routing and _shapes(call) == _shapes(self._fault.call)
         ]
         rightful = own if self._slot is None else {key: own[key] for key in own if key.sender == self._slot}
-        first_row = self._wrong.clone()
+        first_row = self._wrong.clone(memory_format=torch.contiguous_format)
         first_row[int(self._wrong.nonzero()[0, 0]) + 1 :] = False
         # A ring may treat each chunk in its own way, so one row is tried after the whole.
         for marks in (self._wrong, first_row):
@@ -66,16 +71,34 @@ class _Reader:
         yield from self._rearranged(list(own.values()))
 
     def _pieces(self, call: Call, stale: bool) -> Iterator[tuple[_Piece, Tensor]]:
-        spec, place, output = self._spec, self._fault.place, self._fault.output
-        for sender, inputs in enumerate(call.inputs):
-            sent = spec.sent(inputs)
-            for receiver in [place] if spec.collective.splits is None else range(self._size):
-                blocks = tuple(spec.collective.block(each, receiver, self._size) for each in sent)
-                yield _Piece(sender, receiver, stale), spec.finish(blocks, self._fault.call.inputs[place])[output]
+        for sender in range(self._size):
+            for receiver in [self._fault.place] if self._fusion.exchange.splits is None else range(self._size):
+                yield _Piece(sender, receiver, stale), self._given(call, sender, receiver) - self._base
+
+    def _given(self, call: Call, sender: int | None, receiver: int) -> Tensor:
+        """What the rank would hold here, if only the sender's block for the receiver had come to it from ``call``."""
+        fault, exchange = self._fault, self._fusion.exchange
+        if self._fusion.routing:
+            silent = call.changed("", call.names(Role.INPUT), torch.zeros_like).reference_inputs
+            inputs = [call.reference_inputs[rank] if rank == sender else own for rank, own in enumerate(silent)]
+            return call.results_of(inputs)[fault.place][fault.output]
+        slot = sender if self._slot is None else self._slot
+
+        def arriving(sent: Tensor) -> Tensor:
+            block = exchange.block(sent, receiver, self._size) * (sender is not None)
+            blocks = [block * (rank == slot) for rank in range(self._size)]
+            return block if exchange.joins is None else torch.cat(blocks, exchange.joins)
+
+        received: Tensors = tuple(map(arriving, call.sent[sender or 0]))
+        (own,) = fault.call.results_of([fault.call.reference_inputs[fault.place]], lambda _: [received])
+        return self._in_slot(own[fault.output])
+
+    def _in_slot(self, tensor: Tensor) -> Tensor:
+        return tensor if self._slot is None else tensor.chunk(self._size, self._joins or 0)[self._slot]
 
     def _fit(self, pieces: dict[_Piece, Tensor], marks: Tensor) -> dict[_Piece, float] | None:
         """How many times each piece is in the marked elements, if that explains them and the golden does not."""
-        values = self._actual[marks][:4096]
+        values = (self._actual - self._base)[marks][:4096]
         if len(values) < len(pieces) + ENOUGH or not values.isfinite().all():
             return None
         columns = torch.stack([piece[marks][:4096] for piece in pieces.values()], 1)
@@ -132,8 +155,7 @@ class _Reader:
 
     def _only_peers_blocks(self) -> bool:
         """Whether whole rows of some blocks are wrong while another block is right."""
-        assert self._fault.wrong is not None and self._spec.collective.joins is not None
-        blocks = self._fault.wrong.chunk(self._size, self._spec.collective.joins)
+        blocks = self._whole[2].chunk(self._size, self._joins or 0)
         return not all(block.any() for block in blocks) and bool(self._wrong[self._golden != 0].all())
 
     def _rearranged(self, own: list[Tensor]) -> Iterator[Reading]:
@@ -146,7 +168,7 @@ class _Reader:
         width = self._actual.shape[-1]
         line = int(self._wrong.reshape(-1, width).any(1).nonzero()[0])
         row = self._actual.reshape(-1, width)[line]
-        holders = [fault.place] if self._spec.matmul == "after" else range(self._size)
+        holders = [fault.place] if self._fusion.weight and not self._fusion.multiplies_first else range(self._size)
         for holder in holders if width >= ENOUGH and row.any() else ():
             found = (fault.call.goldens[holder][fault.output].reshape(-1, width) == row).all(1).nonzero()
             if len(found):
@@ -154,14 +176,14 @@ class _Reader:
                 yield Reading(
                     f"rank {rank} holds row {int(found[0])} of {owner} result in another place", holder != fault.place
                 )
-        everything = fault.golden
-        assert fault.actual is not None and everything is not None
-        if len(values) >= ENOUGH and torch.equal(
-            fault.actual.double().flatten().sort()[0], everything.flatten().sort()[0]
-        ):
+        if len(values) >= ENOUGH and torch.equal(*(each.flatten().sort()[0] for each in self._whole[:2])):
             yield Reading(f"rank {rank} holds the right values in the wrong places", False)
         errors = (self._actual - self._golden)[self._wrong]
         whole_rows = self._wrong.sum() >= 0.9 * width * self._wrong.reshape(-1, width).any(1).sum()
         if len(values) >= ENOUGH and whole_rows and not errors.std() < 0.1 * self._golden.square().mean().sqrt():
             sender = "some contribution" if self._slot is None else f"rank {fault.part.members[self._slot]}'s block"
             yield Reading(f"on rank {rank}, {sender} is missing, with other values in its place", False)
+
+
+def _shapes(call: Call) -> tuple[object, ...]:
+    return call.spec.name, *(call.reference_inputs[0][name].shape for name in call.names())

@@ -1,1 +1,0 @@
-"""Kernels whose operands differ in dtype and length: bias, norm, scales and experts."""
