@@ -1,4 +1,4 @@
-// Needs the Lockable Resources, HTML Publisher and Coverage plugins. docs/guides/ci-owner.md says what to adapt.
+// Needs the Lockable Resources, HTML Publisher and Coverage plugins. docs/gate.md says what to adapt.
 pipeline {
     agent none
     options {

@@ -43,8 +43,8 @@ lint: $(VENV)/.installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(VENV)/.installed
-	$(BIN)/python -m tests.backend_table
+docs: $(VENV)/.installed-test
+	$(BIN)/python -m docs.generate
 
 # A wheel and a git+file install, each with its dependencies in a new environment: `make install-check PYTHON=python3.10`.
 install-check:

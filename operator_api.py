@@ -1,4 +1,4 @@
-"""What an operator file imports. docs/reference/operator-files.md describes each name."""
+"""What an operator file imports. docs/operator-files.md describes each name."""
 
 from hyper_parallel.verify.checks.operator_files.declarations import (
     InputBundle,

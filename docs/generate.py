@@ -53,7 +53,7 @@ def code(names: Iterable[object]) -> str:
 
 def commands() -> Iterator[str]:
     yield "# Commands"
-    yield "`hp-verify` and `python -m hyper_parallel.verify` are the same. [The Python API](api.md) has their functions."
+    yield "`hp-verify` and `python -m hyper_parallel.verify` are the same. [The Python API](api.md) mirrors them."
     every = typer.main.get_command(app).commands
     users: dict[tuple[str, str], list[str]] = {}
     for name, command in every.items():
@@ -145,7 +145,7 @@ def operators() -> Iterator[str]:
     yield table(["Family", "Operators"], [(f"`{name}`", code(sorted(own))) for name, own in sorted(families.items())])
 
     yield "## Back ends"
-    yield "All ran on CPU ranks only. The calls of torch_npu and of MindSpore's primitives passed their schemas, with no card."
+    yield "All ran on CPU ranks. Calls of torch_npu and of MindSpore's primitives passed their schemas only."
     # Read and not imported: whether Triton interprets or compiles is fixed by its first import.
     triton = re.findall(r"(?m)^def (\w+)", (ROOT / "hyper_parallel/mc2/triton_backend/launch.py").read_text())
     have = {"portable": dir(backends.load("portable")), "ring": dir(backends.load("ring")), "triton": triton}
@@ -189,7 +189,8 @@ def kernels() -> Iterator[str]:
     yield table(["`IMPLEMENTS`", "Function"], [(f"`{spec.name}`", f"`{signature(spec)}`") for spec in kernel_specs()])
     yield from ("## Declarations", "What a file rules out is not owed, and the report lists it.")
     yield table(["Name", "Meaning"], [(f"`{name}`", meaning) for name, meaning in DECLARATIONS.items()])
-    yield from ("## Cases", "A kernel gets each case that applies to it. `--case` takes `NAME`, `LAYER` or `LAYER/NAME`.")
+    yield "## Cases"
+    yield "A kernel gets each case that applies to it. `--case` takes `NAME`, `LAYER` or `LAYER/NAME`."
     yield table(["Case", "Checks"], [(f"`{case.name}`", case.about) for case in CASES])
 
 
@@ -263,5 +264,6 @@ def pages() -> dict[Path, str]:
 
 
 if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
     for path, text in pages().items():
         path.write_text(text, encoding="utf-8")

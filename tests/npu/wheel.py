@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hyper_parallel.mc2.kernels import KERNELS
 from hyper_parallel.platform import npu
 from hyper_parallel.verify.hosts.pytorch import npu_wheel
 from hyper_parallel.verify.ranks.simulated_group import SimulatedGroup
@@ -24,6 +25,15 @@ CARD = SimpleNamespace(name="Ascend910B3")
 
 _CODES = {"int4": 285, "hifloat8": 290, "float8_e5m2": 291, "float8_e4m3fn": 292, "float8_e8m0fnu": 293}
 _CODES |= {"float4_e2m1fn_x2": 296, "float4_e1m2fn_x2": 297}
+#: Why no kernel need call these, of torch_npu's operators that take a communicator.
+_NOT_NEEDED = {
+    "npu_moe_distribute_dispatch": "Its `_v2` is used",
+    "npu_moe_distribute_combine": "Its `_v2` is used",
+    "npu_moe_distribute_combine_add_rms_norm": "`moe_combine`, then torch's `add` and `rms_norm`, give the same",
+    "npu_attention_to_ffn": "It returns nothing, and so has no layout or golden",
+    "npu_ffn_to_attention": "It returns nothing, and so has no layout or golden",
+    "_npu_distribute_barrier": "It computes nothing",
+}
 
 
 def folder():
@@ -39,6 +49,14 @@ def schemas():
 
 def communicating_operators():
     return {schema.partition("(")[0] for schema in schemas() if re.search(r"\bstr (hcom|group|group_ep)\b", schema)}
+
+
+def used_operators():
+    return {form.operator for kernel in KERNELS.values() for forms in kernel.forms.values() for form in forms}
+
+
+def unused_operators():
+    return {operator: why for operator, why in _NOT_NEEDED.items() if operator not in used_operators()}
 
 
 @cache

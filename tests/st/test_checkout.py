@@ -370,6 +370,6 @@ def test_a_real_checkout(tmp_path):
     assert exit_codes(tmp_path, report.findings) == [1] * len(report.findings)
     assert files_in(Path(UPSTREAM, "hyper_parallel")) == before
     if "fdd0a80" in report.host:
-        page = (ROOT / "docs/reference/confirmed-faults.md").read_text()
+        page = (ROOT / "docs/confirmed-faults.md").read_text()
         listed = set(re.findall(r"`hp-verify layouts (\S+) --host \$HP` \| `(\S+)`", page))
         assert len(listed) >= 8 and listed <= faults(report)

@@ -1,6 +1,5 @@
 """The README and the manual, run as written. Shown output may leave lines out, and may cut a line short with ..."""
 
-import importlib
 import os
 import re
 import shlex
@@ -12,13 +11,14 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+from docs import generate
 from hyper_parallel import RefusalError, distribute_tensor
 from hyper_parallel.mc2 import all_gather_matmul
 from tests.helpers import ROOT, S0, S1, R, mesh_of, numbers
 from tests.st.warm_python import warm_python
 
-README, REFERENCE = ROOT / "README.md", ROOT / "docs" / "reference"
-PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOT_PASSED = ("FAILED", "INCOMPLETE")
 MODULES = {"hp-verify": "hyper_parallel.verify", "pytest": "pytest"}
 
@@ -95,20 +95,12 @@ def test_the_refusal_shown_is_the_real_one():
         all_gather_matmul(
             distribute_tensor(numbers(8, 4), mesh, [S0, R]), distribute_tensor(numbers(4, 6), mesh, [R, S1]), "tp"
         )
-    assert f"{caught.value}\n" in blocks(REFERENCE / "dtensors.md", "text")
+    assert f"{caught.value}\n" in blocks(ROOT / "docs/dtensors.md", "text")
 
 
-def test_the_public_api_is_the_one_declared():
-    rows = re.findall(
-        r"^\| `(hyper_parallel[.\w]*|operator_api)` \| (.*) \|$",
-        (REFERENCE / "api.md").read_text(),
-        re.MULTILINE,
-    )
-    assert len(rows) >= 7
-    for name, listed in rows:
-        module = importlib.import_module(name)
-        assert re.findall(r"`(\w+)`", listed) == module.__all__
-        assert all(hasattr(module, each) for each in module.__all__)
+def test_the_reference_is_current():
+    stored = {page: page.read_text(encoding="utf-8") for page in generate.FOLDER.iterdir()}
+    assert stored == generate.pages(), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -118,9 +110,8 @@ def test_links_lead_somewhere(page):
     assert [(path, anchor) for path, anchor in found if anchor and anchor not in anchors(path)] == []
 
 
-def test_every_page_is_in_an_index():
-    listed = {path for index in (README, REFERENCE / "README.md") for path, _ in links(index)}
-    assert set(PAGES) - listed == {README}
+def test_every_page_is_in_the_index():
+    assert set(PAGES) - {path for path, _ in links(README)} == {README}
 
 
 def test_pages_that_the_source_names_exist():

@@ -16,7 +16,6 @@ from hyper_parallel.mc2 import backends, limits, npu_backend
 from hyper_parallel.mc2.kernels import KERNELS
 from hyper_parallel.verify import run_on_ranks
 from hyper_parallel.verify.ranks import ForkServer, ProcessRanks
-from tests import backend_table
 from tests.helpers import ROOT, S0, S1, R, mesh_of
 from tests.npu import cpu_kernels, wheel
 
@@ -290,14 +289,7 @@ def test_with_no_card_the_back_end_says_so():
 
 
 def test_every_communicating_operator_of_the_wheel_is_accounted_for():
-    used = backend_table.used_operators()
-    assert sorted([*used, *backend_table.unused_operators()]) == sorted(wheel.communicating_operators())
-
-
-def test_the_table_in_the_docs_is_current_and_has_them_all():
-    page = backend_table.PAGE.read_text()
-    assert page == backend_table.current_page(), "run `make docs`"
-    assert all(f"`{operator}`" in page for operator in wheel.communicating_operators())
+    assert sorted([*wheel.used_operators(), *wheel.unused_operators()]) == sorted(wheel.communicating_operators())
 
 
 def test_the_extra_without_cann_breaks_nothing(job):

@@ -1,1 +1,1 @@
-"""The fused operators in Triton, over symmetric memory. docs/reference/triton-kernels.md describes their protocol."""
+"""The fused operators in Triton, over symmetric memory. docs/triton.md describes their protocol."""

@@ -68,7 +68,8 @@ class NativeLoader(Loader):
 
     def _built_in(self, name: str) -> list[Target]:
         spec = find_spec(name, self._specs)
-        return list(filter(None, [spec and self._registered(spec), _built_in_kernel(name)]))
+        targets: list[Target | None] = [self._registered(spec) if spec else None, _built_in_kernel(name)]
+        return [each for each in targets if each is not None]
 
     def _rules_in(self, word: str, file: UserFile) -> list[RuleTarget]:
         rules = list(rule_targets(self, word, file, self._host, self._specs))

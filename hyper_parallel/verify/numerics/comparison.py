@@ -269,7 +269,9 @@ def _numbers(tensor: Tensor) -> Tensor:
         tensor = tensor.to_dense()
     if tensor.dtype == getattr(torch, "float4_e2m1fn_x2", None):
         tensor = tensor.view(torch.uint8)
-    return tensor.cdouble() if tensor.is_complex() else tensor.double() if tensor.is_floating_point() else tensor.long()
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor.long()
 
 
 def _bytes(tensor: Tensor) -> Tensor:

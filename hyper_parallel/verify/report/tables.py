@@ -93,7 +93,7 @@ def show_output_and_times(console: Console, check: OperatorCheck, verbose: bool)
     fastest, rows = max([1.0, *(times["speedup_median"] or 0 for _, times in timed)]), []
     for case, times in timed:
         speedup = times["speedup_median"] or 0
-        cells = [*map(str, (case.number, *case.labels.values()))]
+        cells: list[Text | str] = [*map(str, (case.number, *case.labels.values()))]
         cells += [f"{times['golden_median_us']:,.1f}", f"{times['custom_median_us']:,.1f}", f"{speedup:.2f}"]
         cells += [_RATES[name][1].format(case.rates[name]) if name in case.rates else "-" for name in rates]
         cells += [case.baseline["verdict"] if case.baseline else "-"] * len(compared)

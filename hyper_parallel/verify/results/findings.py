@@ -10,7 +10,7 @@ class Finding:
     """One fault, however many cases show it."""
 
     op: str
-    kind: str  # docs/reference/reports.md lists the kinds
+    kind: str  # docs/reference/report.md lists the kinds
     blame: str | None  # layout, communication, computation, fusion, or None where it cannot be determined
     message: str  # the title and the details, as one paragraph
     reproduce: str  # a shell command

@@ -1,4 +1,4 @@
-"""The standards' names and limits, as plain data. docs/reference/standards.md gives the source of each number."""
+"""The standards' names and limits, as plain data. docs/tensors.md gives the source of each number."""
 
 import re
 from typing import NamedTuple

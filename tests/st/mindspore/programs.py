@@ -263,9 +263,7 @@ def upstream_style(mesh):
 
 
 def example_and_manual(mesh):
-    (snippet,) = re.findall(
-        r"^```py\n(.*?)^```", (ROOT / "docs/reference/mindspore.md").read_text(), re.DOTALL | re.MULTILINE
-    )
+    (snippet,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/mindspore.md").read_text(), re.DOTALL | re.MULTILINE)
     with mindspore_platform():
         mindspore_mlp.main()
         exec(snippet, {"__name__": "manual"})

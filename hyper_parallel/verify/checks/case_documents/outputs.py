@@ -110,7 +110,7 @@ def judge(
 
 
 def _compare(actual: Any, golden: Any, baseline: Any, options: Options) -> Comparison:
-    limits = options.tolerance.arguments() | {"standard": standard_of(options)}
+    limits: dict[str, Any] = {**options.tolerance.arguments(), "standard": standard_of(options)}
     return compare(actual, golden, reference=baseline, **limits)
 
 

@@ -72,7 +72,7 @@ class Call:
         arguments = {
             name: Packed.of(own) if isinstance(own, Tensor) else own for name, own in self.inputs(place).items()
         }
-        packed = self.grad_outputs and [Packed.of(each.to(self.dtype)) for each in self.grad_outputs[place]]
+        packed = [Packed.of(each.to(self.dtype)) for each in self.grad_outputs[place]] if self.grad_outputs else None
         # The vendor's kernels return more, as a dispatch does its routing.
         looked_at = None if self.fusion.basic else len(self.results)
         return Request(self.spec.name, arguments, packed or None, self.manner, place, looked_at)

@@ -1,6 +1,7 @@
 """Every case, as data. A kernel gets each one whose needs its operator meets."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from . import scenarios as s
 from .formats import Scheme
@@ -122,7 +123,7 @@ def _backward(name: str, about: str, scenario: s.Scenario = s.one_backward, **re
 ACCUMULATE = "accumulate the whole local product in fp32, and round once"
 USE_THE_GROUP = "pass the group to every call, and take rank and size from it; or declare SUBGROUPS = False"
 _ANY_COUNT = "any count may be 0, and a rank with no rows must still take part in the exchange"
-_ALWAYS = {"layers": COMPUTING, "once": False}
+_ALWAYS: dict[str, Any] = {"layers": COMPUTING, "once": False}
 
 PLAIN_COLLECTIVES = Case(
     "plain-collectives",

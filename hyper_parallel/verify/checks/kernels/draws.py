@@ -111,10 +111,10 @@ class Draw:
     def with_backward(self, call: Call | None = None) -> Call:
         """By default a new exact call, whose gradients are thinned until every input's gradient is exact too."""
         call = call or (self.exact() if self.spec.exact else replace(self.signed(), values=None))
+        values, is_exact = self.values, call.exact
 
         def drawn(like: Tensor) -> Tensor:
-            values = self.values
-            return values.nonzero_integers(like.shape, 1) if call.exact else values.signed(like.shape, self.dtype)
+            return values.nonzero_integers(like.shape, 1) if is_exact else values.signed(like.shape, self.dtype)
 
         gradients = [tuple(map(drawn, own[: call.required])) for own in call.goldens]
         while True:

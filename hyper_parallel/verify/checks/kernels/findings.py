@@ -151,9 +151,10 @@ class Findings:
         yield "case", f"{trial.layer}/{case.name}; {ranks}; {dtype}; local {shapes}{which}"
         if example.hazard is not None:
             yield from example.hazard.details.items()
+        elif fault:
+            yield from (("true", fault.text), ("pattern", _pattern(fault)))
         else:
-            yield "true", fault.text if fault else trial.failure and trial.failure.summary
-            yield "pattern", fault and _pattern(fault)
+            yield "true", trial.failure.summary if trial.failure else None
         yield "because", example.blame.because
         yield "also in", ", ".join(name for name in failures.case_names if name != case.name)
         yield "replay", None if example.needs == [] else wording.NEEDS_HISTORY

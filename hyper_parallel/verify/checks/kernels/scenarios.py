@@ -160,7 +160,7 @@ def backward_frozen(draw: Draw, other: Draw) -> Iterator[Call]:
     call = draw.with_backward()
     for name in call.names() if len(call.names()) > 1 else ():
         yield call.noting(f"{name} needs no gradient", frozen=[name])
-    *others, last = call.grad_outputs or ()
+    *others, last = call.grad_outputs or []
     zero = [*others, tuple(map(torch.zeros_like, last))]
     yield call if call.counts_once else replace(call.noting("one rank's gradient all zero"), grad_outputs=zero)
 

@@ -125,8 +125,8 @@ class CallCheck:
         fusion, input_dtypes = self._golden.fusion, [each.dtype for each in self._inputs]
         dtypes = fusion.output_dtypes(input_dtypes, self._call.kwargs) if fusion else ()
         may_be_nan = self._golden.ignores_first or names[0] in UNINITIALISED
-        fault = self._compare(reference, outputs, labels, dtypes)
-        return fault or (ALL_NAN if reference.is_all_nan and not may_be_nan else None)
+        verdict = self._compare(reference, outputs, labels, dtypes)
+        return verdict or (ALL_NAN if reference.is_all_nan and not may_be_nan else None)
 
     def _judge_backward(
         self, wanted: list[int], differentiated: list[int], grad_outputs: Any, found: Any, refused: Any, crashes: Any

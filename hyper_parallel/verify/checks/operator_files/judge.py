@@ -65,7 +65,7 @@ class WrongOutput:
 def judge(actual: Any, golden: Any, precise: Any, tolerance: Tolerance, launch: int) -> Iterator[WrongOutput]:
     """``precise`` is the golden in a wider type, for the dual benchmark; otherwise None."""
     wide = trees.named_leaves(precise)
-    results = compare_trees(actual, golden, lambda path, *sides: _compared(*sides, wide.get(path), tolerance))
+    results = compare_trees(actual, golden, lambda path, own, true: _compared(own, true, wide.get(path), tolerance))
     for path, result in results.items():
         if not result.passed:
             text = result.text.removesuffix("; reason for the limits: fixed")
