@@ -226,6 +226,8 @@ class _Run:
         )
         for outcome in chain.from_iterable(map(replayer.replay, chain([cases], owed))):
             case = outcome.case
+            if outcome.skip and not outcome.skip.is_broken and verdicts.get(case.combination) == "refused":
+                continue  # nothing is owed of a layout that the rule refuses
             self._record(outcome)
             verdicts[case.combination] = max(
                 verdicts.get(case.combination, "skipped"), outcome.verdict, key=_SEVERITY.index
