@@ -2,25 +2,25 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hyper_parallel.core.dtensor.base import Kwargs
 from hyper_parallel.core.dtensor.untraced import untraced
-from hyper_parallel.core.shard.ops.fused_shapes import check_combine, check_dispatch
+from hyper_parallel.core.shard.ops.fused_shapes import check_combine, check_dispatch, check_norm
 from hyper_parallel.mc2.backends import PORTABLE
 from hyper_parallel.mc2.calling import CallContext, GroupArgument, Operator, check_tensors, declare
 from hyper_parallel.mc2.gradients import inference_only
-from hyper_parallel.mc2.kernels import Declined, Group, Kernel
+from hyper_parallel.mc2.kernels import Declined, Group, Kernel, Pair
 from hyper_parallel.mc2.limits import Case, Form, Forms, judge, powers
 from hyper_parallel.mc2.npu_backend import VendorCall, name_of, vendor_call
 from hyper_parallel.mc2.routing import DispatchPlan, padded, plan_dispatch
-from hyper_parallel.mc2.steps import size_of
+from hyper_parallel.mc2.steps import rms_norm, size_of
 from hyper_parallel.platform import npu
 
-__all__ = ["moe_combine", "moe_dispatch"]
+__all__ = ["moe_combine", "moe_combine_add_rms_norm", "moe_dispatch"]
 
 _PER_TOKEN_INT8 = 2
 _SIZES = {"top_k": range(1, 17), "experts": range(1, 1025)}
@@ -154,6 +154,32 @@ class CombineKernel(MoeKernel):
         return call(*operands, *_address(call, num_experts), **options)
 
 
+class CombineNormKernel(MoeKernel):
+    """To the sum and its norm, each (T, H)."""
+
+    name = "moe_combine_add_rms_norm"
+    forms: ClassVar[Forms] = {
+        "A3": [replace(*_forms("npu_moe_distribute_combine_add_rms_norm")["A3"], dtypes=[("bfloat16", "bfloat16")])]
+    }
+
+    def portable(
+        self, rows: Tensor, ids: Tensor, weights: Tensor, residual: Tensor, gamma: Tensor, epsilon: float, *route: Any
+    ) -> Pair:
+        total = CombineKernel().portable(rows, ids, weights, *route) + residual
+        return total, rms_norm(total, gamma, epsilon)
+
+    def torch_npu(
+        self, rows: Tensor, ids: Tensor, weights: Tensor, residual: Tensor, gamma: Tensor, epsilon: float, *route: Any
+    ) -> Pair:
+        num_experts, _, state = route
+        call, operands, options = _vendor_combine(self, rows, ids, weights, state)
+        if not rows.dtype == residual.dtype == gamma.dtype:
+            raise Declined("rows, residual and gamma must have one dtype")
+        address = _address(call, num_experts)
+        norm, _, total = call(*operands, residual.unsqueeze(1), gamma, *address, norm_eps=epsilon, **options)
+        return total.squeeze(1), norm.squeeze(1)
+
+
 def _vendor_combine(
     kernel: Kernel, rows: Tensor, expert_ids: Tensor, weights: Tensor, state: _VendorState
 ) -> tuple[VendorCall, tuple[Tensor, ...], dict[str, Any]]:
@@ -209,6 +235,26 @@ def moe_combine(
     options = _combine_options(rows, expert_ids, weights, routing)
     operator = Operator("MoeCombine", _combine, 3, routing.backend)
     return operator.call(rows, expert_ids, weights, group, **options)
+
+
+@declare(CombineNormKernel, "MoeCombineAddRmsNorm")
+@untraced
+def moe_combine_add_rms_norm(
+    rows: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    residual: Tensor,
+    gamma: Tensor,
+    routing: Routing,
+    group: GroupArgument = None,
+    *,
+    epsilon: float = 1e-6,
+) -> tuple[Any, Any]:
+    """``y = moe_combine(...) + residual``. Returns y, and its RMS norm over H times ``gamma`` (H,)."""
+    options = _combine_options(rows, expert_ids, weights, routing)
+    check_tensors(residual=residual, gamma=gamma)
+    operator = Operator("MoeCombineAddRmsNorm", _combine_add_norm, 5, routing.backend)
+    return operator.call(rows, expert_ids, weights, residual, gamma, group, epsilon=epsilon, **options)
 
 
 def _combine_options(rows: Tensor, expert_ids: Tensor, weights: Tensor, routing: Routing) -> Kwargs:
@@ -286,3 +332,9 @@ def _run_combine(
 
 
 _combine = partial(_run_combine, CombineKernel.name)
+
+
+def _combine_add_norm(context: CallContext, *tensors: Tensor, epsilon: float, **options: Any) -> Pair:
+    rows, expert_ids, _, residual, gamma = tensors
+    check_norm((*expert_ids.shape[:1], *rows.shape[1:]), residual.shape, gamma.shape)
+    return _run_combine(CombineNormKernel.name, context, rows, expert_ids, *tensors[2:], epsilon, **options)

@@ -68,6 +68,11 @@ def _combine(own: Arguments) -> Steps:
     return ((answers.unflatten(0, ids.shape) * own["weights"].unsqueeze(2)).sum(1),)
 
 
+def _combine_and_norm(own: Arguments) -> Steps:
+    total = (yield from _combine(own))[0] + own["residual"]
+    return total, torch.rms_norm(total, own["gamma"].shape, own["gamma"], own.get("epsilon", 1e-6))
+
+
 def _counts(outbound: bool, choices: Sequence[Tensor], local: int) -> list[Arguments]:
     size = len(choices)
     table = torch.stack([own[:, 0].bincount(minlength=size * local) for own in choices]).view(size, size, local)
@@ -158,8 +163,16 @@ _COMBINE = replace(
     options={},
     sums_on_arrival=True,
 )
+_COMBINE_NORM = replace(
+    _COMBINE,
+    program=_combine_and_norm,
+    operands=(*_COMBINE.operands, Operand("residual", "t k", Role.TERM), Operand("gamma", "k", Role.GAIN, shared=True)),
+    results=(Result.COMPUTED, Result.NORM),
+    options={"epsilon": 64.0},
+)
 
 _X, _WEIGHT, _CHOICES = tensor("t k"), tensor("e k n"), TensorArg(("t", 2), "choices", EXPERTS)
+_ANSWERS = TensorArg(("t", "h"), times=((2, "ranks"), ())), _CHOICES, tensor("t 2")
 _PLAIN = [Sample(_X, _WEIGHT, GROUP), Sample(_X, tensor("e n k"), GROUP, trans_weight=True)]
 _SCALED = [
     Sample(_X, _WEIGHT, GROUP, x_scale=tensor("t 1"), weight_scale=tensor("e 1 n")),
@@ -182,10 +195,11 @@ SPECS = [
         _DISPATCH,
         [Sample(tensor("t h"), _CHOICES, GROUP), Sample(tensor("t h"), _CHOICES, GROUP, quantise=True)],
     ),
+    fused("MoeCombine", _COMBINE, [Sample(*_ANSWERS, GROUP)], names=("rows", "expert_ids", "weights")),
     fused(
-        "MoeCombine",
-        _COMBINE,
-        [Sample(TensorArg(("t", "h"), times=((2, "ranks"), ())), _CHOICES, tensor("t 2"), GROUP)],
-        names=("rows", "expert_ids", "weights"),
+        "MoeCombineAddRmsNorm",
+        _COMBINE_NORM,
+        [Sample(*_ANSWERS, tensor("t h"), tensor("h"), GROUP, **options) for options in ({}, {"epsilon": 0.5})],
+        names=("rows", "expert_ids", "weights", "residual", "gamma"),
     ),
 ]

@@ -12,7 +12,7 @@ axis of the tokens; each place on their other axes has its own exchange::
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Axes
 from hyper_parallel.core.shard.ops.fused_rule import Call, FusedRule
-from hyper_parallel.core.shard.ops.fused_shapes import check_combine, check_dispatch, grouped_sizes
+from hyper_parallel.core.shard.ops.fused_shapes import check_combine, check_dispatch, check_norm, grouped_sizes
 
 
 class GroupedMatmulAllToAllVDistributedOp(FusedRule):
@@ -92,9 +92,24 @@ class MoeCombineDistributedOp(FusedRule):
         return (call.output((call.shapes["expert_ids"][0], width), (axes, columns)),)
 
 
+class MoeCombineAddRmsNormDistributedOp(MoeCombineDistributedOp):
+    """The norm needs each token whole."""
+
+    operand_names = ("rows", "expert_ids", "weights", "residual", "gamma")
+
+    def outputs(self, call: Call) -> tuple[Layout, ...]:
+        (total,), (tokens, _) = super().outputs(call), call.dims("expert_ids")
+        check_norm(total.tensor_shape, call.shapes["residual"], call.shapes["gamma"])
+        call.check_alike("the tokens of residual", call.dims("residual")[0], tokens, "those of expert_ids")
+        if any(call.dims(name)[-1] for name in ("rows", "residual", "gamma")):
+            raise ValueError("the norm needs each token whole, so no axis may shard H")
+        return total, total
+
+
 AllToAllVGroupedMatmulDistributedOp("AllToAllVGroupedMatmul")
 AllToAllVGroupedMatmulDistributedOp("AllToAllVQuantGroupedMatmul")
 GroupedMatmulAllToAllVDistributedOp("GroupedMatmulAllToAllV")
 GroupedMatmulAllToAllVDistributedOp("QuantGroupedMatmulAllToAllV")
 MoeDispatchDistributedOp("MoeDispatch")
 MoeCombineDistributedOp("MoeCombine")
+MoeCombineAddRmsNormDistributedOp("MoeCombineAddRmsNorm")
