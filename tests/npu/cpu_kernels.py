@@ -242,3 +242,15 @@ def npu_moe_distribute_combine_v2(
             if peer == rank:
                 total[token] += weights[token, choice] * answer.float()
     return total.to(rows.dtype)
+
+
+def npu_moe_distribute_combine_add_rms_norm(
+    card, rows, ids, assist, opaque, weights, residual, gamma, *address, **more
+):
+    epsilon = more.pop("norm_eps", 1e-6)
+    assert not _is_a2(card) and rows.dtype == residual.dtype == gamma.dtype == torch.bfloat16
+    assert residual.shape == (len(ids), 1, *gamma.shape)
+    combined = npu_moe_distribute_combine_v2(card, rows, ids, assist, opaque, weights, *address, **more)
+    total = combined[:, None].float() + residual
+    rstd = 1 / (total.pow(2).mean(2, keepdim=True) + epsilon).sqrt()
+    return (total * rstd * gamma).to(rows.dtype), rstd, total.to(rows.dtype)

@@ -29,7 +29,6 @@ _CODES |= {"float4_e2m1fn_x2": 296, "float4_e1m2fn_x2": 297}
 _NOT_NEEDED = {
     "npu_moe_distribute_dispatch": "Its `_v2` is used",
     "npu_moe_distribute_combine": "Its `_v2` is used",
-    "npu_moe_distribute_combine_add_rms_norm": "`moe_combine`, then torch's `add` and `rms_norm`, give the same",
     "npu_attention_to_ffn": "It returns nothing, and so has no layout or golden",
     "npu_ffn_to_attention": "It returns nothing, and so has no layout or golden",
     "_npu_distribute_barrier": "It computes nothing",

@@ -104,11 +104,12 @@ def product_agrees(kernel, first, second, kind, output):
     assert_same(call(backend="torch_npu"), call(backend="portable"))
 
 
-def routing_agrees(dtype):
+def routing_agrees(dtype, with_norm):
     """Ranks have different numbers of tokens, and expert 3 has none."""
     rank = dist.get_rank()
     x, ids = drawn(dtype, 3 + rank, 1024), torch.stack([torch.randperm(3)[:2] for _ in range(3 + rank)])
-    weights = torch.rand(ids.shape)
+    weights, norm = torch.rand(ids.shape), (drawn(dtype, *x.shape), drawn(dtype, 1024)) * with_norm
+    combine = partial(mc2.moe_combine_add_rms_norm, epsilon=9.0) if with_norm else mc2.moe_combine
     for quantise in (False, True):
         results = []
         for backend in ("torch_npu", "portable"):
@@ -117,7 +118,7 @@ def routing_agrees(dtype):
             assert not rows[counts.sum() :].any()
             gains = torch.arange(2 * rank + 1, 2 * rank + 3).repeat_interleave(counts)
             rows[: len(gains)] *= gains[:, None]
-            results.append((rows.shape, counts.tolist(), mc2.moe_combine(rows, ids, weights, routing)))
+            results.append((rows.shape, counts.tolist(), combine(rows, ids, weights, *norm, routing)))
         assert results[0][:2] == results[1][:2]
         assert_same(results[0][2], results[1][2])
 
@@ -126,7 +127,7 @@ def all_variants_agree(kernel, variants):
     torch.manual_seed(dist.get_rank())
     for first, second, kind, output in variants:
         if kernel.startswith("moe") and first == output:
-            routing_agrees(first)
+            routing_agrees(first, with_norm=kernel.endswith("norm"))
         elif kind or first == output:
             product_agrees(kernel, first, second, kind, output)
 
@@ -244,8 +245,14 @@ def _with_scales_for_blocks():
     mc2.quant_matmul_all_reduce(x, w, x2_scale=scales, block_size=128, backend="torch_npu")
 
 
-def _dispatched(ids):
-    return mc2.moe_dispatch(drawn("float16", 2, 1024), torch.tensor(ids), 4, backend="torch_npu")
+def _dispatched(ids, dtype="float16"):
+    return mc2.moe_dispatch(drawn(dtype, 2, 1024), torch.tensor(ids), 4, backend="torch_npu")
+
+
+def _combining_and_norming(gamma):
+    ids = [[0, 1], [2, 3]]
+    rows, _, _, routing = _dispatched(ids, "bfloat16")
+    mc2.moe_combine_add_rms_norm(rows, torch.tensor(ids), torch.ones(2, 2), rows[:2], gamma, routing)
 
 
 def _combining(change):
@@ -272,6 +279,14 @@ def test_a_call_that_the_vendor_cannot_take_is_refused_before_it_gets_there(on_c
             call()
 
     assert all("dispatch" in operator for operator in on_cards("A2", 2, on_rank)[1])
+
+
+def test_the_vendor_s_norm_takes_no_wider_gamma(on_cards):
+    def on_rank():
+        with pytest.raises(ValueError, match="one dtype"):
+            _combining_and_norming(torch.ones(1024))
+
+    assert on_cards("A3", 2, on_rank)[1] == {"npu_moe_distribute_dispatch_v2"}
 
 
 def test_an_operand_with_no_scale_is_taken_as_it_is(on_cards):
