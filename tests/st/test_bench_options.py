@@ -41,7 +41,7 @@ def test_an_option_that_cannot_be_met_is_refused(operator, options, told):
         ("all_reduce", {"backend": "triton2"}, "AllReduce has no kernel in the back end 'triton2'"),
         ("all_gather_matmul", {"shapes": ["4x8"]}, "a shape of AllGatherMatmul is MxKxN, not 4x8"),
         ("matmul_reduce_scatter", {"shapes": ["5x8x8"], "num_cards": 2}, "m is 5, which does not divide among 2"),
-        ("kernel.py", {}, "a kernel file needs custom_op(x1, x2, *, group)"),
+        ("kernel.py", {}, "a kernel file for AllGatherMatmul needs custom_op(x1, x2, *, group)"),
     ],
 )
 def test_a_kernel_that_cannot_be_timed_is_refused(write, target, options, told):

@@ -48,7 +48,8 @@ def answers(root, *requests, operator=None):
         if isinstance(checkout := attempt(process.Checkout, tree.find_tree(root)), str):
             return checkout
         options = process.Options(command="layouts", host=root, operator=operator, meshes=["2"], effort=0.05)
-        found = [attempt(process.check_loaded, checkout, own, options) for own in requests]
+        with process.recording():
+            found = [attempt(process.check_loaded, checkout, own, options) for own in requests]
         return [each if isinstance(each, str) else each.to_dict() for each in found]
 
     return run_on_ranks(in_its_own_process, 1, real=True, timeout=240)[0]

@@ -115,6 +115,23 @@ def test_a_backward_of_the_operators_own_is_held_to_the_golden(operator, name):
     assert ("--num-cards=2 --case=ROWS=4 # gradients" in check.account.cases("passed")) == (not kinds)
 
 
+REGISTERED = """
+@torch.library.custom_op("users::tanh", mutates_args=())
+def custom_op(x: torch.Tensor) -> torch.Tensor:
+    return x.tanh()
+
+custom_op.register_autograd(lambda ctx, g: 7 * g)
+"""
+
+
+@pytest.mark.parametrize("neighbour", [function("x.tanh()", "return 7 * g"), REGISTERED], ids=["Function", "library"])
+def test_a_backward_is_found_in_a_file_that_only_the_call_imports(operator, write, neighbour):
+    write("import torch\n" + neighbour, "late.py")
+    late = body("custom_op", "import late", "return late.custom_op(x)")
+    (finding,) = operator(FP32, ONE_CASE, body("golden", "return x.tanh()"), late).check(num_cards=1).findings
+    assert finding.kind == "mismatch" and "gradient" in finding.title
+
+
 SHIFTED = """
 def make_cases(runtime):
     return [OperatorCase(((64, 512), (1,)))]

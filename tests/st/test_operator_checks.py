@@ -216,9 +216,7 @@ def test_a_case_keeps_no_tensor_of_the_ones_before_it(operator):
 @pytest.mark.parametrize(("launch", "words"), [(3, "third"), (4, "fourth"), (5, "fifth")])
 def test_a_file_with_a_heap_is_launched_five_times_and_the_wrong_launch_is_named(operator, launch, words):
     skips_one = plan(ONCE, launch=f"(calls.append(0), len(calls) == {launch} or out.copy_(x.repeat(2, 1)))")
-    (finding,) = (
-        operator(ONE_CASE, HEAP, body("golden", "return x.repeat(2, 1)"), skips_one).check(num_cards=1).findings
-    )
+    (finding,) = operator(ONE_CASE, HEAP, body("golden", "return x.repeat(2, 1)"), skips_one).check().findings
     assert f"on the {words} launch" in finding.message and "never written" in finding.message
 
 

@@ -28,7 +28,7 @@ def parsed_or_empty(path: Path) -> ast.Module:
         return ast.Module([], [])
 
 
-def last_name(node: ast.expr) -> str:
+def last_name(node: ast.AST) -> str:
     """``c`` of ``c`` and of ``a.b.c``. Any other expression has none."""
     return getattr(node, "id", None) or getattr(node, "attr", "")
 

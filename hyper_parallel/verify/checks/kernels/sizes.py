@@ -45,6 +45,8 @@ def choose_sizes(kernel: Kernel, options: Options, declared: Sequence[int]) -> S
         return "left out by --num-cards" if are_asked and size <= cards else _NO_CARDS
 
     others = dict.fromkeys([*usual, *DEFAULT_CARDS, *declared])
-    is_narrowed = declared or are_asked or options.cases
-    looks = kernel.source is not None and not is_narrowed and max(chosen) > _ODD_SIZE and _ODD_SIZE not in chosen
-    return Sizes(chosen, _ODD_SIZE if looks else None, {size: why(size) for size in others if size not in chosen})
+    left_out = {size: why(size) for size in others if size not in chosen}
+    adds_odd = kernel.source and not (declared or are_asked) and max(chosen) > _ODD_SIZE and _ODD_SIZE not in chosen
+    if adds_odd and options.cases:
+        return Sizes(chosen, None, left_out | {_ODD_SIZE: f"--case leaves out the run on {_ODD_SIZE} ranks"})
+    return Sizes(chosen, _ODD_SIZE if adds_odd else None, left_out)

@@ -328,6 +328,6 @@ def _why_no_gradients(info: FileInfo, functions: set[str]) -> str | None:
         return None
     if "backward" in functions:
         return "the operator runs its backward itself, so only what it returns is compared"
-    if not ("forward" in functions or info.registers_autograd):
+    if "forward" not in functions:
         return "the operator has no backward of its own; BACKWARD = True checks its gradients all the same"
     return "a plan's launch cannot be differentiated; return the gradients as outputs" if info.has_plan else None

@@ -57,9 +57,6 @@ class OperatorFile:
         self.collective = self._value("COLLECTIVE", lambda name: isinstance(name, str) and name in BUS_FACTORS)
         self.parts: Mapping[str, Callable[..., Any]] = self._value("PARTS", _are_parts) or {}
         self.backward: bool | None = self._value("BACKWARD", lambda backward: isinstance(backward, bool))
-        self.registers_autograd = any(
-            getattr(node, "attr", None) == "register_autograd" for node in ast.walk(self._tree)
-        )
 
     def mistake(self, name: str, text: str) -> UsageError:
         """About the export ``name``."""

@@ -4,10 +4,15 @@ autograd sees nothing of what passes through a collective or through numpy. For 
 measured instead: along random directions, by how far the golden moves when the inputs of all ranks do.
 """
 
+import ast
 import math
+import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
+from functools import cache, wraps
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -16,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import sanitizer
+from ...files.sources import last_name, parsed_or_empty
 from ...numerics import trees
 from ...numerics.values import Values
 from ...ranks.collective_log import RECORDER
@@ -24,6 +30,7 @@ from .judge import fingerprint
 from .messages import Gradient
 
 _LIBRARIES = ("torch", "torch_npu", "hyper_parallel")
+_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 #: The error allowed, as a share of the gradient's size. A half type gets four roundings.
 _ALLOWED = 0.01
 #: Shares of the input's size. The larger ones are for a golden that computes in a narrow type whatever it is given.
@@ -35,7 +42,10 @@ _CANCELLED = 2**-11
 
 @contextmanager
 def noting_own_functions(ran: set[str]) -> Iterator[None]:
-    """Adds "forward" or "backward" when that half runs, of a user's ``autograd.Function`` that has both."""
+    """Adds "forward" or "backward" when that half runs, of a user's ``autograd.Function`` that has both.
+
+    A backward that the user's code gives to ``register_autograd`` counts as a forward that ran.
+    """
 
     def noting(name: str, method: Callable[..., Any]) -> Any:
         @wraps(method)
@@ -45,13 +55,31 @@ def noting_own_functions(ran: set[str]) -> Iterator[None]:
 
         return staticmethod(noted)
 
+    def watch(function: Any) -> None:
+        if function.__module__.partition(".")[0] not in _LIBRARIES and function.backward is not base.backward:
+            for name in ("forward", "backward"):
+                patches.enter_context(mock.patch.object(function, name, noting(name, getattr(function, name))))
+
     base = torch.autograd.Function
     with ExitStack() as patches:
         for function in _subclasses(base):
-            if function.__module__.partition(".")[0] not in _LIBRARIES and function.backward is not base.backward:
-                for name in ("forward", "backward"):
-                    patches.enter_context(mock.patch.object(function, name, noting(name, getattr(function, name))))
+            watch(function)
+        patches.enter_context(mock.patch.object(base, "__init_subclass__", classmethod(watch)))  # for a late import
         yield
+    files = (vars(each).get("__file__") for name, each in list(sys.modules.items()) if _may_be_users(name, each))
+    if any(map(_registers_autograd, filter(None, files))):
+        ran.add("forward")
+
+
+def _may_be_users(name: str, module: Any) -> bool:
+    return isinstance(module, ModuleType) and name.partition(".")[0] not in _LIBRARIES
+
+
+@cache
+def _registers_autograd(file: str) -> bool:
+    if file.startswith(_INSTALLED) or not file.endswith(".py"):
+        return False
+    return any(last_name(node) == "register_autograd" for node in ast.walk(parsed_or_empty(Path(file))))
 
 
 def _subclasses(base: Any) -> Iterator[Any]:

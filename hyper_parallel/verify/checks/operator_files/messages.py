@@ -27,7 +27,6 @@ class FileInfo:
     has_plan: bool
     #: The file's BACKWARD. With None, an operator has a backward if it runs an ``autograd.Function`` of its own.
     backward: bool | None
-    registers_autograd: bool
     #: False for a kernel file or a built-in operator.
     is_file: bool
 

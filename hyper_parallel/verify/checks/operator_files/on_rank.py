@@ -86,7 +86,6 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
         has_heap=file.shmem is not None,
         has_plan=file.build_plan is not None,
         backward=file.backward,
-        registers_autograd=file.registers_autograd,
         is_file=file.path is not None,
     )
 
