@@ -110,7 +110,7 @@ FAULTS = {
     "rows by source, not by expert": (GROUPED, "for p, j in order", "for p, j in sorted(order)", "tails", "mismatch", "communication"),
     "a rank with no rows stays away": (
         GROUPED, "    experts,", "    if not len(x) and group.size() > 1: raise ValueError\n    experts,",
-        "empty-rank", "crash", "communication",
+        "empty-rank", "crash", None,
     ),
     "prefix sums for counts": (DISPATCH, "]), counts,", "]), counts.cumsum(0),", "tails", "mismatch", "computation"),
     "a token twice": (DISPATCH, "part.flip(0)", "part[:1].expand_as(part)", "one-hot-expert", "mismatch", "computation"),
@@ -126,7 +126,7 @@ FAULTS = {
         "backward-strides", "mismatch", "computation",
     ),
     "a linear layer's saved rows reused by backward": (LINEAR, "        return of_x1", "        rows.zero_()\n        return of_x1", "backward-twice", "mismatch", "computation"),
-    "a linear layer's backward over the whole job": (LINEAR, "ctx.x2.t(), ctx.group", "ctx.x2.t(), dist.group.WORLD", "backward-sub-groups", "crash", None),
+    "a linear layer's backward over the whole job": (LINEAR, "ctx.x2.t(), ctx.group", "ctx.x2.t(), dist.group.WORLD", "backward-sub-groups", "crash", "communication"),
 }  # fmt: skip
 
 

@@ -78,7 +78,7 @@ BLAMES = {
     ],
     COMMUNICATION: [
         "no wait", "buffer reused early", "wrong gradient", "wrong world_size",
-        "a linear layer's backward over the whole job",
+        "a rank with no rows stays away",
     ],
     FUSION: ["a local gradient, on several ranks"],
 }

@@ -81,7 +81,7 @@ def test_the_console_has_the_counts_the_failures_the_findings_and_last_the_paths
     screen = io.StringIO()
     reports.show(Console(file=screen, width=200), checked)
     lines = screen.getvalue().strip().splitlines()
-    for expected in ("90.0%", "shape-2-float32  2D / large [2J / (8, 16): MERE 5.00e-01", "MERE < T", "1.22e-04"):
+    for expected in ("90.0%", "shape-2-float32  2D / large\\x1b[2J / (8, 16): MERE 5.00e-01", "MERE < T", "1.22e-04"):
         assert any(expected in line for line in lines)
     assert all(any(finding in line for line in lines) for finding in checked.key_findings)
     assert [line.split(": ")[1] for line in lines[-2:]] == [str(path) for path in checked.report_files]

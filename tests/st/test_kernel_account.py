@@ -85,7 +85,9 @@ REFUSALS = {
     "autograd, on one rank only": (source(GATHER, before="rank or x1.float().numpy()"), GRADIENTS, "requires grad"),
     "a linear layer's second backward": (linear(backward=AGAIN + "assert False"), TWICE, "backward twice"),
     "a linear layer's one rank, as it loads": (
-        "import torch\nassert torch.distributed.get_world_size() > 1, 'peers'" + forward_only("pass"),
+        "import torch\nassert torch.distributed.get_world_size() > 1, 'peers'"
+        + forward_only("pass")
+        + "SUBGROUPS = False",
         ALONE,
         "one rank: AssertionError: peers",
     ),

@@ -190,7 +190,7 @@ def test_dtypes_are_narrowed(write):
         ("DETERMINISTIC = 'no'", {}, "must be True or False"),
         ("SHAPES = [(4, 8)]", {}, r"\(m, k, n\)"),
         ("SHAPES = [(4096, 4096, 4096)]", {}, "at most 4,194,304 elements"),
-        ("SHAPES = [(3, 8, 8)]", {}, "no shape in SHAPES divides among 2 ranks"),
+        ("SHAPES = [(3, 8, 8)]", {}, "a shape in SHAPES does not divide among 2 ranks"),
         ("MULTIPLE_OF = {'x': 2}", {}, "MULTIPLE_OF must map"),
         ("import no_such_module", {}, "line 6: cannot be loaded"),
         ("", {"cases": ["tials"]}, "no case is called 'tials'"),

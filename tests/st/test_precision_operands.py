@@ -118,7 +118,8 @@ def test_a_shape_is_one_ranks_block_and_is_smaller_in_tritons_interpreter(write,
 
 
 def test_a_standard_decides_for_each_format_and_the_failing_call_is_saved(write, tmp_path):
-    path, options = write(HEADER + QUANTISED), {"cases": ["fused/e4m3-per-token"], "save": tmp_path}
+    slightly_off = QUANTISED.replace("(product * scales", "(product * 1.001 * scales")
+    path, options = write(HEADER + slightly_off), {"cases": ["fused/e4m3-per-token"], "save": tmp_path}
     assert not check(path, standard="mere-mare", **options)[0].findings
     (finding,) = check(path, standard="exact", **options)[0].findings
     assert "positive random values" in finding.message

@@ -143,7 +143,7 @@ def _file_targets(path: Path, wanted: str | None, built_in: list[OpSpec], report
         )
     declared = specs_of(vars(module), made, path)
     word = word_for(path, is_ambiguous=not path.suffix)
-    for spec in specs_of({}, made, path):
+    for spec in specs_of({}, made, path) if wanted is None else ():
         if not any(any(_calls_by(spec, overload)) for overload in names.values()):
             fix = "correct its call or its golden, which may raise; or remove it"
             report.unchecked.append(Unchecked.of(spec.name, "a spec reaches none of the file's rules", fix))

@@ -196,17 +196,19 @@ def _described(own: Tensor, resized: bool, values: str) -> TensorArg:
 
 
 def _works(function: Callable[..., Any], sample: Sample) -> bool:
-    """It gives finite tensors, and the same ones twice. Indices keep the sizes that they were made for."""
+    """It gives finite tensors, and draws no random numbers. Indices keep the sizes that they were made for."""
     if sample.symbols and any(arg.values == "index" for arg in sample.tensors):
         return False
     results = []
     for _ in range(2):
-        args, kwargs = example(sample)
+        (args, kwargs), state = example(sample), torch.get_rng_state()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 results.append([torch.as_tensor(own) for own in leaves(function(*args, **kwargs)) if own is not None])
         except Exception:
+            return False
+        if not torch.equal(state, torch.get_rng_state()):
             return False
     return bool(results[0]) and all(own.isfinite().all() and torch.equal(own, again) for own, again in zip(*results))
 

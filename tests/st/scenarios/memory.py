@@ -101,12 +101,12 @@ def filled_unwatched(heap, fill):
 
 def written_while_allocating(heap):
     """Rank 0 hears of its peer's store before its own allocation has returned."""
-    compare = heap._compare_with_peers
+    compare, store = heap._compare_with_peers, dist.distributed_c10d._get_default_store()
 
     def dawdle(*args):
         compare(*args)
         link = session._rank.emulator.link
-        while heap.rank == 0 and not link.shared.mail[0]:
+        while heap.rank == 0 and not store.check(["stored while allocating"]):
             time.sleep(0.01)
         link.receive()
 
@@ -114,6 +114,7 @@ def written_while_allocating(heap):
     buffer = heap.empty(8, torch.int32)
     if heap.rank == 1:
         touch_kernel[(1,)](buffer, torch.tensor(heap.bases), 1, 0, 0, "store")
+        store.set("stored while allocating", "")
     dist.barrier()
     if heap.rank == 0:
         touch_kernel[(1,)](buffer, None, 0, None, 0, "load")

@@ -167,7 +167,7 @@ def test_a_partial_of_pytorchs_own_kind_is_judged_by_what_it_stands_for(name, ca
 def test_a_case_that_pytorch_cannot_express_is_counted_and_is_no_pass():
     report = check("neg", cases=["2x2/0/even/_/_,_,max@dp,sum@tp"], operator="abs")
     assert not report.passed and report.layouts[0].meshes[0].skipped == {"the host cannot express these inputs": 1}
-    assert report.notes == ["--as abs was not used: it picks one of the rules of a file"]
+    assert report.notes == ["--as abs was not used: it names the operator of a rule in a file"]
 
 
 def test_a_script_has_the_placements_that_were_replayed():

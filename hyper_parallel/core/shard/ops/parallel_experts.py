@@ -99,7 +99,9 @@ class MoeCombineAddRmsNormDistributedOp(MoeCombineDistributedOp):
 
     def outputs(self, call: Call) -> tuple[Layout, ...]:
         (total,), (tokens, _) = super().outputs(call), call.dims("expert_ids")
-        check_norm(total.tensor_shape, call.shapes["residual"], call.shapes["gamma"])
+        check_norm(
+            (call.shapes["expert_ids"][0], call.shapes["rows"][1]), call.shapes["residual"], call.shapes["gamma"]
+        )
         call.check_alike("the tokens of residual", call.dims("residual")[0], tokens, "those of expert_ids")
         if any(call.dims(name)[-1] for name in ("rows", "residual", "gamma")):
             raise ValueError("the norm needs each token whole, so no axis may shard H")

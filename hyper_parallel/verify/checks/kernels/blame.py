@@ -31,6 +31,8 @@ def blame_failure(trial: Trial, layers: Layers) -> Blame:
     missing = collective_log.absence if hung else collective_log.skipped
     if evidence := trial.strayed or collective_log.mismatch(logs) or missing(logs):
         return Blame("communication", evidence)
+    if trial.case.groups and not hung and not layers.as_whole_job(trial).failed:
+        return Blame("communication", "the same calls are right when their group is the whole job")
     alone = None if hung else layers.alone(trial)
     return Blame("computation", _ALONE) if alone is not None and alone.fails_like(trial) else Blame(None, "")
 
@@ -67,7 +69,8 @@ def blame_fault(trial: Trial, fault: Fault, layers: Layers) -> Blame:
     if not fusion.computes or fault.aspect == "form":
         return Blame("communication", reading.text if reading else "on one rank the result is right")
     copying = trial if trial.layer == "communication" else layers.together("communication", trial.case, trial.dtype)
-    if (copied := copying.fault("mismatch")) is not None:
+    # A later call with other strides may have a fault of its own.
+    if (copied := copying.fault("mismatch")) and (copied.number <= fault.number or not copied.call.manner.layouts):
         return _with_identity(copying, copied, layers)
     if copying.failure is not None:
         return Blame(None, "with an identity weight the ranks crash or hang")

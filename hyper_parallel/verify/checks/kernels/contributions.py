@@ -99,7 +99,9 @@ class _Reader:
     def _fit(self, pieces: dict[_Piece, Tensor], marks: Tensor) -> dict[_Piece, float] | None:
         """How many times each piece is in the marked elements, if that explains them and the golden does not."""
         values = (self._actual - self._base)[marks][:4096]
-        if len(values) < len(pieces) + ENOUGH or not values.isfinite().all():
+        if self._fusion.routing:  # each row has one sender
+            pieces = {key: piece for key, piece in pieces.items() if piece[marks].any()}
+        if not pieces or len(values) < len(pieces) + ENOUGH or not values.isfinite().all():
             return None
         columns = torch.stack([piece[marks][:4096] for piece in pieces.values()], 1)
         solved = torch.linalg.lstsq(columns, values[:, None], driver="gelsd")

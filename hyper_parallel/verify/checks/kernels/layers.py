@@ -32,6 +32,12 @@ class Layers:
     def again(self, trial: Trial, part: Part) -> Trial:
         return self._runner.run(self.plan.size, Trial(trial.layer, trial.case, trial.dtype, [part]))
 
+    def as_whole_job(self, trial: Trial) -> Trial:
+        """The first group's calls, in a job that has no other rank."""
+        members, calls = trial.parts[0]
+        part = Part(tuple(range(len(members))), calls)
+        return self._runner.run(len(members), Trial(trial.layer, trial.case, trial.dtype, [part]))
+
     def alone(self, like: Trial) -> Trial | None:
         """For blame. A kernel that crashes or hangs alone on the first case is asked no other."""
         if self.plan.size > 1 and not self.plan.declared.one_rank:
