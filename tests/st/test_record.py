@@ -161,7 +161,8 @@ def test_a_module_that_nothing_saw_imported_is_held_against_its_file(now, is_sta
     assert bool(stale(of_rule("import recorded_helper"))) == is_stale
 
 
-def test_the_forked_workers_and_the_coverage_stamp_share_the_record(job):
+def test_the_forked_workers_and_the_coverage_stamp_share_the_record(job, monkeypatch):
+    monkeypatch.delenv("COVERAGE_RCFILE", raising=False)
     late = 'import sys; sys.path.append("lib"); __import__("la" + "te")'
     put({"ops/rule.py": negation(within=late), "lib/late.py": "N = 1"})
     commit()

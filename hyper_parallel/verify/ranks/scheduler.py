@@ -12,6 +12,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Protocol
 
@@ -37,6 +38,16 @@ def _callers(frame: FrameType) -> str:
     folders = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
     frames = [each for each in traceback.extract_stack(frame) if not each.filename.startswith(folders)]
     return "".join(traceback.format_list(frames[-4:]))
+
+
+def _interrupt(thread: threading.Thread) -> None:
+    """In Python 3.11, traced code spins while an interrupt is pending in any thread, and one that is blocked outside
+    Python never takes its own. Taking one here clears the flag."""
+    with suppress(_Stopped):
+        for ident in (thread.ident or 0, threading.get_ident()):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(_Stopped))
+        while True:
+            time.sleep(0)
 
 
 class Scheduler:
@@ -124,8 +135,7 @@ class Scheduler:
     def _stop(self, threads: list[threading.Thread]) -> None:
         if not self._finished.is_set():
             self._stopping = True
-            stuck = threads[self.current].ident or 0
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(stuck), ctypes.py_object(_Stopped))
+            _interrupt(threads[self.current])
             for turn in self._turns:
                 if turn.locked():
                     turn.release()

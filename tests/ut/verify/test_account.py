@@ -105,6 +105,7 @@ def test_outputs_that_are_always_empty_are_a_hole(write):
 
 
 def test_the_timeout_covers_a_golden_and_a_kernel_on_whole_tensors(rule):
+    assert checked(rule()).passed  # torch imports more of itself at first, which may outlast the timeout
     (hole,) = checked(rule(golden="time.sleep(30) if flag else x + x"), timeout=1).findings
     assert hole.kind == "not-checked" and "did not finish in 1 s" in hole.message
     assert [each.kind for each in checked(rule(kernel="time.sleep(30)"), timeout=1).findings] == ["hang"]

@@ -1,4 +1,5 @@
 import random
+import sys
 import threading
 import time
 
@@ -147,3 +148,15 @@ def test_limits():
         run_on_ranks(print, 1025)
     with pytest.raises(RankFailure, match="cannot start simulated ranks"):
         run_on_ranks(lambda: run_on_ranks(print, 1), 1)
+
+
+def test_a_rank_that_is_blocked_outside_python_does_not_stall_a_traced_program():
+    blocker, tracer = threading.Lock(), sys.gettrace()
+    blocker.acquire()
+    sys.settrace(tracer or (lambda *_: None))
+    try:
+        with pytest.raises(RankFailure, match="did not finish"):
+            run_on_ranks(blocker.acquire, 1, timeout=0.2)
+    finally:
+        sys.settrace(tracer)
+        blocker.release()
