@@ -9,6 +9,7 @@ from .case import Case, Form, Kind
 from .kernel_parts import STARTED, backward, exchange, gather, reduce, scatter
 
 _CROP = "[: len(rows), : x2.shape[1]]"
+_POWER_OF_TWO = "assert size & (size - 1) == 0"
 _OWN = "x1 = x1.clone(memory_format=torch.contiguous_format); "
 _RETURN = "return total.chunk(size)[rank], "
 
@@ -40,9 +41,9 @@ RIGHT = {
             move="blocks = x1.chunk(size); [dist.reduce(own, group=group, group_dst=peer) for peer, own in enumerate(blocks)]; "
             "return blocks[rank]"
         ),
-        "a tree in fp32": reduce(move="parts = [butterfly(x1.float(), group).to(x1.dtype)]"),
-        "a power of two only, and it checks": reduce(before="assert size & (size - 1) == 0"),
-        "a butterfly": reduce(move="parts = [butterfly(x1, group)]"),
+        "a tree in fp32": reduce(move="parts = [butterfly(x1.float(), group).to(x1.dtype)]", before=_POWER_OF_TWO),
+        "a power of two only, and it checks": reduce(before=_POWER_OF_TWO),
+        "a butterfly": reduce(move="parts = [butterfly(x1, group)]", before=_POWER_OF_TWO),
         "reduced on one rank and broadcast": reduce(
             move=_OWN
             + "dist.reduce(x1, group=group, group_dst=0); dist.broadcast(x1, group=group, group_src=0); parts = [x1]"

@@ -25,14 +25,14 @@ class Blame(NamedTuple):
 def blame_failure(trial: Trial, layers: Layers) -> Blame:
     """For a crash or a hang."""
     assert trial.failure is not None
+    logs, hung = trial.collectives, trial.failure.kind == "hang"
+    if len(trial.parts) > 1 and not (hung or trial.strayed or layers.as_whole_job(trial).failed):
+        return Blame("communication", "the same calls are right when their group is the whole job")
     if trial.layer == "computation" and not trial.strayed:
         return Blame("computation", "it happens with no other rank")
-    logs, hung = trial.collectives, trial.failure.kind == "hang"
     missing = collective_log.absence if hung else collective_log.skipped
     if evidence := trial.strayed or collective_log.mismatch(logs) or missing(logs):
         return Blame("communication", evidence)
-    if trial.case.groups and not hung and not layers.as_whole_job(trial).failed:
-        return Blame("communication", "the same calls are right when their group is the whole job")
     alone = None if hung else layers.alone(trial)
     return Blame("computation", _ALONE) if alone is not None and alone.fails_like(trial) else Blame(None, "")
 
