@@ -293,3 +293,18 @@ def test_refusals_name_their_cause_before_any_communication():
 def test_a_fused_rule_must_say_what_its_outputs_are():
     with pytest.raises(NotImplementedError, match="FusedRule must say"):
         FusedRule("Mine").outputs(None)
+
+
+def test_a_combine_with_a_norm_refuses_tokens_that_are_split():
+    def program(mesh):
+        x = distribute_tensor(numbers(4, 6), mesh, [S0, S1])
+        ids = distribute_tensor(torch.tensor([[0], [3], [1], [2]]), mesh, [S0, R])
+        weights, gamma = (
+            distribute_tensor(numbers(4, 1), mesh, [S0, R]),
+            distribute_tensor(numbers(6), mesh, [R, S0]),
+        )
+        rows, _, _, routing = mc2.moe_dispatch(x, ids, 4, "dp")
+        with pytest.raises(RefusalError, match="the norm needs each token whole"):
+            mc2.moe_combine_add_rms_norm(rows, ids, weights, x, gamma, routing, "dp")
+
+    on_mesh((2, 2), program)
