@@ -1,8 +1,8 @@
 """`hp-verify layouts` beside PyTorch's rule validator, each as the whole command that a user types, imports included.
 
-Both check one operator's rule on one mesh axis, with their own samples and defaults, so the cases differ: the table
-has how many each counts. The validator also looks for missed rules, so ours gets --missed. ``ratio`` is PyTorch's wall
-time over ours on mm with 2 ranks. With OPERATOR arguments, those are timed in place of mm.
+Both check the rules of 20 operators on one mesh axis, in one process, with their own samples and defaults, so the
+cases differ: the table has how many each counts. The validator also looks for missed rules, so ours gets --missed.
+``ratio`` is PyTorch's wall time over ours. With OPERATOR arguments, those are timed in place of the 20.
 """
 
 import json
@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 VALIDATOR = "torch.distributed.tensor._ops.strategy_validation"
-RANKS, ROUNDS = (2, 4), 3
+RANKS, ROUNDS = 2, 1
+OPERATORS = "mm bmm dot add sub mul maximum minimum neg abs exp sin cos tanh sigmoid sqrt log cumsum amax tril"
 
 
 class Timed(NamedTuple):
@@ -39,20 +40,20 @@ def timed(module: str, *words: object) -> Timed:
     return Timed(time.perf_counter() - start, children_cpu_seconds() - cpu_start, done.stdout)
 
 
-def measure(operator: str, ranks: int, report: Path) -> dict[str, Any]:
+def measure(operators: list[str], ranks: int, report: Path) -> dict[str, Any]:
     """The two take turns, so that a busy moment slows both alike."""
     runs: dict[str, list[Timed]] = {"torch": [], "ours": []}
     for _ in range(ROUNDS):
-        runs["torch"].append(timed(VALIDATOR, "--op", operator, "--device", "cpu", "--world-size", ranks))
+        runs["torch"].append(timed(VALIDATOR, "--op", ",".join(operators), "--device", "cpu", "--world-size", ranks))
         runs["ours"].append(
-            timed("hyper_parallel.verify", "layouts", operator, "--mesh", ranks, "--missed", "--json", report)
+            timed("hyper_parallel.verify", "layouts", *operators, "--mesh", ranks, "--missed", "--json", report)
         )
-    counted = re.search(r"Combinations: (\d+)", runs["torch"][-1].output)
-    if counted is None:  # it exits with 0 even so
+    counted = re.findall(r"Combinations: (\d+)", runs["torch"][-1].output)
+    if not counted:  # it exits with 0 even so
         sys.exit(f"PyTorch's validator checked nothing:\n{runs['torch'][-1].output}")
-    (check,) = json.loads(report.read_bytes())["layouts"]
-    row: dict[str, Any] = {"op": operator, "ranks": ranks, "torch_combinations": int(counted[1])}
-    row["ours_replays"] = sum(mesh["replays"] for mesh in check["meshes"])
+    meshes = [mesh for check in json.loads(report.read_bytes())["layouts"] for mesh in check["meshes"]]
+    row: dict[str, Any] = {"operators": len(operators), "ranks": ranks, "torch_combinations": sum(map(int, counted))}
+    row["ours_replays"] = sum(mesh["replays"] for mesh in meshes)
     for name, own in runs.items():
         row[f"{name}_s"] = round(statistics.median(run.seconds for run in own), 1)
         row[f"{name}_cpu_s"] = round(statistics.median(run.cpu_seconds for run in own), 1)
@@ -62,7 +63,7 @@ def measure(operator: str, ranks: int, report: Path) -> dict[str, Any]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        rows = [measure(operator, ranks, report) for operator in sys.argv[1:] or ["mm"] for ranks in RANKS]
+        rows = [measure(sys.argv[1:] or OPERATORS.split(), RANKS, report)]
     for cells in (rows[0], *(row.values() for row in rows)):
         print("".join(f"{cell!s:>{len(name) + 4}}" for name, cell in zip(rows[0], cells)))
     print(json.dumps({"ratio": rows[0]["ratio"], "rows": rows}))

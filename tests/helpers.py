@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import torch
 
 from hyper_parallel import DTensor, Partial, Replicate, Shard, StridedShard, init_device_mesh
 from hyper_parallel.verify import run_on_ranks
+from hyper_parallel.verify.checks.layouts.composition import Composition
+from hyper_parallel.verify.checks.layouts.streams import in_turn
 from hyper_parallel.verify.ranks.simulated_group import Exchange
 
 ROOT = Path(__file__).parent.parent
@@ -90,6 +93,13 @@ def all_shardings(mesh_ndim):
 def no_communication():
     with mock.patch.object(Exchange, "post", side_effect=AssertionError("a rank communicated")):
         yield
+
+
+def combinations(spec, mesh, most=None):
+    """In the order in which a rule is asked, until it has accepted any."""
+    composition = Composition(spec, random.Random(0))
+    streams = [composition.combinations(index, mesh) for index in range(len(spec.samples))]
+    return list(itertools.islice(in_turn(*streams), most))
 
 
 def hp_verify(*words, **options):

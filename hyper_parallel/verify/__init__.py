@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .commands.gating import gate, load_report, write_report
     from .commands.limits import check_limits
     from .commands.scaffolding import scaffold, scaffold_document
-    from .commands.tools import doctor, list_operators
+    from .commands.tools import doctor, list_calls, list_operators
     from .commands.verifying import assert_rule, bench, check_layouts, check_precision, run
     from .gating.known.accepting import accept_known, write_known
     from .ranks import run_on_ranks
@@ -40,6 +40,7 @@ __all__ = [
     "compare_precision",
     "doctor",
     "gate",
+    "list_calls",
     "list_operators",
     "load_report",
     "run",
@@ -55,7 +56,7 @@ _HOMES = {
     "commands.gating": ("gate", "load_report", "write_report"),
     "gating.known.accepting": ("accept_known", "write_known"),
     "commands.limits": ("check_limits",),
-    "commands.tools": ("doctor", "list_operators"),
+    "commands.tools": ("doctor", "list_calls", "list_operators"),
     "commands.scaffolding": ("scaffold", "scaffold_document"),
     "commands.verifying": ("assert_rule", "bench", "check_layouts", "check_precision", "run"),
     "results.errors": ("RankFailure", "UsageError"),

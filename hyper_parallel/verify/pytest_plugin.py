@@ -76,7 +76,7 @@ def _items(collector: pytest.Collector, targets: list[Any] | tuple[Any, ...]) ->
     option = collector.config.getoption
     meshes = option("--hp-mesh") or [str(mesh) for mesh in DEFAULT_MESHES]
     # The meshes share about twice the effort of one command, since each test starts cold.
-    effort = option("--hp-effort") * min(1, 2 / len(meshes))
+    effort = option("--hp-effort") * min(1, 3 / len(meshes))
     for target in targets:
         is_text = isinstance(target, str | os.PathLike)
         label = Path(target).stem if is_text else getattr(target, "name", None)

@@ -24,6 +24,8 @@ class Rule(DistributedOp):
         tensors, rest = args[: self.operands], args[self.operands :]
         if not all(isinstance(tensor, DTensor) for tensor in tensors) or kwargs.get("dtype"):
             raise ValueError("DTensors only")
+        if any(isinstance(value, torch.Tensor) for value in kwargs.values()):
+            raise ValueError("tensors by position")
         if any(isinstance(value, torch.Tensor) for value in rest):
             raise ValueError("too many tensors")
         values = [*(tensor.layout for tensor in tensors), [tensor.shape for tensor in tensors], rest, kwargs]

@@ -20,13 +20,12 @@ from hyper_parallel.verify.checks.layouts.case import Case
 from hyper_parallel.verify.checks.layouts.problems import Problem
 from hyper_parallel.verify.checks.layouts.rank_work import RankWork
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
-from hyper_parallel.verify.checks.layouts.space import Space
 from hyper_parallel.verify.hosts.host import Rule
 from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.numerics.geometry import Mesh
 from hyper_parallel.verify.specs import built_in_specs, find_spec
 from tests import properties
-from tests.helpers import ROOT, on_mesh
+from tests.helpers import ROOT, combinations, on_mesh
 from tests.ut.verify.test_simulated_ranks import every_call
 
 
@@ -131,7 +130,7 @@ def test_meshes_that_overlap():
 def test_replay_sees_on_simulated_ranks_what_real_ones_compute(name):
     """The verifier's own rank work, forward and backward, on both kinds of rank."""
     spec, mesh = find_spec(name, built_in_specs()), Mesh((2, 2))
-    drawn = [Case(mesh, each, "uneven") for each in Space(spec).draw(mesh, 1500, random.Random(0))]
+    drawn = [Case(mesh, each, "uneven") for each in combinations(spec, mesh, 1500)]
     answers, _ = Replayer(Subject(spec, Rule(), NativeHost()), mesh).screen(drawn, both_orders=False)
     cases = random.Random(0).sample([case for case, answer in zip(drawn, answers) if answer != "refused"], 12)
 

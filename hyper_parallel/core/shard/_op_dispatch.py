@@ -36,7 +36,9 @@ class Overrides:
 
     rules: Mapping[str, DistributedOp] = field(default_factory=dict)
     advise: bool = True  # searching for a valid redistribute costs far more than the refusal
-    on_plan: Callable[[str, Layouts], None] | None = None  # called before the kernel; may raise to stop there
+    #: Called before the kernel, and may raise to stop there. It gets the operator's name, the outputs' layouts, and
+    #: the local arguments if they go to the operator itself.
+    on_plan: Callable[[str, Layouts, tuple[Args, Kwargs] | None], None] | None = None
     around: Callable[[Operator, Args, Kwargs], Any] | None = None  # makes each call in the dispatcher's place
 
 
@@ -112,13 +114,15 @@ def _run(
             layouts, provisional = _shaped(plan, operator, args, kwargs)
     except (ValueError, NotImplementedError) as error:
         raise _refusal(rule, operator, mesh, overrides.advise, args, kwargs, error) from error
+    wraps_plainly = type(rule).wrap_output is DistributedOp.wrap_output
     if overrides.on_plan is not None:
-        overrides.on_plan(operator.__name__, layouts)
+        is_plain = plan.kernel is None and wraps_plainly
+        overrides.on_plan(operator.__name__, layouts, (local_args, local_kwargs) if is_plain else None)
 
     local_result = (plan.kernel or operator)(*local_args, **local_kwargs)
     if provisional:
         layouts = confirmed(layouts, plan.layouts, local_result)
-    if type(rule).wrap_output is DistributedOp.wrap_output:
+    if wraps_plainly:
         result = rule.wrap_output(local_result, layouts)
     else:
         result = _wrap_with_shapes(rule, local_result, layouts)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -9,12 +10,18 @@ import torch.distributed as dist
 
 from _hp_verify import clash
 
+from ..checks.layouts.calls import working_calls
+from ..checks.layouts.replay import Subject
 from ..hosts import devices
+from ..hosts.host import Rule
+from ..hosts.native import NativeHost
+from ..loading.loader import suggestion
 from ..ranks import ForkServer, ProcessRanks, most_ranks
-from ..results import Capability, OperatorInfo, environment
+from ..results import CallInfo, Capability, OperatorInfo, environment
 from ..results.errors import INSTALL_MINDSPORE, RankFailure, UsageError
 from ..sanitizer import standins
-from ..specs import built_in_specs
+from ..specs import built_in_specs, find_spec
+from ..specs.derived import root_of
 from ..specs.mc2 import PLAIN_COLLECTIVES
 
 _DISTRIBUTION = "hyper-parallel-verify"
@@ -26,6 +33,17 @@ def list_operators() -> list[OperatorInfo]:
         for specs, has_rule in ((built_in_specs(), True), (PLAIN_COLLECTIVES, False))
         for spec in specs
     ]
+
+
+def list_calls(name: str) -> list[CallInfo]:
+    """The calls with which a built-in operator's rule is checked: its samples, and those derived from them."""
+    specs = built_in_specs()
+    if (spec := find_spec(name, specs)) is None:
+        raise UsageError(f"{name!r} is no built-in operator.{suggestion(name, (each.name for each in specs))}")
+    subject = Subject(replace(spec), Rule(), NativeHost())
+    given = [CallInfo(index, f"{spec.name}({sample})", "") for index, sample in enumerate(spec.samples)]
+    derived = sorted(working_calls(subject, False), key=lambda call: spec.samples.index(root_of(call)))
+    return given + [CallInfo(call.number, f"{spec.name}({call})", call.change) for call in derived]
 
 
 def doctor() -> list[Capability]:

@@ -70,7 +70,7 @@ def evidence_in(report: Json) -> Iterator[Evidence]:
 
 
 def has_several_ranks(mesh: Json) -> bool:
-    return set(mesh["mesh"].split("x")) != {"1"}
+    return set(mesh["mesh"].partition("-")[0].split("x")) != {"1"}
 
 
 def _shortfall(section: str, check: Json, findings: list[Json]) -> Shortfall | None:

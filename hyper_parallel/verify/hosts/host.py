@@ -18,6 +18,10 @@ from ..specs import OpSpec, Sample
 Claims = tuple[Layout | None, ...]
 
 
+class OfPlainKernel(tuple[Layout | None, ...]):
+    """Claims, where each rank then calls the operator itself with its parts and the other arguments as they were."""
+
+
 class Held(NamedTuple):
     """What one rank has of a tensor, and what the layer claims about it. A plain tensor has no layout."""
 
@@ -144,7 +148,7 @@ class Host(ABC):
 
     def world(self, mesh: Mesh) -> tuple[int, Sequence[int]]:
         """The number of ranks to start, and those of them that make up the mesh, in its order."""
-        return mesh.size, range(mesh.size)
+        return mesh.size * (1 + (mesh.placement == "sub")), mesh.members
 
     def require_mesh(self, mesh: Mesh) -> None:  # noqa: B027
         """Raises ``UsageError`` for a mesh that is too large for this host."""

@@ -17,12 +17,12 @@ from hyper_parallel.core.shard._op_dispatch import Overrides, distributed_operat
 from hyper_parallel.core.shard.errors import RefusalError, RuleError
 from hyper_parallel.platform import PlatformType
 
-from ..numerics.geometry import Layout, Mesh, Shape
+from ..numerics.geometry import Layout, Mesh, Shape, weight_at
 from ..results.errors import UsageError
 from ..specs import OpSpec
 from .code import rule_files
 from .fused_calls import fused_call
-from .host import Claims, Held, Host, Rank, Rule, is_deliberate, layout_of
+from .host import Claims, Held, Host, OfPlainKernel, Rank, Rule, is_deliberate, layout_of
 
 
 class NativeHost(Host):
@@ -46,18 +46,22 @@ class _Answered(BaseException):
 class _NativeRank:
     def __init__(self, mesh: Mesh, spec: OpSpec) -> None:
         # Most rules never communicate, and then a thousand ranks need not each make sixty groups.
-        self._mesh = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names, init_backend=False)
+        ranks = mesh.members if mesh.placement else None
+        self._mesh = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names, rank_list=ranks, init_backend=False)
         self._name = spec.name
         self._operator = spec.call or fused_call(spec) or distributed_operator(spec.name)(spec.golden)
+        # Any other kernel may communicate, or read its rank.
+        self._is_the_golden = spec.fusion is None and not spec.random and (spec.family != "user" or spec.call is None)
         self._layouts: dict[Layout, layouts.Layout] = {}
         self._probing = False
         self.planned = False
 
-    def on_plan(self, name: str, answer: Sequence[Any]) -> None:
+    def on_plan(self, name: str, answer: Sequence[Any], local: Any) -> None:
         if name == self._name:
             self.planned = True
             if self._probing:
-                raise _Answered([layout and layout_of(layout.tensor_map, tuple(layout.partial)) for layout in answer])
+                claims = [layout and layout_of(layout.tensor_map, tuple(layout.partial)) for layout in answer]
+                raise _Answered(claims, local)
 
     def distribute(self, local: Tensor, layout: Layout, shape: Shape) -> Any:
         theirs = self._layouts.get(layout)
@@ -65,7 +69,11 @@ class _NativeRank:
             theirs = self._layouts[layout] = layouts.Layout.from_device_mesh(self._mesh)
             theirs.set_tensor_map(_tensor_map(layout))
             theirs.partial[:] = layout.partial
-        return DTensor._wrap(local, theirs.bare_copy(), shape)
+        made = DTensor._wrap(local, theirs.bare_copy(), shape)
+        if "weighted" in layout.partial:
+            place = self._mesh.coordinate[layout.partial.index("weighted")]
+            made._weight = torch.tensor(weight_at(place), dtype=torch.float64)
+        return made
 
     def process_group(self, axis: int) -> Any:
         return self._mesh.get_group(axis)
@@ -95,7 +103,9 @@ class _NativeRank:
         try:
             self.call(args, kwargs)
         except _Answered as answer:
-            return tuple(answer.args[0])
+            claims, local = answer.args
+            is_plain = local is not None and self._is_the_golden and _are_parts_of(local, (args, kwargs))
+            return OfPlainKernel(claims) if is_plain else tuple(claims)
         finally:
             self._probing = False
         return None
@@ -122,6 +132,16 @@ class _NativeRank:
 
     def clear_cache(self) -> None:
         self._mesh.dispatch_cache.clear()
+
+
+def _are_parts_of(local: Any, given: Any) -> bool:
+    if isinstance(given, DTensor):
+        return local is given._local
+    if isinstance(given, dict):
+        return given.keys() == local.keys() and all(_are_parts_of(local[name], given[name]) for name in given)
+    if isinstance(given, list | tuple):
+        return isinstance(local, list | tuple) and len(local) == len(given) and all(map(_are_parts_of, local, given))
+    return local is given
 
 
 @lru_cache(maxsize=1 << 14)

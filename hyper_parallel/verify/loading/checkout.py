@@ -14,7 +14,6 @@ from ..results import Report, Unchecked
 from ..results.errors import RankFailure, UsageError
 from ..specs import OpSpec, built_in_specs, find_spec
 from ..specs.moves import DISTRIBUTE, GATHER, REDISTRIBUTE
-from ..specs.signs import with_both_signs
 from ..specs.upstream_names import WITHOUT_SPEC, upstream_specs
 from .loader import Given, Loader, case_prefix, suggestion
 from .rule_files import UserFile
@@ -33,7 +32,7 @@ class CheckoutLoader(Loader):
         super().__init__(report, operator)
         self._loaded, self._has_cases, self._is_ours = checkout, has_cases, checkout.tree.generation == "own"
         self._host = _own_host(checkout) if self._is_ours else _measured_host(checkout, timeout)
-        specs = {spec.name: with_both_signs(spec) for spec in built_in_specs()} if self._is_ours else upstream_specs()
+        specs = {spec.name: spec for spec in built_in_specs()} if self._is_ours else upstream_specs()
         self._specs = _MOVES | specs
         self._names = [*sorted(checkout.rules, key=lambda name: (name.lower(), name)), *_MOVES]
         self.checkout, self.identity = checkout.tree.package, digest(checkout.tree.package) or ""

@@ -26,15 +26,24 @@ _NAMES = {1: ("tp",), 2: ("dp", "tp"), 3: ("dp", "cp", "tp"), 4: ("dp", "cp", "e
 
 
 class Mesh(NamedTuple):
-    """Ranks 0 to size-1, in row-major order."""
+    """Its ranks are numbered from 0 in row-major order, whichever ranks of the job they are."""
 
     shape: Shape
+    #: "sub" has every other rank of a job, and "shuffled" has the job's ranks out of order.
+    placement: str = ""
 
     @staticmethod
     def parse(text: str) -> "Mesh":
-        if not re.fullmatch(r"[0-9]{1,9}([xX][0-9]{1,9})*", text.strip()):
-            raise UsageError(f"{text!r} is not a mesh; write its sizes as 4, 2x4 or 2x2x2")
-        return Mesh.of(tuple(map(int, text.lower().split("x"))))
+        if not (found := re.fullmatch(r"([0-9]{1,9}(?:x[0-9]{1,9})*)(?:-(sub|shuffled))?", text.strip().lower())):
+            raise UsageError(f"{text!r} is not a mesh; write its sizes as 4, 2x4 or 2x2x2, then any -sub or -shuffled")
+        return Mesh.of(tuple(map(int, found[1].split("x"))))._replace(placement=found[2] or "")
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """Its ranks in the job."""
+        if self.placement == "shuffled":
+            return (0, *range(2, self.size), 1)[: self.size]
+        return tuple(range(0, 2 * self.size, 2) if self.placement else range(self.size))
 
     @staticmethod
     def of(shape: Shape) -> "Mesh":
@@ -61,10 +70,11 @@ class Mesh(NamedTuple):
         return prod([self.shape[axis] for axis in axes])
 
     def described(self) -> str:
-        return "(" + ", ".join(f"{name}={size}" for name, size in zip(self.names, self.shape)) + ")"
+        axes = ", ".join(f"{name}={size}" for name, size in zip(self.names, self.shape))
+        return f"({axes})" + f" of the job's ranks {list(self.members)}" * bool(self.placement)
 
     def __str__(self) -> str:
-        return "x".join(map(str, self.shape))
+        return "x".join(map(str, self.shape)) + f"-{self.placement}" * bool(self.placement)
 
 
 class Layout(NamedTuple):
@@ -121,6 +131,11 @@ class Layout(NamedTuple):
             if len(axes) > 1
         ]
         return f"[{', '.join(words)}]" + (f" with {' and '.join(joint)}" if joint else "")
+
+
+def weight_at(place: int) -> float:
+    """In an input whose weighted mean is pending, the weight of the piece at this place along the axis."""
+    return 1.0 + 2 * place
 
 
 @lru_cache(maxsize=64)

@@ -1,5 +1,6 @@
 """A few lines that say what a JSON report's checks cover, for the terminal, Markdown and HTML."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..results.verdict import FAILED, stored_verdict
@@ -24,7 +25,7 @@ def covered(report: Json) -> Iterator[tuple[str, str]]:
     # The first release's reports have no account, and all its checks of rules were samples.
     sampled = [check for check in report.get("layouts", ()) if check.get("account", {}).get("sampled", True)]
     if sampled and stored_verdict(report) != FAILED:
-        yield "Sampled", _sample(sampled)
+        yield _extent(sampled)
     if only := [case for check in checks_of(report) for case in check.get("only", ())]:
         yield "Narrowed", f"by --case to {listed(only, _FEW)}"
     if shard := report.get("shard"):
@@ -43,11 +44,19 @@ def _layouts(checks: Sequence[Json]) -> str:
     return f"of {_subjects(checks, 'rule')}: {work}; {gradients}; {checks[0]['ran_on']}"
 
 
-def _sample(checks: Sequence[Json]) -> str:
-    meshes = [mesh for check in checks for mesh in check["meshes"]]
-    judged = sum(mesh["accepted"] + mesh["refused"] + mesh["crashed"] for mesh in meshes)
-    share = percent(judged / max(sum(mesh["combinations"] for mesh in meshes), 1))
-    return f"{share} of the layouts, at a few sizes: a rule's pass rests on a sample"
+def _extent(checks: Sequence[Json]) -> tuple[str, str]:
+    axes = Counter(check.get("complete_axes", 0) for check in checks)
+    calls = counted(sum(check.get("derived_calls", 0) for check in checks), "derived call")
+    if set(axes) == {0}:
+        return "Sampled", f"the layouts, and {calls}: a rule's pass rests on a sample"
+    reach = [
+        ("on 1 axis" if most == 1 else f"on up to {most} axes") + f" for {counted(count, 'rule')}" * (len(checks) > 1)
+        for most, count in sorted(axes.items(), reverse=True)
+        if most
+    ]
+    samples = counted(sum(check["samples"] for check in checks if check.get("complete_axes")), "call")
+    rest = f"{counted(axes[0], 'other rule')}, " * bool(axes[0]) + f"more axes, other sizes and {calls}"
+    return "Complete", f"{', '.join(reach)}, for {samples}; a pass rests on a sample of {rest}"
 
 
 def _precision(checks: Sequence[Json]) -> str:

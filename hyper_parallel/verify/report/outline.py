@@ -168,7 +168,7 @@ def _layouts(check: Json) -> Iterator[tuple[str, ...]]:
     for mesh in check["meshes"]:
         bad = mesh["wrong"] + mesh["crashed"]
         status = "failed" if bad else "passed" if mesh["accepted"] + mesh["refused"] else "skipped"
-        counts = f"{mesh['sound']} sound, {mesh['refused']} refused, {bad} wrong or crashed"
+        counts = f"{mesh['sound'] + mesh.get('implied', 0)} sound, {mesh['refused']} refused, {bad} wrong or crashed"
         skipped = "".join(f"; {count} skipped: {reason}" for reason, count in mesh.get("skipped", {}).items())
         yield "layouts", f"mesh {mesh['mesh']}", status, f"{counts}, of {mesh['combinations']} combinations{skipped}"
 

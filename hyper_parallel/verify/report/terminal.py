@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from ..results import Capability, Finding, OperatorInfo, Report
+from ..results import CallInfo, Capability, Finding, OperatorInfo, Report
 from ..results.stored import StoredReport
 from ..results.verdict import FAILED, INCOMPLETE, NOT_CHECKED, PASSED, stored_verdict
 from ..results.wording import counted
@@ -80,6 +80,11 @@ def show_operators(known: Sequence[OperatorInfo]) -> None:
         families.setdefault((operator.family, checks), []).append(operator.name)
     rows = [(*family, " ".join(names)) for family, names in families.items()]
     new_console().print(Table(["family", "checks", "operators"], rows))
+
+
+def show_calls(calls: Sequence[CallInfo]) -> None:
+    rows = [(str(each.number), each.call, each.change or "a sample") for each in calls]
+    new_console().print(Table(["number", "call", "with"], rows))
 
 
 def show_capabilities(capabilities: Sequence[Capability]) -> None:

@@ -4,7 +4,7 @@ from .account import Account, Unchecked
 from .findings import Finding
 from .known import KnownFinding
 from .layouts import LayoutCheck, MeshCounts
-from .machine import Capability, OperatorInfo, environment
+from .machine import CallInfo, Capability, OperatorInfo, environment
 from .precision import Accuracy, LayerResult, PrecisionCheck
 from .report import SCHEMA, Report
 
@@ -12,6 +12,7 @@ __all__ = [
     "SCHEMA",
     "Account",
     "Accuracy",
+    "CallInfo",
     "Capability",
     "Finding",
     "KnownFinding",

@@ -1,6 +1,7 @@
 """The result of replaying one layout rule."""
 
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from typing import Any
 
 from .account import Check
@@ -16,8 +17,13 @@ class MeshCounts:
     wrong: int = 0
     crashed: int = 0
     refused: int = 0
-    #: Accepted by the rule, but past the budget. They count as not covered.
+    #: Accepted by the rule, and right because the answers on one axis are.
+    implied: int = 0
+    #: Accepted by the rule, but past the budget.
     not_replayed: int = 0
+    #: On one axis, every combination has a verdict. On more, every product of accepted one-axis cases has, and every
+    #: product with one refused case.
+    complete: bool = False
     #: Calls on every rank: a combination is replayed at several sizes.
     replays: int = 0
     #: Replays that also ran backward.
@@ -30,7 +36,7 @@ class MeshCounts:
 
     @property
     def accepted(self) -> int:
-        return self.sound + self.wrong
+        return self.sound + self.implied + self.wrong
 
     @property
     def checked(self) -> int:
@@ -64,9 +70,18 @@ class LayoutCheck(Check):
     missed: list[str] = field(default_factory=list)
     host: str = ""  # empty for this project's own layer
     mutants: Mutants | None = None
+    #: The spec's samples, and the calls derived from them that the rule was asked.
+    samples: int = 0
+    derived_calls: int = 0
 
-    def total(self, count: str) -> int:
-        return sum(getattr(mesh, count) for mesh in self.meshes)
+    @property
+    def complete_axes(self) -> int:
+        """Up to how many axes some mesh is complete."""
+        done = {mesh.mesh.count("x") + 1 for mesh in self.meshes if mesh.complete}
+        return next(axes for axes in count() if axes + 1 not in done)
+
+    def total(self, name: str) -> int:
+        return sum(getattr(mesh, name) for mesh in self.meshes)
 
     @property
     def checked(self) -> int:
@@ -80,6 +95,9 @@ class LayoutCheck(Check):
             **super().to_dict(),
             "ran_on": "simulated ranks, cpu",
             "meshes": [{**asdict(mesh), "accepted": mesh.accepted} for mesh in self.meshes],
+            "samples": self.samples,
+            "derived_calls": self.derived_calls,
+            "complete_axes": self.complete_axes,
             "missed": self.missed,
             "mutants": self.mutants and asdict(self.mutants),
         }

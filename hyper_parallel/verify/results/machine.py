@@ -16,6 +16,15 @@ class OperatorInfo:
 
 
 @dataclass
+class CallInfo:
+    #: As a case names it.
+    number: int
+    call: str
+    #: How it differs from a sample. Empty for a sample.
+    change: str
+
+
+@dataclass
 class Capability:
     name: str
     available: bool

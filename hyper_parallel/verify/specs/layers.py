@@ -13,12 +13,12 @@ from .torch_calls import X3, X, specs
 _layer = partial(specs, "layer")
 
 
-def _layer_norm(x: Tensor, dims: int, *affine: Any) -> Tensor:
-    return F.layer_norm(x, x.shape[-dims:], *affine)
+def _layer_norm(x: Tensor, count: int, weight: Tensor | None = None, bias: Tensor | None = None, **more: Any) -> Tensor:
+    return F.layer_norm(x, x.shape[-count:], weight, bias, **more)
 
 
-def _rms_norm(x: Tensor, dims: int, *affine: Any) -> Tensor:
-    return F.rms_norm(x, x.shape[-dims:], *affine)
+def _rms_norm(x: Tensor, count: int, weight: Tensor | None = None, **more: Any) -> Tensor:
+    return F.rms_norm(x, x.shape[-count:], weight, **more)
 
 
 _SOFTMAX = Sample(X, -1), Sample(X, 0), Sample(X, dim=1), Sample(X3, -2), Sample(X3, 2, dtype=torch.float32)
@@ -41,8 +41,8 @@ def _with_class_weights(loss: Any) -> Any:
     """Class weights take no gradient, so they cannot be one of the inputs."""
 
     def call(scores: Tensor, target: Tensor, weighted: bool = False, **options: Any) -> Tensor:
-        weight = torch.arange(1, scores.shape[1] + 1, dtype=torch.float64) if weighted else None
-        return loss(scores, target, weight, **options)
+        weight = torch.arange(1, scores.shape[1] + 1, dtype=scores.dtype) if weighted else None
+        return loss(scores, target, **{"weight": weight} if weighted else {}, **options)
 
     return call
 
@@ -80,5 +80,6 @@ SPECS = [
         Sample(_Q, _K, _V, tensor("h 1 s", "bool")),
         Sample(tensor("12 l e"), tensor("6 s e"), tensor("6 s w"), enable_gqa=True),
         Sample(_Q, tensor("1 s e"), tensor("1 s w"), is_causal=True, enable_gqa=True),
+        Sample(tensor("g*h l e"), _K, _V, enable_gqa=True),
     ),
 ]

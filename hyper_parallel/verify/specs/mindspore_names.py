@@ -10,12 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .signs import both_signs
 from .spec import OpSpec, Sample, tensor
 from .torch_calls import INTEGERS, MASK, TIES, X3, X
 
 #: MindSpore's numbers for the types that ``Cast`` is tried with.
 _INT64, _FLOAT64 = 35, 44
+
+
+def both_signs(make: Callable[[int], Sample]) -> tuple[Sample, Sample]:
+    """So that a cache key which drops the sign of a dimension is found. In a matrix, 1 and -1 are the same."""
+    return make(1), make(-1)
 
 
 def _specs(family: str, goldens: dict[str, Callable[..., Any]], *samples: Sample, exact: bool = False) -> list[OpSpec]:

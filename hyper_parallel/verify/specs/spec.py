@@ -8,10 +8,14 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..results.errors import UsageError
 from .fusion import Blocks, Fusion, Result
 
 VALUE_KINDS = ("real", "positive", "ties", "non-finite", "integer", "bool", "index")
+#: Drawn as floats. Derived calls also have "large", "very negative" and "pending" ones, and "huge" integers.
+REAL_KINDS = ("real", "positive", "ties", "non-finite")
 
 
 class _Group:
@@ -33,16 +37,20 @@ class TensorArg:
     below: str | int | None = None
     #: For each dimension, the factors by which it is longer than its name says. "ranks" is the group's size.
     times: tuple[tuple[str | int, ...], ...] = ()
+    #: In a derived call: a narrower type than fp64, and a factor of ``below``.
+    dtype: torch.dtype | None = None
+    below_times: int = 1
 
     def __repr__(self) -> str:
         factors = self.times or [()] * len(self.dims)
         dims = " ".join("*".join(map(str, (*own, dim))) for own, dim in zip(factors, self.dims))
-        return f"tensor({dims!r}{f', {self.values!r}' * (self.values != 'real')})"
+        more = f", {self.values!r}" * (self.values != "real") + f", {self.dtype}" * (self.dtype is not None)
+        return f"tensor({dims!r}{more})"
 
 
 def tensor(dims: str | Sequence[str | int], values: str = "real", below: str | int | None = None) -> TensorArg:
     """A tensor argument, as ``tensor("m k")``. The verifier chooses a size for each name; a number is fixed.
-    ``"m 2*k"`` is twice as wide as ``"m k"``.
+    ``"m 2*k"`` is twice as wide as ``"m k"``, and ``"m g*k"`` is some multiple of it, as grouped heads are.
 
     ``values`` is "real" (signed, all distinct), "positive", "ties" (few, repeated), "non-finite" (some are NaN or
     infinite), "integer", "bool", or "index": integers from 0 up to ``below``, a number or a dimension's name.
@@ -53,8 +61,8 @@ def tensor(dims: str | Sequence[str | int], values: str = "real", below: str | i
         raise UsageError('values="index" and below= go together')
     words = dims.split() if isinstance(dims, str) else dims
     terms = [[int(term) if term.isdigit() else term for term in str(word).split("*")] for word in words]
-    if any(isinstance(factor, str) for own in terms for factor in own[:-1]):
-        raise UsageError(f'a dimension is a name or a number, after any whole factors, as "2*k"; not so in {dims!r}')
+    if any(term == "" for own in terms for term in own):
+        raise UsageError(f'a dimension is a name or a number, after any factors, as "2*k"; not so in {dims!r}')
     times = tuple(tuple(own[:-1]) for own in terms)
     return TensorArg(tuple(own[-1] for own in terms), values, below, times if any(times) else ())
 
@@ -67,8 +75,10 @@ class Sample:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
-        self.tensors = tuple(_tensors_in((*args, *kwargs.values())))
-        self.symbols = tuple(dict.fromkeys(dim for arg in self.tensors for dim in arg.dims if isinstance(dim, str)))
+        self.tensors = tuple(tensors_in((*args, *kwargs.values())))
+        names = [dim for arg in self.tensors for dim in arg.dims]
+        names += [each for arg in self.tensors for own in arg.times for each in own if each not in Blocks._fields]
+        self.symbols = tuple(dict.fromkeys(name for name in names if isinstance(name, str)))
         self.has_group = any(value is GROUP for value in (*args, *kwargs.values()))
         if not self.tensors:
             raise UsageError(f"a sample needs at least one tensor(...), and {args} has none")
@@ -105,12 +115,12 @@ def _filled(value: Any, supply: Iterator[Any], group: Any) -> Any:
     return group if value is GROUP else value
 
 
-def _tensors_in(values: Sequence[Any]) -> Iterator[TensorArg]:
+def tensors_in(values: Sequence[Any]) -> Iterator[TensorArg]:
     for value in values:
         if isinstance(value, TensorArg):
             yield value
         elif type(value) in (list, tuple):
-            yield from _tensors_in(value)
+            yield from tensors_in(value)
 
 
 @dataclass
@@ -120,7 +130,7 @@ class OpSpec:
     name: what its rule is registered as.
     golden: the operator on whole, plain torch tensors.
     samples: each a ``Sample``, or just a list of shapes, one for each tensor argument. Sizes that are equal
-        there stay equal, and 1 stays 1, while the verifier tries other sizes.
+        there stay equal, and 1 stays 1, while the verifier tries other sizes. It derives further calls from them.
     call: the operator on DTensors. By default ``golden`` is also the local kernel, dispatched as ``name``.
     exact: on integers it is computed without rounding, so the tolerance is zero.
     in_place: it writes its result into its first argument.
@@ -144,6 +154,8 @@ class OpSpec:
         if not callable(self.golden) or not self.samples:
             raise UsageError(f"the spec of {self.name} needs a callable golden and at least one sample")
         self.samples = [sample for given in self.samples for sample in self._as_samples(given)]
+        #: By number: the samples, and while a rule is checked, the calls derived from them.
+        self.calls: dict[int, Sample] = dict(enumerate(self.samples))
         if _declared:
             _declared[-1].append((self, sys._getframe(2).f_code.co_filename))
 

@@ -9,7 +9,6 @@ import torch
 from . import mindspore_names
 from .catalog import built_in_specs
 from .moves import DISTRIBUTE, GATHER, REDISTRIBUTE
-from .signs import both_signs, with_both_signs
 from .spec import OpSpec, Sample, tensor
 from .torch_calls import INTEGERS, MASK, TIES, X3, X, specs
 
@@ -30,22 +29,6 @@ _TORCH = [
     ),
     *specs("view", "index_add", Sample(X, 0, tensor("n", "index", below="a"), tensor("n b")), exact=True),
 ]
-
-#: Upstream's older protocol hands a rule the arguments by position and without their names, so how a call is
-#: written matters. Our own rules bind a signature, and their samples need not try these.
-_CALL_FORMS = {
-    "expand": (Sample(tensor("a 1"), -1, 3), Sample(X, 2, -1, -1)),
-    "view": (Sample(tensor("6 4"), 12, 2),),
-    "repeat_interleave": (Sample(X, 2), Sample(X, dim=1, repeats=2)),
-    "sort": (Sample(X, descending=False),),
-    "topk": (Sample(X, 1, largest=False),),
-    "softmax": both_signs(lambda dim: Sample(X3, dim=dim)),
-    "max": (Sample(X, X), Sample(X, keepdim=True, dim=0)),
-    "sum": (Sample(X, 0, False), Sample(X3, keepdim=True, dim=2)),
-    "linear": (Sample(tensor("m k"), tensor("n k"), None),),
-    "cat": (Sample([X, tensor("a c")], dim=1),),
-    "scaled_dot_product_attention": (Sample(*[tensor("b h l e")] * 3, tensor("l l")),),
-}
 
 #: Upstream reshapes around its collectives, with special cases for leading dimensions of length 1.
 _MOVED = X, X3, tensor("1 b c"), tensor("a 1 c"), tensor("a"), tensor("")
@@ -72,10 +55,9 @@ def _softmax(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 def upstream_specs() -> dict[str, OpSpec]:
     """By exact name: ``Add`` and ``add`` are two operators there."""
-    ours = [replace(spec, samples=[*spec.samples, *_CALL_FORMS.get(spec.name, ())]) for spec in built_in_specs()]
-    ours = [replace(spec, call=_softmax) if spec.name == "softmax" else spec for spec in ours]
+    ours = [replace(spec, call=_softmax) if spec.name == "softmax" else spec for spec in built_in_specs()]
     moves = [
         replace(spec, samples=[Sample(*[each] * len(spec.operands)) for each in _MOVED])
         for spec in (REDISTRIBUTE, DISTRIBUTE, GATHER)
     ]
-    return {spec.name: with_both_signs(spec) for spec in (*_TORCH, *mindspore_names.SPECS, *ours, *moves)}
+    return {spec.name: spec for spec in (*_TORCH, *mindspore_names.SPECS, *ours, *moves)}

@@ -51,7 +51,10 @@ HOLES = {
     "typo on one sample": ({"golden": "x.doubel() if flag else x + x"}, "the golden fails"),
     "torch rejects one sample": ({"golden": "x.view(1009) if flag else x + x"}, "the golden fails"),
     "typo at some sizes": ({"golden": "x + x if len(x) != 5 else undefined"}, "the golden fails"),
-    "one dimension never sharded": ({"golden": "x + x if x.shape[1] == 3 else refuse('n')"}, "the golden fails"),
+    "one dimension never sharded": (
+        {"golden": "x + x if x.shape[-1] == 5 else refuse('n')", "samples": 'Sample(tensor("a b m n"))'},
+        "the golden fails",
+    ),
     "exit": ({"golden": "sys.exit() if flag else x + x"}, "the golden fails"),
     "hard exit": ({"golden": "os._exit(0)"}, "the golden fails"),
     "too large": ({"samples": f'{PLAIN}, Sample(tensor("70000 70000"))'}, "too large"),

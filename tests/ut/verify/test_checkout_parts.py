@@ -8,9 +8,6 @@ import torch
 
 from hyper_parallel.verify.hosts.upstream.errors import came_after_rule, classify
 from hyper_parallel.verify.hosts.upstream.rank_state import RankStates
-from hyper_parallel.verify.specs import examples
-from hyper_parallel.verify.specs.signs import _BY_NAME
-from hyper_parallel.verify.specs.upstream_names import upstream_specs
 
 STATE = """
 from functools import lru_cache
@@ -38,13 +35,6 @@ def seen():
     single = [rank, made.first, Singleton.instance, added, remembered()]
     return [*table, *names, *made.cache, *nested["lists"][0], *filter(None, single)]
 """
-
-
-def test_each_pair_of_signs_means_two_different_calls():
-    specs = upstream_specs()
-    for name, make in _BY_NAME.items():
-        calls = [examples.example(make(dim)) for dim in (1, -1)]
-        assert len({repr(specs[name].golden(*args, **kwargs)) for args, kwargs in calls}) == 2, name
 
 
 def module_of(name, source):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hyper_parallel.verify import UsageError, check_layouts, tensor
+from hyper_parallel.verify import Sample, UsageError, check_layouts, tensor
 from tests.corpus.family_rule_faults import FAULTS, HEADER
 
 
@@ -30,5 +30,6 @@ def test_a_seeded_fault_is_caught(write, fault):
 
 def test_a_dimension_may_be_a_multiple_of_a_name():
     assert tensor("m 2*k").dims == ("m", "k")
-    with pytest.raises(UsageError, match="whole factors"):
-        tensor("m*k")
+    assert Sample(tensor("g*h k"), tensor("h")).shapes((2, 3, 5)) == [(10, 3), (2,)]
+    with pytest.raises(UsageError, match="after any factors"):
+        tensor("m*")

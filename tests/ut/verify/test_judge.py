@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyper_parallel.verify.checks.layouts.case import Case
+from hyper_parallel.verify.checks.layouts.columns import count_combinations
 from hyper_parallel.verify.checks.layouts.judge import ShardedResult
 from hyper_parallel.verify.checks.layouts.problems import Problem
-from hyper_parallel.verify.checks.layouts.space import Space
 from hyper_parallel.verify.numerics.geometry import Layout, Mesh, all_layouts, blocks
 from hyper_parallel.verify.results import Report
 from hyper_parallel.verify.specs import OpSpec, Sample, built_in_specs, tensor
-from tests.helpers import chunked, on_mesh
+from tests.helpers import chunked, combinations, on_mesh
 
 KINDS = ("sum", "avg", "max", "min", "prod")
 IDENTITY = OpSpec("identity", lambda x: x, [Sample(tensor("a b"))], exact=True)
@@ -63,11 +63,11 @@ def test_rounding_passes_and_nothing_larger_does():
     ids=lambda spec: spec.name,
 )
 def test_the_size_of_the_space_is_that_of_its_enumeration_and_every_case_has_a_name(spec):
-    space, mesh = Space(spec), Mesh((2,))
-    every = space.draw(mesh, 10**6, None)
-    assert len(set(every)) == space.count(mesh)
+    mesh = Mesh((2,))
+    every = combinations(spec, mesh)
+    assert len(every) == len(set(every)) == sum(count_combinations(sample, mesh) for sample in spec.samples)
     assert all(Case.decoded(case.encoded(), spec) == case for case in (Case(mesh, each, "empty") for each in every))
-    assert Space(IDENTITY).count(Mesh((2, 2, 2))) == len(all_layouts(2, Mesh((2, 2, 2)), KINDS))
+    assert count_combinations(IDENTITY.samples[0], Mesh((2, 2, 2))) == len(all_layouts(2, Mesh((2, 2, 2)), KINDS))
 
 
 def test_a_run_that_checked_nothing_has_not_passed():

@@ -16,11 +16,11 @@ from hyper_parallel.verify import check_layouts
 from hyper_parallel.verify.checks.layouts.case import Case
 from hyper_parallel.verify.checks.layouts.problems import Problem, flatten
 from hyper_parallel.verify.checks.layouts.replay import Replayer, Subject
-from hyper_parallel.verify.checks.layouts.space import Space
 from hyper_parallel.verify.hosts.host import Rule
 from hyper_parallel.verify.hosts.native import NativeHost
 from hyper_parallel.verify.numerics.geometry import Mesh
 from hyper_parallel.verify.specs import built_in_specs, find_spec
+from tests.helpers import combinations
 
 MESH = Mesh((2,))
 #: Of the inputs that our rules refuse, PyTorch computes some of these operators' with no communication.
@@ -70,7 +70,7 @@ def refused_cases(subject):
             own.partial[0] in ("prod", "all") or (own.partial[0] and arg.values == "index") for arg, own in pairs
         )
 
-    cases = [Case(MESH, each) for each in Space(subject.spec).draw(MESH, 10**6, None) if is_expressible(each)]
+    cases = [Case(MESH, each) for each in combinations(subject.spec, MESH) if is_expressible(each)]
     cases = random.Random(0).sample(cases, min(len(cases), 400))
     answers, _ = Replayer(subject, MESH).screen(cases, both_orders=False)
     return [case for case, answer in zip(cases, answers) if answer == "refused"][:25]

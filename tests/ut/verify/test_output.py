@@ -141,7 +141,7 @@ def test_a_clean_run_fits_a_screen_and_says_what_it_covers(formats):
         "gradients ran",
     ]
     for name in ("terminal", "gate", "markdown", "html"):
-        for words in (*covered, "emulated", "50% of the layouts", "rests on a sample", "reason 0, which"):
+        for words in (*covered, "emulated", "rests on a sample", "reason 0, which"):
             assert words in prose(texts[name]), (name, words)
     assert "more reasons; see --verbose" in texts["terminal"] and "reason 39," in texts["markdown"]
     assert "reason 39," in prose(formats(library(), verbose=True)["terminal"])

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from hyper_parallel.verify import OpSpec, Sample, UsageError, check_layouts, run_on_ranks, tensor
+from hyper_parallel.verify.checks.layouts.move_cases import move_cases
 from hyper_parallel.verify.checks.layouts.replay import Subject
-from hyper_parallel.verify.checks.layouts.sweep import sweep
 from hyper_parallel.verify.hosts.pytorch import placements
 from hyper_parallel.verify.hosts.pytorch.host import PyTorchHost
 from hyper_parallel.verify.hosts.pytorch.meshes import plain_mesh
@@ -271,17 +271,17 @@ def test_faults_seeded_in_redistribution_are_found(monkeypatch):
 
 def test_the_default_effort_tries_every_pair_of_layouts_even_and_uneven():
     mesh, meshes = Mesh((2, 2)), [Mesh(shape) for shape in ((2,), (3,), (2, 2), (2, 3), (2, 1), (2, 2, 2))]
-    cases = {case for case, _ in sweep(Subject(REDISTRIBUTE, None, PyTorchHost()), mesh, meshes, 1)[0]}
+    cases = {case for case, _ in move_cases(Subject(REDISTRIBUTE, None, PyTorchHost()), mesh, meshes, 1)[0]}
     tried = {(*case.combination.layouts, case.is_uneven(REDISTRIBUTE)) for case in cases}
     for source, target in product(all_layouts(2, mesh, ("sum",)), all_layouts(2, mesh, ())):
         assert {(source, target, False), (source, target, any(source.dims + target.dims))} <= tried
 
 
-@pytest.mark.parametrize("name, shape", [("mm", (2, 2)), ("redistribute", (2,) * 4), ("full_tensor", (2,) * 4)])
+@pytest.mark.parametrize("name, shape", [("redistribute", (2,) * 4), ("full_tensor", (2,) * 4)])
 def test_where_combinations_are_too_many_to_list_every_kind_of_layout_is_drawn(name, shape):
     spec, mesh = find_spec(name, [*built_in_specs(), REDISTRIBUTE, GATHER]), Mesh(shape)
     subject = Subject(spec, None, PyTorchHost())
-    cases = [case for case, _ in sweep(subject, mesh, [mesh], 5)[0]]
+    cases = [case for case, _ in move_cases(subject, mesh, [mesh], 5)[0]]
     firsts = [case.combination.layouts[0] for case in cases]
     assert all(map(subject.admits, cases)) and len({case.sizing for case in cases}) > 1
     assert any(any(own.partial) for own in firsts) and any(len(axes) > 1 for own in firsts for axes in own.dims)

@@ -29,7 +29,7 @@ SPEC = OpSpec("row_scale", {golden}, samples=[(4, 6)])
     "golden", ["lambda x: x / x.abs().sum(1, keepdim=True)", "lambda x: x.reshape(-1, 6).cumsum(1)"]
 )
 def test_ten_lines_verify_a_new_operator(write, golden):
-    right = NEW_OPERATOR.format(refuse="layouts[0].tensor_map[1] != -1", golden=golden)
+    right = NEW_OPERATOR.format(refuse="layouts[0].tensor_map[1:] != (-1,)", golden=golden)
     assert check_layouts([write(right)], effort=0.1).passed
     assert not check_layouts([write(NEW_OPERATOR.format(refuse=False, golden=golden))], effort=0.1).passed
 
@@ -92,7 +92,7 @@ def test_scaffold_writes_files_that_pass_under_xdist_and_fail_once_broken(tmp_pa
         return subprocess.run(command, cwd=test.parent, capture_output=True, text=True)
 
     done = run_pytest("-n2")
-    assert done.returncode == 0 and "test_layouts[scaled_product-2x3]" in done.stdout and "8 passed" in done.stdout
+    assert done.returncode == 0 and "test_layouts[scaled_product-2x3]" in done.stdout and "12 passed" in done.stdout
     rule.write_text(rule.read_text().replace('(axis, "sum")', '(axis, "avg")'))
     done = run_pytest("--hp-mesh=4")
     assert done.returncode == 1 and "2 failed" in done.stdout and "return [Partial('sum')]" in done.stdout

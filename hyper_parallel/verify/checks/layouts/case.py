@@ -7,12 +7,16 @@ from typing import NamedTuple
 from ...numerics.geometry import Layout, Mesh, Shape
 from ...results.errors import UsageError
 from ...specs import OpSpec, Sample, TensorArg
+from ...specs.derived import NUMBERS_AN_ASPECT, Derived
 
-#: How a sharded dimension is sized: equal shards; shards of one; a short last shard; an empty last shard;
-#: and under joint sharding, a size that the major axis divides, and if possible each axis, but not all together.
-SIZINGS = ("even", "unit", "uneven", "empty", "nested")
+#: How a sharded dimension is sized: equal shards; shards of one; one element over; an empty last shard; under joint
+#: sharding, a size that the major axis divides, and if possible each axis, but not all together; and on four ranks,
+#: shards of 2, 2, 1, 0, of 3, 3, 3, 2 and of 1, 0, 0, 0.
+SIZINGS = ("even", "unit", "uneven", "empty", "nested", "short", "tail", "single")
 
-INTEGER_KINDS = ("integer", "index", "choices")
+INTEGER_KINDS = ("integer", "index", "choices", "huge")
+
+_EXTREME = ("large", "very negative", "huge")
 
 #: Elements of one case, over all ranks. Only large meshes come near it.
 MAX_ELEMENTS = 1 << 23
@@ -37,7 +41,7 @@ class Case(NamedTuple):
     def sizes(self, spec: OpSpec) -> Shape:
         """A size for each of the sample's dimension names."""
         index, group, layouts = self.combination
-        sample = spec.samples[index]
+        sample = spec.calls[index]
         splits: dict[str, Shape] = dict.fromkeys(sample.symbols, ())  # the sizes of the axes that split each
         fusion = spec.fusion
         rows, even = (fusion.rows, fusion.even) if fusion else (None, ())
@@ -59,7 +63,7 @@ class Case(NamedTuple):
         return (*sizes, self.mesh.ranks_along(tuple(splitting)), self.mesh.shape[group])
 
     def shapes(self, spec: OpSpec) -> list[Shape]:
-        return spec.samples[self.combination.sample].shapes(self.sizes(spec))
+        return spec.calls[self.combination.sample].shapes(self.sizes(spec))
 
     def is_uneven(self, spec: OpSpec) -> bool:
         return any(
@@ -78,16 +82,17 @@ class Case(NamedTuple):
         )
 
     def resembles(self, other: "Case") -> bool:
-        """Whether it has the other's sample and unusual sizes, and each of its axes treats the inputs alike here."""
-        same = self.combination.sample == other.combination.sample and other.sizing in ("even", self.sizing)
-        return same and other._columns() <= self._columns()
+        """Whether it has the other's unusual sizes, and each of its axes treats the inputs alike here."""
+        return other.sizing in ("even", self.sizing) and other._columns() <= self._columns()
 
     def _columns(self) -> set[tuple[object, ...]]:
         layouts = self.combination.layouts
         columns = {tuple(layout and layout.role(axis) for layout in layouts) for axis in range(self.mesh.ndim)}
         found: set[tuple[object, ...]] = {own for own in columns if any(role is not None for role in own)}
         found |= {("plain", place) for place, layout in enumerate(layouts) if layout is None}
-        return (found or {("replicated",)}) | {("ranks", size) for size in self.mesh.shape if size != 2}
+        return (found or {("replicated",)}) | {
+            ("ranks", each) for each in (*self.mesh.shape, self.mesh.placement) if each not in (2, "")
+        }
 
     def is_too_large(self, sizes: Shape, shapes: list[Shape]) -> bool:
         """No output is larger than the product of all sizes, but that bound is only near on a large mesh."""
@@ -95,11 +100,13 @@ class Case(NamedTuple):
         return largest * self.mesh.size > MAX_ELEMENTS * (1 if self.mesh.size < 64 else 8)
 
     def complexity(self) -> tuple[int, ...]:
-        """The one definition of "smaller". In order: fewer mesh axes, fewer ranks, fewer placements other than
-        Replicate, fewer plain tensors, a plainer sizing, an earlier sample, fewer and plainer reductions, and joint
-        shardings in mesh order."""
+        """The one definition of "smaller". In order: a plainer call, a plain mesh, fewer mesh axes, fewer ranks, fewer
+        placements other than Replicate, fewer plain tensors, a plainer sizing, an earlier sample, fewer and plainer
+        reductions, and joint shardings in mesh order."""
         layouts = [layout for layout in self.combination.layouts if layout]
         return (
+            self.combination.sample // NUMBERS_AN_ASPECT,
+            bool(self.mesh.placement),
             self.mesh.ndim,
             self.mesh.size,
             sum(layout.role(axis) is not None for layout in layouts for axis in range(self.mesh.ndim)),
@@ -112,14 +119,16 @@ class Case(NamedTuple):
 
     def described(self, spec: OpSpec) -> str:
         index, group, layouts = self.combination
-        sample = spec.samples[index]
+        sample = spec.calls[index]
+        is_as_given = not isinstance(sample, Derived) or (sample.keeps_operands and sample.change.count("tensor(") == 0)
+        names = [spec.operand_name(place) if is_as_given else f"input {place}" for place in range(len(layouts))]
         parts = [
-            f"{spec.operand_name(position)} {shape} {layout.described(self.mesh) if layout else 'as a plain tensor'}"
-            for position, (shape, layout) in enumerate(zip(self.shapes(spec), layouts))
+            f"{name} {shape}{_unusual_values(arg)} {layout.described(self.mesh) if layout else 'as a plain tensor'}"
+            for name, arg, shape, layout in zip(names, sample.tensors, self.shapes(spec), layouts)
         ]
         if group is not None:
             parts.append(f"group {self.mesh.names[group]!r}" + ", as a process group" * self.passes_process_group)
-        args, kwargs = sample.bind([Identifier(spec.operand_name(n)) for n in range(len(layouts))], Identifier("group"))
+        args, kwargs = sample.bind(list(map(Identifier, names)), Identifier("group"))
         if kwargs or not all(isinstance(arg, Identifier) for arg in args):
             written = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
             parts.append(f"called as {spec.name}({', '.join(written)})")
@@ -140,13 +149,13 @@ class Case(NamedTuple):
     def decoded(text: str, spec: OpSpec) -> "Case":
         try:
             mesh_text, index, sizing, group, *fields = text.split("/")
-            mesh, sample = Mesh.parse(mesh_text), spec.samples[abs(int(index))]
+            mesh, sample = Mesh.parse(mesh_text), spec.calls[abs(int(index))]
             layouts = tuple(_decoded_layout(*pair, mesh) for pair in zip(fields, sample.tensors, strict=True))
             axis = mesh.names.index(group) if sample.has_group else None
             case = Case(mesh, Combination(int(index), axis, layouts), SIZINGS[SIZINGS.index(sizing)])
             if case.encoded() != text or not any(layouts) or int(index) < 0:
                 raise ValueError(text)
-        except (ValueError, IndexError) as error:
+        except (ValueError, LookupError) as error:
             raise UsageError(f"{text!r} is not a case of {spec.name}; copy it from a finding's command") from error
         return case
 
@@ -157,10 +166,18 @@ class Identifier(str):
     __repr__ = str.__str__
 
 
+def _unusual_values(arg: TensorArg) -> str:
+    if arg.dtype is not None:
+        return f" in {str(arg.dtype).removeprefix('torch.')}"
+    return " with ties" if arg.values == "ties" else f" of {arg.values} values" * (arg.values in _EXTREME)
+
+
 def reductions(arg: TensorArg) -> tuple[str, ...]:
     """The Partial kinds whose pieces can hold this argument's values exactly."""
     if arg.values == "bool":
         return ("all",)
+    if arg.values in ("huge", "pending"):
+        return ("norm2", "weighted") if arg.values == "pending" else ()
     return ("sum", "max", "min") if arg.values in INTEGER_KINDS else ("sum", "avg", "max", "min", "prod")
 
 
@@ -183,10 +200,10 @@ def _sizes(splits: tuple[Shape, ...], sizings: tuple[str, ...]) -> Shape:
     local = 1
     for axes, sizing in zip(splits, sizings):
         count = prod(axes)
-        if count > 1 and sizing in ("unit", "empty"):
-            sizes.append(count - (sizing == "empty"))
+        if count > 1 and sizing in ("unit", "empty", "short", "single"):
+            sizes.append({"unit": count, "empty": count - 1, "short": count + 1, "single": 1}[sizing])
             continue
-        extra = int(count > 1 and sizing == "uneven")
+        extra = 0 if count == 1 else {"uneven": 1, "tail": count - 1}.get(sizing, 0)
         if sizing == "nested" and count > 1:
             extra = (lcm(*axes) % count or axes[0]) % count
         local += 1

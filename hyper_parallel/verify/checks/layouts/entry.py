@@ -12,9 +12,10 @@ from ...results import LayoutCheck
 from ...results.errors import UsageError
 from ..job import Context, Job
 from ..options import Options
+from .branches import Branch
 from .findings import Found
 from .merging import merged
-from .planning import meshes_for, tasks_for
+from .planning import meshes_for, steered_task, tasks_for
 from .task import Task, TaskResult, run_task
 from .workers import run_in_workers
 
@@ -55,8 +56,17 @@ def _check_rules(targets: Sequence[RuleTarget], options: Options, context: Conte
     if options.keep_going:
         results = [_past_fatal_cases(*pair, options.jobs) for pair in zip(tasks, results)]
     remaining, meshes, checks = iter(results), meshes_for(targets[0].host, options), []
+    # Rules may share code, and a branch that is for one of them need not run for another.
+    ran = {place for result in results for place in result.ran}
     for target, own in by_rule:
-        check = merged(own[0], list(islice(remaining, len(own))), meshes, options.keep_going)
+        task, done, never_ran = own[0], list(islice(remaining, len(own))), list[Branch]()
+        code, has_failed = task.subject.code, any(result.found for result in done) and not options.keep_going
+        if code and not (task.cases or options.meshes or (options.effort or 1) < 1 or has_failed):
+            if code.never_ran(ran):
+                done += _run([steered_task(task)], options.jobs, lambda *_: None)
+                ran |= done[-1].ran
+            never_ran = code.never_ran(ran)
+        check = merged(task, done, meshes, options.keep_going, never_ran)
         for op, files in target.host.rule_files(check.op, target.rule).items():
             context.note_code(op, "rule", files)
         if described := target.host.describe_rule(check.op, target.rule):

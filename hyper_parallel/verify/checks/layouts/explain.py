@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...numerics.geometry import Block, Layout, blocks, coordinates
+from ...numerics.geometry import Block, Layout, blocks, coordinates, local_shapes
 from ...specs import OpSpec
 from .case import Case
 from .causes import UNCOMPUTABLE, Cause
@@ -102,7 +102,25 @@ def claim_and_truth(case: Case, failure: Failure, truth: Layout | None) -> dict[
     if truth is not None and failure.symptom == "values":
         true = f"it is {truth.described(case.mesh)}; {true}"
     claimed = claim.layout.described(case.mesh) if claim.layout else "a plain tensor"
-    return {"claimed": f"{failure.subject} is {claimed}, of global shape {claim.shape}", "true": true}
+    details = {"claimed": f"{failure.subject} is {claimed}, of global shape {claim.shape}", "true": true}
+    if failure.sharded is not None and failure.symptom == "values":
+        details["error"] = _largest_error(failure.sharded, claim.layout)
+    return details
+
+
+def _largest_error(sharded: ShardedResult, claim: Layout | None) -> str:
+    layout = claim or Layout.whole(sharded.expected.ndim, sharded.mesh)
+    if (found := sharded.largest_error(layout)) is None:
+        wanted = local_shapes(sharded.mesh, layout.dims, sharded.expected.shape)
+        got, due = next((pair for pair in zip(sharded.shapes, wanted) if pair[0] != pair[1]), ((), ()))
+        return f"got a part of shape {got}, expected {due}"
+    place, got, due = found
+    text = f"got {got!r}, expected {due!r}" + f" at {list(place)}" * bool(place)
+    text += f"; the largest error is {abs(got - due):.3g}"
+    # Much that is wrong is within the rounding of bf16, so that is suggested only of a kernel that narrows.
+    dtypes = (torch.float32, torch.bfloat16)[: 1 + (sharded.lowest_precision != torch.float64)]
+    dtype = next((each for each in dtypes if sharded.is_rounding(layout, each)), None)
+    return text + f", which rounding to {str(dtype).removeprefix('torch.')} would explain" * bool(dtype)
 
 
 def figure_of(failure: Failure, truth: Layout | None) -> dict[str, Any] | None:
@@ -146,7 +164,7 @@ def _fix_without_layout(spec: OpSpec, case: Case, problem: Problem, failure: Fai
         if ratios.size > 1 and np.allclose(ratios, ratios[0]) and not np.isclose(ratios[0], 1):
             return f"every value is {ratios[0]:.4g} times the true one: check which sums are taken, or {refuse}"
     for position, layout in enumerate(layouts):
-        fixed = spec.samples[case.combination.sample].tensors[position].dims
+        fixed = spec.calls[case.combination.sample].tensors[position].dims
         if layout and any(dim == 1 and axes for dim, axes in zip(fixed, layout.dims)):
             return f"{spec.operand_name(position)} shards a dimension of length 1, which only one rank has: {refuse}"
     if case.is_uneven(spec):

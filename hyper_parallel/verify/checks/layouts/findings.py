@@ -12,7 +12,10 @@ from ...numerics.geometry import Layout, Mesh
 from ...results import Finding
 from ...results.account import way_of
 from ...results.identity import slug
+from ...specs import Sample
+from ...specs.derived import Derived, respellings, root_of
 from . import black_box
+from .calls import can_be_made
 from .case import Case
 from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, failure_signature, nearest, true_layout
 from .explain import explain, figure_of, picture_of
@@ -30,6 +33,8 @@ _CACHE_FIX = (
     "put all that infer_layout and get_expand_impl read into the cache values (every layout, flag and shape), "
     "and keep nothing on the rule between calls"
 )
+_BIND_FIX = "read each argument by its name in the operator's signature, whether it comes by position or by keyword"
+_PLACE_FIX = "take a rank's place from the mesh, as get_split_id and get_local_rank do, and not from the job or a group"
 
 
 @dataclass
@@ -59,6 +64,7 @@ class FailureLog:
         self._subject, self._spec, self._command = subject, subject.spec, command
         self._cause_of = black_box.coarse_cause if subject.is_black_box else cause_of
         self._buckets: dict[object, _Group] = {}
+        self._by_sample: dict[tuple[Sample, bool], _Group] = {}
         self._alone: dict[Case, tuple[Outcome, Cause | None]] = {}
         self._needed: dict[Case, tuple[str, ...]] = {}
         #: What ran on each mesh, for a failure that needs an earlier call.
@@ -75,9 +81,15 @@ class FailureLog:
         case, failure = outcome.case, outcome.failure
         assert failure is not None
         truth = true_layout(failure) if case.mesh.size <= _MAX_RANKS_TO_CLASSIFY else None
-        cause = self._cause_of(failure, truth)
-        key = (cause, failure.stage, self._trigger(case, cause), self._is_rare(case))
-        known = self._buckets.setdefault(key, _Group(case, cause, 0))
+        cause, call = self._cause_of(failure, truth), self._spec.calls[case.combination.sample]
+        key, root = (cause, failure.stage, self._trigger(case, cause), self._is_rare(case)), root_of(call)
+        known, of_sample = self._buckets.get(key), (root, failure.stage == "rule")
+        # Until a sample is right, the calls derived from it say nothing new. On another host it may never be.
+        if known is None and call is not root and not self._subject.host.name:
+            known = self._by_sample.get(of_sample)
+        known = known or self._buckets.setdefault(key, _Group(case, cause, 0))
+        if call is root:
+            self._by_sample.setdefault(of_sample, known)
         known.count += 1
         known.failing[name_of(case, self._subject.prefix, outcome.called_again)] = failure_signature(outcome, truth)
         known.case = min(known.case, case, key=Case.complexity)
@@ -98,11 +110,13 @@ class FailureLog:
                 continue
             case = self._shrunk(bucket.case, cause)
             # On an axis of one rank, a fault that other meshes show can look like a different one.
-            wider = case._replace(mesh=Mesh(tuple(max(size, 2) for size in case.mesh.shape)))
+            wider = case._replace(mesh=case.mesh._replace(shape=tuple(max(size, 2) for size in case.mesh.shape)))
             if wider != case and wider.mesh.size <= _MAX_RANKS_TO_CLASSIFY and (cause := self._cause_alone(wider)):
                 case = self._shrunk(wider, cause)
             cause = self._cause_of(self._failure(case), self._confirmed_truth(case))
-            known = groups.setdefault(self._fault(case, cause), _Group(case, cause, 0))
+            # An argument that is misread can make any kind of wrong result. Another host's names stay as they are.
+            is_misread = not self._subject.host.name and self._what_is_unusual(case).get("fix") == _BIND_FIX
+            known = groups.setdefault(_BIND_FIX if is_misread else self._fault(case, cause), _Group(case, cause, 0))
             known.count += bucket.count
             known.failing |= bucket.failing
             known.named_case = (known.named_case or bucket.case) if self._cases_are_named else None
@@ -248,12 +262,47 @@ class FailureLog:
             )
         else:
             kind, title, details = explain(self._spec, case, outcome.problems[0], failure, cause, truth)
+        details |= self._what_is_unusual(case)
+        details = {name: details[name] for name in sorted(details, key=lambda name: name == "fix")}
         figure = figure_of(failure, truth)
         rest = {"figure": figure, "picture": picture_of(figure), "cases": group.count, "failing": group.failing}
         rest["fault"] = self._name(group.case, group.cause)
         finding = Finding.tell(self._spec.name, kind, "layout", title, details, self._reproduce([case]), **rest)
         attach_script(finding, self._subject, [], outcome)
         return finding
+
+    def _what_is_unusual(self, case: Case) -> dict[str, str]:
+        """If a plainer way to make the call is right, then that is the cause, and another layout is no fix."""
+        spec, call = self._spec, self._spec.calls[case.combination.sample]
+
+        def is_right(other: Case) -> bool:
+            """A call that is refused whatever its layouts shows nothing."""
+            whole = tuple(own and Layout.whole(len(own.dims), other.mesh) for own in other.combination.layouts)
+            if self._run([other]).verdict == "refused":
+                return (
+                    self._run([other._replace(combination=other.combination._replace(layouts=whole))]).verdict
+                    == "sound"
+                )
+            return all(self._run([other], variation).verdict == "sound" for variation in range(8))  # and not by luck
+
+        if case.mesh.placement and is_right(case._replace(mesh=Mesh(case.mesh.shape))):
+            return {"because": "it is right on a mesh that has all the job's ranks in order", "fix": _PLACE_FIX}
+        for other in respellings(spec, call) if spec.fusion is None else ():
+            if len(other.kwargs) != len(call.kwargs) and can_be_made(self._subject, other):
+                respelled = case._replace(combination=case.combination._replace(sample=other.number))
+                calls, spec.calls = spec.calls, {other.number: other, **spec.calls}
+                try:
+                    how = is_right(respelled) and respelled.described(spec).rpartition("called as ")[2]
+                finally:
+                    spec.calls = calls
+                if how:
+                    right, wrong = ("position", "keyword")[:: 1 if len(other.kwargs) < len(call.kwargs) else -1]
+                    same = f": {how} is not wrong" * how.startswith(spec.name)
+                    return {"because": f"right by {right}, wrong by {wrong}{same}", "fix": _BIND_FIX}
+        if not isinstance(call, Derived):
+            return {}
+        fix = {} if call.aspect == "size" else {"fix": f"take account of {call.change}, or refuse such a call"}
+        return {"because": f"the call is {spec.name}({root_of(call)}) with {call.change}", **fix}
 
     def _history_finding(self, count: int) -> Finding:
         """Find the one earlier call that changes the answer."""

@@ -29,6 +29,10 @@ class GoldenRunner:
     timeout: float | None = None
     _hung: dict[Hashable, GoldenFailure] = field(default_factory=dict)
 
+    @property
+    def hangs(self) -> int:
+        return len(self._hung)
+
     def run(self, what: Hashable, function: Callable[[], T]) -> T:
         """Raises ``GoldenFailure``. Once ``what`` has hung, it is not waited for again."""
         results: list[T] = []

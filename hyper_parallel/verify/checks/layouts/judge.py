@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -71,9 +71,11 @@ class ShardedResult:
         dtype: torch.dtype,
         exact: bool,
         lowest_precision: torch.dtype | None = None,
+        own_error: float = 0,
     ) -> None:
-        """``lowest_precision`` is the least precise dtype that the values passed through, if not their own."""
-        self._lowest_precision = lowest_precision or dtype
+        """``lowest_precision`` is the least precise dtype that the values passed through, if not their own.
+        ``own_error`` is that of ``expected``."""
+        self.lowest_precision, self._own_error = lowest_precision or dtype, own_error
         self.mesh, self.pieces, self.expected, self.dtype, self._exact = mesh, pieces, expected, dtype, exact
         self.shapes = tuple([piece.shape for piece in pieces])
 
@@ -136,6 +138,28 @@ class ShardedResult:
             whole[blocks(self.mesh, layout.dims, whole.shape)[ranks[0]]] = self._combined(layout, ranks)
         return whole
 
+    def largest_error(self, layout: Layout) -> tuple[Shape, Any, Any] | None:
+        """Under a layout that the pieces fit: where in the whole it is, what the ranks make there, and what is due."""
+        if self.assembled(layout) is None:
+            return None
+        held, found = blocks(self.mesh, layout.dims, self.expected.shape), []
+        for ranks in peers(self.mesh, tuple(axis for axis, kind in enumerate(layout.partial) if kind)):
+            got, due = np.asarray(self._combined(layout, ranks)), np.asarray(self.expected[held[ranks[0]]])
+            if got.size:
+                with np.errstate(all="ignore"):
+                    gap = np.abs(np.subtract(got, due, dtype=got.dtype if got.dtype.kind in "ic" else float))
+                gaps = np.where((got == due) | ((got != got) & (due != due)), 0, np.nan_to_num(gap, nan=np.inf))
+                at = np.unravel_index(gaps.argmax(), gaps.shape)
+                place = tuple(int(index + part.start) for index, part in zip(at, held[ranks[0]]))
+                found.append((gaps[at], place, got[at].item(), due[at].item()))
+        return max(found, key=lambda each: each[0])[1:] if found else None
+
+    def is_rounding(self, layout: Layout | None, dtype: torch.dtype) -> bool:
+        """Whether a kernel that computes in this dtype could be that far off."""
+        looser = ShardedResult(self.mesh, self.pieces, self.expected, self.dtype, self._exact, dtype)
+        layout = layout or Layout.whole(self.expected.ndim, self.mesh)
+        return self.dtype.is_floating_point and looser.against(layout) is None
+
     def _combined(self, layout: Layout, ranks: tuple[int, ...]) -> np.ndarray:
         parts = [self.pieces[rank] for rank in ranks]
         if len(parts) > 1:
@@ -163,7 +187,7 @@ class ShardedResult:
 
     @property
     def _loose(self) -> bool:
-        return self._lowest_precision != torch.float64 or (self._exact and self.mesh.size >= 64)
+        return self.lowest_precision != torch.float64 or (self._exact and self.mesh.size >= 64)
 
     @cached_property
     def _tolerance(self) -> tuple[float, float]:
@@ -172,13 +196,13 @@ class ShardedResult:
         # A sentinel such as -1e308 in one piece must not loosen the bound on the other elements.
         magnitudes = magnitudes[magnitudes < (2.0**62 if self._exact else 2.0**20)]
         scale = float(magnitudes.max(initial=2.0**-4))
-        if self._lowest_precision not in (torch.float64, torch.complex128):
-            relative = torch.finfo(self._lowest_precision).eps * (64 if self._lowest_precision == torch.float32 else 4)
+        if self.lowest_precision not in (torch.float64, torch.complex128):
+            relative = torch.finfo(self.lowest_precision).eps * (64 if self.lowest_precision == torch.float32 else 4)
         elif self._exact and scale < 2.0**46 and not (magnitudes % 1).any():
             return 0.0, 0.0
         else:
             relative = _FP64_BOUND
-        return relative, relative * scale
+        return relative, relative * scale + 4 * self._own_error
 
 
 @lru_cache(maxsize=1 << 12)

@@ -2,16 +2,23 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
+from ...files.fingerprints import name_of
 from ...numerics.geometry import Mesh
 from ...results import Account, Finding, LayoutCheck
 from ...results.verdict import NOT_CHECKED
+from .branches import Branch
 from .findings import EARLIER_CALL, Found
 from .owed import BACKWARD_REFUSED, Owed
 from .task import Task, TaskResult
 
+_BRANCH_FIX = "add a sample that reaches it; or remove it, or mark it with # pragma: no cover"
 
-def merged(task: Task, results: Sequence[TaskResult], meshes: Sequence[Mesh], keep_going: bool) -> LayoutCheck:
+
+def merged(
+    task: Task, results: Sequence[TaskResult], meshes: Sequence[Mesh], keep_going: bool, never_ran: Sequence[Branch]
+) -> LayoutCheck:
     """``task`` is the first."""
     subject, spec = task.subject, task.subject.spec
     check = LayoutCheck(spec.name, subject.rule.label, spec.family, host=subject.host.name)
@@ -19,7 +26,7 @@ def merged(task: Task, results: Sequence[TaskResult], meshes: Sequence[Mesh], ke
         check.source = str(subject.rule.source)
     order = {str(mesh): position for position, mesh in enumerate(meshes)}
     check.meshes = sorted(
-        (mesh for result in results for mesh in result.meshes), key=lambda mesh: order.get(mesh.mesh, 0)
+        (mesh for result in results for mesh in result.meshes), key=lambda mesh: order.get(mesh.mesh, len(order))
     )
     check.missed = [advice for result in results for advice in result.missed]
     by_cause: dict[object, Found] = {}
@@ -29,6 +36,14 @@ def merged(task: Task, results: Sequence[TaskResult], meshes: Sequence[Mesh], ke
             first.failing |= found.finding.failing
     check.findings = [found.finding for found in by_cause.values()]
     check.account = _account(task, results, check.findings, keep_going)
+    check.samples, check.derived_calls = len(spec.samples), len(set().union(*(each.derived for each in results)))
+    if check.findings or not check.complete_axes:  # then the answers on one axis imply nothing
+        for mesh in (mesh for mesh in check.meshes if mesh.implied):
+            mesh.not_replayed, mesh.implied, mesh.complete = mesh.not_replayed + mesh.implied, 0, False
+    for branch in never_ran:
+        file, line, _ = branch.place
+        name, where = f"{Path(file).name}: {branch.text}", f"{name_of(Path(file))}, line {line}"
+        check.account.not_checked(name, "a branch of the rule never ran", _BRANCH_FIX, where)
     if subject.is_built_in and not (task.cases or check.findings or check.total("gradients")):
         for name in [name for name, entry in check.account.entries.items() if entry == BACKWARD_REFUSED]:
             reason = "a built-in operator has gradients, and the layer refuses every backward"

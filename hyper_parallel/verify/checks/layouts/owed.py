@@ -1,6 +1,6 @@
 """What the replay of a rule owes, and which of it was done.
 
-The layouts are a sample. But each of the spec's samples is owed: with values that could show a fault, with each
+Each of the spec's samples is owed: with values that could show a fault, with each
 dimension sharded that the rule takes so, and backward.
 """
 
@@ -13,11 +13,14 @@ import numpy as np
 from ...numerics import trees
 from ...results.account import Account, Entry
 from ...specs import OpSpec, Sample, TensorArg
+from ...specs.derived import NUMBERS_AN_ASPECT, Derived, root_of
 from .case import Case
 from .verdict import CANNOT_EXPRESS, TOO_LARGE, UNAVAILABLE, Outcome
 
 AGAIN = " # second call and backward"
 REFUSED = Entry("not-owed", "the rule refuses every layout of a sample")
+_VARIED = Entry("not-owed", "a sample that the rule takes only with other sizes or arguments")
+_UNSUPPORTED = Entry("not-owed", "derived calls that are unsupported: they raise")
 _NO_BACKWARD = Entry("not-owed", "gradients, where the operator has no backward")
 _NOT_DIFFERENTIABLE = Entry("not-owed", "gradients, where the spec or the host rules them out")
 BACKWARD_REFUSED = Entry("not-owed", "gradients that the layer refuses")
@@ -62,7 +65,10 @@ def name_of(case: Case, prefix: str, again: bool = False) -> str:
 
 def order_of(case: Case, prefix: str) -> str:
     """That the rule answers alike when calls come in the reverse order."""
-    return f"{prefix}the order of the calls of sample {case.combination.sample}"
+    number = case.combination.sample
+    return f"{prefix}the order of the " + (
+        f"calls of sample {number}" if number < NUMBERS_AN_ASPECT else "derived calls"
+    )
 
 
 def refusal_of(case: Case, prefix: str) -> str:
@@ -82,8 +88,12 @@ class Owed:
     #: The cases that a broken golden left out. They are named, so that a known finding accepts no more of them.
     without_golden: dict[tuple[Case, bool], Entry] = field(default_factory=dict)
 
+    #: The samples of which a derived call was accepted.
+    varied: set[int] = field(default_factory=set)
+
     def add(self, other: "Owed") -> None:
         self.done |= other.done
+        self.varied |= other.varied
         self.never_checked = other.never_checked | self.never_checked
         self.without_golden |= other.without_golden
         for name, entry in other.undone.items():
@@ -97,7 +107,12 @@ class Owed:
     def note(self, spec: OpSpec, outcome: Outcome) -> None:
         case, index = outcome.case, outcome.case.combination.sample
         whole, values, gradients = _parts(index)
-        if outcome.verdict == "refused":
+        if isinstance(call := spec.calls[index], Derived):  # nothing is owed of it, but it may stand for its sample
+            if outcome.verdict == "unsupported":
+                self.unsupported(spec, index)
+            elif outcome.verdict == "sound" and any(layout and any(layout.dims) for layout in case.combination.layouts):
+                self.varied.add(spec.samples.index(root_of(call)))
+        elif outcome.verdict == "refused":
             self.leave(whole, REFUSED)
         elif outcome.verdict == "skipped":
             self._note_skip(spec, outcome, self.owed_names(spec, case))
@@ -112,8 +127,11 @@ class Owed:
             elif outcome.called_again and gradients not in self.done:
                 self._note_gradients(spec, outcome)
 
-    def refused(self, case: Case) -> None:
-        self.leave(_parts(case.combination.sample)[0], REFUSED)
+    def refused(self, index: int) -> None:
+        self.leave(_parts(index)[0], REFUSED)
+
+    def unsupported(self, spec: OpSpec, number: int) -> None:
+        self.leave(_written(spec, number), _UNSUPPORTED)
 
     def lacks(self, spec: OpSpec, index: int) -> bool:
         """Whether another case of this sample could add anything."""
@@ -126,7 +144,7 @@ class Owed:
         """The owed things that this case is an instance of."""
         index, _, layouts = case.combination
         whole = _parts(index)[0]
-        pairs = zip(spec.samples[index].tensors, layouts)
+        pairs = zip(spec.calls[index].tensors, layouts)
         dims = {dim for arg, layout in pairs if layout for dim, axes in zip(arg.dims, layout.dims) if axes}
         return [whole, f"{whole} on mesh {case.mesh}", *sorted(f"{whole} with {dim} sharded" for dim in dims - {1})]
 
@@ -140,7 +158,9 @@ class Owed:
         if not spec.differentiable:
             account.enter(f"{prefix}gradients", _NOT_DIFFERENTIABLE)
         for name, entry in sorted([*self.undone.items(), *self.never_checked.items()]):
-            if name in self.never_checked or name not in self.done:
+            if entry == REFUSED and name not in self.done and name in {_parts(index)[0] for index in self.varied}:
+                account.enter(prefix + name, _VARIED)
+            elif name in self.never_checked or name not in self.done:
                 account.enter(prefix + name, entry)
         for (case, again), entry in self.without_golden.items():
             account.enter(name_of(case, prefix, again), entry)
@@ -165,7 +185,7 @@ class Owed:
                 self.leave(name, entry)
 
     def _note_values(self, spec: OpSpec, index: int, expected: Sequence[np.ndarray]) -> None:
-        sample, name = spec.samples[index], _parts(index)[1]
+        sample, name = spec.calls[index], _parts(index)[1]
         is_empty = not any(array.size for array in expected)
         if any(np.isfinite(array).any() for array in expected) or _is_intended(spec, sample, is_empty):
             self.done.add(name)
@@ -174,7 +194,7 @@ class Owed:
 
     def _note_gradients(self, spec: OpSpec, outcome: Outcome) -> None:
         (index, _, layouts), problem = outcome.case.combination, outcome.problems[-1]
-        name, sample = _parts(index)[2], spec.samples[index]
+        name, sample = _parts(index)[2], spec.calls[index]
         if not spec.differentiable:
             return
         if problem.gradients is None:
@@ -214,4 +234,4 @@ def _numbers(sample: Sample) -> list[float]:
 
 
 def _written(spec: OpSpec, index: int) -> str:
-    return f"{spec.name}({spec.samples[index]})"
+    return f"{spec.name}({spec.calls[index]})"

@@ -1,8 +1,8 @@
 """A sample's inputs, each rank's pieces of them, and the golden's answers."""
 
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from functools import cached_property, partial
 from math import prod
 from typing import Any
@@ -10,16 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...numerics import trees
-from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates
+from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates, weight_at
 from ...numerics.values import Values
 from ...specs import OpSpec, TensorArg
+from ...specs.derived import Derived
 from ...specs.fusion import Blocks
 from .goldens import GoldenFailure, GoldenRunner, means_no_backward
 
 _MAX_CACHED_BYTES = 64 << 20
+#: A factor and an offset for values of about ±2, so that their exponentials leave the range of fp64.
+_AT_THE_EDGE = {"large": (512, 0), "very negative": (32, -1000)}
+#: bf16 holds integers up to this, and also their pieces on two ranks.
+_NARROW_REACH = 63
 _NUMPY_DTYPES = {torch.float64, torch.float32, torch.float16, torch.int64, torch.int32, torch.bool}
 
 
@@ -37,13 +42,27 @@ def flatten(result: Any) -> list[Any]:
 class GlobalTensor:
     """A whole tensor, and its pieces under any layout."""
 
-    def __init__(self, array: np.ndarray, unit: float, mesh: Mesh, values: Values) -> None:
-        self.array, self._unit, self._mesh = array, unit, mesh
+    def __init__(
+        self, array: np.ndarray, unit: float, mesh: Mesh, values: Values, dtype: torch.dtype | None = None
+    ) -> None:
+        """``dtype`` is a narrower one than the array's, which holds its values and their pieces exactly."""
+        self.array, self._unit, self._mesh, self.dtype = array, unit, mesh, dtype
         #: How many times larger than the values the pieces of a sum are.
         self.spread = 1
         self._noise_seed = int(values.rng.integers(1 << 62))
         self._pieces: dict[tuple[Layout, int], np.ndarray] = {}
         self._stacks: dict[tuple[str | None, ...], np.ndarray] = {}
+
+    def tensor(self, layout: Layout | None = None, rank: int = 0) -> Tensor:
+        """A copy of the whole, or of one rank's piece."""
+        made = torch.from_numpy((self.array if layout is None else self.piece(layout, rank)).copy())
+        return made if self.dtype is None else made.to(self.dtype)
+
+    def holds(self, tensor: Tensor, layout: Layout | None = None, rank: int = 0) -> bool:
+        """Whether a copy is still as it was made."""
+        if self.dtype is not None:
+            return torch.equal(tensor.nan_to_num(), self.tensor(layout, rank).nan_to_num())
+        return tensor.numpy(force=True).tobytes() == (self.piece(layout, rank) if layout else self.array).tobytes()
 
     def piece(self, layout: Layout, rank: int) -> np.ndarray:
         """A view, which the caller must copy before anything may write to it."""
@@ -79,6 +98,12 @@ def _split(total: np.ndarray, kind: str, count: int, unit: float, spread: int, r
     decides = turns == np.arange(count).reshape(count, *[1] * total.ndim)
     if kind == "all":
         return total | (~decides & (rng.random(shape) < 0.7))
+    if kind == "norm2":
+        shares = rng.random(shape) + 0.25
+        return total * shares / np.sqrt((shares**2).sum(axis=0))
+    if kind == "weighted":
+        weights = np.reshape([weight_at(place) for place in range(count)], (count, *[1] * total.ndim))
+        return _split(total, "sum", count, unit, spread, rng) * weights.sum() / weights
     signs = rng.integers(0, 2, shape) * 2 - 1
     if kind == "prod":
         # At most two ranks hold other than 1 or -1, so that a long axis cannot overflow.
@@ -93,14 +118,24 @@ def _split(total: np.ndarray, kind: str, count: int, unit: float, spread: int, r
     return np.where(decides, (total * count if kind == "avg" else total) - noise.sum(axis=0), noise)
 
 
-class _FloatTypes(TorchFunctionMode):
+class FloatTypes(TorchDispatchMode):
+    """Sees the dtype of every result, also beneath a distributed tensor and in backward."""
+
     def __init__(self) -> None:
         super().__init__()
         self.seen = {torch.float64}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first use takes seconds, to import the compiler
+
+    @property
+    def narrowest(self) -> torch.dtype:
+        return max(self.seen, key=lambda dtype: torch.finfo(dtype).eps)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and result.is_floating_point():
+        if type(result) is Tensor and result.is_floating_point():
             self.seen.add(result.dtype)
         return result
 
@@ -119,12 +154,8 @@ class Problem:
         runner: GoldenRunner | None = None,
     ) -> None:
         """Odd variations use fractions for an exact operator, and otherwise large Partial pieces that cancel."""
-        self.spec, self.sample, self._mesh, self._is_ill_conditioned = (
-            spec,
-            spec.samples[index],
-            mesh,
-            variation % 2 == 1,
-        )
+        self.spec, self.number, self.sample, self._mesh = spec, index, spec.calls[index], mesh
+        self._is_ill_conditioned = variation % 2 == 1
         self._runner = runner or GoldenRunner()
         self.shapes = self.sample.shapes(sizes)
         self._values = Values(seed, variation, (index, sizes))
@@ -135,34 +166,62 @@ class Problem:
         self.undefined: GoldenFailure | None = None
         #: Once ``gradients`` has been asked for and is None: the error, if there was one.
         self.no_gradients: GoldenFailure | None = None
-        copies = [whole.array.copy() for whole in self.inputs]
+        copies = self._copies()
         try:
-            self.outputs = self._runner.run(self.sample, lambda: self._golden(list(map(torch.from_numpy, copies))))
+            self.outputs = self._runner.run(self._key, lambda: self._golden(copies))
         except GoldenFailure as error:
             self.undefined, self.outputs = error, []
         self.expected = [as_array(output) for output in self.outputs]
         #: For each input, whether one device writes to it too, as embedding does under max_norm.
-        self.written = [copy.tobytes() != whole.array.tobytes() for copy, whole in zip(copies, self.inputs)]
+        self.written = [not whole.holds(each) for each, whole in zip(copies, self.inputs)]
         if self._is_ill_conditioned and not spec.exact and self.lowest_precision == torch.float64:
             for arg, whole in zip(self.sample.tensors, self.inputs):
                 whole.spread = 64 if arg.values in ("real", "positive") else 1
 
+    @property
+    def _key(self) -> object:
+        """A golden that hangs on one change to a sample is not waited for again with the others."""
+        return self.sample.change if isinstance(self.sample, Derived) else self.sample
+
+    def _copies(self) -> list[Tensor]:
+        return [whole.tensor() for whole in self.inputs]
+
     @cached_property
     def lowest_precision(self) -> torch.dtype:
-        """The least precise floating type that the operator computes in, as a norm does that casts to fp32 and back."""
-        float_types = _FloatTypes()
+        """The least precise floating type that the golden computes in, as a norm does that casts to fp32 and back."""
+        float_types = FloatTypes()
         float_types.seen.update(output.dtype for output in self.outputs if output.is_floating_point())
+        float_types.seen.update(whole.dtype for whole in self.inputs if whole.dtype)
+        if any(arg.values in _AT_THE_EDGE for arg in self.sample.tensors):  # they ask about overflow alone
+            float_types.seen.add(torch.bfloat16)
 
-        def call(function: Callable[..., Any]) -> None:
-            args, kwargs = self.sample.bind([torch.from_numpy(whole.array.copy()) for whole in self.inputs])
+        def call() -> None:
+            copies = self._copies()
             with float_types:
-                function(*args, **kwargs)
+                self._golden(copies)
 
-        for what, function in ((self.sample, self.spec.golden), ("call", self.spec.call)):
-            if function and self.spec.family == "user":
-                with suppress(GoldenFailure):  # a kernel that communicates stops at its first collective
-                    self._runner.run(what, partial(call, function))
-        return max(float_types.seen, key=lambda dtype: torch.finfo(dtype).eps)
+        if self.spec.family == "user":
+            with suppress(GoldenFailure):
+                self._runner.run(self._key, call)
+        return float_types.narrowest
+
+    @cached_property
+    def own_errors(self) -> list[float]:
+        """For each output, how far the golden's rounding in a narrow dtype has taken it. A rule may round otherwise."""
+        errors = [0.0] * len(self.outputs)
+        if any(whole.dtype for whole in self.inputs):
+            with suppress(GoldenFailure, ValueError), np.errstate(all="ignore"):
+                wide = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
+                pairs = zip(self._runner.run(self._key, partial(self._golden, wide)), self.expected, strict=True)
+                gaps = [np.abs(as_array(one).astype(float) - other) for one, other in pairs]
+                errors = [float(np.nan_to_num(gap, posinf=0).max(initial=0)) for gap in gaps]
+        return errors
+
+    def in_fp32(self) -> "Problem":
+        """For a kernel that computes in fp32 and casts back."""
+        narrowed = copy(self)
+        narrowed.lowest_precision = torch.float32
+        return narrowed
 
     @cached_property
     def grad_outputs(self) -> list[GlobalTensor | None]:
@@ -175,10 +234,9 @@ class Problem:
     def with_draws(self, result: np.ndarray) -> "Problem":
         """For a random operator: this problem, with the draws that its result shows."""
         drawn = Problem.__new__(Problem)
-        drawn.__dict__.update(self.__dict__, _result=torch.from_numpy(np.array(result)))
+        drawn.__dict__.update(self.__dict__, _result=torch.from_numpy(np.array(result)).to(self.outputs[0].dtype))
         drawn.__dict__.pop("gradients", None)
-        inputs = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
-        drawn.outputs = self._runner.run(self.sample, partial(drawn._golden, inputs))
+        drawn.outputs = self._runner.run(self._key, partial(drawn._golden, self._copies()))
         drawn.expected = [as_array(output) for output in drawn.outputs]
         return drawn
 
@@ -186,7 +244,7 @@ class Problem:
     def gradients(self) -> list[np.ndarray | None] | None:
         """Each input's gradient, or None if the golden gives none."""
         try:
-            return self._runner.run((self.sample, "backward"), self._gradients)
+            return self._runner.run((self._key, "backward"), self._gradients)
         except GoldenFailure as failure:
             # For one of torch's operators, the golden is the operator, and its error says that it has no backward.
             failure.is_broken = self.spec.family == "user" and not means_no_backward(str(failure))
@@ -194,8 +252,7 @@ class Problem:
             return None
 
     def _gradients(self) -> list[np.ndarray | None] | None:
-        leaves = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
-        leaves = [leaf.requires_grad_(leaf.is_floating_point()) for leaf in leaves]
+        leaves = [leaf.requires_grad_(leaf.is_floating_point()) for leaf in self._copies()]
         with torch.enable_grad():
             outputs = self._golden([leaf.clone() for leaf in leaves])
             pairs = [(out, grad) for out, grad in zip(outputs, self.grad_outputs) if grad and out.requires_grad]
@@ -209,9 +266,10 @@ class Problem:
         args, kwargs = self.sample.bind(tensors, self._blocks)
         if self.spec.random:
             kwargs["result"] = self.__dict__.get("_result")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the odd sizes that it is given on purpose
+        with warnings.catch_warnings(record=True) as warned:  # about the odd sizes that it is given on purpose
+            warnings.simplefilter("always")
             outputs = flatten(self.spec.golden(*args, **kwargs))
+        self.is_deprecated = any("deprecated" in str(each.message) for each in warned)
         return [torch.as_tensor(output) for output in ([*outputs, tensors[0]] if self.spec.in_place else outputs)]
 
     def _draw(self, arg: TensorArg, shape: Shape, sizes: dict[str, int]) -> GlobalTensor:
@@ -219,7 +277,8 @@ class Problem:
         if arg.values == "bool":
             drawn = values.booleans(shape)
         elif arg.values == "index":
-            drawn = values.indices(shape, sizes[arg.below] if isinstance(arg.below, str) else int(arg.below or 1))
+            below = sizes[arg.below] if isinstance(arg.below, str) else int(arg.below or 1)
+            drawn = values.indices(shape, below * arg.below_times)
         elif arg.values == "choices":  # some experts are far more popular than others
             assert self._blocks is not None
             odds = values.uniform((int(arg.below or 1) * self._blocks.ranks,)) ** 2 + 0.01
@@ -228,14 +287,24 @@ class Problem:
             drawn = values.integers(shape, -1, 1)
         elif arg.values == "integer":
             drawn = values.distinct(shape)
+        elif arg.values == "huge":
+            drawn = 2 * values.distinct(shape) + 1
+            drawn += drawn.sign() << 53
         else:
-            drawn = values.distinct(shape, signed=arg.values != "positive").double()
+            drawn, count = (
+                values.distinct(shape, signed=arg.values not in ("positive", "pending")).double(),
+                prod(shape),
+            )
+            if arg.dtype is not None:
+                drawn, count = drawn.sign() * ((drawn.abs() - 1) % _NARROW_REACH + 1), min(count, _NARROW_REACH // 2)
             if self.spec.exact:  # multiples of the mesh size, since a right rule may divide a term by an axis
-                unit = self._mesh.size * (43 / 64 if self._is_ill_conditioned else 1)
+                unit = self._mesh.size * (43 / 64 if self._is_ill_conditioned else 1) if arg.dtype is None else 2
             else:  # halfway between steps, and so off the round numbers where derivatives have poles
-                unit, drawn = 2.0 ** (2 - (2 * prod(shape) + 8).bit_length()), drawn + 0.5
-            drawn = values.with_non_finite(drawn * unit) if arg.values == "non-finite" else drawn * unit
-        return GlobalTensor(drawn.numpy(), unit, self._mesh, values)
+                unit, drawn = 2.0 ** (2 - (2 * count + 8).bit_length()), drawn + 0.5 * (arg.dtype is None)
+            factor, offset = _AT_THE_EDGE.get(arg.values, (1, 0))
+            unit *= factor
+            drawn = values.with_non_finite(drawn * unit) if arg.values == "non-finite" else drawn * unit + offset
+        return GlobalTensor(drawn.numpy(), unit, self._mesh, values, arg.dtype)
 
 
 class Problems:

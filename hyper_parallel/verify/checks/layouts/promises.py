@@ -18,8 +18,8 @@ from ...results import Finding
 from ...results.errors import one_line
 from ...specs import OpSpec
 from .case import Case, Combination
+from .columns import group_splits, role_of
 from .findings import Found
-from .natural import role_of
 from .rank_work import RankWork
 from .replay import Replayer, Subject
 from .variations import Variation, Variations
@@ -69,7 +69,7 @@ def _usual_cases(spec: OpSpec, mesh: Mesh, group: int, joint: bool) -> Iterator[
     fusion = spec.fusion
     assert fusion is not None
     for index, sample in enumerate(spec.samples):
-        for split in fusion.splits or (("k",) if fusion.reduces else ("m", "m n")):
+        for split in group_splits(fusion):
             moved = next(name for name in split.split() if not name.startswith("-"))
             names = [split if axis == group else moved * joint for axis in range(mesh.ndim)]
             layouts = [

@@ -14,6 +14,7 @@ from ...numerics.geometry import Layout, Mesh, Shape, local_shapes
 from ...ranks.simulated_group import Deadlock
 from ...results.errors import one_line
 from ...specs import OpSpec, TensorArg, moves
+from ...specs.derived import is_unusual
 from .case import INTEGER_KINDS, Case
 from .judge import LocalPart
 from .problems import GlobalTensor, Problem, as_array, flatten
@@ -21,8 +22,13 @@ from .problems import GlobalTensor, Problem, as_array, flatten
 _DTYPES = {"bool": torch.bool, **dict.fromkeys(INTEGER_KINDS, torch.int64)}
 
 
-#: The rule's claims; or "refused", "impossible" or "crashed"; or None if the call never reached it.
+#: The rule's claims; or "refused", "unsupported", "impossible" or "crashed"; or None if the call never reached it.
 Answer = Claims | str | None
+
+
+def is_slip(error: str) -> bool:
+    """No call, however unusual, explains such an error."""
+    return error.startswith(("NameError", "UnboundLocalError", "SystemExit"))
 
 
 class Raised(NamedTuple):
@@ -62,20 +68,21 @@ class RankWork:
     ) -> None:
         self._entered = entered
         self._layer, self._rank, self._mesh, self._spec, self._source = layer, rank, mesh, spec, source
-        self._blanks: dict[tuple[Shape, str], torch.Tensor] = {}
+        self._blanks: dict[tuple[Shape, torch.dtype], torch.Tensor] = {}
 
     def probe(self, case: Case, shapes: list[Shape]) -> Answer:
         """The rule's answer, or how it failed to give one."""
-        sample = self._spec.samples[case.combination.sample]
+        sample = self._spec.calls[case.combination.sample]
         tensors = self.blanks(case, shapes)
         try:
             return self._layer.probe(*sample.bind(tensors, self._group(case)))
         except (Exception, SystemExit) as error:
-            return self._layer.classify(error)
+            kind = self._layer.classify(error)
+            return "unsupported" if kind != "refused" and is_unusual(sample) and not is_slip(one_line(error)) else kind
 
     def blanks(self, case: Case, shapes: list[Shape]) -> list[Any]:
         """The case's tensors, as expanded zeros."""
-        sample = self._spec.samples[case.combination.sample]
+        sample = self._spec.calls[case.combination.sample]
         tensors = []
         for arg, shape, layout in zip(sample.tensors, shapes, case.combination.layouts):
             if layout is None:
@@ -151,7 +158,7 @@ class RankWork:
         return [self._part(whole, layout) for whole, layout in zip(problem.inputs, case.combination.layouts)]
 
     def _part(self, whole: GlobalTensor, layout: Layout | None, dtype: torch.dtype | None = None) -> Any:
-        local = torch.from_numpy((whole.array if layout is None else whole.piece(layout, self._rank)).copy())
+        local = whole.tensor(layout, self._rank)
         local = local if dtype is None else local.to(dtype)
         return local if layout is None else self._layer.distribute(local, layout, whole.array.shape)
 
@@ -178,8 +185,7 @@ class RankWork:
             name = self._spec.operand_name(position)
             if claim != layout or shape != whole.array.shape:
                 return f"the layout of {name} is {claim.described(self._mesh) if claim else None} after the call"
-            before = whole.array if layout is None else whole.piece(layout, self._rank)
-            if local.numpy().tobytes() != before.tobytes() and not problem.written[position]:
+            if not (problem.written[position] or whole.holds(local, layout, self._rank)):
                 return f"the values of {name} on rank {self._rank} are different after the call"
         return None
 
@@ -190,10 +196,10 @@ class RankWork:
         return self._layer.process_group(axis) if case.passes_process_group else self._mesh.names[axis]
 
     def _blank(self, arg: TensorArg, shape: Shape) -> torch.Tensor:
-        if (shape, arg.values) not in self._blanks:
-            zero = torch.zeros((), dtype=_DTYPES.get(arg.values, torch.float64))
-            self._blanks[shape, arg.values] = zero.expand(shape)
-        return self._blanks[shape, arg.values]
+        key = shape, arg.dtype or _DTYPES.get(arg.values, torch.float64)
+        if key not in self._blanks:
+            self._blanks[key] = torch.zeros((), dtype=key[1]).expand(shape)
+        return self._blanks[key]
 
     def _raised(self, error: BaseException) -> Raised:
         kind = "deadlock" if isinstance(error, Deadlock) else self._layer.classify(error)

@@ -1,6 +1,6 @@
 """Runs cases on the simulated ranks of one mesh. Caches stay warm from case to case, as they do in a program."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -13,15 +13,19 @@ from ...numerics.geometry import Layout, Mesh
 from ...ranks.simulated import SimulatedRanks
 from ...results.errors import RankFailure
 from ...specs import OpSpec, moves
+from ...specs.derived import Derived, has_special_values, root_of
+from .branches import RuleCode
 from .case import Case
 from .goldens import GoldenFailure, GoldenRunner
 from .judge import ShardedResult
-from .problems import Problem, Problems, as_array, flatten
+from .problems import FloatTypes, Problem, Problems, as_array, flatten
 from .rank_work import Answer, RankWork, Trace
 from .verdict import CANNOT_EXPRESS, TOO_LARGE, Outcome, Skip, decide
 
 #: Calls on all ranks whose results are held at once.
 _BATCH_CALLS = 2048
+#: The usual cases come first, and a cache that confuses any two confuses two of those.
+_MOST_REVERSED = 2000
 
 T = TypeVar("T")
 
@@ -39,6 +43,8 @@ class Subject:
     prefix: str = ""
     #: Cases that hung or ended their process. Those that resemble one are left out, so that the others can run.
     fatal: tuple[Case, ...] = ()
+    #: Of a user's rule.
+    code: RuleCode | None = field(default=None, compare=False)
     goldens: GoldenRunner = field(default_factory=GoldenRunner, compare=False)
 
     def __post_init__(self) -> None:
@@ -64,12 +70,20 @@ class Subject:
 
     def admits(self, case: Case) -> bool:
         """Whether the host can express the case's inputs, and the case resembles none that was fatal."""
-        if self.fatal and any(map(case.resembles, self.fatal)):
+        if self.fatal and any(self._is_like(case, other) for other in self.fatal):
             return False
+        if case.mesh.size > 2 and case.combination.sample >= len(self.spec.samples) and case.has_partial_input():
+            tensors = self.spec.calls[case.combination.sample].tensors
+            if any(arg.dtype or (arg.values == "pending" and case.mesh.ndim > 1) for arg in tensors):
+                return False  # a narrow type would round the pieces; and no operator mixes pending kinds
         if not self.host.name:  # our own layer expresses all, and this is asked of every combination
             return True
         index, _, layouts = case.combination
-        return self.host.takes(self.spec.samples[index], layouts, case.mesh, case.shapes(self.spec))
+        return self.host.takes(self.spec.calls[index], layouts, case.mesh, case.shapes(self.spec))
+
+    def _is_like(self, case: Case, fatal: Case) -> bool:
+        own, other = (self.spec.calls[each.combination.sample] for each in (case, fatal))
+        return root_of(own) is root_of(other) and (own is other or own is not root_of(own)) and case.resembles(fatal)
 
 
 class ReplayAborted(Exception):
@@ -86,39 +100,44 @@ class Replayer:
 
     def __init__(self, subject: Subject, mesh: Mesh, variation: int = 0) -> None:
         """Another ``variation`` gives the same cases other values."""
-        self._subject, self._mesh, self._spec = subject, mesh, subject.spec
+        self._subject, self.mesh, self._spec = subject, mesh, subject.spec
         size, self._members = subject.host.world(mesh)
         self._ranks = SimulatedRanks(size, subject.host.on_turn)
         self._rules: dict[int, Any] = {}
         self._problems = Problems(subject.spec, mesh, subject.seed, subject.goldens)
         self._variation = variation
+        #: By call, whether its kernel was last seen to compute in less than fp64.
+        self._narrows: dict[int, bool] = {}
 
     def then(self, mesh: Mesh) -> "Replayer":
         """For the next mesh. A job may have several of one size, and a user's rule then serves them all."""
         following = Replayer(self._subject, mesh, self._variation)
-        if mesh.size == self._mesh.size and self._subject.keeps_rule_between_meshes:
+        if mesh.members == self.mesh.members and self._subject.keeps_rule_between_meshes:
             following._ranks, following._rules = self._ranks, self._rules
         return following
 
-    def screen(self, cases: Sequence[Case], both_orders: bool) -> tuple[list[Answer], list[Answer]]:
+    def screen(
+        self, cases: Sequence[Case], both_orders: bool, after_each: Callable[[Case], None] = lambda case: None
+    ) -> tuple[list[Answer], list[Answer]]:
         """The rule's answer to each case, on rank 0 and without its kernel: in this order, then in the reverse.
 
         If the cache confuses two cases, one of them comes second each time, and its two answers differ.
         """
         shapes = [case.shapes(self._spec) for case in cases]
 
-        def answers(layer: Rank, work: RankWork) -> list[list[Answer]]:
-            both: list[list[Answer]] = []
-            for order in (range(len(cases)), range(len(cases) - 1, -1, -1))[: 1 + both_orders]:
-                both.append([None] * len(cases))
-                for index in order:
+        def answers(layer: Rank, work: RankWork) -> tuple[list[Answer], list[Answer]]:
+            def ask(indices: Iterable[int]) -> Iterator[Answer]:
+                for index in indices:
                     self._begin(index, cases[index])
-                    both[-1][index] = work.probe(cases[index], shapes[index])
+                    yield work.probe(cases[index], shapes[index])
+                    after_each(cases[index])
                 layer.clear_cache()
-            return both
 
-        found = self._on_ranks(answers, cases, only_first=True)[0]
-        return found[0], found[-1]
+            forward = list(ask(range(len(cases))))
+            backward = list(ask(reversed(range(min(len(cases), _MOST_REVERSED) * both_orders))))[::-1]
+            return forward, backward + forward[len(backward) :]
+
+        return self._on_ranks(answers, cases, only_first=True)[0]
 
     def on_first_rank(self, cases: Sequence[Case], function: Callable[[Rank, RankWork, Case], T]) -> list[T]:
         def each(layer: Rank, work: RankWork) -> list[T]:
@@ -132,14 +151,19 @@ class Replayer:
 
     def replay(self, cases: Sequence[tuple[Case, bool]]) -> Iterator[Outcome]:
         """Each case's outcome, in order. With its flag set, a case is called again, and then run backward."""
-        size = max(_BATCH_CALLS // self._mesh.size, 1)
+        size = max(_BATCH_CALLS // self.mesh.size, 1)
         for start in range(0, len(cases), size):
             yield from self._replay_batch(cases[start : start + size])
 
     def _replay_batch(self, batch: Sequence[tuple[Case, bool]]) -> Iterator[Outcome]:
         problems = [self.problem(case) for case, _ in batch]
         # The second call has other values, so that a kernel which keeps an input from the first cannot pass.
-        repeats = [self.problem(case, again=True) if with_backward else None for case, with_backward in batch]
+        repeats = [
+            self.problem(case, again=True)
+            if with_backward and not has_special_values(self._spec.calls[case.combination.sample])
+            else None
+            for case, with_backward in batch
+        ]
         backward = [
             isinstance(repeat, Problem) and self._spec.differentiable and repeat.gradients is not None
             for repeat in repeats
@@ -167,14 +191,36 @@ class Replayer:
                 yield Outcome(case, "skipped", skip=problem)
                 continue
             try:  # zip leaves the second call out if any rank did not make it
-                outcome = decide(
-                    case, [problem, repeat] if isinstance(repeat, Problem) else [problem], list(zip(*calls))
-                )
+                own = [problem, repeat] if isinstance(repeat, Problem) else [problem]
+                outcome = decide(case, own, list(zip(*calls)))
+                if self._computes_in_fp32(outcome):
+                    outcome = decide(case, [each.in_fp32() for each in own], list(zip(*calls)))
             except GoldenFailure as failure:  # that of a random operator runs again, on the result
                 outcome = Outcome(case, "skipped", skip=Skip.of(failure)._replace(is_broken=True))
             if isinstance(repeat, Skip) and outcome.verdict == "sound":
                 outcome.skip = repeat
             yield outcome
+
+    def _computes_in_fp32(self, outcome: Outcome) -> bool:
+        """Asked of wrong values only, since watching a kernel is slow. One in a narrower type is held to fp32 too."""
+        case, failure, number = outcome.case, outcome.failure, outcome.case.combination.sample
+        if not (failure and failure.sharded and failure.claim and failure.symptom == "values"):
+            return False
+        if self._subject.is_built_in or outcome.problems[0].lowest_precision != torch.float64:
+            return False
+        if number not in self._narrows or (
+            not self._narrows[number] and failure.sharded.is_rounding(failure.claim.layout, torch.float32)
+        ):
+
+            def narrowest(layer: Rank, work: RankWork) -> torch.dtype:
+                self._begin(0, case)
+                call = work.forward_and_backward if failure.stage == "gradient" else work.forward
+                with FloatTypes() as float_types:
+                    call(case, outcome.problems[-1])
+                return float_types.narrowest
+
+            self._narrows[number] = set(self._on_ranks(narrowest, [case])) != {torch.float64}
+        return self._narrows[number]
 
     def valid_layouts(self, cases: Sequence[Case]) -> list[list[list[Layout]] | None]:
         """With no rule: for each case and output, the layouts that describe the plain kernel's results.
@@ -200,18 +246,15 @@ class Replayer:
                 found.append(None)
                 continue
             outputs = zip(zip(*by_rank), problem.expected, [output.dtype for output in problem.outputs])
-            found.append([list(ShardedResult(self._mesh, *each, self._spec.exact).true_layouts()) for each in outputs])
+            found.append([list(ShardedResult(self.mesh, *each, self._spec.exact).true_layouts()) for each in outputs])
         return found
 
     def _without_ranks(self, case: Case, problem: Problem | Skip) -> list[list[np.ndarray]]:
         if isinstance(problem, Skip):
             return []
         kernel, results = self._spec.call or self._spec.golden, []
-        for rank in range(self._mesh.size):
-            pieces = [
-                torch.from_numpy((whole.piece(layout, rank) if layout else whole.array).copy())
-                for whole, layout in zip(problem.inputs, case.combination.layouts)
-            ]
+        for rank in range(self.mesh.size):
+            pieces = [whole.tensor(layout, rank) for whole, layout in zip(problem.inputs, case.combination.layouts)]
             args, kwargs = problem.sample.bind(pieces)
             try:
                 outputs = flatten(kernel(*args, **kwargs)) + pieces[: self._spec.in_place]
@@ -225,9 +268,12 @@ class Replayer:
         if not self._subject.admits(case):
             return Skip(CANNOT_EXPRESS)
         sizes = case.sizes(self._spec)
-        if case.is_too_large(sizes, self._spec.samples[case.combination.sample].shapes(sizes)):
+        if case.is_too_large(sizes, self._spec.calls[case.combination.sample].shapes(sizes)):
             return Skip(TOO_LARGE)
-        problem = self._problems.get(case.combination.sample, sizes, self._variation ^ again)
+        # A derived call may get no second one, so its first has the fractions that show a truncation.
+        call = self._spec.calls[case.combination.sample]
+        has_fractions = self._spec.exact and isinstance(call, Derived) and call.aspect in ("argument", "spelling")
+        problem = self._problems.get(case.combination.sample, sizes, self._variation ^ again ^ has_fractions)
         return problem if problem.undefined is None else Skip.of(problem.undefined)
 
     def _begin(self, step: int, case: Case) -> None:
@@ -239,7 +285,7 @@ class Replayer:
         self, function: Callable[[Rank, RankWork], T], cases: Sequence[Case], only_first: bool = False
     ) -> list[Any]:
         subject, make = self._subject, self._subject.rule.make
-        for rank in range(1 if only_first else self._mesh.size):
+        for rank in range(1 if only_first else self.mesh.size):
             if rank not in self._rules:
                 self._rules[rank] = make and make()
 
@@ -249,8 +295,8 @@ class Replayer:
             rank = self._members.index(dist.get_rank())
             if self._spec.random:  # the processes of a job do not share a seed unless the program gives them one
                 torch.default_generator.manual_seed(int(torch.randint(1 << 31, ())) + rank)
-            with subject.host.join(self._mesh, self._spec, self._rules[rank]) as layer:
-                work = RankWork(layer, rank, self._mesh, self._spec, subject.rule.source, self._ranks.entered)
+            with subject.host.join(self.mesh, self._spec, self._rules[rank]) as layer:
+                work = RankWork(layer, rank, self.mesh, self._spec, subject.rule.source, self._ranks.entered)
                 return function(layer, work)
 
         try:

@@ -86,8 +86,8 @@ class _Script:
         count = 1 if spec.family == moves.FAMILY else len(layouts)
         plain, distributed = [f"x{n}" for n in range(count)], [f"d{n}" for n in range(count)]
         for x, d, whole, layout in zip(plain, distributed, problem.inputs, layouts):
-            yield f"{x} = {self._literal(whole.array)}"
-            yield f"{d} = {self._distributed(case, x, whole, layout)}"
+            yield f"{x} = {self._literal(whole.array, whole.dtype)}"
+            yield f"{d} = {self._distributed(case, x, whole, layout, whole.dtype)}"
         backward = is_last and failure.stage == "gradient"
         wanted = [n for n in range(count) if backward and layouts[n] and problem.inputs[n].array.dtype == np.float64]
         if wanted:

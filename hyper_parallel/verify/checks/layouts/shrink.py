@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from ...numerics.geometry import Layout, Mesh
-from ...specs import OpSpec
+from ...specs import OpSpec, Sample
+from ...specs.derived import Derived
 from .case import SIZINGS, Case, Combination, reductions
 
 
@@ -31,6 +32,12 @@ def shortest_history(history: Sequence[Case], still_fails: Callable[[Sequence[Ca
 def _variants(case: Case, spec: OpSpec) -> Iterator[Case]:
     for sizing in SIZINGS:
         yield case._replace(sizing=sizing)
+    yield case._replace(mesh=Mesh(case.mesh.shape))
+    call, signature = spec.calls[case.combination.sample], _signature(spec.calls[case.combination.sample])
+    for number, other in spec.calls.items():
+        is_plainer = number < len(spec.samples) or (isinstance(call, Derived) and other is call.parent)
+        if is_plainer and _signature(other) == signature:
+            yield case._replace(combination=case.combination._replace(sample=number))
     for mesh, combination in _neighbours(case.mesh, case.combination, spec):
         yield Case(mesh, combination, case.sizing)
         yield Case(mesh, combination, "even")
@@ -46,13 +53,13 @@ def _neighbours(mesh: Mesh, combination: Combination, spec: OpSpec) -> Iterator[
         if mesh.ndim > 1 and axis != group:
             moved = None if group is None else group - (group > axis)
             fewer = each(lambda layout: layout.without(axis))  # noqa: B023  (called at once)
-            yield Mesh(mesh.shape[:axis] + mesh.shape[axis + 1 :]), Combination(index, moved, fewer)
+            yield mesh._replace(shape=mesh.shape[:axis] + mesh.shape[axis + 1 :]), Combination(index, moved, fewer)
         for fewer_ranks in {2, 3, size // 2} if size > 2 else ():
             if fewer_ranks > 1:
-                yield Mesh((*mesh.shape[:axis], fewer_ranks, *mesh.shape[axis + 1 :])), combination
+                yield mesh._replace(shape=(*mesh.shape[:axis], fewer_ranks, *mesh.shape[axis + 1 :])), combination
         yield mesh, Combination(index, group, each(lambda layout: layout.replicating(axis)))  # noqa: B023
 
-    tensors = spec.samples[index].tensors
+    tensors = spec.calls[index].tensors
     for position, layout in enumerate(layouts):
         simpler = [Layout.whole(len(tensors[position].dims), mesh)]
         simpler += [layout.replicating(axis) for axis in range(mesh.ndim)] if layout else []
@@ -69,8 +76,6 @@ def _neighbours(mesh: Mesh, combination: Combination, spec: OpSpec) -> Iterator[
     in_order = each(lambda layout: layout._replace(dims=tuple(tuple(sorted(axes)) for axes in layout.dims)))
     yield mesh, Combination(index, group, in_order)
 
-    signature = [(len(arg.dims), reductions(arg)) for arg in tensors]
-    for earlier, sample in enumerate(spec.samples[:index]):
-        alike = [(len(arg.dims), reductions(arg)) for arg in sample.tensors] == signature
-        if alike and sample.has_group == (group is not None):
-            yield mesh, Combination(earlier, group, layouts)
+
+def _signature(call: Sample) -> tuple[object, ...]:
+    return call.has_group, *((len(arg.dims), reductions(arg)) for arg in call.tensors)

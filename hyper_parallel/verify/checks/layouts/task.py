@@ -5,29 +5,36 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from ...hosts.host import Rule
 from ...numerics.geometry import Mesh
 from ...results import MeshCounts
-from ...results.errors import UsageError
+from ...specs import moves
+from .branches import Place
 from .case import Case, Combination, distinct_sizings
+from .columns import combination_of, count_combinations, kinds_in, usual_columns
 from .findings import FailureLog, Found
 from .missed import missed_rules
+from .move_cases import move_cases
 from .owed import Owed, name_of, order_of, refusal_of
+from .planner import Plan, Planner
 from .rank_work import Answer
 from .replay import ReplayAborted, Replayer, Subject
-from .selection import PlannedCase, by_novelty, cost, select, with_few_crashes_first
-from .space import Space
-from .sweep import aligned, sweep, usual
+from .selection import (
+    DERIVED,
+    DERIVED_ON_MORE_AXES,
+    TO_FINISH,
+    TO_FINISH_ONE_AXIS,
+    Limits,
+    PlannedCase,
+    is_first_of_its_axes,
+    limits_on,
+)
 from .verdict import Outcome
 
-#: At effort 1: combinations put to the rule, and calls summed over ranks.
-PROBES = 5000
-RANK_CALLS = 9000
-
-_FEWEST_PROBES = 20
 _TRIES_A_SAMPLE = 3
+#: Of its effort, what a rule that has failed still gets.
+_AFTER_A_FAILURE = 0.25
 
-_SEVERITY = ("skipped", "refused", "sound", "crashed", "wrong")
+_SEVERITY = ("skipped", "unsupported", "refused", "sound", "crashed", "wrong")
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,15 @@ class Task:
     subject: Subject
     command: Sequence[str]  # how a shell would check this rule again
     meshes: Sequence[Mesh] = ()
+    #: With those of the rule's other task.
+    all_meshes: Sequence[Mesh] = ()
     effort: float = 1
+    #: Whether every combination on one axis gets a verdict, whatever the effort.
+    finishes_one_axis: bool = False
+    #: One of many rules: each change to a call is made to one sample only.
+    is_survey: bool = False
+    #: A failure may be a known one, and then takes nothing from the other cases.
+    keeps_going: bool = False
     cases: Sequence[Case] = ()  # in place of meshes: just these, in order
     missed: bool = False
     #: Of a rule's tasks, one makes the checks that do not depend on the meshes.
@@ -62,6 +77,9 @@ class TaskResult:
     passed: set[str] = field(default_factory=set)
     #: For each that failed, the name under which the rule would have refused it.
     refusals: dict[str, str] = field(default_factory=dict)
+    #: The numbers of the derived calls that the rule was asked, and the branches of its code that ran.
+    derived: set[int] = field(default_factory=set)
+    ran: set[Place] = field(default_factory=set)
     owed: Owed = field(default_factory=Owed)
     #: Whether a hang or a crash ended the task, and in which case if that is known.
     ended_early: bool = False
@@ -70,7 +88,15 @@ class TaskResult:
 
 def run_task(task: Task, advance: Callable[[float], None]) -> TaskResult:
     """``advance`` is called with each share of the task that is done."""
-    run = _Run(task)
+    subject, ran = task.subject, set[Place]()
+    if subject.code is None or subject.rule.make is None or task.stops_at_failure:
+        return _run(task, ran, advance)
+    with subject.code.traced(subject.rule.make, ran) as make:
+        return _run(replace(task, subject=replace(subject, rule=replace(subject.rule, make=make))), ran, advance)
+
+
+def _run(task: Task, ran: set[Place], advance: Callable[[float], None]) -> TaskResult:
+    run = _Run(task, ran)
     try:
         run.replay_named(task.cases)
         broken = _broken_promises(task)
@@ -78,7 +104,7 @@ def run_task(task: Task, advance: Callable[[float], None]) -> TaskResult:
             advance(1.0)
             return TaskResult(failed=True)
         for position, mesh in enumerate(task.meshes):
-            run.cover(mesh, len(task.meshes) - position)
+            run.cover(mesh)
             run.result.failed = run.failures.has_failures
             if task.stops_at_failure and run.result.failed:
                 advance(1 - position / len(task.meshes))
@@ -100,48 +126,117 @@ def _broken_promises(task: Task) -> Iterator[Found]:
 
 
 class _Run:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, ran: set[Place]) -> None:
         subject = task.subject
         self._subject, self._spec, self._task = subject, subject.spec, task
-        self._space = Space(subject.spec)
-        # A call costs more with a collective in it, or with more than two tensors.
-        weight = 2 if subject.spec.fusion else max(1, *(len(sample.tensors) / 2 for sample in subject.spec.samples))
-        self._probes = PROBES * task.effort
-        self._calls = RANK_CALLS * task.effort / weight
-        self._axes_screened_twice: set[int] = set()
+        self._meshes = task.all_meshes or task.meshes
+        one_axis = [mesh for mesh in self._meshes if mesh.ndim == 1 and is_first_of_its_axes(mesh, self._meshes)]
+        #: Where the rule is asked first. It is replayed there only if that is one of the meshes.
+        self._base = one_axis[0] if one_axis and one_axis[0].size > 1 else Mesh((2,))
+        self._base_plan: Plan | None = None
         self._last: Replayer | None = None
-        self.result = TaskResult()
+        self.result = TaskResult(ran=ran)
         self.failures = FailureLog(subject, task.command, task.scope, cases_are_named=bool(task.cases))
+        self._planner = Planner(subject, self.result.ran, task.answers, self._note_answer)
 
-    def cover(self, mesh: Mesh, meshes_left: int) -> None:
-        """What one mesh leaves of its share of the budget goes to the later ones."""
-        if self._subject.is_black_box:
-            cases, space = sweep(self._subject, mesh, self._task.meshes, self._task.effort)
+    def cover(self, mesh: Mesh) -> None:
+        if self._spec.family == moves.FAMILY:
+            cases, space = move_cases(self._subject, mesh, self._task.meshes, self._task.effort)
             self._replay(Replayer(self._subject, mesh), mesh, cases, {}, space)
             return
-        is_checkout = self._subject.is_checkout  # its list of known findings must hold for every seed
-        rng = random.Random(f"{0 if is_checkout else self._subject.seed} {mesh}")
-        if mesh.ndim > 1 and not self._space.has_learned:
-            self._screen(Replayer(self._subject, Mesh((2,))), Mesh((2,)), int(self._probes / 8), rng)
-        # Small meshes are cheap and show most faults, so they may take more than an equal share.
-        share = min(1, (2 if mesh.shape in ((2,), (2, 2)) else 1) / meshes_left)
-        replayer = self._next_replayer(mesh)
-        accepted, refused = self._screen(replayer, mesh, max(int(self._probes * share), _FEWEST_PROBES), rng)
-        ordered = by_novelty(mesh, accepted, self._suspects(mesh, accepted), rng)
-        if is_checkout:
-            first = [each for each in self._always_tried(mesh) if each in accepted]
-            ordered = list(dict.fromkeys([*first, *with_few_crashes_first(ordered, accepted)]))
-        cases = select(self._spec, mesh, ordered, refused, self._calls * share, rng, self._subject.admits)
-        self._calls = max(self._calls - cost(mesh, cases), 0)
+        planner, limits = self._planner, self._scaled(limits_on(mesh, self._meshes), mesh)
+        # By chance, so that a survey of such a host takes some of its operators to the costly meshes.
+        is_costly = self._subject.is_black_box and mesh.ndim > 1 and mesh != self._meshes[0]
+        if is_costly and limits.calls < mesh.size * random.Random(f"{self._spec.name} {mesh}").random():
+            self._replay(Replayer(self._subject, mesh), mesh, [], {}, self._count(mesh))
+            return
+        replayer, is_first = self._next_replayer(mesh), is_first_of_its_axes(mesh, self._meshes)
+        plan = self._ask_base(replayer if mesh == self._base else Replayer(self._subject, self._base))
+        to_finish = self._to_finish(mesh) if is_first else Limits(0, 0)
+        if mesh != self._base:
+            is_in_reach = planner.questions_to_finish(mesh) <= to_finish.questions
+            questions = 2 * to_finish.questions if is_in_reach else limits.questions
+            # A cache key that confuses two calls does so on the first mesh with one axis, or with two.
+            plan = planner.ask_main(replayer, max(questions, limits.questions), is_first and mesh.ndim < 3)
+        planner.choose(mesh, plan, limits, to_finish.calls)
+        self._replay_plan(replayer, plan, self._derived_cases(replayer, is_first))
+        if self._task.missed and is_first:
+            refused = [Case(mesh, each) for each, answer in plan.answers.items() if answer == "refused"]
+            self.result.missed += missed_rules(self._subject, mesh, refused)
+
+    def _ask_base(self, replayer: Replayer) -> Plan:
+        if self._base_plan is None:
+            task, base, is_own = self._task, self._base, self._base in self._task.meshes
+            questions = max(
+                self._scaled(limits_on(base, self._meshes), base).questions, self._to_finish(base).questions
+            )
+            derived = self._scaled(DERIVED, base).questions * (1 if task.is_first else 0.5)
+            self._base_plan = self._planner.ask_base(replayer, questions, derived, task.is_survey, is_own)
+            if task.finishes_one_axis and base in self._meshes and any(mesh.ndim > 1 for mesh in task.meshes):
+                self._planner.find_facts(replayer, self._base_plan.answers)
+        return self._base_plan
+
+    def _derived_cases(self, replayer: Replayer, is_first: bool) -> dict[Case, bool]:
+        mesh = replayer.mesh
+        if mesh == self._base or (self._base not in self._meshes and mesh == self._meshes[0]):
+            return self._planner.derived_cases(replayer, self._scaled(DERIVED, mesh))
+        if mesh.ndim == 2 and is_first and not self._task.is_survey:
+            return self._planner.derived_cases(replayer, self._scaled(DERIVED_ON_MORE_AXES, mesh))
+        return {}
+
+    def _scaled(self, limits: Limits, mesh: Mesh) -> Limits:
+        spec, effort = self._spec, self._task.effort * (_AFTER_A_FAILURE if self._has_failed else 1)
+        tensors = max(len(sample.tensors) for sample in spec.samples)
+        if self._subject.is_black_box:  # such a layer weighs every strategy of one axis against those of the others
+            calls = limits.calls * effort / 4 / (2 + tensors) ** (mesh.ndim - 1)
+            return Limits(max(calls, 20), calls)
+        # A call costs more with a collective in it, or with more than two tensors.
+        questions, calls = limits.times(effort)
+        return Limits(questions, calls / (2 if spec.fusion else max(1, tensors / 2)))
+
+    def _to_finish(self, mesh: Mesh) -> Limits:
+        if not self._task.finishes_one_axis or (self._has_failed and mesh.ndim > 1):
+            return Limits(0, 0)
+        return TO_FINISH_ONE_AXIS if mesh.ndim == 1 else TO_FINISH.times(self._task.effort)
+
+    @property
+    def _has_failed(self) -> bool:
+        return self.failures.has_failures and not (self._task.keeps_going or self._subject.host.name)
+
+    def _count(self, mesh: Mesh) -> int:
+        return sum(count_combinations(self._spec.calls[number], mesh) for number in self._planner.main)
+
+    def _note_answer(self, case: Case, answers: Sequence[Answer]) -> None:
+        result, number = self.result, case.combination.sample
+        if self._task.stops_at_failure:
+            result.answers[case] = answers[0]
+        if answers[0] != answers[-1]:
+            self.failures.add_order_dependent(case)
+        elif len(answers) > 1:
+            result.passed.add(order_of(case, self._subject.prefix))
+        if answers[0] != "refused":
+            self.failures.history[case.mesh].append(case)
+        if number >= len(self._spec.samples):
+            result.derived.add(number)
+            if answers[0] == "unsupported":
+                result.owed.unsupported(self._spec, number)
+
+    def _replay_plan(self, replayer: Replayer, plan: Plan, derived: dict[Case, bool]) -> None:
+        mesh, prefix = replayer.mesh, self._subject.prefix
+        refused = [each for each, answer in plan.answers.items() if answer in ("refused", "unsupported")]
+        if self._task.keeps_going or not self._task.is_survey:  # only known findings need their names
+            also = [each for each, answer in self._planner.derived.items() if answer in ("refused", "unsupported")]
+            named = (*refused, *also * (mesh == self._base))
+            self.result.passed.update(refusal_of(Case(mesh, each), prefix) for each in named)
+        for index in {each.sample for each in refused}.intersection(range(len(self._spec.samples))):
+            self.result.owed.refused(index)
         verdicts = dict.fromkeys(refused, "refused")
-        for combination in refused:
-            self.result.passed.add(refusal_of(Case(mesh, combination), self._subject.prefix))
-            self.result.owed.refused(Case(mesh, combination))
-        counts = self._replay(replayer, mesh, cases, verdicts, self._space.count(mesh), ordered)
-        counts.not_replayed = len(accepted.keys() - verdicts.keys())
-        if self._task.missed:
-            candidates = [Case(mesh, combination) for combination in refused]
-            self.result.missed += missed_rules(self._subject, mesh, candidates)
+        cases = [*plan.cases.items(), *derived.items()]
+        counts = self._replay(replayer, mesh, cases, verdicts, self._count(mesh), plan.accepted)
+        left = set(plan.accepted) - verdicts.keys()
+        counts.implied, counts.not_replayed = len(left & plan.implied), len(left - plan.implied)
+        is_whole = plan.is_exhausted and not counts.not_replayed and "skipped" not in verdicts.values()
+        counts.complete = is_whole and min(mesh.shape) > 1
 
     def replay_named(self, cases: Sequence[Case]) -> None:
         for mesh in dict.fromkeys(case.mesh for case in cases):
@@ -157,55 +252,6 @@ class _Run:
     def _next_replayer(self, mesh: Mesh) -> Replayer:
         self._last = self._last.then(mesh) if self._last else Replayer(self._subject, mesh)
         return self._last
-
-    def _screen(
-        self, replayer: Replayer, mesh: Mesh, quota: int, rng: random.Random
-    ) -> tuple[dict[Combination, Answer], list[Combination]]:
-        """Ask rank 0's rule about many combinations, so that the ranks' time goes to those that it accepts."""
-        drawn = dict.fromkeys([*self._always_tried(mesh), *self._space.draw(mesh, quota, rng)])
-        cases = list(filter(self._subject.admits, [Case(mesh, combination) for combination in drawn]))
-        self._probes -= len(cases)
-        accepted: dict[Combination, Answer] = {}
-        refused, learned = [], []
-        # A cache key that confuses two calls does so on the first mesh with one axis, or with two.
-        both_orders = self._task.is_first and min(mesh.ndim, 2) not in self._axes_screened_twice
-        self._axes_screened_twice.add(min(mesh.ndim, 2))
-        for case, answer, reverse_answer in zip(cases, *replayer.screen(cases, both_orders)):
-            if answer is None:
-                raise UsageError(
-                    f"the spec's call returned without dispatching {self._spec.name}, so its rule never ran"
-                )
-            if self._task.stops_at_failure:
-                self.result.answers[case] = answer
-            if answer != reverse_answer:
-                self.failures.add_order_dependent(case)
-            elif both_orders:
-                self.result.passed.add(order_of(case, self._subject.prefix))
-            if answer == reverse_answer == "refused":
-                refused.append(case.combination)
-            else:
-                accepted[case.combination] = answer
-                self.failures.history[mesh].append(case)
-            # A rule that never looks at Partial accepts every kind, and the rare ones would crowd out the rest.
-            if not isinstance(answer, str) and not (self._subject.is_checkout and case.has_rare_reduction()):
-                learned.append(case.combination)
-        self._space.learn(mesh, learned)
-        return accepted, refused
-
-    def _always_tried(self, mesh: Mesh) -> list[Combination]:
-        """A rule that accepts anything gives no hint of which combinations matter, and a sample may miss these."""
-        return aligned(self._spec) if self._subject.is_checkout and mesh.ndim == 1 else []
-
-    def _suspects(self, mesh: Mesh, accepted: dict[Combination, Answer]) -> set[Combination]:
-        """Where a user's rule and the built-in one answer differently. That orders the replays, and judges nothing."""
-        suspects = {combination for combination, answer in accepted.items() if isinstance(answer, str)}
-        if before := self._task.answers:
-            suspects.update(each for each, answer in accepted.items() if before.get(Case(mesh, each)) != answer)
-        elif self._subject.rule.make is not None and self._spec.family != "user":
-            built_in = Replayer(replace(self._subject, rule=Rule()), mesh)
-            answers = built_in.screen([Case(mesh, combination) for combination in accepted], both_orders=False)[0]
-            suspects.update(each for each, answer in zip(accepted, answers) if answer != accepted[each])
-        return suspects
 
     def _replay(
         self,
@@ -226,12 +272,15 @@ class _Run:
         )
         for outcome in chain.from_iterable(map(replayer.replay, chain([cases], owed))):
             case = outcome.case
+            is_counted = bool(self._task.cases) or case.combination.sample in self._planner.main
+            if outcome.verdict == "skipped" and not is_counted:
+                continue
             if outcome.skip and not outcome.skip.is_broken and verdicts.get(case.combination) == "refused":
                 continue  # nothing is owed of a layout that the rule refuses
             self._record(outcome)
-            verdicts[case.combination] = max(
-                verdicts.get(case.combination, "skipped"), outcome.verdict, key=_SEVERITY.index
-            )
+            if is_counted or outcome.failure is not None:
+                known = verdicts.get(case.combination, "skipped")
+                verdicts[case.combination] = max(known, outcome.verdict, key=_SEVERITY.index)
             self.result.last_refusal = outcome.note or self.result.last_refusal
             if outcome.verdict == "skipped" and outcome.skip:
                 counts.skipped[outcome.skip.reason] = counts.skipped.get(outcome.skip.reason, 0) + 1
@@ -248,7 +297,7 @@ class _Run:
             if outcome.failure is not None:
                 self.failures.add(outcome)
         counts.communication_examples = {added: case.described(self._spec) for added, case in smallest.items()}
-        for verdict in verdicts.values():
+        for verdict in (verdict.replace("unsupported", "refused") for verdict in verdicts.values()):
             if verdict != "skipped":
                 setattr(counts, verdict, getattr(counts, verdict) + 1)
         return counts
@@ -257,13 +306,20 @@ class _Run:
         result, case, prefix = self.result, outcome.case, self._subject.prefix
         result.owed.note(self._spec, outcome)
         first, again = name_of(case, prefix), name_of(case, prefix, again=True)
-        if outcome.verdict == "refused":
+        if outcome.verdict in ("refused", "unsupported"):
             result.passed.update((first, again))
         elif outcome.verdict != "skipped":
             made = [first, again][: 1 + outcome.called_again]
             if outcome.failure is not None:
                 result.refusals[made.pop()] = refusal_of(case, prefix)
             result.passed.update(made)
+
+    def _usual(self, index: int, mesh: Mesh) -> Iterator[Combination]:
+        """Inputs that most rules take: one size split over the longest axis, or none."""
+        sample, longest = self._spec.samples[index], mesh.shape.index(max(mesh.shape))
+        for column in (column for column in usual_columns(self._spec, sample) if not kinds_in(column)):
+            columns = [column if axis == longest else (None,) * len(column) for axis in range(mesh.ndim)]
+            yield combination_of(index, sample, columns, longest)
 
     def _owed_cases(
         self, mesh: Mesh, planned: Sequence[PlannedCase], skipped: Sequence[Case], accepted: Sequence[Combination]
@@ -289,10 +345,10 @@ class _Run:
         for index in range(len(spec.samples)) if self._task.is_first and mesh == self._task.meshes[0] else ():
             # The last candidates need no screening, which a small budget may have spared the sample.
             candidates = [each for each in accepted if each.sample == index][:_TRIES_A_SAMPLE]
-            for combination in [*candidates, *usual(spec, index, mesh)] if owed.lacks(spec, index) else ():
+            for combination in [*candidates, *self._usual(index, mesh)] if owed.lacks(spec, index) else ():
                 if owed.lacks(spec, index):
                     yield not_yet_run([(Case(mesh, combination), True)])
         # The golden may take other sizes than those that the budget allowed.
-        for case in list(skipped):
+        for case in [case for case in skipped if case.combination.sample < len(spec.samples)]:
             if not owed.done.issuperset(name for name in owed.owed_names(spec, case) if name in owed.undone):
                 yield at_all_sizes(case.combination, owed.lacks(spec, case.combination.sample))

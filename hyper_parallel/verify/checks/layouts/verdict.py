@@ -9,11 +9,12 @@ import torch
 
 from ...numerics.geometry import Layout, Mesh
 from ...specs import moves
+from ...specs.derived import is_unusual
 from .case import Case
 from .goldens import GoldenFailure, means_no_backward
 from .judge import LocalPart, ShardedResult, weighted_pieces
 from .problems import Problem
-from .rank_work import Raised, Trace
+from .rank_work import Raised, Trace, is_slip
 
 CANNOT_EXPRESS = "the host cannot express these inputs"
 TOO_LARGE = "its tensors would be too large on this mesh"
@@ -54,7 +55,7 @@ class Failure:
 @dataclass
 class Outcome:
     case: Case
-    verdict: str  # sound, wrong, crashed, refused or skipped
+    verdict: str  # sound, wrong, crashed, refused, unsupported or skipped
     failure: Failure | None = None
     note: str = ""  # why it was refused
     ran_backward: bool = False
@@ -78,6 +79,8 @@ def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Tra
     raised = [trace.raised for trace in first]
     if all(error and error.kind == "refused" for error in raised):
         return Outcome(case, "refused", note=raised[0].text if raised[0] else "", problems=problems)
+    if is_unusual(problem.sample) and _is_loud(raised):
+        return Outcome(case, "unsupported", note=next(filter(None, raised)).text, problems=problems)
     if lacking := next((error for error in raised if error and error.kind == "unavailable"), None):
         return Outcome(case, "skipped", skip=Skip(UNAVAILABLE, lacking.text))
     failure = _errors(raised) or _outputs(case.mesh, problem, first)[0]
@@ -95,13 +98,19 @@ def decide(case: Case, problems: Sequence[Problem], calls: Sequence[Sequence[Tra
     if called_again:
         failure, ran_backward = _second_call(case, problems[1], first, calls[1])
     if len(calls) > 2 and failure is None and problems[1].gradients is None:
-        failure, has_backward = _without_golden(calls[2])
+        failure, has_backward = (None, False) if is_unusual(problem.sample) else _without_golden(calls[2])
     elif len(calls) > 2 and failure is None:
         failure, ran_backward = _call_for_gradients(case, problems[1], calls[2])
     verdict = "sound" if failure is None else "crashed" if failure.stage in ("kernel", "rule", "hang") else "wrong"
     fusion = problem.spec.fusion  # a fused kernel's own collectives are no addition: one, or for the others any number
     added = first[0].collectives[: None if fusion is None else -1 if fusion.inputs else 0]
     return Outcome(case, verdict, failure, "", ran_backward, claims, problems, added, None, called_again, has_backward)
+
+
+def _is_loud(raised: Sequence[Raised | None]) -> bool:
+    """The program stops with an error, on some rank. An unusual call may end so."""
+    errors = [error for error in raised if error and error.kind != "deadlock"]
+    return any(error.kind != "refused" for error in errors) and not any(is_slip(error.text) for error in errors)
 
 
 def _errors(raised: Sequence[Raised | None]) -> Failure | None:
@@ -142,7 +151,8 @@ def _outputs(mesh: Mesh, problem: Problem, traces: Sequence[Trace]) -> tuple[Fai
         if problem.spec.in_place:
             subject = "the written input" if index else "the output"
         parts = [trace.outputs[index] for trace in traces]
-        failure = _tensor("output", subject, mesh, parts, expected, problem.outputs[index].dtype, problem)
+        dtype = problem.outputs[index].dtype
+        failure = _tensor("output", subject, mesh, parts, expected, dtype, problem, problem.own_errors[index])
         if failure:
             # A random operator's golden follows the claim, so no other layout can be held against it.
             failure.symptom = "draws" if problem.spec.random and failure.symptom == "values" else failure.symptom
@@ -158,9 +168,10 @@ def _tensor(
     expected: np.ndarray,
     dtype: torch.dtype,
     problem: Problem,
+    own_error: float = 0,
 ) -> Failure | None:
     sharded = ShardedResult(
-        mesh, weighted_pieces(mesh, parts), expected, dtype, problem.spec.exact, problem.lowest_precision
+        mesh, weighted_pieces(mesh, parts), expected, dtype, problem.spec.exact, problem.lowest_precision, own_error
     )
     mismatch = sharded.against_claims(parts)
     return mismatch and Failure(stage, mismatch.text, mismatch.symptom, subject, parts[0], sharded)
@@ -172,6 +183,8 @@ def _second_call(
     raised = [trace.raised for trace in second]
     if all(error and error.kind == "refused" for error in raised):
         return Failure("repeat", f"it is refused ({raised[0].text if raised[0] else ''})"), False
+    if is_unusual(problem.sample) and _is_loud(raised):
+        return None, False
     failure = _errors(raised)
     if failure is None:
         failure, problem = _outputs(case.mesh, problem, second)
@@ -185,7 +198,7 @@ def _second_call(
 
 def _call_for_gradients(case: Case, problem: Problem, traces: Sequence[Trace]) -> tuple[Failure | None, bool]:
     raised = [trace.raised for trace in traces]
-    if all(error and error.kind == "refused" for error in raised):
+    if all(error and error.kind == "refused" for error in raised) or (is_unusual(problem.sample) and _is_loud(raised)):
         return None, False
     failure = _errors(raised) or _outputs(case.mesh, problem, traces)[0]
     if failure is None:
@@ -213,6 +226,8 @@ def _gradients(case: Case, problem: Problem, traces: Sequence[Trace]) -> tuple[F
     for grad_outputs, *passes in zip(traces[0].grad_outputs, *[trace.gradients for trace in traces]):
         errors = [found if isinstance(found, Raised) else None for found in passes]
         if all(error and error.kind == "refused" for error in errors):
+            continue
+        if is_unusual(problem.sample) and _is_loud(errors):
             continue
         if failure := _errors(errors):
             text = f"in backward, {failure.text}"

@@ -81,7 +81,9 @@ def _key(mutant: Mutant) -> _Key:
 
 def _task(subject: Subject, options: Options) -> Task:
     subject = replace(subject, timeout=min(subject.timeout, _CASE_TIMEOUT))
-    return Task(subject, ["hp-verify"], meshes_for(subject.host, options), options.effort or 1, stops_at_failure=True)
+    return Task(
+        subject, ["hp-verify"], meshes_for(subject.host, options), effort=options.effort or 1, stops_at_failure=True
+    )
 
 
 def _mutants(files: Sequence[Path], original: _Traced) -> Iterator[Mutant]:

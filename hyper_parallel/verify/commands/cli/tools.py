@@ -80,9 +80,14 @@ def scaffold(given: dict[str, Any]) -> None:
         print(f"  {program} {shlex.quote(str(path))}")
 
 
-@with_options(**shared("json"))
+@with_options(name=argument("[NAME]", "An operator, to list its calls.", str, None), **shared("json"))
 def list_operators(given: dict[str, Any]) -> None:
-    """List the built-in operators."""
+    """List the built-in operators, or one operator's calls."""
+    if "name" in given:
+        calls = load("list_calls")(given["name"])
+        terminal.show_calls(calls)
+        _write_rows(given.get("json"), "calls", calls)
+        return
     operators = load("list_operators")()
     terminal.show_operators(operators)
     _write_rows(given.get("json"), "operators", operators)

@@ -1,0 +1,103 @@
+"""The calls that a rule is asked besides its spec's samples: those derived from them that the golden accepts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+import torch
+
+from ...numerics.geometry import Mesh
+from ...specs import OpSpec, Sample, moves
+from ...specs.derived import Derived, derive, in_pairs, root_of
+from .case import Case
+from .columns import combination_of
+from .goldens import GoldenRunner
+from .problems import Problem
+from .replay import Subject
+
+#: Of one input, before any axis makes it longer. A rule's own constants may ask for more.
+_MOST_ELEMENTS, _MOST_STEERED_ELEMENTS = 1 << 13, 1 << 20
+_GOLDEN_TIMEOUT, _MOST_HANGS = 10, 3
+_ONE_RANK = Mesh((1,))
+
+
+def derived_calls(subject: Subject) -> list[Derived]:
+    """Not yet put to the golden. They are entered in the spec's ``calls``, so that a case can name one."""
+    spec = subject.spec
+    if len(spec.calls) == len(spec.samples) and spec.family != moves.FAMILY:
+        constants = subject.code.constants if subject.code else ()
+        known = set(map(str, spec.samples))
+        single = [call for sample in spec.samples for call in derive(spec, sample, constants)]
+        for call in (*single, *(call for sample in spec.samples for call in in_pairs(spec, sample))):
+            if call.text not in known and can_be_made(subject, call):
+                known.add(call.text)
+                spec.calls.setdefault(call.number, call)
+    return [call for call in spec.calls.values() if isinstance(call, Derived)]
+
+
+def working_calls(subject: Subject, each_change_once: bool) -> Iterator[Derived]:
+    """Each change on the first sample that takes it, and then on the others."""
+    runner = GoldenRunner(subject.goldens.timeout and min(subject.timeout, _GOLDEN_TIMEOUT))
+    changes, later = set(), []
+    for call in derived_calls(subject):
+        if call.change in changes:
+            later.append(call)
+        elif _works(subject, call, runner):
+            changes.add(call.change)
+            yield call
+    yield from () if each_change_once else (call for call in later if _works(subject, call, runner))
+
+
+def can_be_made(subject: Subject, call: Derived) -> bool:
+    spec, root = subject.spec, root_of(call)
+    if spec.in_place and not (call.args and call.args[0] is call.tensors[0]):
+        return False
+    if subject.host.name and any(arg.values == "pending" for arg in call.tensors):
+        return False
+    # MindSpore's primitives get all their arguments, by position.
+    return not spec.name[0].isupper() or spec.family in ("user", "mc2") or _form(call) == _form(root)
+
+
+def _form(call: Sample) -> tuple[object, ...]:
+    return len(call.args), *call.kwargs
+
+
+def _works(subject: Subject, call: Derived, runner: GoldenRunner) -> bool:
+    """The golden gives something to judge by, and draws no random numbers that the spec does not declare."""
+    spec = subject.spec
+    if runner.hangs >= _MOST_HANGS:
+        return False
+    sizes = Case(_ONE_RANK, combination_of(call.number, call, [(None,) * len(call.tensors)])).sizes(spec)
+    if max(map(prod, call.shapes(sizes))) > (_MOST_STEERED_ELEMENTS if call.is_steered else _MOST_ELEMENTS):
+        return False
+    state = torch.get_rng_state()
+    problem = Problem(spec, call.number, sizes, _ONE_RANK, 0, runner=runner)
+    if problem.undefined or not (spec.random or torch.equal(state, torch.get_rng_state())):
+        return False
+    if any(output.is_complex() for output in problem.outputs) or (problem.is_deprecated and _has_other_arguments(call)):
+        return False
+    if any(arg.values == "huge" for arg in call.tensors) and any(each.is_floating_point() for each in problem.outputs):
+        return False
+    finite = [np.isfinite(each) for each in problem.expected]
+    if not any(map(np.any, finite)) or (call.aspect in ("values", "dtype") and not all(map(np.all, finite))):
+        return False
+    return call.aspect not in ("dtype", "dimensions", "spelling") or _kernel_agrees(spec, problem, sizes, runner)
+
+
+def _has_other_arguments(call: Sample) -> bool:
+    return isinstance(call, Derived) and (call.aspect == "argument" or _has_other_arguments(call.parent))
+
+
+def _kernel_agrees(spec: OpSpec, golden: Problem, sizes: tuple[int, ...], runner: GoldenRunner) -> bool:
+    """A user's golden and kernel may name, promote or broadcast otherwise in calls that no sample promises."""
+    if spec.family != "user" or spec.call in (None, spec.golden) or spec.random:
+        return True
+    alone = replace(spec, golden=spec.call)
+    alone.calls = spec.calls
+    kernel = Problem(alone, golden.number, sizes, _ONE_RANK, 0, runner=runner)
+    if kernel.undefined:  # as when it communicates
+        return True
+    forms = [[(each.shape, each.dtype) for each in own.outputs] for own in (golden, kernel)]
+    pairs = zip(golden.expected, kernel.expected)
+    return forms[0] == forms[1] and all(np.allclose(one, other, 0.1, 0.1, equal_nan=True) for one, other in pairs)
