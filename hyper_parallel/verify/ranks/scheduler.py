@@ -57,6 +57,7 @@ class Scheduler:
         self._ready = deque(range(size))
         self._waiting: dict[int, Waitable] = {}
         self._finished = threading.Event()
+        self._started = threading.Semaphore(0)
         self._stopping = False
         self._last_progress = time.monotonic()
         self.current = 0
@@ -90,6 +91,8 @@ class Scheduler:
         try:
             for thread in threads:
                 thread.start()
+                # Under a tracer, Python 3.11 ends a thread that installs it while another thread is doing so.
+                self._started.acquire(timeout=timeout)
             self._last_progress = time.monotonic()
             self._turns[self._ready.popleft()].release()
             while not self._finished.wait(min(timeout, 0.25)):
@@ -103,6 +106,7 @@ class Scheduler:
 
     def _main(self, body: Callable[[int], None], rank: int) -> None:
         try:
+            self._started.release()
             self._take_turn(rank)
             body(rank)
             self._hand_over(rank)
