@@ -244,7 +244,8 @@ class Mine(Rule):
     def infer_layout(self, values):
         a, b, shapes = values[:3]
         self._check_partial_inputs([a, b])
-        require(shapes[0] == shapes[1] and all(self.alike(splitting(a, dim), splitting(b, dim)) for dim in (0, 1)))
+        require(shapes[0] == shapes[1])
+        require(all(self.alike(splitting(a, dim), splitting(b, dim)) for dim in range(len(shapes[0]))))
         return (a,), None
 Mine("maximum")
 """

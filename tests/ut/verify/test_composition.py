@@ -132,6 +132,7 @@ def test_some_branches_need_not_run(checked):
         "if sum(shape) < 0: return (x,), None  # pragma: no cover",
         "if x.mesh.device_type == 'npu': return (x,), None",
         "if isinstance(shape, list): shape = tuple(shape)",
+        "for axis in [each for each in x.partial if each]: shape = shape[1:]",
         "try: import math\n        except ImportError: math = None",
     ]
     assert checked("\n        ".join(lines)).passed

@@ -188,7 +188,8 @@ class _File:
                 if header is None:
                     yield from self._find(body, within)
                 elif not self._is_exempt(header, body, line):
-                    self.branches.append(Branch(self._place(body), within, header))
+                    if not isinstance(statement, ast.For):  # a loop over no axes is usual, in code that rules share
+                        self.branches.append(Branch(self._place(body), within, header))
                     yield body
                     yield from self._find(body, self._place(body))
 

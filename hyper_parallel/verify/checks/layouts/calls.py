@@ -77,12 +77,19 @@ def _works(subject: Subject, call: Derived, runner: GoldenRunner) -> bool:
         return False
     if any(output.is_complex() for output in problem.outputs) or (problem.is_deprecated and _has_other_arguments(call)):
         return False
-    if any(arg.values == "huge" for arg in call.tensors) and any(each.is_floating_point() for each in problem.outputs):
+    if any(arg.values == "huge" for arg in call.tensors) and not _stays_exact(problem):
         return False
     finite = [np.isfinite(each) for each in problem.expected]
     if not any(map(np.any, finite)) or (call.aspect in ("values", "dtype") and not all(map(np.all, finite))):
         return False
     return call.aspect not in ("dtype", "dimensions", "spelling") or _kernel_agrees(spec, problem, sizes, runner)
+
+
+def _stays_exact(problem: Problem) -> bool:
+    """The results are integers, with room for a rule to scale them before they wrap around."""
+    if any(each.is_floating_point() for each in problem.outputs):
+        return False
+    return all(np.abs(each).max(initial=0) < 2.0**60 for each in problem.in_fp64())
 
 
 def _has_other_arguments(call: Sample) -> bool:

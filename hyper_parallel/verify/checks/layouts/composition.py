@@ -13,7 +13,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import islice, pairwise, permutations
 
 from ...hosts.host import OfPlainKernel
-from ...numerics.geometry import Mesh
+from ...numerics.geometry import Layout, Mesh
 from ...specs import OpSpec
 from .case import Combination
 from .columns import (
@@ -84,7 +84,7 @@ class Composition:
             for one, several in zip(alone, answer):
                 if (one and (len(one.dims), one.role(0))) != (several and (len(several.dims), several.role(axis))):
                     return False
-        return _have_one_order(frozenset(pair for layout in held for axes in layout.dims for pair in pairwise(axes)))
+        return have_one_order(held)
 
     def implies(self, mesh: Mesh, combination: Combination, answer: Answer) -> bool:
         number, _, layouts = combination
@@ -154,8 +154,13 @@ def _has_no_pieces(column: Column) -> bool:
     return not kinds_in(column)
 
 
+def have_one_order(layouts: Iterable[Layout | None]) -> bool:
+    """Whether one order of the axes agrees with every joint sharding."""
+    return _can_be_sorted(frozenset(pair for own in layouts if own for axes in own.dims for pair in pairwise(axes)))
+
+
 @lru_cache(maxsize=256)
-def _have_one_order(before: frozenset[tuple[int, int]]) -> bool:
+def _can_be_sorted(before: frozenset[tuple[int, int]]) -> bool:
     sorter = TopologicalSorter[int]()
     for major, minor in before:
         sorter.add(minor, major)

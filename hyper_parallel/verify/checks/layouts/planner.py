@@ -14,7 +14,7 @@ from .branches import Place
 from .calls import working_calls
 from .case import Case, Combination, distinct_sizings
 from .columns import Column, column_of, combination_of, fits, near_columns, usual_columns
-from .composition import MOST_AXES, Composition
+from .composition import MOST_AXES, Composition, have_one_order
 from .rank_work import Answer
 from .replay import Replayer, Subject
 from .selection import Limits, PlannedCase, replays, within
@@ -109,6 +109,8 @@ class Planner:
             if isinstance(answer, str):  # a rule that checks nothing crashes on most inputs, and a few show that
                 crashes[combination.sample] += 1
                 return 0 if crashes[combination.sample] <= _CRASHES_A_CALL else 4
+            if not have_one_order(combination.layouts):
+                return 0
             return 3 if combination in plan.implied else 2 if composition.agrees(combination, answer) else 1
 
         plan.accepted = sorted(accepted, key=urgency)

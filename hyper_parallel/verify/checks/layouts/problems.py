@@ -210,12 +210,21 @@ class Problem:
         """For each output, how far the golden's rounding in a narrow dtype has taken it. A rule may round otherwise."""
         errors = [0.0] * len(self.outputs)
         if any(whole.dtype for whole in self.inputs):
-            with suppress(GoldenFailure, ValueError), np.errstate(all="ignore"):
-                wide = [torch.from_numpy(whole.array.copy()) for whole in self.inputs]
-                pairs = zip(self._runner.run(self._key, partial(self._golden, wide)), self.expected, strict=True)
-                gaps = [np.abs(as_array(one).astype(float) - other) for one, other in pairs]
+            with suppress(ValueError), np.errstate(all="ignore"):
+                gaps = [np.abs(one - other) for one, other in zip(self.in_fp64(), self.expected, strict=True)]
                 errors = [float(np.nan_to_num(gap, posinf=0).max(initial=0)) for gap in gaps]
         return errors
+
+    def in_fp64(self) -> list[np.ndarray]:
+        """The outputs, if narrow and huge inputs are given in fp64. There are none if the golden does not take that."""
+        pairs = zip(self.sample.tensors, self.inputs)
+        wide = [
+            whole.tensor().double() if arg.dtype or arg.values == "huge" else whole.tensor() for arg, whole in pairs
+        ]
+        try:
+            return [as_array(each).astype(float) for each in self._runner.run(self._key, partial(self._golden, wide))]
+        except GoldenFailure:
+            return []
 
     def in_fp32(self) -> "Problem":
         """For a kernel that computes in fp32 and casts back."""
