@@ -27,6 +27,9 @@ class Combination(NamedTuple):
     group: int | None  # the mesh axis, for an operator that takes a group
     layouts: tuple[Layout | None, ...]  # None is a plain tensor
 
+    def has_sharded_input(self) -> bool:
+        return any(layout and any(layout.dims) for layout in self.layouts)
+
 
 class Case(NamedTuple):
     mesh: Mesh

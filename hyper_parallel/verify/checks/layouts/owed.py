@@ -110,7 +110,7 @@ class Owed:
         if isinstance(call := spec.calls[index], Derived):  # nothing is owed of it, but it may stand for its sample
             if outcome.verdict == "unsupported":
                 self.unsupported(spec, index)
-            elif outcome.verdict == "sound" and any(layout and any(layout.dims) for layout in case.combination.layouts):
+            elif outcome.verdict == "sound" and case.combination.has_sharded_input():
                 self.varied.add(spec.samples.index(root_of(call)))
         elif outcome.verdict == "refused":
             self.leave(whole, REFUSED)

@@ -153,7 +153,7 @@ class Planner:
             return Case(mesh, combination).has_partial_input()
 
         def is_whole(combination: Combination) -> bool:
-            return not any(layout and (any(layout.dims) or any(layout.partial)) for layout in combination.layouts)
+            return not (combination.has_sharded_input() or has_pieces(combination))
 
         ordered = sorted(accepted, key=lambda each: (is_whole(each), is_as_before(each)))
         is_plain = all(isinstance(answers[each], OfPlainKernel) for each in ordered)
@@ -164,7 +164,7 @@ class Planner:
         for place, each in enumerate(ordered):
             yield Case(mesh, each), not (place or is_plain)
         for sizing in ("unit", "uneven") if call.aspect == "size" else ("uneven",) * (not is_plain):
-            cases = (Case(mesh, each, sizing) for each in ordered if any(own and any(own.dims) for own in each.layouts))
+            cases = (Case(mesh, each, sizing) for each in ordered if each.has_sharded_input())
             yield from ((case, False) for case in cases if self._subject.admits(case))
 
     def _derived_columns(self, each_change_once: bool) -> Iterator[Combination]:
@@ -195,7 +195,7 @@ class Planner:
 
     def _to_promote(self, given: Answers) -> list[int]:
         def is_split(combination: Combination, answer: Answer) -> bool:
-            return isinstance(answer, tuple) and any(layout and any(layout.dims) for layout in combination.layouts)
+            return isinstance(answer, tuple) and combination.has_sharded_input()
 
         served = {each.sample for each, answer in given.items() if is_split(each, answer)}
         stand_ins: dict[int, int] = {}

@@ -151,7 +151,7 @@ class _Run:
             self._replay(Replayer(self._subject, mesh), mesh, [], {}, self._count(mesh))
             return
         replayer, is_first = self._next_replayer(mesh), is_first_of_its_axes(mesh, self._meshes)
-        plan = self._ask_base(replayer if mesh == self._base else Replayer(self._subject, self._base))
+        plan = self._ask_base(replayer)
         to_finish = self._to_finish(mesh) if is_first else Limits(0, 0)
         if mesh != self._base:
             is_in_reach = planner.questions_to_finish(mesh) <= to_finish.questions
@@ -167,6 +167,7 @@ class _Run:
     def _ask_base(self, replayer: Replayer) -> Plan:
         if self._base_plan is None:
             task, base, is_own = self._task, self._base, self._base in self._task.meshes
+            replayer = replayer if replayer.mesh == base else Replayer(self._subject, base)
             questions = max(
                 self._scaled(limits_on(base, self._meshes), base).questions, self._to_finish(base).questions
             )
