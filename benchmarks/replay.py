@@ -1,72 +1,72 @@
-"""`hp-verify layouts` beside PyTorch's rule validator, each as the whole command that a user types, imports included.
+"""Layout replay beside PyTorch's rule validator, and beside the last release. Each is a whole process.
 
-Both check the rules of 20 operators on one mesh axis, in one process, with their own samples and defaults, so the
-cases differ: the table has how many each counts. The validator also looks for missed rules, so ours gets --missed.
-``ratio`` is PyTorch's wall time over ours. With OPERATOR arguments, those are timed in place of the 20.
+The validator and `check_layouts` get the same questions: the first samples of 20 operators in PyTorch's database, and
+every placement of their inputs on 2 ranks, with a search for missed rules. Ours tries more kinds of placement.
+With --verify, `make verify` is timed too, which takes three minutes more.
 """
 
-import json
+import pickle
 import re
-import resource
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from commands import beside_release, released_tree, row, show, timed
+
+from hyper_parallel.verify.numerics.trees import map_tensors
+from hyper_parallel.verify.specs import Sample, tensor
+from hyper_parallel.verify.specs.examples import op_info_calls, op_infos
 
 VALIDATOR = "torch.distributed.tensor._ops.strategy_validation"
-RANKS, ROUNDS = 2, 1
 OPERATORS = "mm bmm dot add sub mul maximum minimum neg abs exp sin cos tanh sigmoid sqrt log cumsum amax tril"
+#: With all of them, the validator alone takes more than seven minutes.
+SAMPLES = 6
+RULE_FILE = "hyper_parallel/core/shard/ops/parallel_all_gather_matmul.py"
 
 
-class Timed(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    output: str
+def samples_of(name: str) -> list[Sample]:
+    values = "positive" if name in ("sqrt", "log") else "real"
+    calls = [call for info in op_infos() if info.name == name for call in op_info_calls(info)[:SAMPLES]]
+    described = [map_tensors(lambda each: tensor(each.shape, values), call) for call in calls]
+    samples = [Sample(*args, **kwargs) for args, kwargs in described]
+    return [each for each in samples if not any(0 in arg.dims for arg in each.tensors)]  # as the validator does
 
 
-def children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def check(samples: Path) -> None:
+    from hyper_parallel.verify import check_layouts
+    from hyper_parallel.verify.specs import built_in_specs
+
+    given = pickle.loads(samples.read_bytes())
+    specs = [replace(spec, samples=given[spec.name]) for spec in built_in_specs() if spec.name in given]
+    report = check_layouts(specs, meshes=[[2]], missed=True, effort=0.001)
+    if not report.passed or [each.complete_axes for each in report.layouts] != [1] * len(given):
+        sys.exit(f"not every question was answered, or not rightly: {report.findings}")
 
 
-def timed(module: str, *words: object) -> Timed:
-    start, cpu_start = time.perf_counter(), children_cpu_seconds()
-    done = subprocess.run([sys.executable, "-m", module, *map(str, words)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{module} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
-    return Timed(time.perf_counter() - start, children_cpu_seconds() - cpu_start, done.stdout)
-
-
-def measure(operators: list[str], ranks: int, report: Path) -> dict[str, Any]:
-    """The two take turns, so that a busy moment slows both alike."""
-    runs: dict[str, list[Timed]] = {"torch": [], "ours": []}
-    for _ in range(ROUNDS):
-        runs["torch"].append(timed(VALIDATOR, "--op", ",".join(operators), "--device", "cpu", "--world-size", ranks))
-        runs["ours"].append(
-            timed("hyper_parallel.verify", "layouts", *operators, "--mesh", ranks, "--missed", "--json", report)
-        )
-    counted = re.findall(r"Combinations: (\d+)", runs["torch"][-1].output)
-    if not counted:  # it exits with 0 even so
-        sys.exit(f"PyTorch's validator checked nothing:\n{runs['torch'][-1].output}")
-    meshes = [mesh for check in json.loads(report.read_bytes())["layouts"] for mesh in check["meshes"]]
-    row: dict[str, Any] = {"operators": len(operators), "ranks": ranks, "torch_combinations": sum(map(int, counted))}
-    row["ours_replays"] = sum(mesh["replays"] for mesh in meshes)
-    for name, own in runs.items():
-        row[f"{name}_s"] = round(statistics.median(run.seconds for run in own), 1)
-        row[f"{name}_cpu_s"] = round(statistics.median(run.cpu_seconds for run in own), 1)
-    return {**row, "ratio": round(row["torch_s"] / row["ours_s"], 1)}
+def beside_validator() -> dict[str, Any]:
+    with TemporaryDirectory() as folder:
+        samples = Path(folder, "samples")
+        samples.write_bytes(pickle.dumps({name: samples_of(name) for name in OPERATORS.split()}))
+        ours, _ = timed(__file__, "--check", samples)
+    theirs, output = timed(
+        "-m", VALIDATOR, "--op", OPERATORS.replace(" ", ","), "--device", "cpu", "--max-samples", SAMPLES
+    )
+    if not re.search(r"Combinations: [1-9]", output):  # it exits with 0 even so
+        sys.exit(f"PyTorch's validator checked nothing:\n{output}")
+    return row(f"{len(OPERATORS.split())} operators on one axis", "PyTorch", theirs, ours)
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report.json")
-        rows = [measure(sys.argv[1:] or OPERATORS.split(), RANKS, report)]
-    for cells in (rows[0], *(row.values() for row in rows)):
-        print("".join(f"{cell!s:>{len(name) + 4}}" for name, cell in zip(rows[0], cells)))
-    print(json.dumps({"ratio": rows[0]["ratio"], "rows": rows}))
+    if "--check" in sys.argv:
+        return check(Path(sys.argv[-1]))
+    rows = [beside_validator()]
+    with released_tree() as release:
+        rows.append(beside_release(release, "layouts", RULE_FILE))
+        if "--verify" in sys.argv:
+            rows.append(beside_release(release, "run"))
+    show(rows)
 
 
 if __name__ == "__main__":

@@ -371,5 +371,5 @@ def test_a_real_checkout(tmp_path):
     assert files_in(Path(UPSTREAM, "hyper_parallel")) == before
     if "fdd0a80" in report.host:
         page = (ROOT / "docs/confirmed-faults.md").read_text()
-        listed = set(re.findall(r"`hp-verify layouts (\S+) --host \$HP` \| `(\S+)`", page))
+        listed = set(re.findall(r"^- `(\w+)#(\S+)`", page.partition("## PyTorch")[0], re.MULTILINE))
         assert len(listed) >= 8 and listed <= faults(report)

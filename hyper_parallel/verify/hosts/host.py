@@ -143,6 +143,10 @@ class Host(ABC):
         """Whether it can express these inputs together."""
         return all(self.holds(layout, mesh, shape) for layout, shape in zip(layouts, shapes))
 
+    def is_data(self, layer: Rank, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the rule only labels this call's dimensions, and the layer's shared code expands that over a mesh."""
+        return False
+
     def on_turn(self) -> None:  # noqa: B027
         """Called on a simulated rank whenever it takes over from another."""
 

@@ -15,6 +15,8 @@ from hyper_parallel.core.dtensor.device_mesh import init_device_mesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, SkipDTensorDispatch, distribute_tensor
 from hyper_parallel.core.shard._op_dispatch import Overrides, distributed_operator, overriding
 from hyper_parallel.core.shard.errors import RefusalError, RuleError
+from hyper_parallel.core.shard.ops.factors import FactorRule
+from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
 from hyper_parallel.platform import PlatformType
 
 from ..numerics.geometry import Layout, Mesh, Shape, weight_at
@@ -30,10 +32,14 @@ class NativeHost(Host):
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> Iterator[Rank]:
         if device_mesh.platform.platform_type is PlatformType.MINDSPORE:
             raise UsageError("rules are replayed on torch tensors: unset HYPER_PARALLEL_PLATFORM, or use hp-verify")
-        rank = _NativeRank(mesh, spec)
+        rank = _NativeRank(mesh, spec, rule or get_distributed_op(spec.name))
         rules = {} if rule is None else {spec.name: rule}
         with overriding(Overrides(rules, advise=False, on_plan=rank.on_plan)):
             yield rank
+
+    def is_data(self, layer: Rank, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        assert isinstance(layer, _NativeRank)
+        return layer.is_data(args, kwargs)
 
     def rule_files(self, operator: str, rule: Rule) -> dict[str, list[Path]]:
         return {operator: rule_files(operator, rule)}
@@ -44,11 +50,11 @@ class _Answered(BaseException):
 
 
 class _NativeRank:
-    def __init__(self, mesh: Mesh, spec: OpSpec) -> None:
+    def __init__(self, mesh: Mesh, spec: OpSpec, rule: Any) -> None:
         # Most rules never communicate, and then a thousand ranks need not each make sixty groups.
         ranks = mesh.members if mesh.placement else None
         self._mesh = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names, rank_list=ranks, init_backend=False)
-        self._name = spec.name
+        self._name, self._rule = spec.name, rule
         self._operator = spec.call or fused_call(spec) or distributed_operator(spec.name)(spec.golden)
         # Any other kernel may communicate, or read its rank.
         self._is_the_golden = spec.fusion is None and not spec.random and (spec.family != "user" or spec.call is None)
@@ -109,6 +115,18 @@ class _NativeRank:
         finally:
             self._probing = False
         return None
+
+    def is_data(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        def around(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            raise _Answered(operator.__name__ == self._name and self._rule.is_data(args, kwargs))
+
+        try:
+            if self._is_the_golden and isinstance(self._rule, FactorRule):
+                with overriding(Overrides(around=around)):
+                    self.call(args, kwargs)
+        except _Answered as answer:
+            return bool(answer.args[0])
+        return False
 
     def call_without_rule(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with SkipDTensorDispatch():

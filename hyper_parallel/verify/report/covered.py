@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import inf
 
 from ..results.verdict import FAILED, stored_verdict
 from ..results.wording import counted, listed, percent
@@ -45,18 +46,19 @@ def _layouts(checks: Sequence[Json]) -> str:
 
 
 def _extent(checks: Sequence[Json]) -> tuple[str, str]:
-    axes = Counter(check.get("complete_axes", 0) for check in checks)
+    axes = Counter(inf if check.get("on_any_mesh") else check.get("complete_axes", 0) for check in checks)
     calls = counted(sum(check.get("derived_calls", 0) for check in checks), "derived call")
     if set(axes) == {0}:
         return "Sampled", f"the layouts, and {calls}: a rule's pass rests on a sample"
+    words = {inf: "on any mesh", 1: "on 1 axis"}
     reach = [
-        ("on 1 axis" if most == 1 else f"on up to {most} axes") + f" for {counted(count, 'rule')}" * (len(checks) > 1)
+        words.get(most, f"on up to {most} axes") + f" for {counted(count, 'rule')}" * (len(checks) > 1)
         for most, count in sorted(axes.items(), reverse=True)
         if most
     ]
     samples = counted(sum(check["samples"] for check in checks if check.get("complete_axes")), "call")
-    rest = f"{counted(axes[0], 'other rule')}, " * bool(axes[0]) + f"more axes, other sizes and {calls}"
-    return "Complete", f"{', '.join(reach)}, for {samples}; a pass rests on a sample of {rest}"
+    rest = f"{counted(axes[0], 'other rule')}, " * bool(axes[0]) + "more axes, " * (set(axes) != {inf})
+    return "Complete", f"{', '.join(reach)}, for {samples}; a pass rests on a sample of {rest}other sizes and {calls}"
 
 
 def _precision(checks: Sequence[Json]) -> str:

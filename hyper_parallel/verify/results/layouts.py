@@ -73,6 +73,8 @@ class LayoutCheck(Check):
     #: The spec's samples, and the calls derived from them that the rule was asked.
     samples: int = 0
     derived_calls: int = 0
+    #: It is complete on one axis, and only labels dimensions, which the layer's shared code expands over any mesh.
+    on_any_mesh: bool = False
 
     @property
     def complete_axes(self) -> int:
@@ -98,6 +100,7 @@ class LayoutCheck(Check):
             "samples": self.samples,
             "derived_calls": self.derived_calls,
             "complete_axes": self.complete_axes,
+            "on_any_mesh": self.on_any_mesh,
             "missed": self.missed,
             "mutants": self.mutants and asdict(self.mutants),
         }

@@ -32,6 +32,8 @@ class Derived(Sample):
     is_steered = False
     #: Its tensors are its parent's, in their order.
     keeps_operands = True
+    #: Once that is known: whether the spec's kernel, on one device, stands in for its golden.
+    by_kernel: bool | None = None
 
     @cached_property
     def text(self) -> str:

@@ -99,6 +99,13 @@ def test_a_small_rule_is_complete_on_three_axes_and_a_small_effort_claims_nothin
     assert check.complete_axes < 3 and not check.total("implied")
 
 
+def test_only_a_rule_that_is_data_is_complete_on_any_mesh():
+    names = ["sin", "mm", "tril", "mean", "reshape"]  # the last three have a kernel, read a layout, or regroup
+    report = check_layouts(names, meshes=["2"], effort=0.01, missed=True)
+    assert [each.op for each in report.layouts if each.on_any_mesh] == ["sin", "mm"]
+    assert not check_layouts(["sin"], meshes=["2"], effort=0.01).layouts[0].on_any_mesh
+
+
 @pytest.fixture
 def checked(write):
     return lambda line="pass", helper="pass", **options: check_layouts(
@@ -119,8 +126,9 @@ def test_the_rules_code_leads_to_its_wrong_branch(checked, condition):
     assert checked(f"if {condition}: {WHOLE}").verdict == "FAILED"
 
 
-def test_a_branch_that_nothing_reaches_is_a_hole_and_is_named(checked):
-    dead = "if sum(layout.mesh_shape) < 0: return False"
+@pytest.mark.parametrize("other", ["", " or layout.mesh.device_type == 'npu'"])
+def test_a_branch_that_nothing_reaches_is_a_hole_and_is_named(checked, other):
+    dead = f"if sum(layout.mesh_shape) < 0{other}: return False"
     report = checked(helper=dead)
     assert report.verdict == "INCOMPLETE" and "if sum(layout.mesh_shape) < 0" in report.findings[0].message
     assert checked(helper=dead, meshes=["2"]).passed

@@ -155,3 +155,30 @@ def test_an_option_that_truncates_is_found_though_the_operator_is_exact_on_integ
     """
     (finding,) = check_layouts([write(source)], meshes=["2"], effort=0.1).findings
     assert "whole=True" in finding.details["because"]
+
+
+OWN_KERNEL = """
+from hyper_parallel import DistributedOp, distributed_operator
+from hyper_parallel.verify import OpSpec, Sample, tensor
+
+@distributed_operator("centre")
+def centre(x):
+    return x - x.mean(-1, keepdim=True)
+
+class Rule(DistributedOp):
+    def infer_layout(self, layouts, extra_args):
+        self._check_partial_inputs(layouts)
+        if len(layouts[0].tensor_map) < 2 or layouts[0].tensor_map[{whole}] != -1:
+            raise ValueError("rows must be whole")
+        return layouts[0]
+
+Rule("centre")
+SPEC = OpSpec("centre", lambda x: x - x.mean(1, keepdim=True), [Sample(tensor("a b"))], call=centre)
+"""
+
+
+@pytest.mark.parametrize(("whole", "passes"), [(-1, True), (1, False)])
+def test_where_the_golden_means_another_thing_the_rule_owes_what_the_kernel_gives_on_one_device(write, whole, passes):
+    report = check_layouts([write(OWN_KERNEL.format(whole=whole))], meshes=["2"], effort=0.3)
+    reasons = [group["reason"] for group in report.layouts[0].account.to_dict()["not_owed"]]
+    assert report.passed == passes and any("the kernel differs" in reason for reason in reasons)

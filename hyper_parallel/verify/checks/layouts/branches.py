@@ -21,8 +21,8 @@ _REPORT = "__hp_verify_ran__"
 _MOST_CONSTANTS = 6
 #: What no replay can vary.
 _OF_THE_MACHINE = re.compile(
-    r"device|cuda|(?<!i)npu|ascend(?!ing)|platform|mindspore|is_available|__version__|op_name|__name__|TYPE_CHECKING|ImportError"
-    r"|ModuleNotFoundError",
+    r"\bdevice(_type)?\b|(?<![a-z])(cuda|npu|ascend|platform|mindspore)(?![a-z])|is_available|__version__|op_name"
+    r"|__name__|TYPE_CHECKING|ImportError|ModuleNotFoundError",
     re.IGNORECASE,
 )
 _NO_COVER = re.compile(r"#\s*pragma:?\s*no\s*cover", re.IGNORECASE)
@@ -56,6 +56,12 @@ class RuleCode:
         floats = sorted({each for each in flat if type(each) is float})
         words = sorted({each for each in flat if type(each) is str and each.isidentifier()})
         return *integers[-_MOST_CONSTANTS:], *floats[:_MOST_CONSTANTS], *words
+
+    @property
+    def untraced(self) -> list[str]:
+        """As after an edit, or pytest's rewriting of asserts."""
+        codes = ((each.__code__, self._files.get(each.__code__.co_filename)) for each in self._functions)
+        return [code.co_name for code, file in codes if code.co_name != "<lambda>" and not (file and file.holds(code))]
 
     def never_ran(self, ran: Collection[Place]) -> list[Branch]:
         """The outermost ones, in functions that were entered."""
@@ -168,11 +174,13 @@ class _File:
             body.insert(0, ast.copy_location(report, body[0]))
         self._reporting = self._compiled(ast.fix_missing_locations(tree))
 
-    def reporting(self, code: CodeType) -> CodeType:
-        """Unchanged if the file is not what runs, as after an edit, or pytest's rewriting of asserts."""
+    def holds(self, code: CodeType) -> bool:
         key = code.co_firstlineno, code.co_name
         is_same = key in self._plain and self._plain[key].co_code == code.co_code and code.co_name != "<lambda>"
-        return self._reporting[key] if is_same and self._reporting[key].co_freevars == code.co_freevars else code
+        return is_same and self._reporting[key].co_freevars == code.co_freevars
+
+    def reporting(self, code: CodeType) -> CodeType:
+        return self._reporting[code.co_firstlineno, code.co_name] if self.holds(code) else code
 
     def _compiled(self, tree: ast.Module) -> dict[tuple[int, str], CodeType]:
         module = compile(tree, self._name, "exec", dont_inherit=True)
@@ -198,7 +206,7 @@ class _File:
 
     def _is_exempt(self, header: str, body: list[ast.stmt], line: int) -> bool:
         lines = range(min(line, body[0].lineno), body[0].lineno + 1)
-        if _OF_THE_MACHINE.search(header.replace("device_mesh", "")) or any(map(self._is_excluded, lines)):
+        if _needs_another_machine(header) or any(map(self._is_excluded, lines)):
             return True
         if all(isinstance(each, ast.Pass | ast.Import | ast.ImportFrom) for each in body) or self._refuses(body):
             return True
@@ -218,6 +226,21 @@ class _File:
             case ast.For(body=inner) if len(body) == 1:
                 return self._refuses(inner)
         return False
+
+
+def _needs_another_machine(header: str) -> bool:
+    """A branch for ``x.is_cuda or k > 512`` can run here too."""
+
+    def needs(test: ast.expr, holds: bool) -> bool:
+        if isinstance(test, ast.BoolOp):
+            return (any if isinstance(test.op, ast.And) == holds else all)(needs(each, holds) for each in test.values)
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            return needs(test.operand, not holds)
+        return bool(_OF_THE_MACHINE.search(ast.unparse(test)))
+
+    if found := re.fullmatch(r"(else, after )?if (.*)", header, re.DOTALL):
+        return needs(ast.parse(found[2], mode="eval").body, not found[1])
+    return bool(_OF_THE_MACHINE.search(header))
 
 
 def _bodies(statement: ast.stmt) -> Iterator[tuple[str | None, list[ast.stmt], int]]:

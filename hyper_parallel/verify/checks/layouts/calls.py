@@ -1,25 +1,20 @@
 """The calls that a rule is asked besides its spec's samples: those derived from them that the golden accepts."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import prod
 
 import numpy as np
 import torch
 
-from ...numerics.geometry import Mesh
-from ...specs import OpSpec, Sample, moves
+from ...specs import Sample, moves
 from ...specs.derived import Derived, derive, in_pairs, root_of
-from .case import Case
-from .columns import combination_of
 from .goldens import GoldenRunner
-from .problems import Problem
+from .problems import ONE_RANK, Problem, is_judged_by_kernel, sizes_on_one_rank
 from .replay import Subject
 
 #: Of one input, before any axis makes it longer. A rule's own constants may ask for more.
 _MOST_ELEMENTS, _MOST_STEERED_ELEMENTS = 1 << 13, 1 << 20
 _GOLDEN_TIMEOUT, _MOST_HANGS = 10, 3
-_ONE_RANK = Mesh((1,))
 
 
 def derived_calls(subject: Subject) -> list[Derived]:
@@ -67,12 +62,17 @@ def _works(subject: Subject, call: Derived, runner: GoldenRunner) -> bool:
     """The golden gives something to judge by, and draws no random numbers that the spec does not declare."""
     spec = subject.spec
     if runner.hangs >= _MOST_HANGS:
+        subject.remarks[call.number] = f"derived calls after the golden has hung on {_MOST_HANGS}"
         return False
-    sizes = Case(_ONE_RANK, combination_of(call.number, call, [(None,) * len(call.tensors)])).sizes(spec)
+    sizes = sizes_on_one_rank(spec, call)
     if max(map(prod, call.shapes(sizes))) > (_MOST_STEERED_ELEMENTS if call.is_steered else _MOST_ELEMENTS):
+        if call.is_steered:  # the rule may have a branch for it
+            subject.remarks[call.number] = "derived calls that are too large to run"
         return False
-    state = torch.get_rng_state()
-    problem = Problem(spec, call.number, sizes, _ONE_RANK, 0, runner=runner)
+    state, hangs = torch.get_rng_state(), runner.hangs
+    problem = Problem(spec, call.number, sizes, ONE_RANK, 0, runner=runner)
+    if runner.hangs > hangs:
+        subject.remarks[call.number] = "derived calls on which the golden hangs"
     if problem.undefined or not (spec.random or torch.equal(state, torch.get_rng_state())):
         return False
     if any(output.is_complex() for output in problem.outputs) or (problem.is_deprecated and _has_other_arguments(call)):
@@ -82,29 +82,18 @@ def _works(subject: Subject, call: Derived, runner: GoldenRunner) -> bool:
     finite = [np.isfinite(each) for each in problem.expected]
     if not any(map(np.any, finite)) or (call.aspect in ("values", "dtype") and not all(map(np.all, finite))):
         return False
-    return call.aspect not in ("dtype", "dimensions", "spelling") or _kernel_agrees(spec, problem, sizes, runner)
+    if is_judged_by_kernel(spec, call, runner):
+        subject.remarks[call.number] = "the golden, on derived calls where the kernel differs from it on one device"
+    return True
 
 
 def _stays_exact(problem: Problem) -> bool:
     """The results are integers, with room for a rule to scale them before they wrap around."""
     if any(each.is_floating_point() for each in problem.outputs):
         return False
-    return all(np.abs(each).max(initial=0) < 2.0**60 for each in problem.in_fp64())
+    rough = problem.in_fp64() or problem.expected  # an operator of integers alone takes no floats
+    return all(np.abs(each).max(initial=0) < 2.0**60 for each in rough)
 
 
 def _has_other_arguments(call: Sample) -> bool:
     return isinstance(call, Derived) and (call.aspect == "argument" or _has_other_arguments(call.parent))
-
-
-def _kernel_agrees(spec: OpSpec, golden: Problem, sizes: tuple[int, ...], runner: GoldenRunner) -> bool:
-    """A user's golden and kernel may name, promote or broadcast otherwise in calls that no sample promises."""
-    if spec.family != "user" or spec.call in (None, spec.golden) or spec.random:
-        return True
-    alone = replace(spec, golden=spec.call)
-    alone.calls = spec.calls
-    kernel = Problem(alone, golden.number, sizes, _ONE_RANK, 0, runner=runner)
-    if kernel.undefined:  # as when it communicates
-        return True
-    forms = [[(each.shape, each.dtype) for each in own.outputs] for own in (golden, kernel)]
-    pairs = zip(golden.expected, kernel.expected)
-    return forms[0] == forms[1] and all(np.allclose(one, other, 0.1, 0.1, equal_nan=True) for one, other in pairs)

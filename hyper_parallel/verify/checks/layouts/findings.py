@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -67,6 +68,7 @@ class FailureLog:
         self._by_sample: dict[tuple[Sample, bool], _Group] = {}
         self._alone: dict[Case, tuple[Outcome, Cause | None]] = {}
         self._needed: dict[Case, tuple[str, ...]] = {}
+        self._what_is_unusual = cache(self._find_what_is_unusual)
         #: What ran on each mesh, for a failure that needs an earlier call.
         self.history: dict[Mesh, list[Case]] = defaultdict(list)
         self._order_dependent: list[Case] = []
@@ -271,7 +273,7 @@ class FailureLog:
         attach_script(finding, self._subject, [], outcome)
         return finding
 
-    def _what_is_unusual(self, case: Case) -> dict[str, str]:
+    def _find_what_is_unusual(self, case: Case) -> dict[str, str]:
         """If a plainer way to make the call is right, then that is the cause, and another layout is no fix."""
         spec, call = self._spec, self._spec.calls[case.combination.sample]
 

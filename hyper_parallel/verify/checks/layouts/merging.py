@@ -40,6 +40,9 @@ def merged(
     if check.findings or not check.complete_axes:  # then the answers on one axis imply nothing
         for mesh in (mesh for mesh in check.meshes if mesh.implied):
             mesh.not_replayed, mesh.implied, mesh.complete = mesh.not_replayed + mesh.implied, 0, False
+    check.on_any_mesh = bool(check.complete_axes) and results[0].is_data and not check.findings
+    for function in subject.code.untraced if subject.code else ():
+        check.account.not_owed(function, "branches of a function whose file is not the code that runs")
     for branch in never_ran:
         file, line, _ = branch.place
         name, where = f"{Path(file).name}: {branch.text}", f"{name_of(Path(file))}, line {line}"

@@ -18,8 +18,8 @@ from .case import Case
 from .verdict import CANNOT_EXPRESS, TOO_LARGE, UNAVAILABLE, Outcome
 
 AGAIN = " # second call and backward"
-REFUSED = Entry("not-owed", "the rule refuses every layout of a sample")
-_VARIED = Entry("not-owed", "a sample that the rule takes only with other sizes or arguments")
+REFUSED = Entry("not-owed", "samples of which the rule refuses every layout")
+_VARIED = Entry("not-owed", "samples that the rule takes only with other sizes or arguments")
 _UNSUPPORTED = Entry("not-owed", "derived calls that are unsupported: they raise")
 _NO_BACKWARD = Entry("not-owed", "gradients, where the operator has no backward")
 _NOT_DIFFERENTIABLE = Entry("not-owed", "gradients, where the spec or the host rules them out")
@@ -132,6 +132,9 @@ class Owed:
 
     def unsupported(self, spec: OpSpec, number: int) -> None:
         self.leave(_written(spec, number), _UNSUPPORTED)
+
+    def remark(self, spec: OpSpec, number: int, reason: str) -> None:
+        self.leave(_written(spec, number), Entry("not-owed", reason))
 
     def lacks(self, spec: OpSpec, index: int) -> bool:
         """Whether another case of this sample could add anything."""

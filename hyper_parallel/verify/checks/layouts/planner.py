@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ...hosts.host import OfPlainKernel
+from ...hosts.host import OfPlainKernel, Rank
 from ...numerics.geometry import Mesh
 from ...results.errors import UsageError
 from ...specs.derived import Derived, root_of
@@ -15,7 +15,7 @@ from .calls import working_calls
 from .case import Case, Combination, distinct_sizings
 from .columns import Column, column_of, combination_of, fits, near_columns, usual_columns
 from .composition import MOST_AXES, Composition, have_one_order
-from .rank_work import Answer
+from .rank_work import Answer, RankWork
 from .replay import Replayer, Subject
 from .selection import Limits, PlannedCase, replays, within
 from .streams import in_turn, unique
@@ -70,9 +70,8 @@ class Planner:
         """On the first mesh, of one axis. What the rule accepts there guides all later questions."""
         plan = self.ask_main(replayer, questions, both)
         self._remember(plan.answers)
-        if derived:
-            self.derived = self._ask(replayer, islice(unique(self._derived_columns(is_survey)), int(derived)), both)
-            self._remember(self.derived)
+        self.derived = self._ask(replayer, islice(unique(self._derived_columns(is_survey)), int(derived)), both)
+        self._remember(self.derived)
         if promoted := self._to_promote(plan.answers):
             self.main += promoted
             more = self.ask_main(replayer, questions, both, promoted)
@@ -80,6 +79,17 @@ class Planner:
             self.derived = {each: own for each, own in self.derived.items() if each.sample not in promoted}
             plan = Plan(plan.answers | more.answers, plan.is_exhausted and more.is_exhausted)
         return plan
+
+    def is_data(self, replayer: Replayer, answers: Answers) -> bool:
+        """Of each call that the rule takes at all."""
+        spec, taken = self._spec, {each.sample: each for each, answer in answers.items() if isinstance(answer, tuple)}
+
+        def ask(layer: Rank, work: RankWork, case: Case) -> bool:
+            tensors = work.blanks(case, case.shapes(spec))
+            return self._subject.host.is_data(layer, *spec.calls[case.combination.sample].bind(tensors))
+
+        cases = [Case(replayer.mesh, each) for each in taken.values()]
+        return bool(cases) and not self._subject.host.name and all(replayer.on_first_rank(cases, ask))
 
     def find_facts(self, replayer: Replayer, answers: Answers) -> None:
         """An answer for even shards alone implies nothing, since an outer axis may leave any length."""

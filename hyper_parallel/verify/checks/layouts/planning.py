@@ -70,7 +70,7 @@ def tasks_for(target: RuleTarget, options: Options) -> list[Task]:
         task,
         all_meshes=meshes,
         effort=_effort(subject, options),
-        finishes_one_axis=(options.effort or 1) >= 1
+        finishes_one_axis=((options.effort or 1) >= 1 or options.missed)
         and not ((subject.host.name and is_survey) or subject.is_black_box),
         is_survey=is_survey,
         keeps_going=options.keep_going,

@@ -15,11 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...numerics import trees
 from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates, weight_at
 from ...numerics.values import Values
-from ...specs import OpSpec, TensorArg
+from ...specs import OpSpec, Sample, TensorArg
 from ...specs.derived import Derived
 from ...specs.fusion import Blocks
+from .case import Case
+from .columns import combination_of
 from .goldens import GoldenFailure, GoldenRunner, means_no_backward
 
+ONE_RANK = Mesh((1,))
 _MAX_CACHED_BYTES = 64 << 20
 #: A factor and an offset for values of about ±2, so that their exponentials leave the range of fp64.
 _AT_THE_EDGE = {"large": (512, 0), "very negative": (32, -1000)}
@@ -152,9 +155,11 @@ class Problem:
         seed: int,
         variation: int = 0,
         runner: GoldenRunner | None = None,
+        by_kernel: bool = False,
     ) -> None:
         """Odd variations use fractions for an exact operator, and otherwise large Partial pieces that cancel."""
         self.spec, self.number, self.sample, self._mesh = spec, index, spec.calls[index], mesh
+        self._function = spec.call if by_kernel and spec.call else spec.golden
         self._is_ill_conditioned = variation % 2 == 1
         self._runner = runner or GoldenRunner()
         self.shapes = self.sample.shapes(sizes)
@@ -277,7 +282,7 @@ class Problem:
             kwargs["result"] = self.__dict__.get("_result")
         with warnings.catch_warnings(record=True) as warned:  # about the odd sizes that it is given on purpose
             warnings.simplefilter("always")
-            outputs = flatten(self.spec.golden(*args, **kwargs))
+            outputs = flatten(self._function(*args, **kwargs))
         self.is_deprecated = any("deprecated" in str(each.message) for each in warned)
         return [torch.as_tensor(output) for output in ([*outputs, tensors[0]] if self.spec.in_place else outputs)]
 
@@ -316,6 +321,33 @@ class Problem:
         return GlobalTensor(drawn.numpy(), unit, self._mesh, values, arg.dtype)
 
 
+def sizes_on_one_rank(spec: OpSpec, call: Derived) -> Shape:
+    return Case(ONE_RANK, combination_of(call.number, call, [(None,) * len(call.tensors)])).sizes(spec)
+
+
+def is_judged_by_kernel(spec: OpSpec, call: Sample, runner: GoldenRunner) -> bool:
+    """A user's golden and kernel may name, promote or broadcast otherwise in a call that no sample promises.
+
+    Neither is wrong then, and the rule owes what the kernel gives on one device.
+    """
+    if spec.family != "user" or spec.call in (None, spec.golden) or spec.random:
+        return False
+    if not isinstance(call, Derived) or call.aspect not in ("dtype", "dimensions", "spelling"):
+        return False
+    if call.by_kernel is None:
+        sizes = sizes_on_one_rank(spec, call)
+        golden, kernel = (Problem(spec, call.number, sizes, ONE_RANK, 0, 0, runner, own) for own in (False, True))
+        forms = [[(each.shape, each.dtype) for each in own.outputs] for own in (golden, kernel)]
+        pairs = zip(golden.expected, kernel.expected)
+        is_same = forms[0] == forms[1] and all(np.allclose(*pair, 0.1, 0.1, equal_nan=True) for pair in pairs)
+        # One dtype in and the same out needs no promise.
+        is_plain = (
+            call.aspect == "dtype" and len({e.dtype for e in golden.inputs} | {e.dtype for e in golden.outputs}) == 1
+        )
+        call.by_kernel = not (is_same or is_plain or golden.undefined or kernel.undefined)  # as when it communicates
+    return call.by_kernel
+
+
 class Problems:
     """Cases of different layouts share problems, so the golden runs once for each set of sizes."""
 
@@ -329,8 +361,9 @@ class Problems:
         if key not in self._known:
             if self._bytes > _MAX_CACHED_BYTES:
                 self._known, self._bytes = {}, 0
+            by_kernel = is_judged_by_kernel(self._spec, self._spec.calls[sample], self._runner)
             problem = self._known[key] = Problem(
-                self._spec, sample, sizes, self._mesh, self._seed, variation, self._runner
+                self._spec, sample, sizes, self._mesh, self._seed, variation, self._runner, by_kernel
             )
             self._bytes += sum(whole.array.nbytes for whole in problem.inputs) * 4 * self._mesh.size
         return self._known[key]

@@ -46,6 +46,8 @@ class Subject:
     #: Of a user's rule.
     code: RuleCode | None = field(default=None, compare=False)
     goldens: GoldenRunner = field(default_factory=GoldenRunner, compare=False)
+    #: By number, the derived calls that the golden may accept and does not judge, with the reason.
+    remarks: dict[int, str] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         self.goldens.timeout = self.timeout if self.spec.family == "user" else None

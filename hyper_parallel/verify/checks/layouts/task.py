@@ -34,6 +34,9 @@ _TRIES_A_SAMPLE = 3
 #: Of its effort, what a rule that has failed still gets.
 _AFTER_A_FAILURE = 0.25
 
+#: In a survey, of what a rule alone may spend to finish a mesh.
+_SURVEYS_SHARE_TO_FINISH = 0.5
+
 _SEVERITY = ("skipped", "unsupported", "refused", "sound", "crashed", "wrong")
 
 
@@ -80,6 +83,8 @@ class TaskResult:
     #: The numbers of the derived calls that the rule was asked, and the branches of its code that ran.
     derived: set[int] = field(default_factory=set)
     ran: set[Place] = field(default_factory=set)
+    #: Whether the rule is data for the layer's shared expansion, so that its answers on one axis decide the others.
+    is_data: bool = False
     owed: Owed = field(default_factory=Owed)
     #: Whether a hang or a crash ended the task, and in which case if that is known.
     ended_early: bool = False
@@ -140,6 +145,11 @@ class _Run:
         self._planner = Planner(subject, self.result.ran, task.answers, self._note_answer)
 
     def cover(self, mesh: Mesh) -> None:
+        self._cover(mesh)
+        for number, reason in self._subject.remarks.items():
+            self.result.owed.remark(self._spec, number, reason)
+
+    def _cover(self, mesh: Mesh) -> None:
         if self._spec.family == moves.FAMILY:
             cases, space = move_cases(self._subject, mesh, self._task.meshes, self._task.effort)
             self._replay(Replayer(self._subject, mesh), mesh, cases, {}, space)
@@ -173,8 +183,10 @@ class _Run:
             )
             derived = self._scaled(DERIVED, base).questions * (1 if task.is_first else 0.5)
             self._base_plan = self._planner.ask_base(replayer, questions, derived, task.is_survey, is_own)
-            if task.finishes_one_axis and base in self._meshes and any(mesh.ndim > 1 for mesh in task.meshes):
-                self._planner.find_facts(replayer, self._base_plan.answers)
+            if task.finishes_one_axis and base in self._meshes:
+                self.result.is_data = self._planner.is_data(replayer, self._base_plan.answers)
+                if any(mesh.ndim > 1 and self._to_finish(mesh).calls for mesh in task.meshes):
+                    self._planner.find_facts(replayer, self._base_plan.answers)
         return self._base_plan
 
     def _derived_cases(self, replayer: Replayer, is_first: bool) -> dict[Case, bool]:
@@ -196,9 +208,12 @@ class _Run:
         return Limits(questions, calls / (2 if spec.fusion else max(1, tensors / 2)))
 
     def _to_finish(self, mesh: Mesh) -> Limits:
-        if not self._task.finishes_one_axis or (self._has_failed and mesh.ndim > 1):
+        task, is_settled = self._task, self._has_failed or (self.result.is_data and self._task.is_survey)
+        if not task.finishes_one_axis or (is_settled and mesh.ndim > 1):
             return Limits(0, 0)
-        return TO_FINISH_ONE_AXIS if mesh.ndim == 1 else TO_FINISH.times(self._task.effort)
+        if mesh.ndim == 1:
+            return TO_FINISH_ONE_AXIS
+        return TO_FINISH.times(max(task.effort, _SURVEYS_SHARE_TO_FINISH * task.is_survey))
 
     @property
     def _has_failed(self) -> bool:

@@ -12,7 +12,7 @@ from hyper_parallel.core.dtensor.sharding import Shape, Sharding
 from hyper_parallel.core.shard.cache import Frozen
 from hyper_parallel.core.shard.ops.factors.expand import Grid, Solution, expand, label_sizes, output_shapes
 from hyper_parallel.core.shard.ops.factors.model import Factors
-from hyper_parallel.core.shard.ops.factors.operands import restore, strip
+from hyper_parallel.core.shard.ops.factors.operands import Operand, restore, strip
 from hyper_parallel.core.shard.ops.factors.site import Site
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
 from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
@@ -21,6 +21,13 @@ Describe = Callable[..., Factors]
 F = TypeVar("F", bound=Describe)
 
 _FUNCTIONS: dict[str, tuple[Describe, bool]] = {}
+
+
+class _Unplaced(Operand):
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("sharding", "is_split"):
+            raise LookupError(name)
+        return super().__getattribute__(name)
 
 
 class FactorRule(DistributedOp):
@@ -74,6 +81,17 @@ class FactorRule(DistributedOp):
 
     def _is_pure(self) -> bool:
         return type(self) is FactorRule  # a subclass may do anything in any step
+
+    def is_data(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether its factors for this call are the same on any mesh, and the operator itself is the kernel."""
+        args, kwargs, operands = restore(self.preprocess(args, kwargs)[2][-1], repeat(None), ())
+        for operand in operands:
+            operand.__class__ = _Unplaced
+        try:
+            factors = self._describe(*args, **kwargs)
+        except (LookupError, TypeError, ValueError):
+            return False
+        return self._is_pure() and not (factors.kernel or factors.regroup or factors.grouped)
 
     def factors(self, call: Frozen, shardings: Any, mesh_shape: Shape) -> Factors:
         args, kwargs, operands = restore(call, shardings, mesh_shape)
