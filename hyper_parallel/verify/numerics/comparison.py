@@ -117,9 +117,14 @@ class Within:
 
     def judge(self, actual: Tensor, golden: Tensor) -> Result:
         ours, theirs = _numbers(actual), _numbers(golden)
-        if torch.equal(ours, theirs) or not (wrong := outside(ours, theirs, self.bound)).any():
+        if self._is_plainly_met(ours, theirs) or not (wrong := outside(ours, theirs, self.bound)).any():
             return Result(actual=actual, golden=golden)
         return _wrong_elements(actual, golden, wrong, self.bound)
+
+    def _is_plainly_met(self, ours: Tensor, theirs: Tensor) -> bool:
+        if self.bound is None or not (ours.is_floating_point() and ours.numel()):
+            return torch.equal(ours, theirs)
+        return float((ours - theirs).abs_().sub_(self.bound).max()) <= 0  # NaN, wherever it arises, is not
 
 
 EXACT = Within(None)
@@ -191,8 +196,11 @@ def finite_count(tensor: Tensor) -> int:
 def snr_db(actual: Tensor, golden: Tensor) -> float:
     """Over the elements at which the golden is finite."""
     ours, theirs = _numbers(actual), _numbers(golden)
-    finite = theirs.isfinite()
-    signal, noise = (float(each[finite].abs().double().square().sum()) for each in (theirs, ours - theirs))
+    sides = theirs, ours - theirs
+    if not theirs.sum().isfinite():
+        sides = theirs[finite := theirs.isfinite()], sides[1][finite]
+    wide = (each if each.is_complex() else each.double() for each in sides)
+    signal, noise = (float(torch.linalg.vector_norm(each).square()) for each in wide)
     if noise == 0:
         return math.inf
     return 10 * math.log10(signal / noise) if signal > 0 and noise < math.inf else -math.inf

@@ -7,6 +7,8 @@ from .comparison import same_bits
 
 #: ``padded`` is some rows and columns of a larger tensor. ``offset`` is contiguous, as one layer's weight among all.
 MEMORY_LAYOUTS = ("contiguous", "transposed", "padded", "spaced", "offset")
+#: Autograd also gives ``expanded`` ones, whose rows are all the same memory, as after a sum over the rows.
+GRADIENT_LAYOUTS = (*MEMORY_LAYOUTS, "expanded")
 
 _PADDING = 3
 #: As a byte, it is NaN in FP8.
@@ -28,6 +30,9 @@ class InputBuffer:
         elif layout == "spaced" and values.ndim:
             self._memory = values.new_full((*leading, 2 * last), gap)
             view = self._memory[..., ::2].copy_(values)
+        elif layout == "expanded" and leading and values.numel():
+            self._memory = values.flatten(0, -2)[0].clone()
+            view = self._memory.expand(values.shape)
         elif layout == "offset":
             self._memory = values.new_full((2, *values.shape), gap)
             view = self._memory[1].copy_(values)
@@ -39,7 +44,8 @@ class InputBuffer:
     def updated(self, values: Tensor) -> "InputBuffer":
         """Values that are the same are not written, so the tensor's version says truly whether it changed."""
         if not same_bits(self.tensor, values):
-            self.tensor.copy_(values)
+            with torch.no_grad():
+                self.tensor.copy_(values)
         self._remember()
         return self
 

@@ -12,6 +12,7 @@ Pair = tuple[Tensor, Tensor]
 
 _FP32_EXACT_LIMIT = 1 << 24
 _LARGE_TERM = 128
+_LONG = 1024
 
 
 def selection(k: int, n: int, start: int) -> Tensor:
@@ -33,14 +34,18 @@ def small_integers(values: Values, ranks: int, m: int, k: int, n: int, summed: b
     place, start = values.permutation(k)[:, None], 0
     while start < k:
         x1, x2 = (values.nonzero_integers(shape, largest) for shape in ((ranks, m, k), (ranks, k, n)))
-        if terms < k:
-            x2 *= (place - start - terms * torch.arange(n)) % k < terms
+        # Where the columns cannot share a long k among them, the rows share it too.
+        shares = max(min(ceil(k / (terms * max(n, 1))), m), 1) if k > _LONG else 1
+        if shares > 1:
+            x1[:, :, 1:-1] *= (place.T % shares == torch.arange(m)[:, None] % shares)[:, 1:-1]
+        if terms < k:  # the ends of k are the likeliest to be lost, and are in every sum
+            x2[:, 1:-1] *= ((place - start - terms * shares * torch.arange(n)) % k < terms * shares)[1:-1]
         sizes = (x1 @ x2).abs().sum(0) if summed else (x1[:, None] @ x2).abs()
         if sizes.numel() and sizes.max() > EXACT_LIMIT:
             terms, largest = ceil(0.8 * min(terms, k)), 1
             continue
         yield x1, x2
-        start += terms * max(n, 1)
+        start += terms * shares * max(n, 1)
 
 
 def cancelling_integers(values: Values, ranks: int, m: int, k: int, n: int) -> Pair:

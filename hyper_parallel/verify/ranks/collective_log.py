@@ -5,9 +5,11 @@ A rank writes a line before each call, so the record is there even when the rank
 
 import json
 import os
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 #: ProcessGroup's methods, by the names that users know. Those with uneven parts have no size to agree on.
@@ -47,6 +49,10 @@ class Recorder:
     def __init__(self) -> None:
         self.path: Path | None = None
         self.entries: list[Entry] = []
+        #: To learn whether a wait is missing: each asynchronous collective is then waited for at once.
+        self.waits_at_once = False
+        #: Where those were begun.
+        self.left_running: list[str] = []
         self._file: int | None = None
         self._call: int | None = None
 
@@ -75,12 +81,26 @@ class Recorder:
                 with suppress(LookupError, TypeError, ValueError, AttributeError):  # the real call will complain
                     self.entries.append(Entry(self._call, name, *_described(name, even, group, args)))
                     os.write(self._file, json.dumps(self.entries[-1]).encode() + b"\n")
-            return method(group, *args, **kwargs)
+            work = method(group, *args, **kwargs)
+            if self.waits_at_once and self._call is not None and work is not None and name not in _MESSAGES:
+                self._wait(work, name)
+            return work
 
         return recorded
 
+    def _wait(self, work: Any, name: str) -> None:
+        frames = [frame for frame, _ in traceback.walk_stack(None)]
+        if any(frame.f_locals.get("async_op") for frame in frames if _is_torchs(frame)):
+            work.wait()
+            caller = next(frame for frame in frames if not _is_torchs(frame) and frame.f_code.co_filename != __file__)
+            self.left_running.append(f"{name} of {Path(caller.f_code.co_filename).name}, line {caller.f_lineno}")
+
 
 RECORDER = Recorder()
+
+
+def _is_torchs(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("torch.")
 
 
 def _described(name: str, even: bool, group: Any, args: tuple[Any, ...]) -> tuple[tuple[int, ...], str]:

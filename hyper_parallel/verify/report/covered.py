@@ -70,6 +70,7 @@ def _precision(checks: Sequence[Json]) -> str:
     interpreted = [check for check in checks if check.get("emulated") and check not in in_mindspore]
     return _parts(
         f"of {_subjects(checks, 'kernel')}: {_work(cases, (row['ranks'] for row in rows), _all(rows, 'dtype'))}",
+        _largest(checks),
         f"only the {listed(layers)} layer{'s' * (len(layers) > 1)}" * (0 < len(layers) < _LAYERS),
         _gradients(checks, _went_backward) * all("cases" in row for row in rows),
         _judge(checks),
@@ -77,6 +78,14 @@ def _precision(checks: Sequence[Json]) -> str:
         _how(interpreted, checks, "in Triton's interpreter, under the sanitizer"),
         _how(in_mindspore, checks, "in MindSpore, with Ascend's collectives emulated"),
     )
+
+
+def _largest(checks: Sequence[Json]) -> str:
+    sizes = [check.get("largest", {}) for check in checks]
+    most = {name: max(own.get(name, 0) for own in sizes) for own in sizes for name in own}
+    words = {"b": "a batch of {:,}", "experts": "{:,} experts", "top_k": "top-{:,}"}
+    parts = [words.get(name, name + " = {:,}").format(most[name]) for name in sorted(most, key=words.__contains__)]
+    return f"up to {listed(parts, len(parts))}" if parts else ""
 
 
 def _went_backward(check: Json) -> bool:

@@ -51,6 +51,8 @@ class PrecisionCheck(Check):
     #: Whether Triton kernels ran in the interpreter, under the sanitizer; or MindSpore's collectives over gloo.
     emulated: bool = False
     framework: str = "torch"
+    #: The largest local sizes in a call that passed, with its experts in all and their top-k.
+    largest: dict[str, int] = field(default_factory=dict)
 
     @property
     def checked(self) -> int:
@@ -65,6 +67,7 @@ class PrecisionCheck(Check):
             "device": self.device,
             "emulated": self.emulated,
             "framework": self.framework,
+            "largest": self.largest,
             "standard": self.standard,
             "reason": self.reason,
             "layers": [asdict(layer) for layer in self.layers],

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .collectives import ROWS, Collective, Tensors
+from .domain import MODEL_LENGTHS, Domain
 from .quantised import dequantised
 
 #: One rank's, by name. A program also finds "rank" and "ranks" there.
@@ -54,6 +55,8 @@ class Operand(NamedTuple):
     shared: bool = False
     #: Whether it is a keyword, which a kernel need not take.
     optional: bool = False
+    #: Whether it may be fp32 beside inputs of a half type.
+    wide: bool = False
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         dims = self.dims.replace("...", "b" if "b" in sizes else "").split()
@@ -76,6 +79,8 @@ class Fusion:
     results: Sequence[Result] = (Result.COMPUTED,)
     #: The other optional keywords, each with a value that changes the result.
     options: Mapping[str, Any] = field(default_factory=dict)
+    #: Those that only say how tensors are passed and returned, as ``trans_x2`` does.
+    forms: Sequence[str] = ()
     #: The sizes that a kernel file's SHAPES lists, and the one of them that must divide among the ranks.
     sizes: str = "mkn"
     scattered: str | None = None
@@ -106,6 +111,18 @@ class Fusion:
     @property
     def collective(self) -> str:
         return self.exchange.name
+
+    @property
+    def domain(self) -> Domain:
+        dims = {factor for each in self.operands for factor in each.dims.replace("*", " ").replace("t", "m").split()}
+        return Domain(
+            {dim: MODEL_LENGTHS[dim] for dim in self.sizes if dim in dims},
+            batches=(1, 3) if dims & {"b", "..."} else (),
+            experts=(1, 8) if self.routing else (),
+            top_k=tuple(range(1, 9)) if "expert_ids" in self.positional else (),
+            wide=tuple(each.name for each in self.operands if each.wide),
+            keywords=(*(each.name for each in self.operands if each.optional), *self.options, *self.forms),
+        )
 
     @property
     def reduces(self) -> bool:

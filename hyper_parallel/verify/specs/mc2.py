@@ -1,6 +1,7 @@
 """The fused matmuls, with their batches, bias and scales; the all-to-alls of attention heads; the plain collectives."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,18 +49,21 @@ def _exchange_qkv(own: Arguments) -> Steps:
 
 
 def _linear(x1: str, x2: str = "k n", *more: Operand) -> tuple[Operand, ...]:
-    bias = Operand("bias", "n", Role.TERM, shared=True, optional=True)
+    bias = Operand("bias", "n", Role.TERM, shared=True, optional=True, wide=True)
     return Operand("x1", x1), Operand("x2", x2, Role.WEIGHT), *more, bias
 
 
 def _quantised(plain: Fusion) -> Fusion:
     operands = _linear("... m k", plain.operands[1].dims)
-    return replace(plain, operands=operands, quantised=True, basic=False)
+    forms = [name for name in plain.forms if name != "gather_output"]
+    return replace(plain, operands=operands, quantised=True, basic=False, forms=forms)
 
 
 def _of_matrices(linear: Fusion, inputs: tuple[int, int]) -> Fusion:
-    """Upstream's contract: two matrices, and no bias."""
-    return replace(linear, operands=_linear("m k")[:2], basic=True, inputs=inputs, rows="m", splits=(), even=())
+    """Upstream's contract: two matrices. Its rules know no bias."""
+    forms = [name for name in linear.forms if name != "sequence_dim"]
+    layouts: dict[str, Any] = {"inputs": inputs, "rows": "m", "splits": (), "even": ()}
+    return replace(linear, operands=_linear("m k"), basic=True, forms=forms, **layouts)
 
 
 def _moving(exchange: Collective, sizes: str, names: str = "x", **layouts: tuple[str, ...]) -> Fusion:
@@ -79,20 +83,33 @@ _ALL_GATHER, _REDUCE_SCATTER = Collective("all_gather", joins=ROWS), Collective(
 _ALL_REDUCE = Collective("all_reduce")
 _WITH_INPUT = (Result.COMPUTED, Result.MOVED_IF_WANTED)
 
-_GATHER = Fusion(_ALL_GATHER, _exchange_then_multiply, _linear("b m k"), _WITH_INPUT, splits=("s n", "s"), even=("s",))
-_SCATTER = Fusion(_REDUCE_SCATTER, _multiply_then_sum, _linear("b m k"), scattered="m", splits=("k",), even=("s",))
-_REDUCE = Fusion(_ALL_REDUCE, _multiply_then_sum, _linear("... m k"), basic=True, splits=("k",))
+_TRANSPOSED, _ALONG_ANY = ("trans_x2",), ("trans_x2", "sequence_dim")
+
+_GATHER = Fusion(
+    _ALL_GATHER,
+    _exchange_then_multiply,
+    _linear("b m k"),
+    _WITH_INPUT,
+    forms=(*_ALONG_ANY, "gather_output"),
+    splits=("s n", "s"),
+    even=("s",),
+)
+_SCATTER = Fusion(
+    _REDUCE_SCATTER, _multiply_then_sum, _linear("b m k"), forms=_ALONG_ANY, scattered="m", splits=("k",), even=("s",)
+)
+_REDUCE = Fusion(_ALL_REDUCE, _multiply_then_sum, _linear("... m k"), forms=_TRANSPOSED, basic=True, splits=("k",))
 _NORM = Fusion(
     _ALL_REDUCE,
     _sum_and_norm,
     _linear(
         "... m k",
         "k n",
-        Operand("residual", "... m n", Role.TERM, shared=True),
-        Operand("gamma", "n", Role.GAIN, shared=True),
+        Operand("residual", "... m n", Role.TERM, shared=True, wide=True),
+        Operand("gamma", "n", Role.GAIN, shared=True, wide=True),
     ),
     (Result.COMPUTED, Result.NORM),
     options={"epsilon": 64.0},
+    forms=_TRANSPOSED,
     splits=("k",),
 )
 _EXCHANGE_FIRST = Fusion(
@@ -100,6 +117,7 @@ _EXCHANGE_FIRST = Fusion(
     _exchange_then_multiply,
     _linear("... m k", "ranks*k n"),
     _WITH_INPUT,
+    forms=_ALONG_ANY,
     scattered="m",
     sums_on_arrival=True,
     splits=("-n k",),
@@ -109,6 +127,7 @@ _EXCHANGE_LAST = Fusion(
     Collective("all_to_all", -1, ROWS),
     _multiply_then_exchange,
     _linear("... m k"),
+    forms=_ALONG_ANY,
     scattered="n",
     splits=("s",),
     even=("s", "n"),

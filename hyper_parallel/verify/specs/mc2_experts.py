@@ -131,6 +131,7 @@ _THERE = Fusion(
         *(Operand(name, role=Role.ROUTING) for name in ("send_counts", "recv_counts")),
     ),
     (Result.COMPUTED, Result.MOVED_IF_WANTED),
+    forms=("trans_weight", "capacity"),
     routing=partial(_counts, True),
     splits=("t e",),
     even=("t", "e"),
@@ -155,7 +156,7 @@ _COMBINE = replace(
     operands=(
         _TOKENS,
         _IDS,
-        Operand("weights", "t choices", Role.GAIN),
+        Operand("weights", "t choices", Role.GAIN, wide=True),
         _NUMBER,
         Operand("experts", "e k", Role.EXPERTS),
     ),
@@ -166,7 +167,11 @@ _COMBINE = replace(
 _COMBINE_NORM = replace(
     _COMBINE,
     program=_combine_and_norm,
-    operands=(*_COMBINE.operands, Operand("residual", "t k", Role.TERM), Operand("gamma", "k", Role.GAIN, shared=True)),
+    operands=(
+        *_COMBINE.operands,
+        Operand("residual", "t k", Role.TERM, wide=True),
+        Operand("gamma", "k", Role.GAIN, shared=True, wide=True),
+    ),
     results=(Result.COMPUTED, Result.NORM),
     options={"epsilon": 64.0},
 )

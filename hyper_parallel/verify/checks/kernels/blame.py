@@ -15,11 +15,14 @@ from .messages import Manner
 from .runner import Trial
 
 _ALONE = "it happens with no other rank, too"
+_STALE = "a buffer is stale: even with an identity weight, new values are right only once the call has been repeated"
+_WAIT = "call wait() on its work before its output is read, or its input written"
 
 
 class Blame(NamedTuple):
     part: str | None  # communication, computation or fusion
     because: str
+    fix: str | None = None
 
 
 def blame_failure(trial: Trial, layers: Layers) -> Blame:
@@ -35,6 +38,19 @@ def blame_failure(trial: Trial, layers: Layers) -> Blame:
         return Blame("communication", evidence)
     alone = None if hung else layers.alone(trial)
     return Blame("computation", _ALONE) if alone is not None and alone.fails_like(trial) else Blame(None, "")
+
+
+def blame_timing(trial: Trial, fault: Fault, layers: Layers) -> Blame | None:
+    """A result that is read too early, or left from an earlier call, is wrong on one rank too."""
+    if fault.kind == "input-modified" or fault.aspect not in ("", "values", "gradient") or trial.strayed:
+        return None
+    waiting = layers.waiting_at_once(trial)
+    if not waiting.failed and (begun := waiting.responses[fault.rank].left_running):
+        because = f"the same calls are right when the {' and the '.join(dict.fromkeys(begun))} is waited for at once"
+        return Blame("communication", because, _WAIT)
+    if fault.aspect == "values" and layers.plan.size > 1 and layers.lags(trial.dtype):
+        return Blame("communication", _STALE, "write and wait for each buffer in the call that reads it")
+    return None
 
 
 def blame_fault(trial: Trial, fault: Fault, layers: Layers) -> Blame:

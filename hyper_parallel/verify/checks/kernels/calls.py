@@ -1,6 +1,6 @@
 """One call of a kernel on one group of ranks: what each is given, what it must return, and how far off it may be."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -14,7 +14,7 @@ from ...specs import Fusion, OpSpec
 from ...specs.collectives import Tensors
 from ...specs.fusion import Arguments, Exchange, Result, Role
 from .formats import Scheme
-from .messages import Manner, Packed, Request
+from .messages import Manner, Packed, Request, Returned, Value
 
 SIGNED, WELL_CONDITIONED = "signed", "well-conditioned"
 
@@ -42,6 +42,15 @@ class Call:
     #: For backward: by rank, the gradient of each result.
     grad_outputs: list[Tensors] | None = None
     manner: Manner = field(default_factory=Manner)
+    #: One rank's, as they were drawn, with its experts and their top-k.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    has_empty_expert: bool = False
+    #: The operands that the kernel gets in fp32.
+    wide: Sequence[str] = ()
+    #: The keywords that turn tensors on their way to the kernel and back. Everything else here sees them unturned.
+    forms: Mapping[str, Any] = field(default_factory=dict)
+    #: After how many terms the kernel may round a sum.
+    rounds_every: int | None = None
 
     @property
     def fusion(self) -> Fusion:
@@ -61,18 +70,36 @@ class Call:
     def inputs(self, place: int) -> Arguments:
         """As the kernel gets them."""
         own = self.reference_inputs[place]
-        stored = {name: own[name].to(self.dtype) for name in self.names()}
+        stored = {name: own[name].to(torch.float32 if name in self.wide else self.dtype) for name in self.names()}
         for name, k_dim in self.scheme.k_dims(self.fusion.positional).items() if self.scheme else ():
             assert self.scheme is not None
             stored[name] = self.scheme.stored(own[name], k_dim)
             stored[f"{name}_scale"] = self.scheme.stored_scale(own[f"{name}_scale"])
-        return own | stored
+        turned = {name: self._turned(each, name) for name, each in (own | stored).items() if isinstance(each, Tensor)}
+        return own | turned | dict(self.forms)
+
+    def unturned(self, returned: Returned) -> Returned:
+        def back(value: Value, name: str = "") -> Value:
+            return Packed.of(self._turned(value.tensor(), name)) if isinstance(value, Packed) else value
+
+        if not self.forms:
+            return returned
+        gradients = returned.gradients and {name: back(each, name) for name, each in returned.gradients.items()}
+        return replace(returned, outputs=list(map(back, returned.outputs)), gradients=gradients)
+
+    def _turned(self, tensor: Tensor, name: str = "") -> Tensor:
+        """An operand, its scale or, with no name, a result. Twice is as it was."""
+        weight, name = self.fusion.weight, name.removesuffix("_scale")
+        if weight and name == weight.name:
+            return tensor.mT if f"trans_{name}" in self.forms and tensor.ndim > 1 else tensor
+        return tensor.transpose(0, 1) if "sequence_dim" in self.forms and tensor.ndim == 3 else tensor
 
     def request(self, place: int) -> Request:
         arguments = {
             name: Packed.of(own) if isinstance(own, Tensor) else own for name, own in self.inputs(place).items()
         }
-        packed = [Packed.of(each.to(self.dtype)) for each in self.grad_outputs[place]] if self.grad_outputs else None
+        gradients = self.grad_outputs[place] if self.grad_outputs else ()
+        packed = [Packed.of(self._turned(each).to(self.dtype)) for each in gradients]
         # The vendor's kernels return more, as a dispatch does its routing.
         looked_at = None if self.fusion.basic else len(self.results)
         return Request(self.spec.name, arguments, packed or None, self.manner, place, looked_at)
@@ -99,6 +126,10 @@ class Call:
         results = self.fusion.golden([own | {"quantise": False} for own in inputs])
         return [(rows[: int(counts.sum())], counts) for rows, counts in results]
 
+    def compute_ahead(self) -> None:
+        """What its judge will ask for."""
+        _ = self.goldens, self.bounds, self.grad_outputs and (self.gradients, self.gradient_terms)
+
     @cached_property
     def goldens(self) -> list[Tensors]:
         goldens = self.results_of(self.reference_inputs)
@@ -114,7 +145,16 @@ class Call:
         """The most that a right kernel makes in one element of the first output: the product, each hop, each term."""
         fusion, hops = self.fusion, len(self.reference_inputs) - 1
         sums = fusion.exchange.sums or (fusion.sums_on_arrival and fusion.weight is not None)
-        return fusion.computes + hops * sums + 2 * len(self.names(Role.TERM)) + 4 * len(self.names(Role.EXPERTS))
+        terms = 2 * len(self.names(Role.TERM)) + 4 * len(self.names(Role.EXPERTS))
+        return fusion.computes + hops * sums + terms + self._chunks(self._k)
+
+    @property
+    def _k(self) -> int:
+        return self.reference_inputs[0][self.fusion.weight.name].shape[-2] if self.fusion.weight else 0
+
+    def _chunks(self, terms: int) -> int:
+        """The further roundings that the kernel has declared: of each chunk, and of the running sum."""
+        return 2 * ((terms - 1) // self.rounds_every) if self.rounds_every and terms else 0
 
     @cached_property
     def terms(self) -> list[Tensor]:
@@ -143,9 +183,8 @@ class Call:
         """By rank, the error that rounding explains in the first output. None where there may be none."""
         if self.exact or not self.roundings:
             return None
-        weight = self.fusion.weight
-        steps = self.roundings - 1 + self.reference_inputs[0][weight.name].shape[-2] if weight else 0
-        pairs = zip(self.terms, self.partials)
+        steps = self.roundings - 1 + self._k if self._k else 0
+        pairs = zip(self.terms, self.terms if self._chunks(self._k) else self.partials)
         return [rounding_bound(terms, steps, partials, self.roundings, self.dtype) for terms, partials in pairs]
 
     @property
@@ -168,7 +207,7 @@ class Call:
     def gradient_bounds(self, name: str) -> list[Tensor]:
         shapes = [own[each].shape for own in self.reference_inputs for each in self.names()]
         size, longest = len(self.reference_inputs), max(max(prod(shape[:-1]), shape[-1]) for shape in shapes)
-        roundings = size + 1 + 4 * len(self.names(Role.EXPERTS))
+        roundings = size + 1 + 4 * len(self.names(Role.EXPERTS)) + self._chunks(size * longest)
         return [rounding_bound(own, size * longest, own, roundings, self.dtype) for own in self.gradient_terms[name]]
 
     @cached_property

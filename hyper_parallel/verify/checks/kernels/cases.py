@@ -1,9 +1,10 @@
-"""Every case, as data. A kernel gets each one whose needs its operator meets."""
+"""The cases that have a name, as data. A kernel gets each one whose needs its operator meets."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from . import scenarios as s
+from .choices import Choices, read_choices
 from .formats import Scheme
 
 LAYERS = ("computation", "communication", "fused")
@@ -93,6 +94,8 @@ class Case:
     # The plan fills in the rest.
     scheme: Scheme | None = None
     keywords: tuple[str, ...] = ()
+    #: Whether its name lists choices from the operator's domain.
+    is_derived: bool = False
     #: Why it cannot be run.
     skipped: str | None = None
     #: To learn what a refusal is about: a backward case's calls, on inputs that require no grad.
@@ -101,6 +104,14 @@ class Case:
     @property
     def is_backward(self) -> bool:
         return self.name.startswith("backward")
+
+    @property
+    def is_about_ranks(self) -> bool:
+        return bool(self.groups or self.least_ranks > 1 or self.name in ("aligned", "small", "determinism", "backward"))
+
+    @property
+    def choices(self) -> Choices:
+        return read_choices(self.name) if self.is_derived else {}
 
 
 def _shape(name: str, about: str, needs: str = "") -> Case:
@@ -120,7 +131,8 @@ def _backward(name: str, about: str, scenario: s.Scenario = s.one_backward, **re
     return replace(case, needs=f"gradients {case.needs}", unless=f"BACKWARD {case.unless}")
 
 
-ACCUMULATE = "accumulate the whole local product in fp32, and round once"
+ROUTINGS = ("empty-experts", "empty-rank", "one-hot-expert")
+ACCUMULATE = "accumulate the whole local product in fp32, and round once; or declare ROUNDS_EVERY_K, if that is meant"
 USE_THE_GROUP = "pass the group to every call, and take rank and size from it; or declare SUBGROUPS = False"
 _ANY_COUNT = "any count may be 0, and a rank with no rows must still take part in the exchange"
 _ALWAYS: dict[str, Any] = {"layers": COMPUTING, "once": False}
@@ -154,8 +166,6 @@ KEYWORD = Case(
     ("tails", "tails"),
     is_key=True,
 )
-#: The gradients that a kernel is likeliest to take.
-PLAIN_BACKWARD = Case("backward", "", s.one_backward, FUSED, ("aligned", "usual"))
 
 CASES = [
     _shape("aligned", "Whole tiles"),
@@ -184,7 +194,7 @@ CASES = [
         COMPUTING,
         ("tails", "long-k"),
         needs="matmul unquantised",
-        unless="--standard",
+        unless="--standard ROUNDS_EVERY_K",
         fix=ACCUMULATE,
     ),
     Case(
@@ -265,7 +275,7 @@ CASES = [
         s.backward_accumulation,
         shapes=("tail-m", "tail-n"),
         needs="matmul dense exact",
-        unless="--standard",
+        unless="--standard ROUNDS_EVERY_K",
         **_ALWAYS,
     ),
     _backward("-sub-groups", "Backward on the even and the odd ranks at once", groups="spread"),

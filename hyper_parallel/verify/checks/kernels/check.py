@@ -1,31 +1,42 @@
 """Checks one kernel on each number of ranks and in each dtype: what it owes, and what came of each case."""
 
 import shlex
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import torch
 
+from ...files.fingerprints import name_of
 from ...hosts import devices, mindspore_files
 from ...ranks.world_sizes import written_sizes
 from ...results import Finding, LayerResult, PrecisionCheck
 from ...results.errors import RankFailure, UsageError
 from ...standards import compare
+from ..branches import Branch
 from ..options import Options
 from ..run import Outcome, Run, StopRule
-from . import accuracy
+from . import accuracy, code
+from .calls import fusion_of
 from .cases import LAYERS
+from .choices import DERIVED, read_choices
+from .covering import Covering, Row
 from .declared import DTYPES, Declared
+from .derivation import Derivation
 from .excuses import Excuses
 from .findings import Example, Findings
 from .layers import Layers
 from .plan import Plan, Task, is_selected
 from .runner import Kernel, Runner, Trial, refusal_in
-from .sizes import choose_sizes
+from .sizes import NODE_SIZE, choose_sizes
 from .wording import way_of_failure
 
 _NONE_SELECTED = "no case was selected"
 _REPEATED = "a crash or hang that repeats is not waited for again"
+_SLOW = "Triton's interpreter was still computing when the time ran out"
+_BRANCH_FIX = "check it with an operator file, and mark it with # pragma: no cover; or declare SHAPES that reach it"
+#: A survey takes one in this many of the derived cases.
+_SURVEYED = 12
 
 
 class KernelCheck(Run[Task]):
@@ -48,6 +59,8 @@ class KernelCheck(Run[Task]):
         self._rows: dict[tuple[int, str, str], LayerResult] = {}
         self._load_failures: dict[int, RankFailure] = {}
         self._load_findings: dict[str, Finding] = {}
+        #: Of "batch", "backward" and "alone", those that the kernel has passed.
+        self._has_run: set[str] = set()
 
     def run(self) -> PrecisionCheck:
         result, runner = self._result, self._runner
@@ -55,12 +68,19 @@ class KernelCheck(Run[Task]):
             self._read_declarations()
             work = {size: self._owe(size) for size in self._sizes.every}
             self._note_what_is_left_out()
+            rows = self._rows_to_derive()
             for size, tasks in work.items():
-                self._run_size(size, tasks, len(tasks) / max(sum(map(len, work.values())), 1))
-                if self._kernel.source is not None:  # a user's file never shares its ranks
-                    runner.close()
-            for example in self._found.examples.values():
+                share = len(tasks) / max(sum(map(len, work.values())), 1)
+                self._run_size(size, tasks, [row for row in rows if row.size == size], share)
+                if self._kernel.source is not None and size != self._sizes.ordinary[0]:  # they would only hold memory
+                    runner.close(size)
+            self._finish_deriving()
+            for key, example in self._found.examples.items():
                 self._confirm_replay(example)
+                if example.needs == [] and example.task.size not in self._load_failures:
+                    self._found.shrink(key, self._layers[example.task.size])
+            if self._kernel.source is not None:  # a user's file never shares its ranks
+                runner.close()
             result.findings = [*self._found.told(self._sizes.extra), *self._load_findings.values()]
         result.layers = [_closed(self._rows[key]) for key in sorted(self._rows, key=_row_order)]
         result.emulated, result.warnings = result.emulated or runner.launched, sorted(runner.advice)
@@ -83,8 +103,14 @@ class KernelCheck(Run[Task]):
 
     def run_case(self, case: Task) -> Outcome:
         trial, row = self._trial(case), self._row(case)
-        if (excuse := self._excuses.after(case, trial)) is not None:
+        if not trial.is_slow and (excuse := self._excuses.after(case, trial)) is not None:
             return Outcome.not_owed(excuse)
+        if trial.is_slow:  # like a hang, it is not waited for again and again
+            outcome = Outcome.not_owed(_SLOW) if case.case.is_derived else Outcome.not_checked(_SLOW, "raise --timeout")
+            return Outcome(outcome.entry, failure=None if case.case.is_derived else trial.failure)
+        if not trial.failed:
+            self._note_reach(case, trial)
+            self._derivation.passed.add(case)
         row.calls += len(trial.parts[0].calls)
         if case.layer == "fused" and trial.failure is None:
             self._result.accuracy += accuracy.measure(trial)
@@ -93,7 +119,7 @@ class KernelCheck(Run[Task]):
         return Outcome.failed(trial.failure) if problems else Outcome()
 
     def on_outcome(self, case: Task, outcome: Outcome) -> None:
-        words = {"stopped": _REPEATED, "not-owed": outcome.entry.reason}
+        words = {"stopped": _REPEATED, "not-owed": outcome.entry.reason, "not-checked": outcome.entry.reason}
         self._row(case).cases[case.case.name] = words.get(outcome.status, outcome.status)
 
     def _trial(self, task: Task) -> Trial:
@@ -115,16 +141,66 @@ class KernelCheck(Run[Task]):
         self._layers = {
             size: Layers(Plan(kernel.spec, declared, size, options), self._runner) for size in self._sizes.every
         }
-        self._excuses = Excuses(declared, self._sizes, self._trial)
+        plans = {size: layers.plan for size, layers in self._layers.items()}
+        self._excuses = Excuses(declared, self._sizes, plans, self._trial)
+        self._covering = Covering(fusion_of(kernel.spec), declared, self._dtypes())
+        self._derivation = Derivation(self._covering, plans, self._excuses, self._sizes.ordinary[0])
         known = self._known_cases()
-        for name in options.cases if len(self._load_failures) < len(tried) else ():
-            if not any(is_selected([name], *each) for each in known):
+        unknown = [name for name in options.cases if not any(is_selected([name], *each) for each in known)]
+        self._asked = [read_choices(name.removeprefix("fused/")) for name in unknown]
+        for name, choices in zip(unknown, self._asked) if len(self._load_failures) < len(tried) else ():
+            if not self._covering.allows(choices):
                 names = ", ".join(dict.fromkeys(case for _, case in known))
                 raise UsageError(f"no case is called {name!r}. Give a layer, a case or layer/case; the cases: {names}")
 
+    def _rows_to_derive(self) -> list[Row]:
+        if not is_selected(self._options.cases):
+            return []
+        rows = self._covering.pairs(self._sizes.every)
+        if self._options.survey:
+            self.account.not_owed(f"--case={DERIVED}", f"with no target, one derived case in {_SURVEYED} runs")
+            return rows[len(self._kernel.spec.name) % _SURVEYED :: _SURVEYED]
+        return rows
+
+    def _run_derived(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if task.size not in self._load_failures:
+                self.run_cases([task], 0)
+
+    def _finish_deriving(self) -> None:
+        options, sizes = self._options, self._sizes.ordinary
+        if is_selected(options.cases) and not options.survey:
+            self._run_derived(self._derivation.last_tasks(lambda: bool(self._holes()), sizes))
+        for branch in self._holes():
+            file, line, _ = branch.place
+            name, where = f"{Path(file).name}: {branch.text}", f"{name_of(Path(file))}, line {line}"
+            if self._derivation.was_slow or self._excuses.is_narrow:
+                self.account.not_owed(name, "a branch that may need a call that was too slow, or was refused")
+            else:
+                self.account.not_checked(name, "a branch of the kernel never ran", _BRANCH_FIX, where)
+
+    def _holes(self) -> list[Branch]:
+        """A failure may have kept code from running, and so may an option."""
+        options = self._options
+        if self.account.cases("failed") or options.cases or options.dtypes or options.num_cards or options.survey:
+            return []
+        holes = code.holes(self._declared, self._runner.ran, self._has_run.__contains__)
+        return [each for each in holes if not (self._sizes.left_out and code.depends_on_ranks(each))]
+
+    def _note_reach(self, task: Task, trial: Trial) -> None:
+        kinds = {"batch": task.case.batch, "backward": trial.has_gradients, "alone": task.is_alone}
+        self._has_run |= {kind for kind, has_run in kinds.items() if has_run}
+        largest = self._result.largest
+        for call in trial.parts[0].calls if task.layer == "fused" else ():
+            for dim, length in call.sizes.items():
+                largest[dim] = max(
+                    largest.get(dim, 0), length * (len(call.reference_inputs) if dim == "experts" else 1)
+                )
+
     def _known_cases(self) -> list[tuple[str, str]]:
         plans = (self._layers[size].plan for size in self._sizes.ordinary)
-        return [(layer, case.name) for plan in plans for case in plan.cases for layer in case.layers]
+        named = [(layer, case.name) for plan in plans for case in plan.cases for layer in case.layers]
+        return [*named, ("fused", DERIVED)]
 
     def _load(self, size: int) -> Declared:
         if size not in self._load_failures:
@@ -148,14 +224,17 @@ class KernelCheck(Run[Task]):
     def _owe(self, size: int) -> list[Task]:
         plan, dtypes = self._layers[size].plan, self._dtypes()
         tasks = list(plan.tasks(dtypes))
-        if size == self._sizes.extra:
+        if size in self._sizes.extra:
             # Alone it is given the same call as ever, so it comes after the calls that it may refuse.
             tasks = sorted(plan.tasks(dtypes, [size]), key=lambda task: task.is_alone)
+            if size == NODE_SIZE:  # where every call is dear, and the derived cases ask about sizes
+                tasks = [each for each in tasks if each.layer == "fused" and each.case.is_about_ranks]
         elif self._options.survey:
             every, tasks = tasks, list(plan.tasks(dtypes, self._sizes.ordinary))
             due = set(map(self.name, tasks))
             for name in (name for name in map(self.name, every) if name not in due):
                 self.account.not_owed(name, "with no target, each case runs in one dtype and on one number of ranks")
+        tasks += [Task(size, dtype, "fused", plan.derived(choices)) for dtype in dtypes for choices in self._asked]
         self.account.owe(*map(self.name, tasks))
         return tasks
 
@@ -172,13 +251,15 @@ class KernelCheck(Run[Task]):
             if not is_selected(options.cases, layer, case):
                 account.not_owed(f"--case={layer}/{case}", "left out by --case")
 
-    def _run_size(self, size: int, tasks: list[Task], share: float) -> None:
-        is_extra = size == self._sizes.extra
+    def _run_size(self, size: int, tasks: list[Task], rows: list[Row], share: float) -> None:
+        is_extra = size in self._sizes.extra
         try:
-            if any(not task.case.skipped for task in tasks):
+            if any(not task.case.skipped for task in tasks) or (rows and not self._declared.shapes):
                 self._load(size)
             self.run_cases(tasks, share)
+            self._run_derived(self._derivation.tasks(rows))
         except RankFailure as failure:  # every call's failure is caught where it is made
+            self._derivation.move(rows)
             if reason := self._excuses.of_load(size, refusal_in(failure, size)):
                 for task in tasks:
                     self.account.not_owed(self.name(task), reason)
@@ -187,11 +268,17 @@ class KernelCheck(Run[Task]):
         except UsageError as error:
             if not is_extra:
                 raise
+            self._derivation.move(rows)
             for name in set(self.account.cases("owed")).intersection(map(self.name, tasks)):
                 fix = "mend that, or declare WORLD_SIZES"
-                self.account.not_checked(name, "the kernel cannot be run on an odd number of ranks", fix, str(error))
+                self.account.not_checked(
+                    name,
+                    f"the kernel cannot be run on {'an odd number of' if size % 2 else size} ranks",
+                    fix,
+                    str(error),
+                )
         if is_extra and (reason := self._excuses.of_size(size)):
-            self._keep_one_row(size, tasks[0].dtype, reason)
+            self._keep_one_row(size, self._dtypes()[0], reason)
 
     def _confirm_replay(self, example: Example) -> None:
         """A kernel with state may fail only after other cases, and the reproduce command must then have them."""

@@ -4,6 +4,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ from ...ranks.world_sizes import NAME, world_sizes
 from ...results.errors import UsageError
 from ...specs import Fusion, OpSpec
 from ...standards.limits import find_format
+from ..branches import Branch
 from .calls import fusion_of
-from .formats import FORMATS, SCALES
+from .formats import FORMATS, SCALES, Scheme
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 MAX_ELEMENTS = 1 << 22
@@ -26,12 +28,14 @@ DECLARATIONS = {
     "WORLD_SIZES = [2, 4, 8]": "Only these numbers of ranks",
     'MULTIPLE_OF = {"k": 256}': "Sizes are rounded up to these multiples",
     "SHAPES = [(64, 256, 32)]": f"Only these sizes, as (m, k, n), (s, h, d) or (m, n), up to {MAX_ELEMENTS:,} elements",
+    'LARGEST = {"k": 8192, "top_k": 4}': "No local size is larger. It also takes experts, for their number in all.",
+    "ROUNDS_EVERY_K = 1024": "It rounds to the dtype after this many terms of a product, as some split-K kernels do",
     "DETERMINISTIC = False": "Repeats and replicas may differ in their bits, as when it adds atomically",
     "CONTIGUOUS = True": "It takes contiguous inputs only",
     "SUBGROUPS = False": "It needs the group of all ranks",
     "ONE_RANK = False": "It is not meant for a group of one, so the computation layer is left out",
     "BACKWARD = True": "Check backward; or with False, do not. By default it is checked if the file wrote a backward.",
-    "BATCHED = True": "x1 may be (b, m, k) for any b, if the operator takes a batch",
+    "BATCHED = True": "x1 may be (b, m, k), if the operator takes a batch; or with False, it gets none",
     'FORMATS = ["int8", "e4m3"]': f"Only these quantised formats, of {', '.join(FORMATS)}",
     'SCALES = ["per-token"]': f"Only these kinds of scale, of {', '.join(SCALES)}",
 }
@@ -44,6 +48,8 @@ class Declared:
     #: The only shapes that the kernel takes, by the names of the dimensions.
     shapes: list[dict[str, int]] = field(default_factory=list)
     multiple_of: dict[str, int] = field(default_factory=dict)
+    largest: dict[str, int] = field(default_factory=dict)
+    rounds_every_k: int | None = None
     #: The only numbers of ranks that it takes.
     world_sizes: list[int] = field(default_factory=list)
     deterministic: bool = True
@@ -52,13 +58,27 @@ class Declared:
     one_rank: bool = True
     #: None leaves it to the kernel's autograd graph to tell.
     backward: bool | None = None
-    batched: bool = True
+    #: With None it is given a batch, and may raise.
+    batched: bool | None = True
     formats: Sequence[str] = tuple(FORMATS)
     scales: Sequence[str] = SCALES
     #: The optional keywords that ``custom_op`` takes.
     keywords: Sequence[str] = ()
-    #: Not the file's to say: whether it runs in Triton's interpreter.
+    #: Not the file's to say: whether it runs in Triton's interpreter, and what its code holds.
     interpreted: bool = False
+    constants: Sequence[int] = ()
+    #: Whether it may run other code for inputs that require no grad.
+    asks_about_grad: bool = True
+    branches: Sequence[Branch] = ()
+
+    @property
+    def narrows_formats(self) -> bool:
+        return (self.formats, self.scales) != (tuple(FORMATS), SCALES)
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        taken = (Scheme(format, scales) for scales, format in product(self.scales, self.formats))
+        return [each for each in taken if self.narrows_formats or each.scales in FORMATS[each.format].usual_scales]
 
     def takes(self, ranks: int) -> bool:
         return not self.world_sizes or ranks in self.world_sizes
@@ -66,7 +86,9 @@ class Declared:
     def rules_out(self, flag: str) -> str | None:
         """Why the cases that depend on this flag are skipped, if they are."""
         if flag == "BATCHED":
-            return None if self.batched else "the file does not declare BATCHED = True"
+            return "the file does not declare BATCHED = True" if self.batched is False else None
+        if flag == "ROUNDS_EVERY_K":
+            return f"the file declares {flag} = {self.rounds_every_k}" if self.rounds_every_k else None
         narrowing = flag == "CONTIGUOUS"
         return f"the file declares {flag} = {narrowing}" if getattr(self, flag.lower()) is narrowing else None
 
@@ -80,7 +102,7 @@ def dtype_name(given: object) -> str:
 
 def keywords_of(fusion: Fusion) -> tuple[list[str], list[str]]:
     """Those that ``custom_op`` must take, and those that it may."""
-    optional = [*(each.name for each in fusion.operands if each.optional), *fusion.options]
+    optional = list(fusion.domain.keywords)
     if not fusion.quantised:
         return ["group"], optional
     return ["group", *(f"{name}_scale" for name in fusion.positional[:2]), "output_dtype"], [*optional, "block_size"]
@@ -97,7 +119,7 @@ def of_built_in(spec: OpSpec) -> Declared:
 
 def read_declarations(namespace: Mapping[str, Any], spec: OpSpec, path: Path) -> Declared:
     fusion = fusion_of(spec)
-    declared = Declared(batched=fusion.always_batched and "SHAPES" not in namespace)
+    declared = Declared(batched=False if fusion.basic or "SHAPES" in namespace else fusion.always_batched or None)
     try:
         declared.keywords = _keywords_taken(namespace.get("custom_op"), spec)
         _refuse_misspellings(namespace)
@@ -114,6 +136,11 @@ def read_declarations(namespace: Mapping[str, Any], spec: OpSpec, path: Path) ->
             declared.shapes = _shapes(namespace["SHAPES"], fusion)
         if "MULTIPLE_OF" in namespace:
             declared.multiple_of = _multiples(namespace["MULTIPLE_OF"], fusion)
+        if "LARGEST" in namespace:
+            declared.largest = _largest(namespace["LARGEST"], fusion)
+        declared.rounds_every_k = namespace.get("ROUNDS_EVERY_K")
+        if declared.rounds_every_k is not None and not _is_size(declared.rounds_every_k):
+            raise UsageError(f"ROUNDS_EVERY_K must be a number of terms, as 1024, not {declared.rounds_every_k!r}")
         if NAME in namespace:
             declared.world_sizes = world_sizes(namespace[NAME])
         if fusion.quantised:
@@ -135,9 +162,9 @@ def _keywords_taken(kernel: Callable[..., Any] | None, spec: OpSpec) -> list[str
     except TypeError as error:
         raise UsageError(f"{wanted}, with defaults for any other keyword: {error}") from None
     except ValueError:  # a compiled function may have no signature to read
-        return [] if fusion.basic else optional
+        return [] if fusion.basic else [name for name in optional if name not in fusion.forms]
     takes_any = not fusion.basic and any(each.kind is each.VAR_KEYWORD for each in found.parameters.values())
-    return [name for name in optional if takes_any or name in found.parameters]
+    return [name for name in optional if (takes_any and name not in fusion.forms) or name in found.parameters]
 
 
 def _some_of(known: tuple[str, ...], name: str, namespace: Mapping[str, Any]) -> tuple[str, ...]:
@@ -192,6 +219,15 @@ def _multiples(given: Any, fusion: Fusion) -> dict[str, int]:
         )
     _within_limit(dict.fromkeys(fusion.sizes, 1) | multiples, fusion, "MULTIPLE_OF")
     return dict(multiples)
+
+
+def _largest(given: Any, fusion: Fusion) -> dict[str, int]:
+    domain = fusion.domain
+    names = [*domain.lengths, *["experts"] * bool(domain.experts), *["top_k"] * bool(domain.top_k)]
+    if not isinstance(given, dict) or set(given) - set(names) or not all(map(_is_size, given.values())):
+        example = {names[-1]: 8192}
+        raise UsageError(f"LARGEST must map some of {', '.join(names)} to sizes, as {example}, not {given!r}")
+    return dict(given)
 
 
 def _within_limit(sizes: dict[str, int], fusion: Fusion, name: str) -> dict[str, int]:

@@ -14,14 +14,14 @@ from ...specs import OpSpec
 from ...specs.fusion import Arguments, Operand, Role
 from ...specs.quantised import stretched
 from .calls import SIGNED, WELL_CONDITIONED, Call, fusion_of
+from .choices import DTYPE, USUAL, Choices, by_operand
 from .declared import Declared
 from .formats import Scheme
 
-#: The experts on a rank, and how many of them a token chooses.
-EXPERTS, CHOICES = 3, 2
 _WIDEST_IDENTITY = 600
 _MAX_SELECTIONS = 16
 _LARGE_GRADIENT = 4096
+_FORMS = {"trans_x2": True, "trans_weight": True, "sequence_dim": 0, "gather_output": False}
 
 #: By operand, the values of all ranks along a first dimension.
 Stacks = dict[str, Tensor]
@@ -43,15 +43,22 @@ class Draw:
     #: The optional keywords that each call passes.
     keywords: Sequence[str] = ()
     by_standard: bool = False
+    choices: Choices = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.fusion, sizes = fusion_of(self.spec), dict(self.sizes)
+        self._has_empty_expert = False
+        largest = self.declared.largest
+        experts, top_k = (self.choices.get(name, usual) for name, usual in USUAL.items())
+        self.experts = max(min(experts, largest.get("experts", experts * self.ranks) // self.ranks), 1)
+        self.top_k = min(top_k, largest.get("top_k", top_k), self.experts * self.ranks)
         if self.copying and self.fusion.weight and not self.declared.shapes:
             # What travels is x1, or else the product. The other length is free, and made as long.
             k, n = self.fusion.weight.shape(self._all(sizes))[-2:]
             free, travels = ("k", n) if self.fusion.multiplies_first else ("n", k)
             wanted = min(travels, _WIDEST_IDENTITY) if travels < 2 * _WIDEST_IDENTITY else 1
-            sizes[free] = max(rounded_up(wanted, self.declared.multiple_of.get(free, 1)), sizes[free])
+            wanted = rounded_up(wanted, self.declared.multiple_of.get(free, 1))
+            sizes[free] = max(wanted, sizes[free]) if wanted <= self.declared.largest.get(free, wanted) else sizes[free]
         if self.scheme and self.scheme.format == "fp4" and sizes["k"] % 2:
             sizes["k"] = rounded_up(sizes["k"], 2 * self.declared.multiple_of.get("k", 1))
         self.sizes = sizes
@@ -108,7 +115,7 @@ class Draw:
         call = self.call("random values that cancel", routed, self._from_matrices(shapes, *pair), exact=False)
         return replace(call, cancels=True)
 
-    def with_backward(self, call: Call | None = None) -> Call:
+    def with_backward(self, call: Call | None = None, layout: str = "contiguous") -> Call:
         """By default a new exact call, whose gradients are thinned until every input's gradient is exact too."""
         call = call or (self.exact() if self.spec.exact else replace(self.signed(), values=None))
         values, is_exact = self.values, call.exact
@@ -117,6 +124,13 @@ class Draw:
             return values.nonzero_integers(like.shape, 1) if is_exact else values.signed(like.shape, self.dtype)
 
         gradients = [tuple(map(drawn, own[: call.required])) for own in call.goldens]
+        call = replace(call, manner=replace(call.manner, gradient_layout=layout))
+        if layout == "expanded":  # thinning would make its rows differ
+            call = replace(call, exact=False)
+            gradients = [
+                tuple(each.flatten(0, -2)[0].expand(each.shape) if each.numel() else each for each in own)
+                for own in gradients
+            ]
         while True:
             call = replace(call, grad_outputs=gradients[:1] * self.ranks if call.counts_once else gradients)
             if not call.exact or (most := max(map(_largest, call.gradient_terms.values()))) <= EXACT_LIMIT:
@@ -143,15 +157,19 @@ class Draw:
         size, kind = self.ranks, self.routing
         if self.fusion.routing is None:
             return [{}] * size
-        odds = self.values.uniform((size * EXPERTS,)) ** 2 + 0.02
-        tokens = [max(self.sizes["m"] + rank % 3 - 1, 1) * (kind != "no-tokens") for rank in range(size)]
+        odds = self.values.uniform((size * self.experts,)) ** 2 + 0.02
+        mean = self.sizes["m"] * (kind != "no-tokens")
+        most = self.declared.largest.get("m", mean + 1)
+        tokens = [min(max(mean + rank % 3 - 1, 1), most) * bool(mean) for rank in range(size)]
         if kind == "empty-experts":
-            odds[1::EXPERTS] = 0
+            odds[1::3] = 0
         elif kind == "one-hot-expert":
             odds[-1] = 1e9
         elif kind == "empty-rank" and size > 1:  # one rank has no tokens, and another's experts get none
-            tokens[0], odds[-EXPERTS:] = 0, 0
-        return self.fusion.routing(self.values.choices(sum(tokens), CHOICES, odds).split(tokens), EXPERTS)
+            tokens[0], odds[-self.experts :] = 0, 0
+        chosen = self.values.choices(sum(tokens), self.top_k, odds)
+        self._has_empty_expert = len(chosen[:, : None if self.fusion.domain.top_k else 1].unique()) < len(odds)
+        return self.fusion.routing(chosen.split(tokens), self.experts)
 
     def shapes(self, routed: Sequence[Arguments]) -> dict[str, tuple[int, ...]]:
         """Of the stack of each operand that holds values. It has room for the rank with the most rows."""
@@ -165,6 +183,8 @@ class Draw:
             each.name: self._small(each, shapes[each.name]) for each in self._operands if each.name not in stacks
         }
         options = {name: value for name, value in self.fusion.options.items() if name in self.keywords}
+        if "capacity" in self.keywords:
+            options["capacity"] = 1 + max(sum(own["recv_counts"]) for own in routed)
         inputs = []
         for rank, routing in enumerate(routed):
             own = {name: value for name, value in routing.items() if name != "t"} | options
@@ -172,15 +192,25 @@ class Draw:
                 value = (stacks | lacking)[each.name][0 if each.shared else rank]
                 own[each.name] = value[: routing["t"]] if each.dims.startswith("t") else value
             inputs.append(own)
+        call = Call(self.spec, self.dtype, label, inputs, self.scheme, exact, rounds_every=self.declared.rounds_every_k)
+        call.sizes, call.has_empty_expert = self._named_sizes, self._has_empty_expert
+        call.wide = list(by_operand(self.choices, DTYPE))
+        call.forms = {name: value for name, value in _FORMS.items() if name in self.keywords}
         if self.scheme is None:
-            return Call(self.spec, self.dtype, label, inputs, exact=exact)
+            return call
         quantised = [self._quantised(own, self.scheme, rank, exact) for rank, own in enumerate(inputs)]
-        return Call(self.spec, self.dtype, label, quantised, self.scheme, exact, unquantised=None if exact else inputs)
+        return replace(call, reference_inputs=quantised, unquantised=None if exact else inputs)
+
+    @property
+    def _named_sizes(self) -> dict[str, int]:
+        domain = self.fusion.domain
+        sizes = {dim: own for dim, own in self.sizes.items() if dim in (*domain.lengths, "b")}
+        return sizes | {name: getattr(self, name) for name in USUAL if getattr(domain, name)}
 
     @property
     def growth(self) -> int:
         """How many times an input a result may be, with no weight: a sum over ranks, or over weighted experts."""
-        return self.ranks if self.fusion.exchange.sums else 8 * CHOICES if self.fusion.with_role(Role.EXPERTS) else 1
+        return self.ranks if self.fusion.exchange.sums else 8 * self.top_k if self.fusion.with_role(Role.EXPERTS) else 1
 
     @property
     def _operands(self) -> list[Operand]:
@@ -188,7 +218,7 @@ class Draw:
         return [each for each in passed if each.role is not Role.ROUTING]
 
     def _all(self, sizes: Mapping[str, int], rows: int = 0) -> dict[str, int]:
-        return {**sizes, "ranks": self.ranks, "t": rows, "e": EXPERTS, "choices": CHOICES}
+        return {**sizes, "ranks": self.ranks, "t": rows, "e": self.experts, "choices": self.top_k}
 
     def _random(self, label: str, kind: str, draw: Callable[[Sequence[int]], Tensor]) -> Call:
         if self.copying:

@@ -27,6 +27,7 @@ _FEW, _FEW_ALLOWANCE_DB, _MANY = 64, 15, 256
 _CHAINED_ALLOWANCE_DB = 5
 #: One symmetric int8 rounding of a normal row gives about 45 dB.
 _INT8_ROW_DB = 35
+_ROWS_AT_ONCE = 512
 
 #: By a rank's place in the group.
 ByPlace = Mapping[int, Tensor]
@@ -76,8 +77,8 @@ def find_faults(
         faults = [fault for own in results for fault in own]
         for number, judge in enumerate(judges):
             faults += judge.other_faults(deterministic)
-            # A first call that is wrong, with right ones after it, is a stale result and is reported as such.
-            if judge.call.repeats and (part.calls[number - 1].repeats or not results[number - 1]):
+            # Where either is wrong, they differ by more than the order of a sum, and the mismatch is the finding.
+            if judge.call.repeats and not (results[number - 1] or results[number]):
                 faults += judge.changes_since(judges[number - 1])
         for fault in faults:
             what = f"{fault.aspect or fault.kind}{' in a later output' * bool(fault.output)}"
@@ -147,7 +148,11 @@ class Judge:
                 output >= len(own.outputs) or _is_left_out(own.outputs[output], call)
             ):
                 continue
-            actual = _received(own.outputs, call.goldens[place], output, role, dtype)
+            value = own.outputs[output]
+            # Beside an fp32 operand, torch's own arithmetic would give fp32.
+            is_promoted = call.wide and role in (Result.COMPUTED, Result.NORM) and isinstance(value, Packed)
+            wanted = torch.float32 if is_promoted and value[0] == torch.float32 else dtype
+            actual = _received(own.outputs, call.goldens[place], output, role, wanted)
             if isinstance(actual, str):
                 yield replace(
                     fault, text=f"{fault.text} on rank {self._members[place]} {actual}", place=place, aspect="form"
@@ -301,8 +306,14 @@ def in_order_of(actual: Tensor, golden: Tensor, counts: Tensor) -> Tensor:
     def far(rows: Tensor) -> Tensor:  # NaN and infinity, as numbers that no drawn value is near
         return rows.double().nan_to_num(1e3, 2e3, -2e3)
 
-    pairs = zip(actual[: len(golden)].split(counts.tolist()), golden.split(counts.tolist()))
-    return torch.cat([own[torch.cdist(far(like), far(own)).argmin(1)] if len(own) else own for own, like in pairs])
+    def paired(own: Tensor, like: Tensor) -> Tensor:
+        keys = (far(rows) @ torch.arange(1, rows.shape[1] + 1).double().sqrt() for rows in (own, like))
+        ours, theirs = map(torch.argsort, keys)
+        if torch.equal(far(by_key := own[ours][theirs.argsort()]), far(like)):
+            return by_key
+        return own[torch.cat([torch.cdist(some, far(own)).argmin(1) for some in far(like).split(_ROWS_AT_ONCE)])]
+
+    return torch.cat(list(map(paired, *(rows[: len(golden)].split(counts.tolist()) for rows in (actual, golden)))))
 
 
 def _joined(tensors: ByPlace) -> Tensor:

@@ -1,9 +1,16 @@
 """The three layers of one kernel on one number of ranks, and the experiments that blame may make with them."""
 
+from dataclasses import replace
+
+from . import scenarios
 from .calls import Part
-from .cases import Case
+from .cases import LAYERS, Case
 from .plan import Plan, Task
 from .runner import Runner, Trial
+
+_REPEATS = Case("lag", "", scenarios.repeated_calls, LAYERS)
+#: A pipeline of buffers is flushed after this many calls.
+_DEEPEST = 3
 
 
 class Layers:
@@ -16,6 +23,7 @@ class Layers:
         #: Until then, by dtype: the last job tried, and how it failed.
         self._failed: dict[str, tuple[int, Trial]] = {}
         self._known: dict[tuple[int, Case, str, bool], Trial] = {}
+        self._lags: dict[str, bool] = {}
         #: A trial in which the kernel did not keep to a group of one rank, and what shows that.
         self.wrong_group: tuple[Trial, str] | None = None
 
@@ -31,6 +39,26 @@ class Layers:
 
     def again(self, trial: Trial, part: Part) -> Trial:
         return self._runner.run(self.plan.size, Trial(trial.layer, trial.case, trial.dtype, [part]))
+
+    def waiting_at_once(self, trial: Trial) -> Trial:
+        parts = [
+            Part(members, [replace(call, manner=replace(call.manner, waits_at_once=True)) for call in calls])
+            for members, calls in trial.parts
+        ]
+        return self._runner.run(len(trial.responses), Trial(trial.layer, trial.case, trial.dtype, parts))
+
+    def lags(self, dtype: str) -> bool:
+        """Whether what travels is wrong when its values are new, and right once the same call has been repeated."""
+        if dtype not in self._lags:
+            (part,) = self.plan.together(replace(_REPEATS, scheme=self.plan.cases[0].scheme), dtype, copying=True)
+            first, second, third = part.calls[:3]
+            trials = (
+                self.again(Trial("communication", _REPEATS, dtype, []), Part(part.members, calls))
+                for calls in ([first] * _DEEPEST, [first], [second], [third] * _DEEPEST, [third])
+            )
+            _, settled, new, _, again = trials
+            self._lags[dtype] = bool(new.fault("mismatch")) and not (settled.failed or again.failed)
+        return self._lags[dtype]
 
     def as_whole_job(self, trial: Trial) -> Trial:
         """The first group's calls, in a job that has no other rank."""

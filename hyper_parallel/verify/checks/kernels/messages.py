@@ -10,6 +10,7 @@ from torch import Tensor
 from ...ranks.collective_log import Entry
 from ...sanitizer.watch import Hazard
 from ...specs.collectives import as_bytes
+from ..branches import Place
 
 
 class Packed(NamedTuple):
@@ -56,6 +57,8 @@ class Manner:
     gradient_layout: str = "contiguous"
     #: Whether the gradients are those of a second backward.
     twice: bool = False
+    #: For blame: whether each asynchronous collective is waited for as soon as it has begun.
+    waits_at_once: bool = False
 
 
 class Request(NamedTuple):
@@ -94,3 +97,7 @@ class Response:
     collectives: list[Entry]
     launches: int
     advice: list[str]
+    #: The kernel's functions and branches that have run on this rank.
+    ran: set[Place]
+    #: Where the kernel began each collective that it had left running: "line 12, in custom_op".
+    left_running: list[str]

@@ -26,6 +26,7 @@ from ...sanitizer.watch import watched
 from ...specs import Fusion, OpSpec, kernel_specs
 from ...specs.collectives import as_bytes
 from ...specs.fusion import Role
+from . import code
 from .calls import fusion_of
 from .declared import Declared, of_built_in, read_declarations
 from .messages import Packed, Request, Response, Returned, Value
@@ -76,6 +77,7 @@ def _kernel_of(spec: OpSpec, source: Path | None, backend: str) -> tuple[Callabl
     with refusable(LOAD, dist.group.WORLD):
         namespace = UserFile(source).namespace
     declared = read_declarations(namespace, spec, source)
+    code.trace(namespace["custom_op"], source, declared)
     return adapt(with_experts(namespace["custom_op"], fusion_of(spec)), declared.backward), declared
 
 
@@ -113,21 +115,32 @@ def make_calls(groups: Groups, requests: Sequence[Request]) -> Response:
     dtypes = [getattr(value, "dtype", None) for request in requests for value in request.arguments.values()]
     torch._C._set_deterministic_fill_uninitialized_memory(torch.float4_e2m1fn_x2 not in dtypes)
     calls: list[_Call] = []
+    forwarded: list[_Call] = []
+
+    def go_backward() -> None:
+        grad_outputs = requests[0].grad_outputs if requests else None
+        if grad_outputs and _owes_gradients([each for call in calls for each in call.outputs], grad_outputs[0].dtype):
+            for call in forwarded:
+                RECORDER.begin(len(requests) + calls.index(call))
+                call.backward(group, len(requests) + calls.index(call))
+        forwarded.clear()
+
+    RECORDER.waits_at_once, RECORDER.left_running = bool(requests and requests[0].manner.waits_at_once), []
     with watched(_Loaded.device) as hazards:
         for number, request in enumerate(requests):
+            if request.manner.in_place:  # as a training step ends before the optimizer's begins
+                go_backward()
             calls.append(_Call(request, calls[-1] if calls else None))
             time.sleep(request.manner.delays.get(request.place, 0))
             RECORDER.begin(number)
             calls[-1].forward(group, number)
-        grad_outputs = requests[0].grad_outputs if requests else None
-        if grad_outputs and _owes_gradients([each for call in calls for each in call.outputs], grad_outputs[0].dtype):
-            for number, call in enumerate(calls, len(calls)):
-                RECORDER.begin(number)
-                call.backward(group, number)
+            forwarded.append(calls[-1])
+        go_backward()
         RECORDER.pause()
     with sanitizer.unobserved():
         returned = [call.result(group) for call in calls]
-    return Response(returned, hazards, RECORDER.entries, sanitizer.launches(), sanitizer.advice())
+    seen = sanitizer.launches(), sanitizer.advice(), code.RAN, RECORDER.left_running
+    return Response(returned, hazards, RECORDER.entries, *seen)
 
 
 class _Call:
@@ -173,7 +186,7 @@ class _Call:
         manner = self._request.manner
         leaves = {name: own.tensor for name, own in self._buffers.items() if own.tensor.requires_grad}
         pairs = [
-            (output, InputBuffer(packed.tensor(_Loaded.device), manner.gradient_layout))
+            (output, InputBuffer(packed.tensor(_Loaded.device).to(output.dtype), manner.gradient_layout))
             for output, packed in zip(self.outputs, self._request.grad_outputs or ())
             if isinstance(output, Tensor) and output.requires_grad and output.shape == packed.shape
         ]

@@ -12,10 +12,10 @@ from ...specs.fusion import Result, Role
 from ..options import Options
 from . import scenarios
 from .calls import Call, Part, fusion_of
-from .cases import CASES, INTERPRETED_SHAPES, KEYWORD, LAYERS, SCHEME, SHAPES, Case
+from .cases import CASES, FUSED, INTERPRETED_SHAPES, KEYWORD, LAYERS, ROUTINGS, SCHEME, SHAPES, Case
+from .choices import BACKWARD, DERIVED, GRADIENT, LAYOUT, Choices, name_of
 from .declared import DTYPES, Declared
 from .draws import Draw, rounded_up
-from .formats import FORMATS, SCALES, Scheme
 
 #: Communication goes first: its trials tell how long to wait for a kernel that may hang with no peers.
 _RUNNING_ORDER = ("communication", "computation", "fused")
@@ -63,7 +63,7 @@ def traits_of(spec: OpSpec) -> set[str]:
     return dims | {name for name, has_it in traits.items() if has_it}
 
 
-def is_selected(names: Sequence[str], layer: str, case: str) -> bool:
+def is_selected(names: Sequence[str], layer: str = "fused", case: str = DERIVED) -> bool:
     """By --case, which takes a layer, a case, or both."""
     return not names or not {layer, case, f"{layer}/{case}"}.isdisjoint(names)
 
@@ -82,6 +82,43 @@ class Plan:
                 in_turn = dtypes[(turn + self.size) % len(dtypes)] == dtype
                 if self._is_due(case, layer, turn, in_turn, survey) if survey else in_turn or not case.once:
                     yield Task(self.size, dtype, layer, case)
+
+    @property
+    def plain_backward(self) -> Case | None:
+        """The gradients that a kernel is likeliest to take, if it may owe any."""
+        may_owe = any(case.is_backward and not case.skipped for case in self.cases)
+        return Case("backward", "", scenarios.one_backward, FUSED, ("aligned", "usual")) if may_owe else None
+
+    def derived(self, choices: Choices, skipped: str | None = None) -> Case:
+        declared, fusion = self.declared, self._fusion
+        schemes = {each.name: each for each in declared.schemes if fusion.quantised}
+        shape = choices.get("shape", "usual")
+        if isinstance(shape, int):  # among those that fit this many ranks
+            fitting = self._declared_shapes(self.size)
+            shape = fitting.index(declared.shapes[shape]) if declared.shapes[shape] in fitting else shape
+        case = Case(name_of(choices) or "usual", "", scenarios.derived, FUSED, (shape, shape), is_derived=bool(choices))
+        case = replace(case, routing=choices.get("routing", case.routing), batch=choices.get("batch"))
+        keywords = tuple(name for name in fusion.domain.keywords if name in choices)
+        is_batched = case.batch or fusion.always_batched
+        case = replace(case, keywords=tuple(name for name in keywords if is_batched or name != "sequence_dim"))
+        case = replace(case, scheme=schemes.get(choices.get("scheme", next(iter(schemes), ""))))
+        return replace(case, skipped=skipped or self._ruled_out(case))
+
+    def choices_of(self, case: Case, call: Call) -> Choices:
+        """Those that come nearest to a call of any case."""
+        if case.is_derived or self.declared.shapes:
+            return case.choices
+        sizes = {"batch" if dim == "b" else dim: own for dim, own in call.sizes.items()}
+        if self._fusion.scattered:
+            sizes[self._fusion.scattered] //= (
+                len(call.reference_inputs) if len(call.reference_inputs) > 1 else self.size
+            )
+        layouts = {name: own for name, own in call.manner.layouts.items() if name in call.names()}
+        layouts[GRADIENT] = call.manner.gradient_layout
+        chosen = {name + LAYOUT: own for name, own in layouts.items() if own != "contiguous"}
+        chosen |= {"routing": case.routing} if case.routing in ROUTINGS else {}
+        chosen |= {"scheme": call.scheme.name} if call.scheme else {}
+        return dict.fromkeys([*[BACKWARD] * case.is_backward, *case.keywords], True) | sizes | chosen
 
     def together(self, case: Case, dtype: str, copying: bool) -> list[Part]:
         groups = self._sub_groups(case) if case.groups else [tuple(range(self.size))]
@@ -105,9 +142,10 @@ class Plan:
 
     def _cases(self) -> Iterator[Case]:
         fusion, declared, traits = self._fusion, self.declared, traits_of(self.spec)
-        schemes = self._schemes() if fusion.quantised else []
+        schemes = declared.schemes if fusion.quantised else []
         usual = schemes[0] if schemes else None
         terms = tuple(each.name for each in fusion.operands if each.optional)
+        terms = tuple(name for name in terms if name in declared.keywords or not fusion.inputs)
         for place, shape in enumerate(self._declared_shapes(self.size)):
             name, scenario = "x".join(map(str, shape.values())), scenarios.placement_and_rounding
             yield Case(name, "", scenario, LAYERS, (place, place), scheme=usual)
@@ -132,13 +170,6 @@ class Plan:
                 takes_terms = case.is_backward and case.scenario is not scenarios.backward_accumulation
                 keywords = tuple(name for name in terms if takes_terms and name in declared.keywords)
                 yield replace(case, scheme=usual, keywords=keywords)
-
-    def _schemes(self) -> list[Scheme]:
-        declared = self.declared
-        taken = [Scheme(format, scales) for scales, format in product(declared.scales, declared.formats)]
-        if (declared.formats, declared.scales) != (tuple(FORMATS), SCALES):
-            return taken
-        return [scheme for scheme in taken if scheme.scales in FORMATS[scheme.format].usual_scales]
 
     def _ruled_out(self, case: Case) -> str | None:
         declared = self.declared
@@ -175,7 +206,9 @@ class Plan:
         keywords = [name for name in case.keywords if not (copying and name in terms)]  # a bias is computation
         rest = self.declared, copying, case.scheme, case.routing, keywords, self._options.standard is not None
         sizes = (self._sizes(case, shape, ranks, among) for shape in case.shapes)
-        calls = case.scenario(*(Draw(self.spec, own, ranks, DTYPES[dtype], values, *rest) for own in sizes))
+        calls = case.scenario(
+            *(Draw(self.spec, own, ranks, DTYPES[dtype], values, *rest, case.choices) for own in sizes)
+        )
         return [replace(call, grad_outputs=None) if case.forward_only else call for call in calls]
 
     def _sizes(self, case: Case, shape: str | int, ranks: int, among: int) -> dict[str, int]:
@@ -186,9 +219,17 @@ class Plan:
             blocks = 1 if fusion.basic else ranks
         else:
             table = SHAPES[fusion.sizes] | (INTERPRETED_SHAPES[fusion.sizes] if declared.interpreted else {})
-            lengths = zip(fusion.sizes, table[str(shape)])
-            sizes, blocks = {dim: rounded_up(own, declared.multiple_of.get(dim, 1)) for dim, own in lengths}, among
+            lengths = {dim: case.choices.get(dim, own) for dim, own in zip(fusion.sizes, table[str(shape)])}
+            sizes, blocks = {dim: self._allowed(dim, own, among) for dim, own in lengths.items()}, among
         if fusion.scattered:
             sizes[fusion.scattered] *= blocks
         batch = case.batch or (2 if fusion.always_batched else None)
         return sizes | ({"b": batch} if batch else {})
+
+    def _allowed(self, dim: str, length: int, ranks: int) -> int:
+        multiple, largest = self.declared.multiple_of.get(dim, 1), self.declared.largest.get(dim)
+        if largest is not None:
+            length = min(
+                length, max(largest // (ranks if dim == self._fusion.scattered else 1) // multiple, 1) * multiple
+            )
+        return rounded_up(length, multiple)

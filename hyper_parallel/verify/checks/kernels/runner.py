@@ -1,6 +1,8 @@
 """Runs trials on ranks that have a kernel loaded. A trial is one case, run once and judged."""
 
+from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,13 +14,16 @@ from ...results.account import way_of
 from ...results.errors import RankFailure, Refusal
 from ...sanitizer.watch import CPU_MODULES, INTERPRETER, Hazard, distinct, hazards_of, uses_triton
 from ...specs import OpSpec
+from ..branches import Place
 from ..options import Options
 from . import on_rank
-from .calls import Part
+from .calls import Call, Part
 from .cases import Case
 from .declared import Declared
 from .judge import Fault, find_faults
 from .messages import Response
+
+_INTERPRETING = "triton/runtime/interpreter.py"
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,18 @@ class Trial:
     #: What the sanitizer saw.
     hazards: list[Hazard] = field(default_factory=list)
     failure: RankFailure | None = None
+    #: How many calls the same ranks had made.
+    calls_before: int = 0
 
     @property
     def failed(self) -> bool:
         return bool(self.faults or self.hazards or self.failure)
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether the time ran out in Triton's interpreter. The sanitizer sees a deadlock there at once."""
+        failure = self.failure
+        return failure is not None and failure.kind == "hang" and not self.hazards and _INTERPRETING in failure.detail
 
     def fault(self, kind: str) -> Fault | None:
         return next((fault for fault in self.faults if fault.kind == kind), None)
@@ -115,6 +128,8 @@ class Runner:
         self.ordinary: Sequence[int] = ()
         #: Whether Triton kernels have run in the interpreter, and the sanitizer's warnings.
         self.launched, self.advice = False, set[str]()
+        #: What has run of the kernel's code, and by size, how many calls the ranks have made since they started.
+        self.ran, self._calls = set[Place](), Counter[int]()
         # Triton compiles anew for a new shape. Its interpreter is slow, and the sanitizer sees a deadlock at once.
         self._timeout.is_predictable = not triton
         self._timeout.hangs.clear()
@@ -143,20 +158,30 @@ class Runner:
         by_rank = [(tuple(part.members for part in trial.parts), requests.get(rank, [])) for rank in range(size)]
         try:
             declared, pool = self.load(size), self._pools[size]
-            if declared.takes(size):
-                trial.responses = pool.run_repeatable(on_rank.make_calls, by_rank)
-            else:  # it is only tried, and may well hang
-                trial.responses = pool.run_each(on_rank.make_calls, by_rank, self._timeout.short)
+            trial.calls_before = self._calls[size] if pool.alive else 0
+            self._calls[size] = trial.calls_before + len(trial.parts[0].calls)
+            with ThreadPoolExecutor(1) as meanwhile:
+                for call in (call for part in trial.parts for call in part.calls):
+                    meanwhile.submit(call.compute_ahead)
+                if declared.takes(size):
+                    trial.responses = pool.run_repeatable(on_rank.make_calls, by_rank)
+                else:  # it is only tried, and may well hang
+                    trial.responses = pool.run_each(on_rank.make_calls, by_rank, self._timeout.short)
         except RankFailure as failure:
             trial.failure, trial.hazards = failure, distinct(hazards_of(failure))
             return trial
         trial.hazards = distinct([hazard for response in trial.responses for hazard in response.hazards])
+        for members, calls in trial.parts:
+            for response in (trial.responses[rank] for rank in members):
+                response.returned = list(map(Call.unturned, calls, response.returned))
+                self.ran |= response.ran
         trial.faults = find_faults(trial.parts, trial.responses, self._options.tolerance, declared.deterministic)
         self.launched |= any(response.launches for response in trial.responses)
         self.advice.update(sentence for response in trial.responses for sentence in response.advice)
         return trial
 
-    def close(self) -> None:
+    def close(self, size: int | None = None) -> None:
         """The next trial gets new ranks."""
         for pool in self._pools.values():
-            pool.close()
+            if size in (None, pool.size):
+                pool.close()

@@ -11,6 +11,7 @@ from ...numerics.values import extreme_exponents
 from ...specs.fusion import Role
 from ...specs.mc2 import PLAIN_COLLECTIVES
 from .calls import Call
+from .choices import BACKWARD, GRADIENT, LAYOUT, REPEATED, by_operand
 from .draws import Draw
 from .messages import Manner
 
@@ -32,6 +33,19 @@ def one_pass(draw: Draw, other: Draw) -> Iterator[Call]:
 def placement_and_rounding(draw: Draw, other: Draw) -> Iterator[Call]:
     yield from draw.covering()
     yield draw.signed()
+
+
+def derived(draw: Draw, other: Draw) -> Iterator[Call]:
+    layouts = by_operand(draw.choices, LAYOUT)
+    gradient = layouts.pop(GRADIENT, "contiguous")
+    calls = [draw.exact(), draw.signed()]
+    if REPEATED in draw.choices:
+        calls.append(replace(draw.exact("every input updated in place"), manner=Manner(in_place=True)))
+    for call in calls:
+        call = replace(call, manner=replace(call.manner, layouts=layouts))
+        if BACKWARD in draw.choices:
+            call = draw.with_backward(replace(call, values=None, exact=call.exact and draw.spec.exact), gradient)
+        yield call
 
 
 def standards(draw: Draw, other: Draw) -> Iterator[Call]:

@@ -8,24 +8,25 @@ from ...ranks.group_sizes import DEFAULT_CARDS, visible_cards
 from ...ranks.world_sizes import NAME, undeclared
 from ...results.errors import UsageError
 from ..options import Options
+from .plan import is_selected
 from .runner import Kernel
 
-#: The default numbers of ranks are powers of two, which hide faults of a ring's arithmetic.
-_ODD_SIZE = 3
+#: The default numbers of ranks are powers of two, which hide faults of a ring's arithmetic; and a node has 8 cards.
+ODD_SIZE, NODE_SIZE = 3, 8
 _NO_CARDS = "more ranks than the machine has cards"
 
 
 @dataclass(frozen=True)
 class Sizes:
     ordinary: Sequence[int] = ()
-    #: One that nobody asked for. A kernel file may refuse it, and each case runs there in one dtype.
-    extra: int | None = None
+    #: Those that nobody asked for. A kernel file may refuse them, and each case runs there in one dtype.
+    extra: Sequence[int] = ()
     #: Why each of the other default, declared or requested sizes is not owed.
     left_out: dict[int, str] = field(default_factory=dict)
 
     @property
     def every(self) -> list[int]:
-        return [*self.ordinary, *filter(None, [self.extra])]
+        return [*self.ordinary, *self.extra]
 
 
 def choose_sizes(kernel: Kernel, options: Options, declared: Sequence[int]) -> Sizes:
@@ -46,7 +47,9 @@ def choose_sizes(kernel: Kernel, options: Options, declared: Sequence[int]) -> S
 
     others = dict.fromkeys([*usual, *DEFAULT_CARDS, *declared])
     left_out = {size: why(size) for size in others if size not in chosen}
-    adds_odd = kernel.source and not (declared or are_asked) and max(chosen) > _ODD_SIZE and _ODD_SIZE not in chosen
-    if adds_odd and options.cases:
-        return Sizes(chosen, None, left_out | {_ODD_SIZE: f"--case leaves out the run on {_ODD_SIZE} ranks"})
-    return Sizes(chosen, _ODD_SIZE if adds_odd else None, left_out)
+    is_given = declared or are_asked or (options.survey and not kernel.source)
+    extra = [] if is_given else [size for size in (ODD_SIZE, NODE_SIZE) if size not in chosen]
+    left_out |= {size: _NO_CARDS for size in extra if size > cards}
+    if not is_selected(options.cases) or "fused" in options.cases:
+        left_out |= {size: f"--case leaves out the run on {size} ranks" for size in extra if size <= cards}
+    return Sizes(chosen, [size for size in extra if size not in left_out], left_out)

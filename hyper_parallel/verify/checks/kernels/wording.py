@@ -32,7 +32,7 @@ FIXES = {
     "overwritten": "return a new tensor from each call",
     "input-modified": "work on a copy",
 }
-REFUSAL_FIX = "if the kernel is not meant for this call, declare DTYPES, MULTIPLE_OF, SHAPES or WORLD_SIZES"
+REFUSAL_FIX = "if the kernel is not meant for this call, declare DTYPES, MULTIPLE_OF, LARGEST, SHAPES or WORLD_SIZES"
 COUNTS_ONCE_FIX = (
     "every rank holds the same result and the same gradient of it, which counts once, as on one device: "
     "do not all-reduce it in backward; or declare BACKWARD = False"

@@ -10,9 +10,9 @@ from itertools import islice
 from ...loading.targets import RuleTarget
 from ...results import LayoutCheck
 from ...results.errors import UsageError
+from ..branches import Branch
 from ..job import Context, Job
 from ..options import Options
-from .branches import Branch
 from .findings import Found
 from .merging import merged
 from .planning import meshes_for, steered_task, tasks_for

@@ -8,7 +8,7 @@ from ...files.fingerprints import name_of
 from ...numerics.geometry import Mesh
 from ...results import Account, Finding, LayoutCheck
 from ...results.verdict import NOT_CHECKED
-from .branches import Branch
+from ..branches import Branch
 from .findings import EARLIER_CALL, Found
 from .owed import BACKWARD_REFUSED, Owed
 from .task import Task, TaskResult

@@ -10,7 +10,7 @@ from ...hosts.host import OfPlainKernel, Rank
 from ...numerics.geometry import Mesh
 from ...results.errors import UsageError
 from ...specs.derived import Derived, root_of
-from .branches import Place
+from ..branches import Place
 from .calls import working_calls
 from .case import Case, Combination, distinct_sizings
 from .columns import Column, column_of, combination_of, fits, near_columns, usual_columns

@@ -8,8 +8,8 @@ from ...loading.targets import RuleTarget
 from ...numerics.geometry import Layout, Mesh
 from ...results.errors import UsageError
 from ...specs import OpSpec, moves
+from ..branches import UserCode
 from ..options import Options
-from .branches import RuleCode
 from .calls import derived_calls
 from .case import Case, Combination
 from .columns import count_combinations
@@ -44,7 +44,7 @@ def meshes_for(host: Host, options: Options) -> tuple[Mesh, ...]:
 def subject_of(target: RuleTarget, options: Options) -> Subject:
     """With a copy of the spec, to which the derived calls are added."""
     spec, rule = _with_working_samples(target, options), target.rule
-    code = RuleCode(rule.make(), rule.source, (spec.golden, spec.call)) if rule.make and rule.source else None
+    code = UserCode(rule.make(), rule.source, (spec.golden, spec.call)) if rule.make and rule.source else None
     subject = Subject(spec, rule, target.host, options.seed, options.timeout, target.prefix, code=code)
     if rule.source or options.cases or options.recheck:  # cases are then read outside the workers
         derived_calls(subject)

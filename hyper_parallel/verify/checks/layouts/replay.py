@@ -14,7 +14,7 @@ from ...ranks.simulated import SimulatedRanks
 from ...results.errors import RankFailure
 from ...specs import OpSpec, moves
 from ...specs.derived import Derived, has_special_values, root_of
-from .branches import RuleCode
+from ..branches import UserCode
 from .case import Case
 from .goldens import GoldenFailure, GoldenRunner
 from .judge import ShardedResult
@@ -44,7 +44,7 @@ class Subject:
     #: Cases that hung or ended their process. Those that resemble one are left out, so that the others can run.
     fatal: tuple[Case, ...] = ()
     #: Of a user's rule.
-    code: RuleCode | None = field(default=None, compare=False)
+    code: UserCode | None = field(default=None, compare=False)
     goldens: GoldenRunner = field(default_factory=GoldenRunner, compare=False)
     #: By number, the derived calls that the golden may accept and does not judge, with the reason.
     remarks: dict[int, str] = field(default_factory=dict, compare=False)

@@ -8,7 +8,7 @@ from itertools import chain
 from ...numerics.geometry import Mesh
 from ...results import MeshCounts
 from ...specs import moves
-from .branches import Place
+from ..branches import Place
 from .case import Case, Combination, distinct_sizings
 from .columns import combination_of, count_combinations, kinds_in, usual_columns
 from .findings import FailureLog, Found

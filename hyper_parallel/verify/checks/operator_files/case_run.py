@@ -2,8 +2,9 @@
 
 import gc
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from ... import sanitizer
 from ...hosts.shmem import SymmetricHeap
 from ...numerics import trees
+from ...numerics.comparison import same_bits
 from ...numerics.values import Values
 from ...ranks.collective_log import RECORDER
 from ...ranks.pool import Step
@@ -20,13 +22,40 @@ from ...sanitizer.watch import Hazard, watched
 from ...standards.limits import DUAL
 from ...standards.tolerance import Tolerance
 from .declarations import InputBundle, LaunchPlan, OperatorCase, PrepareContext, RuntimeContext
+from .default_tolerance import DefaultTolerance
 from .file import OperatorFile
 from .judge import WrongOutput, judge
 from .resources import CaseResources, Snapshot, can_be_saved
 
 _PERTURBATIONS = 3
+_INDICES = (torch.int32, torch.int64, torch.bool)
 
 T = TypeVar("T")
+
+
+@dataclass
+class Draw:
+    """The inputs of one launch, and what it must give."""
+
+    inputs: InputBundle = field(default_factory=InputBundle)
+    #: Draws may share their tensors, and each keeps its own values here.
+    saved: list[Snapshot] = field(default_factory=list)
+    golden: Any = None
+    precise: Any = None
+    #: Held to the end, so that the operator is not handed this memory, with the right values in it.
+    original: Any = None
+
+    @property
+    def leaves(self) -> dict[str, Any]:
+        return trees.named_leaves(self.inputs.args, "args") | trees.named_leaves(self.inputs.kwargs, "kwargs")
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(filter(can_be_saved, trees.tensors((self.inputs.args, self.inputs.kwargs))))
+
+    def remember(self) -> None:
+        with sanitizer.unobserved():
+            self.saved = list(map(Snapshot, self.tensors))
 
 
 class CaseRun:
@@ -35,8 +64,10 @@ class CaseRun:
     ) -> None:
         self._file, self._case, self._runtime = file, case, runtime
         self.resources = CaseResources(runtime, file.dtype, heap, file.shmem)
-        self.golden: Any = None
-        self.inputs = InputBundle()
+        self.draws = [Draw()]
+        self.draw = self.draws[0]
+        #: The inputs that keep their first values, and why.
+        self.fixed: dict[str, str] = {}
         #: What the sanitizer has found in the whole case.
         self.hazards: list[Hazard] = []
 
@@ -63,6 +94,37 @@ class CaseRun:
             raise
 
     def make_inputs(self, values: Values) -> None:
+        self.draw.inputs = self._drawn(values)
+
+    def draw_again(self, values: Values, fixed: Collection[str]) -> None:
+        """Into the same tensors where they fit, as a model's buffers are reused, and as a plan needs."""
+        first, fresh, has_plan = self.draws[0], Draw(self._drawn(values)), self._file.build_plan is not None
+        self.use(first)
+        ours, theirs = first.leaves, fresh.leaves
+        fitting = [path for path, own in ours.items() if _fits(own, theirs.get(path, ...))]
+        if has_plan or len(fitting) == len(ours) == len(theirs):
+            tensors = {path: own for path, own in ours.items() if isinstance(own, Tensor) and can_be_saved(own)}
+            has_data = any(own.dtype not in _INDICES for own in tensors.values())
+            for path, own in tensors.items() if has_plan else ():
+                if path in fixed:
+                    self.fixed[path] = "the plan captured it when it was built"
+                elif path not in fitting or (has_data and own.dtype in _INDICES):
+                    self.fixed[path] = "a plan may rest on its indices, counts and shapes"
+            with sanitizer.unobserved():
+                changing = {path: own for path, own in tensors.items() if path not in self.fixed}
+                is_same = all(same_bits(own, theirs[path]) for path, own in changing.items())
+                for path, own in changing.items():
+                    Snapshot(own).write(_halved(own, len(self.draws)) if is_same else theirs[path])
+            fresh = Draw(first.inputs)
+        fresh.remember()
+        self.draws.append(fresh)
+        self.draw = fresh
+
+    def use(self, draw: Draw) -> None:
+        self.draw = draw
+        self.restore_inputs()
+
+    def _drawn(self, values: Values) -> InputBundle:
         file = self._file
         if file.input_factory is None:
             made = [values.of_dtype(shape, file.dtype).to(self._runtime.device) for shape in self._case.input_shapes]
@@ -76,10 +138,10 @@ class CaseRun:
                 "input_factory",
                 f"input_factory gave a {what}; return a tuple, as (tensor,), or InputBundle(args=..., kwargs=...)",
             )
-        self.inputs = InputBundle(tuple(bundle.args), dict(bundle.kwargs))
+        return InputBundle(tuple(bundle.args), dict(bundle.kwargs))
 
     def prepare(self) -> None:
-        file, inputs = self._file, self.inputs
+        file, inputs = self._file, self.draw.inputs
         file.require_callable_with("golden", file.golden, *inputs.args, **inputs.kwargs)
         if file.build_plan is not None:
             self.plan = self._checked(
@@ -88,9 +150,8 @@ class CaseRun:
         else:
             file.require_callable_with("custom_op", file.custom_op, *inputs.args, **inputs.kwargs)
             self.plan = LaunchPlan(self._on_inputs(file.custom_op), None)
-        self.input_tensors = list(filter(can_be_saved, trees.tensors((inputs.args, inputs.kwargs))))
+        self.draw.remember()
         with sanitizer.unobserved():
-            self._remember_inputs()
             # What the plan has put in its outputs is where every launch starts. The rest is poisoned anew.
             outputs = filter(can_be_saved, trees.tensors(self.plan.outputs))
             self._buffers = [
@@ -102,40 +163,40 @@ class CaseRun:
         self.restore_inputs()
         if self.plan.before_golden is not None:
             self.plan.before_golden()
-            with sanitizer.unobserved():
-                self._remember_inputs()
-        # Held to the end, so that the operator is not handed this memory, with the right values in it.
+            self.draw.remember()
         with self._file.naming_mistakes(NameError, ImportError):
-            self._original = self._on_inputs(self._file.golden)()
-        self.golden = _copied(self._original)
-        self._precise = self._precise_golden() if tolerance.standard in DUAL else None
+            self.draw.original = self._on_inputs(self._file.golden)()
+        self.draw.golden = _copied(self.draw.original)
+        self.draw.precise = self._precise_golden() if tolerance.standard in DUAL else None
 
-    def perturbed_goldens(self) -> list[Any]:
+    def perturbed_goldens(self, draw: Draw) -> list[Any]:
         """Of inputs that are moved by one rounding, alike on every rank."""
         goldens, values = [], Values(0)
         for _ in range(_PERTURBATIONS):
-            self.restore_inputs()
+            self.use(draw)
             if self.plan.before_golden is not None:
                 self.plan.before_golden()
             with sanitizer.unobserved():
-                for snapshot in self._saved:
+                for snapshot in self.draw.saved:
                     snapshot.perturb(values)
             goldens.append(_copied(self._on_inputs(self._file.golden)()))
         self.restore_inputs()
         return goldens
 
-    def check(self, tolerance: Tolerance, launches: int) -> list[WrongOutput]:
+    def check(self, tolerance: Tolerance, draws: Sequence[Draw]) -> list[WrongOutput]:
         """Each wrong output, at its first wrong launch. Every rank makes every launch, so that all stay in step."""
-        found: dict[str, WrongOutput] = {}
+        found: dict[tuple[str, int | None], WrongOutput] = {}
         shared: list[Snapshot] = []
-        for launch in range(launches):
+        narrowest = min((each.itemsize for each in self.draw.tensors if each.is_floating_point()), default=4)
+        default = DefaultTolerance(self._runtime.world_size, narrowest)
+        for launch, self.draw in enumerate(draws):
             returned = self._launch(launch, shared)
             result = trees.map_tensors(sanitizer.read_result, returned)
             with sanitizer.unobserved():
-                for wrong in judge(result, self.golden, self._precise, tolerance, launch):
-                    if found.setdefault(wrong.mismatch.path, wrong).is_within_atol and not wrong.is_within_atol:
-                        found[wrong.mismatch.path] = wrong
-                shared = shared or self._shared(returned, self._original)
+                for wrong in judge(result, self.draw.golden, self.draw.precise, tolerance, default, launch):
+                    # One that may yet be excused must not hide a later one.
+                    found.setdefault((wrong.mismatch.path, launch if wrong.is_within_atol else None), wrong)
+                shared = shared or self._shared(returned, self.draw.original)
         with sanitizer.unobserved():
             for snapshot in shared if found else ():
                 snapshot.restore()
@@ -167,6 +228,11 @@ class CaseRun:
                 runtime.barrier()  # the next hook may reset what a slower peer is still reading
         return samples
 
+    def follows_its_inputs(self, tolerance: Tolerance, launches: int) -> bool:
+        """Whether launches that all have the last draw's values come to give its golden."""
+        self.check(tolerance, [self.draw] * (launches - 1))
+        return not self.check(tolerance, [self.draw])
+
     def close(self) -> None:
         self._meet_if_sharing()  # a peer may still be using this rank's buffers
         self.resources.release()
@@ -174,14 +240,14 @@ class CaseRun:
     def restore_inputs(self) -> None:
         """A golden or an operator may work in place."""
         with sanitizer.unobserved():
-            for snapshot in self._saved:
+            for snapshot in self.draw.saved:
                 snapshot.restore()
 
     def _shared(self, returned: Any, golden: Any) -> list[Snapshot]:
         """Buffers that custom_op returns and the golden has filled."""
         theirs, inputs = (
             {each.data_ptr() for each in trees.tensors(own) if can_be_saved(each)}
-            for own in (golden, self.input_tensors)
+            for own in (golden, self.draw.tensors)
         )
         ours = filter(can_be_saved, trees.tensors(returned) if self._file.build_plan is None else ())
         return [Snapshot(each) for each in ours if each.data_ptr() in theirs - inputs]
@@ -221,19 +287,15 @@ class CaseRun:
             return value
 
         self.restore_inputs()
-        kwargs = {name: widened(value) for name, value in self.inputs.kwargs.items()}
-        precise = self._file.golden(*map(widened, self.inputs.args), **kwargs)
-        pairs = zip(trees.tensors(precise), trees.tensors(self.golden))
+        kwargs = {name: widened(value) for name, value in self.draw.inputs.kwargs.items()}
+        precise = self._file.golden(*map(widened, self.draw.inputs.args), **kwargs)
+        pairs = zip(trees.tensors(precise), trees.tensors(self.draw.golden))
         if any(wide.is_floating_point() and wide.itemsize <= own.itemsize for wide, own in pairs):
             raise self._file.mistake("golden", "l0 to l2 need a golden that returns a wider type for wider inputs")
         return precise
 
-    def _remember_inputs(self) -> None:
-        self._saved = list(map(Snapshot, self.input_tensors))
-
     def _on_inputs(self, function: Any) -> Callable[[], Any]:
-        args, kwargs = self.inputs.args, self.inputs.kwargs
-        return lambda: function(*args, **kwargs)
+        return lambda: function(*self.draw.inputs.args, **self.draw.inputs.kwargs)
 
     def _checked(self, plan: Any) -> LaunchPlan:
         mistake = partial(self._file.mistake, "build_plan")
@@ -251,6 +313,20 @@ class CaseRun:
         if plan.outputs is None or callable(plan.outputs):
             raise mistake(f"the plan's outputs is {type(plan.outputs).__name__}; pass the tensors that launch writes")
         return plan
+
+
+def _fits(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
+        return can_be_saved(theirs) == can_be_saved(ours) and (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    return ours is theirs or (isinstance(ours, int | float | str | torch.dtype) and ours == theirs)
+
+
+def _halved(tensor: Tensor, times: int) -> Tensor:
+    """For a file that makes the same values each time. Signs, zeros, order and exact sums stay, and so do masks."""
+    if not tensor.is_floating_point() or tensor.itemsize == 1:
+        return tensor
+    is_mask = bool(((tensor == tensor.max()) | (tensor == tensor.min())).all())
+    return tensor if is_mask else tensor.detach() * 2.0**-times
 
 
 def _copied(result: Any) -> Any:

@@ -24,8 +24,6 @@ from .selection import patterns_of, select
 from .timing import rates, timed_runs
 
 _ON_RANK = f"{__package__}.on_rank"
-#: The second launch shows what the first left behind. Five use each of up to four buffers in turn, and one again.
-_LAUNCHES, _LAUNCHES_WITH_BUFFERS = 2, 5
 _SECONDS_ALONE = 10  # an operator that needs peers may wait for them for ever
 _SHARE_OF_TIMING = 0.9  # of the progress
 
@@ -55,7 +53,8 @@ class OperatorRun(Run[_Task]):
     def __init__(self, job: OperatorJob, server: ForkServer, advance: Callable[[float], None]) -> None:
         target, options, device = job.target, job.options, job.options.device
         rtol, atol = (FIXED_TOLERANCE if limit is None else limit for limit in (options.rtol, options.atol))
-        standard = options.standard or f"rtol {rtol:g}, atol {atol:g}"
+        limits = "the dtype's rounding" if options.rtol is options.atol is None else f"rtol {rtol:g}, atol {atol:g}"
+        standard = options.standard or limits
         check = OperatorCheck(
             Path(target).stem, str(target), job.size, device, BACKENDS[device], standard, options.reason
         )
@@ -68,7 +67,6 @@ class OperatorRun(Run[_Task]):
         preload = [_ON_RANK, *CPU_MODULES * (device == "cpu"), *[INTERPRETER] * is_interpreted]
         self._new_pool = partial(RankPool, server, device=device, preload=preload, keeps_output=True)
         self._pool = self._new_pool(job.size, timeout=AdaptiveTimeout(options.timeout, options.keep_going))
-        self._launches = _LAUNCHES_WITH_BUFFERS if device == "cpu" and uses_triton(target) else _LAUNCHES
         narrowing = [f"--{name}={value}" for name in ("backend", "dtype") if (value := job.built_in[name])]
         #: How the name of each case begins.
         self._prefix = shlex.join([f"--num-cards={job.size}", *narrowing])
@@ -138,7 +136,6 @@ class OperatorRun(Run[_Task]):
         check, options = self._check, self._options
         check.op, check.hardware, check.label_names = info.name, info.hardware, list(info.cases[0].labels)
         check.dtype, check.warnings, self._info = info.dtype, info.warnings, info
-        self._launches = _LAUNCHES_WITH_BUFFERS if info.has_heap else self._launches
         chosen = self._choose_cases()
         numbers = [case.number for case in chosen]
         earlier = self._job.baseline.match(check, numbers) if self._job.baseline else None
@@ -173,13 +170,7 @@ class OperatorRun(Run[_Task]):
         return self._chosen
 
     def _results(self, case: CaseResult) -> list[RankResult]:
-        """The launches are counted here, since only some ranks may run a kernel, and all must stay in step."""
-        results = self._pool.run_steps(f"{_ON_RANK}:check_case", case.number, self._options.tolerance, self._launches)
-        if self._launches == _LAUNCHES and any(each.launches or each.has_heap for each in results):
-            self._launches = _LAUNCHES_WITH_BUFFERS
-            if not any(each.mismatch or each.hazards for each in results):
-                return self._results(case)
-        return results
+        return self._pool.run_steps(f"{_ON_RANK}:check_case", case.number, self._options.tolerance)
 
     def _check_outputs(self, case: CaseResult) -> Outcome:
         check, results = self._check, self._results(case)
@@ -189,7 +180,9 @@ class OperatorRun(Run[_Task]):
         self._has_finite_golden |= any(any(each.finite.values()) for each in results)
         check.interpreted |= check.device == "cpu" and any(each.launches for each in results)
         check.warnings = list(dict.fromkeys([*check.warnings, *(text for each in results for text in each.advice)]))
-        for text in findings.weaknesses(results, self._options.tolerance.atol is not None):
+        for path, why in (each for result in results for each in result.fixed.items()):
+            self.account.not_owed(f"new values of {path}", f"{path} stays fixed from launch to launch: {why}")
+        for text in findings.weaknesses(results):
             self._weak.setdefault(text, []).append(case.name)
         if why := _why_no_gradients(self._info, {name for each in results for name in each.functions}):
             self.account.not_owed(GRADIENTS, why)
@@ -227,7 +220,7 @@ class OperatorRun(Run[_Task]):
                 if [(each.labels, each.input_shapes) for each in offered] != [(case.labels, case.input_shapes)]:
                     return None
                 pool.load(f"{_ON_RANK}:begin", [case.number])
-                (own,) = pool.run_steps(f"{_ON_RANK}:check_case", case.number, self._options.tolerance, self._launches)
+                (own,) = pool.run_steps(f"{_ON_RANK}:check_case", case.number, self._options.tolerance)
             except (RankFailure, UsageError):
                 return None
         return None if own.hazards else own.mismatch

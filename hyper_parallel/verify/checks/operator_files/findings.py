@@ -23,7 +23,7 @@ GRADIENTS, TIMING, BASELINE = "gradients", "timing", "baseline"
 _ORDINALS = ("first", "second", "third", "fourth", "fifth")
 _RESET = (
     "a launch must not depend on what the one before left behind: "
-    "reset flags in before_custom, and set workspaces up in build_plan"
+    "read each input anew, reset flags in before_custom, and set workspaces up in build_plan"
 )
 _NO_BACKWARD = "declare BACKWARD = False"
 _NOT_THE_OPERATOR = {INPUTS: "input_factory", GOLDEN: "golden"}
@@ -160,7 +160,7 @@ def nothing_compared(detail: str) -> Outcome:
     return Outcome.not_checked(reason, fix, detail, slug(f"nothing-checked {reason}"))
 
 
-def weaknesses(results: Sequence[RankResult], has_own_atol: bool) -> list[str]:
+def weaknesses(results: Sequence[RankResult]) -> list[str]:
     """What a case's inputs could not have revealed."""
     found, fingerprints = [], [each.fingerprint for each in results]
     why = results[0].blind_spot if all(each.blind_spot for each in results) else None
@@ -169,6 +169,5 @@ def weaknesses(results: Sequence[RankResult], has_own_atol: bool) -> list[str]:
     if why:
         found.append(f"the inputs could not reveal a misplaced block: {why}")
     if any(each.is_below_atol for each in results):
-        then = "that --atol sets" if has_own_atol else "of 1e-3, so its errors were held to its own size"
-        found.append(f"a golden is so small that zeros are within the tolerance {then}")
+        found.append("a golden is so small that zeros are within the tolerance that --atol sets")
     return found

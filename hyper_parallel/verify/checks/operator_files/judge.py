@@ -12,14 +12,15 @@ from ...numerics import trees
 from ...numerics.comparison import Result, compare_trees, proves_nothing, result_of
 from ...numerics.diagnosis import Surroundings, looks_like_rounding, misplaced_block, way_of_pattern
 from ...results.account import way_of
-from ...standards import compare
+from ...standards import Comparison, compare
 from ...standards.tolerance import Tolerance
+from .default_tolerance import DefaultTolerance
 from .messages import FIXED_TOLERANCE, Mismatch
 from .resources import holds_poison
 
 _SAMPLE = 1 << 16
-#: No error may exceed this share of the golden's largest value, or four roundings of it, even within atol.
-_LARGEST_SHARE = 0.01
+#: With an rtol of the user's and no atol, a small golden is held to this share of its own size.
+_LOOSEST_UNIT = 0.005
 #: A golden that moves by this share of itself when its inputs move by one rounding is only noise about zero.
 _NOISE_SHARE = 0.25
 
@@ -30,10 +31,11 @@ class WrongOutput:
 
     mismatch: Mismatch
     result: Result
+    default: DefaultTolerance
 
     @property
     def is_within_atol(self) -> bool:
-        """It is far from a small golden all the same. ``is_rounding`` decides."""
+        """Within 1e-3, and yet far off for its size or its dtype. ``is_rounding`` decides."""
         return self.result.measured is not None and self.result.measured.passed
 
     @property
@@ -50,30 +52,34 @@ class WrongOutput:
         others = [trees.named_leaves(each).get(self.mismatch.path) for each in perturbed]
         alike = [each for each in others if isinstance(each, Tensor) and each.shape == golden.shape]
         moved = max((_largest(each.cpu().double() - golden.double()) for each in alike), default=0.0)
-        error = _largest(actual.double() - golden.double())
-        return moved >= _NOISE_SHARE * _largest(golden) or error <= _most_error(golden) + 4 * moved
+        return moved >= _NOISE_SHARE * _largest(golden) or not self.default.excess(actual, golden, 4 * moved).any()
 
-    def diagnosed(self, rank: int, goldens: list[Any]) -> Mismatch:
+    def diagnosed(self, rank: int, goldens: list[Any], before: Any = None) -> Mismatch:
         own = self.result
         if own.actual is None or own.golden is None or own.wrong is None or self.mismatch.pattern:
             return self.mismatch
-        around = Surroundings(rank, goldens if all(isinstance(each, Tensor) for each in goldens) else ())
+        earlier = before.cpu() if isinstance(before, Tensor) and before.shape == own.golden.shape else None
+        around = Surroundings(rank, goldens if all(isinstance(each, Tensor) for each in goldens) else (), earlier)
         moved = misplaced_block(own.actual, own.golden, own.wrong, around)
         return replace(self.mismatch, pattern=own.pattern(around) or "", blame="communication" if moved else None)
 
 
-def judge(actual: Any, golden: Any, precise: Any, tolerance: Tolerance, launch: int) -> Iterator[WrongOutput]:
+def judge(
+    actual: Any, golden: Any, precise: Any, tolerance: Tolerance, default: DefaultTolerance, launch: int
+) -> Iterator[WrongOutput]:
     """``precise`` is the golden in a wider type, for the dual benchmark; otherwise None."""
     wide = trees.named_leaves(precise)
-    results = compare_trees(actual, golden, lambda path, own, true: _compared(own, true, wide.get(path), tolerance))
+    if tolerance.rtol is not None:
+        default = default._replace(least_unit=max(tolerance.rtol, _LOOSEST_UNIT))
+    results = compare_trees(actual, golden, lambda path, *both: _compared(*both, wide.get(path), tolerance, default))
     for path, result in results.items():
         if not result.passed:
             text = result.text.removesuffix("; reason for the limits: fixed")
             mismatch = Mismatch(path, text, launch, error_map=result.error_map())
-            yield WrongOutput(_explained(mismatch, result, tolerance), result)
+            yield WrongOutput(_explained(mismatch, result, tolerance), result, default)
 
 
-def _compared(actual: Tensor, golden: Tensor, precise: Any, tolerance: Tolerance) -> Result:
+def _compared(actual: Tensor, golden: Tensor, precise: Any, tolerance: Tolerance, default: DefaultTolerance) -> Result:
     if tolerance.standard is None:
         limits = {"rtol": FIXED_TOLERANCE, "atol": FIXED_TOLERANCE, "reason": "fixed", **tolerance.arguments()}
         # The common case costs one pass: collectives that only move data give the golden's very bits.
@@ -86,17 +92,13 @@ def _compared(actual: Tensor, golden: Tensor, precise: Any, tolerance: Tolerance
         measured = compare(actual, precise, reference=golden, **tolerance.arguments())
     else:
         measured = compare(actual, golden, **tolerance.arguments())
+    has_values = measured.metrics.differing is not None and not measured.metrics.nonfinite_mismatched
+    is_float = golden.is_floating_point() and golden.itemsize > 1 and not (golden.isnan().any() and not measured.passed)
+    is_ours = (tolerance.standard, tolerance.atol) == (None, None) and (tolerance.rtol is None or measured.passed)
+    if has_values and is_float and is_ours and actual.dtype == golden.dtype:
+        return _by_default(actual, golden.to(actual.device), default, measured)
     if measured.passed:
-        # atol suits values near 1. For a softmax over many columns it would let zeros pass.
-        error = measured.metrics.max_abs_error if (tolerance.standard, tolerance.atol) == (None, None) else None
-        if not (error and golden.is_floating_point() and _largest(golden) and error > _most_error(golden)):
-            return Result()
-        actual, golden, largest = actual.cpu(), golden.cpu(), _largest(golden)
-        text = (
-            f"is off by up to {error:.3g}, which is within atol, but the golden's largest value is only {largest:.3g}"
-        )
-        wrong = (actual.double() - golden.double()).abs() > _most_error(golden)
-        return Result("values", text, actual, golden, wrong, measured)
+        return Result()
     if actual.is_complex():
         return Result("values", measured.summary)
     result = result_of(measured, actual.cpu(), golden.cpu())
@@ -105,6 +107,20 @@ def _compared(actual: Tensor, golden: Tensor, precise: Any, tolerance: Tolerance
         gross = ~torch.isclose(actual.cpu().double(), golden.cpu().double(), rtol=unit, atol=FIXED_TOLERANCE)
         result.wrong = gross if gross.any() else actual.cpu().double() != golden.cpu().double()
     return result
+
+
+def _by_default(actual: Tensor, golden: Tensor, default: DefaultTolerance, measured: Comparison) -> Result:
+    wrong = default.excess(actual, golden).cpu()
+    if not wrong.any() or (measured.passed and not _largest(golden)):  # a golden of zeros has no size
+        return Result()
+    actual, golden, dtype = actual.cpu(), golden.cpu(), str(golden.dtype).removeprefix("torch.")
+    errors = (actual.double() - golden.double()).abs().where(wrong, 0)
+    worst = tuple(map(int, torch.unravel_index(errors.argmax(), errors.shape))) if errors.ndim else ()
+    text = (
+        f"is further off than rounding in {dtype} explains, in {int(wrong.sum()):,} of {wrong.numel():,} elements; "
+        f"at {list(worst)} it is {float(actual[worst]):.6g}, and the golden is {float(golden[worst]):.6g}"
+    )
+    return Result("values", text, actual, golden, wrong, measured)
 
 
 def _explained(mismatch: Mismatch, result: Result, tolerance: Tolerance) -> Mismatch:
@@ -121,15 +137,8 @@ def _explained(mismatch: Mismatch, result: Result, tolerance: Tolerance) -> Mism
         )
     elif tolerance.standard != "snr" and measured.verdicts["snr"] and looks_like_rounding(actual, golden):
         mismatch.pattern = f"the error looks like rounding alone: its SNR is {measured.metrics.snr_db:.1f} dB"
-        mismatch.fix = (
-            "a tolerance on each element is unfair to sums of signed values; --standard snr would judge it fairly"
-        )
+        mismatch.fix = "if it is meant to round so much, --standard snr judges the whole tensor, and would pass it"
     return mismatch
-
-
-def _most_error(golden: Tensor) -> float:
-    limits = torch.finfo(golden.dtype)
-    return max(_LARGEST_SHARE * _largest(golden), 4 * limits.eps * max(_largest(golden), limits.smallest_normal))
 
 
 def _largest(tensor: Tensor) -> float:
@@ -138,10 +147,9 @@ def _largest(tensor: Tensor) -> float:
 
 
 def is_below_atol(golden: list[Tensor], tolerance: Tolerance) -> bool:
-    atol = FIXED_TOLERANCE if tolerance.atol is None else tolerance.atol
     packed = getattr(torch, "float4_e2m1fn_x2", None)
     floats = [each for each in golden if each.is_floating_point() and each.dtype != packed]
-    return tolerance.standard is None and any(0 < _largest(each) <= atol for each in floats)
+    return tolerance.standard is None and any(0 < _largest(each) <= (tolerance.atol or 0) for each in floats)
 
 
 def blind_spot(inputs: list[Tensor], golden: list[Tensor], ranks: int) -> str | None:

@@ -20,7 +20,7 @@ from ...specs.collectives import Tensors
 from ...specs.fusion import Result, Role
 from ..kernels.calls import fusion_of
 from ..kernels.declared import DTYPES, Declared, dtype_name, read_declarations
-from ..kernels.draws import CHOICES, Draw
+from ..kernels.draws import Draw
 from ..kernels.formats import Scheme
 from ..kernels.on_rank import load_built_in, with_experts
 from .declarations import InputBundle, OperatorCase, RuntimeContext
@@ -97,7 +97,7 @@ def _case(draw: Draw) -> OperatorCase:
     if fusion.multiplies_first:
         sent = elements // sizes["k"] * sizes["n"] * draw.dtype.itemsize
     else:
-        copies = CHOICES * (1 + fusion.computes) if fusion.routing and not fusion.weight else 1  # there, and back
+        copies = draw.top_k * (1 + fusion.computes) if fusion.routing and not fusion.weight else 1  # there, and back
         sent = elements * copies * (1 if draw.scheme and draw.scheme.scales != "weight-only" else draw.dtype.itemsize)
     gathers = draw.ranks if fusion.collective == "all_gather" else 1  # nccl-tests counts a gather by what it delivers
     flops = 2 * elements * sizes["n"] * gathers if fusion.weight else None

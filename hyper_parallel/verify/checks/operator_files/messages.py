@@ -7,7 +7,7 @@ from typing import Any
 from ...sanitizer.watch import Hazard
 from .declarations import OperatorCase
 
-#: The default rtol and atol, whatever the dtype.
+#: The one of rtol and atol that the user leaves out.
 FIXED_TOLERANCE = 1e-3
 
 
@@ -23,7 +23,6 @@ class FileInfo:
     hardware: str
     dtype: str
     warnings: list[str]
-    has_heap: bool
     has_plan: bool
     #: The file's BACKWARD. With None, an operator has a backward if it runs an ``autograd.Function`` of its own.
     backward: bool | None
@@ -78,7 +77,8 @@ class RankResult:
     no_golden: str | None = None
     #: Of Triton kernels on a CPU.
     launches: int = 0
-    has_heap: bool = False
+    #: The inputs that kept their values from launch to launch, and why.
+    fixed: dict[str, str] = field(default_factory=dict)
     advice: list[str] = field(default_factory=list)
 
 

@@ -4,9 +4,10 @@ import math
 import pickle
 import platform
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Collection, Generator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from ... import sanitizer
 from ...files.sources import run_as_module
 from ...hosts import devices
-from ...hosts.shmem import SymmetricHeap, live_heaps
+from ...hosts.shmem import SymmetricHeap
 from ...numerics import trees
 from ...numerics.comparison import finite_count, proves_nothing
 from ...numerics.values import Values, seed_global_generators
@@ -31,13 +32,15 @@ from .case_run import CaseRun
 from .declarations import OperatorCase, RuntimeContext
 from .file import OperatorFile
 from .gradients import GradientCheck, noting_own_functions
-from .judge import blind_spot, fingerprint, is_below_atol
+from .judge import WrongOutput, blind_spot, fingerprint, is_below_atol
 from .messages import FileInfo, Gradient, RankResult, wrong_ranks
 from .resources import can_be_saved
 
 _MAX_DIAGNOSED = 1 << 22
 _PADDING = 1 << 18  # of the heap, for aligning allocations whose sizes add up to all of it
-_COPIES = 4  # of the inputs: themselves, their saved values, and two results of about their size
+#: Five use each of up to four buffers in turn, and one again.
+_LAUNCHES = 5
+_COPIES = 2 + 3 * _LAUNCHES  # of the inputs: each launch has their saved values, and two goldens of about their size
 _MAX_DEPTH, _MAX_ITEMS = 16, 1000  # of metadata
 
 T = TypeVar("T")
@@ -83,7 +86,6 @@ def load(target: Path | str, built_in: dict[str, Any], device: str, seed: int) -
         hardware=getattr(torch, device).get_device_name(place) if device != "cpu" else platform.machine(),
         dtype=str(file.dtype).removeprefix("torch."),
         warnings=file.warnings,
-        has_heap=file.shmem is not None,
         has_plan=file.build_plan is not None,
         backward=file.backward,
         is_file=file.path is not None,
@@ -118,17 +120,47 @@ def finish() -> None:
 
 def open_case(number: int) -> Steps[None]:
     yield Step(INPUTS)
-    key = _Rank.seed, number, _Rank.runtime.rank
-    seed_global_generators(_Rank.runtime.device.type, *key)
     run = _Rank.run = CaseRun(_Rank.file, _Rank.cases[number - 1], _Rank.runtime, _Rank.heap)
     with run.watched():
-        run.make_inputs(Values(*key))
+        run.make_inputs(_seeded(number))
     yield from run.step(OPERATOR, run.prepare)
 
 
-def check_case(number: int, tolerance: Tolerance, launches: int) -> Steps[RankResult]:
+def check_case(number: int, tolerance: Tolerance) -> Steps[RankResult]:
+    """A plan that is right only at first may have captured an input, and then gets another try."""
+    result = yield from _check_with(number, tolerance, ())
+    mismatches = wrong_ranks((yield Step(VERIFIER, result.mismatch))).values()
+    if _Rank.file.build_plan is None or not mismatches or not all(each.launch for each in mismatches):
+        return result
+    paths = [path for path, own in _Rank.run.draw.leaves.items() if isinstance(own, torch.Tensor)]
+    paths, captured = list(dict.fromkeys(path for own in (yield Step(VERIFIER, paths)) for path in own)), []
+    for path in paths:  # it changes before the first launch, so only build_plan can have seen the old values
+        yield from _draw(number, tolerance, 2, set(paths) - {path})
+        follows = yield from _Rank.run.step(OPERATOR, _Rank.run.follows_its_inputs, tolerance, _LAUNCHES)
+        captured += [path] * (not all((yield Step(VERIFIER, follows))))
+        yield from _Rank.run.step(OPERATOR, _Rank.run.close)
+    return (yield from _check_with(number, tolerance, captured)) if captured else result
+
+
+def _check_with(number: int, tolerance: Tolerance, fixed: Collection[str]) -> Steps[RankResult]:
+    yield from _draw(number, tolerance, _LAUNCHES, fixed)
+    return (yield from _check_open_case(tolerance))
+
+
+def _draw(number: int, tolerance: Tolerance, launches: int, fixed: Collection[str]) -> Steps[None]:
+    """Every golden comes before any launch, since its collectives would hold the ranks in step."""
     yield from open_case(number)
-    return (yield from _check_open_case(tolerance, launches))
+    run = _Rank.run
+    for launch in range(launches):
+        if launch:
+            yield from run.step(INPUTS, lambda: run.draw_again(_seeded(number, len(run.draws)), fixed))
+        yield from run.step(GOLDEN, run.run_golden, tolerance)
+
+
+def _seeded(number: int, *launch: int) -> Values:
+    key = _Rank.seed, number, _Rank.runtime.rank, *launch
+    seed_global_generators(_Rank.runtime.device.type, *key)
+    return Values(*key)
 
 
 def time(path: str, runs: int, is_first: bool) -> list[float]:
@@ -141,7 +173,8 @@ def time(path: str, runs: int, is_first: bool) -> list[float]:
 def check_after_timing(tolerance: Tolerance) -> Steps[RankResult]:
     _Rank.run.hazards.clear()
     yield from _Rank.run.step(OPERATOR, _Rank.runtime.barrier)
-    return (yield from _check_open_case(tolerance, 1))
+    yield from _Rank.run.step(GOLDEN, _Rank.run.run_golden, tolerance)
+    return (yield from _check_open_case(tolerance))
 
 
 def check_gradients(number: int, tolerance: Tolerance) -> Steps[tuple[int, list[Gradient], list[Hazard]]]:
@@ -153,45 +186,52 @@ def check_gradients(number: int, tolerance: Tolerance) -> Steps[tuple[int, list[
     yield Step(OPERATOR)
     with run.watched(), suppress(*() if file.backward else (NotImplementedError,)):
         run.restore_inputs()
-        check = GradientCheck(run.inputs, file.golden, tolerance.rtol)
-        outputs = check.differentiate(file.custom_op, run.golden, every_output=bool(file.backward))
+        check = GradientCheck(run.draw.inputs, file.golden, tolerance.rtol)
+        outputs = check.differentiate(file.custom_op, run.draw.golden, every_output=bool(file.backward))
     outputs = max((yield Step(VERIFIER, outputs)))
     gradients = (yield from run.step(GOLDEN, check.judge)) if outputs else []
     yield from run.step(OPERATOR, run.close)
     return outputs, gradients, run.hazards
 
 
-def _check_open_case(tolerance: Tolerance, launches: int) -> Steps[RankResult]:
+def _check_open_case(tolerance: Tolerance) -> Steps[RankResult]:
     run, result = _Rank.run, RankResult()
-    yield from run.step(GOLDEN, run.run_golden, tolerance)
     yield Step(OPERATOR)
     with run.watched():
         with noting_own_functions(result.functions):
-            wrong = sorted(run.check(tolerance, launches), key=lambda each: each.is_within_atol)
+            wrong = sorted(run.check(tolerance, run.draws), key=lambda each: each.is_within_atol)
         with sanitizer.unobserved():
-            run.restore_inputs()
+            run.use(run.draws[0])
             _describe(run, tolerance, result)
-    result.launches, result.has_heap, result.advice = sanitizer.launches(), bool(live_heaps()), sanitizer.advice()
-    if any((yield Step(VERIFIER, any(each.is_within_atol for each in wrong)))):
-        perturbed = yield from run.step(GOLDEN, run.perturbed_goldens)
-        wrong = [each for each in wrong if not (each.is_within_atol and each.is_rounding(perturbed))]
+    result.launches, result.advice, result.fixed = sanitizer.launches(), sanitizer.advice(), run.fixed
+    doubts = yield Step(VERIFIER, {each.mismatch.launch for each in wrong if each.is_within_atol})
+    for launch in sorted(set().union(*doubts)):
+        perturbed = yield from run.step(GOLDEN, run.perturbed_goldens, run.draws[launch])
+        in_doubt = (each for each in wrong if each.is_within_atol and each.mismatch.launch == launch)
+        excused = [id(each) for each in in_doubt if each.is_rounding(perturbed)]
+        wrong = [each for each in wrong if id(each) not in excused]
+    firsts = [next(group) for _, group in groupby(sorted(wrong, key=_path), _path)]
     if wrong:
-        result.mismatch = replace(wrong[0].mismatch, way="; ".join(each.way for each in wrong))
+        result.mismatch = replace(wrong[0].mismatch, way="; ".join(each.way for each in firsts))
     mismatches = wrong_ranks((yield Step(OPERATOR, result.mismatch)))
     with run.watched():
         run.close()
     result.hazards = run.hazards
     for rank, shown in list(mismatches.items())[:1]:
-        golden = trees.named_leaves(run.golden).get(shown.path)
+        *earlier, golden = (trees.named_leaves(each.golden).get(shown.path) for each in run.draws[: shown.launch + 1])
         fits = isinstance(golden, torch.Tensor) and golden.numel() <= _MAX_DIAGNOSED
         if goldens := (yield Step(VERIFIER, pickle.dumps(golden.cpu() if golden is not None and fits else None), rank)):
-            result.diagnosed = wrong[0].diagnosed(rank, list(map(pickle.loads, goldens)))
+            result.diagnosed = wrong[0].diagnosed(rank, list(map(pickle.loads, goldens)), *earlier[-1:])
     return result
+
+
+def _path(wrong: WrongOutput) -> str:
+    return wrong.mismatch.path
 
 
 def _describe(run: CaseRun, tolerance: Tolerance, result: RankResult) -> None:
     """What the case's inputs and goldens can show."""
-    leaves = {path: leaf for path, leaf in trees.named_leaves(run.golden).items() if leaf is not None}
+    leaves = {path: leaf for path, leaf in trees.named_leaves(run.draw.golden).items() if leaf is not None}
     for path, leaf in leaves.items():
         tensor = leaf if isinstance(leaf, torch.Tensor) else torch.tensor(leaf if isinstance(leaf, float) else 0)
         if tensor.numel():
@@ -199,15 +239,15 @@ def _describe(run: CaseRun, tolerance: Tolerance, result: RankResult) -> None:
             result.all_nan += [path] if not result.finite[path] and proves_nothing([tensor]) == "NaN" else []
     if not any(isinstance(leaf, torch.Tensor | int | float) for leaf in leaves.values()):
         result.no_golden = str(_Rank.file.mistake("golden", "golden returned no tensor; return the expected result"))
-    inputs = trees.leaves((run.inputs.args, run.inputs.kwargs))
+    inputs = trees.leaves((run.draw.inputs.args, run.draw.inputs.kwargs))
     result.has_empty_input = any(isinstance(each, torch.Tensor) and not each.numel() for each in inputs)
-    result.has_nonfinite_input = any(finite_count(each) < each.numel() for each in run.input_tensors) or any(
+    result.has_nonfinite_input = any(finite_count(each) < each.numel() for each in run.draw.tensors) or any(
         isinstance(each, float) and not math.isfinite(each) for each in inputs
     )
-    goldens = list(filter(can_be_saved, trees.tensors(run.golden)))
-    result.blind_spot = blind_spot(run.input_tensors, goldens, _Rank.runtime.world_size)
+    goldens = list(filter(can_be_saved, trees.tensors(run.draw.golden)))
+    result.blind_spot = blind_spot(run.draw.tensors, goldens, _Rank.runtime.world_size)
     result.is_below_atol = is_below_atol(goldens, tolerance)
-    result.fingerprint, result.metadata = fingerprint(run.input_tensors), _as_json(run.plan.metadata)
+    result.fingerprint, result.metadata = fingerprint(run.draw.tensors), _as_json(run.plan.metadata)
 
 
 def _described(case: OperatorCase, first: OperatorCase) -> OperatorCase:

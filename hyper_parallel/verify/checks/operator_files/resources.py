@@ -148,6 +148,10 @@ class Snapshot:
             if not torch.equal(self._memory, values):
                 self._memory.copy_(values)
 
+    def write(self, values: Tensor) -> None:
+        with torch.inference_mode():
+            self._memory.copy_(values[tuple(map(slice, self._memory.shape))])
+
     def perturb(self, values: Values) -> None:
         """Move each float by up to one rounding."""
         if self._memory.is_floating_point():

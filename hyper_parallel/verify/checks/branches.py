@@ -1,6 +1,6 @@
-"""A user's rule as code: the constants that it holds, its branches, and which of them have run.
+"""A user's rule or kernel as code: the constants that it holds, its branches, and which of them have run.
 
-While a rule is traced, its functions run a copy of their code that reports each branch. A trace function would slow
+While it is traced, its functions run a copy of their code that reports each branch. A trace function would slow
 every call of the layer and of torch, and would displace coverage.py's.
 """
 
@@ -9,7 +9,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -35,18 +35,20 @@ class Branch(NamedTuple):
     #: The function or the branch that it lies in.
     within: Place
     text: str
+    #: Whether its condition names only constants, and parameters that have a default.
+    is_fixed: bool = False
 
 
-class RuleCode:
-    """The functions of a rule's classes, and those that they name, as far as they are in the user's files."""
+class UserCode:
+    """A kernel or a rule's methods, and the functions that they name, as far as those are in the user's files."""
 
-    def __init__(self, rule: object, source: Path, others: Collection[Any]) -> None:
+    def __init__(self, rule: object, source: Path, others: Collection[Any] = ()) -> None:
         """``others``, such as the golden, may share its files and are no part of it."""
         self._source, self._values = source.resolve(), list(getattr(rule, "__dict__", {}).values())
         self._others, self._seen = others, set[int]()
         self._is_users = cache(self._find_whether_users)
         self._functions: list[FunctionType] = []
-        self._visit(type(rule))
+        self._visit(rule if inspect.isroutine(rule) or isinstance(rule, partial) else type(rule))
 
     @cached_property
     def constants(self) -> tuple[Any, ...]:
@@ -63,10 +65,29 @@ class RuleCode:
         codes = ((each.__code__, self._files.get(each.__code__.co_filename)) for each in self._functions)
         return [code.co_name for code, file in codes if code.co_name != "<lambda>" and not (file and file.holds(code))]
 
+    @property
+    def names(self) -> set[str]:
+        """The globals and attributes that it uses."""
+        return {name for each in self._functions for code in _codes_in(each.__code__) for name in code.co_names}
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [each for file in self._files.values() for each in file.branches]
+
     def never_ran(self, ran: Collection[Place]) -> list[Branch]:
         """The outermost ones, in functions that were entered."""
-        branches = (each for file in self._files.values() for each in file.branches)
-        return [each for each in branches if each.within in ran and each.place not in ran]
+        return [each for each in self.branches if each.within in ran and each.place not in ran]
+
+    def report_to(
+        self, ran: set[Place], functions: Collection[FunctionType] | None = None
+    ) -> list[tuple[FunctionType, CodeType]]:
+        """Returns the code that each function had."""
+        originals = []
+        for function in self._functions if functions is None else functions:
+            if file := self._files.get(function.__code__.co_filename):
+                originals.append((function, function.__code__))
+                function.__globals__[_REPORT], function.__code__ = ran.add, file.reporting(function.__code__)
+        return originals
 
     @contextmanager
     def traced(self, make: Callable[[], Any], ran: set[Place]) -> Iterator[Callable[[], Any]]:
@@ -75,10 +96,7 @@ class RuleCode:
 
         def make_traced() -> Any:
             rule = make()
-            for function in RuleCode(rule, self._source, self._others)._functions:
-                if file := self._files.get(function.__code__.co_filename):
-                    originals.append((function, function.__code__))
-                    function.__globals__[_REPORT], function.__code__ = ran.add, file.reporting(function.__code__)
+            originals.extend(self.report_to(ran, UserCode(rule, self._source, self._others)._functions))
             return rule
 
         try:
@@ -124,7 +142,7 @@ class RuleCode:
             for each in named:
                 self._visit(each)
         elif not isinstance(value, ModuleType):
-            for name in ("__func__", "__wrapped__", "fget", "func"):
+            for name in ("__func__", "__wrapped__", "fget", "func", "fn"):
                 if (inner := inspect.getattr_static(value, name, None)) is not None:
                     self._visit(getattr(value, name, inner))
 
@@ -163,11 +181,13 @@ class _File:
         tree, self._lines = ast.parse(source, name), source.splitlines()
         self.branches: list[Branch] = []
         self._plain = self._compiled(tree)
+        self._constants, self._defaulted = _constants_of(tree), set[str]()
         functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
         self._refusing = {node.name for node in functions if isinstance(node.body[-1], ast.Raise)}
         bodies = [node.body for node in functions]
         for function in functions:
             if not self._is_excluded(function.lineno):
+                self._defaulted = _defaulted(function)
                 bodies += self._find(function.body, self._place(function.body))
         for body, place in [(body, self._place(body)) for body in bodies]:
             report = ast.Expr(ast.Call(ast.Name(_REPORT, ast.Load()), [ast.Constant(place)], []))  # type: ignore[arg-type]
@@ -197,16 +217,22 @@ class _File:
                     yield from self._find(body, within)
                 elif not self._is_exempt(header, body, line):
                     if not isinstance(statement, ast.For):  # a loop over no axes is usual, in code that rules share
-                        self.branches.append(Branch(self._place(body), within, header))
+                        self.branches.append(Branch(self._place(body), within, header, self._is_fixed(statement)))
                     yield body
                     yield from self._find(body, self._place(body))
+
+    def _is_fixed(self, statement: ast.stmt) -> bool:
+        nodes = list(ast.walk(statement.test)) if isinstance(statement, ast.If) else []
+        names = {node.id for node in nodes if isinstance(node, ast.Name)} - self._defaulted
+        has_state = any(isinstance(node, ast.Subscript | ast.Call | ast.In | ast.NotIn) for node in nodes)
+        return bool(nodes) and (not names or (not has_state and all(each in self._constants for each in names)))
 
     def _is_excluded(self, line: int) -> bool:
         return bool(_NO_COVER.search(self._lines[line - 1].decode(errors="replace")))
 
     def _is_exempt(self, header: str, body: list[ast.stmt], line: int) -> bool:
         lines = range(min(line, body[0].lineno), body[0].lineno + 1)
-        if _needs_another_machine(header) or any(map(self._is_excluded, lines)):
+        if needs(header, _OF_THE_MACHINE) or any(map(self._is_excluded, lines)):
             return True
         if all(isinstance(each, ast.Pass | ast.Import | ast.ImportFrom) for each in body) or self._refuses(body):
             return True
@@ -228,19 +254,35 @@ class _File:
         return False
 
 
-def _needs_another_machine(header: str) -> bool:
-    """A branch for ``x.is_cuda or k > 512`` can run here too."""
+def needs(header: str, pattern: re.Pattern[str]) -> bool:
+    """Whether a branch can run only by a condition that matches. One for ``x.is_cuda or k > 512`` can run here too."""
 
-    def needs(test: ast.expr, holds: bool) -> bool:
+    def matches(test: ast.expr, holds: bool) -> bool:
         if isinstance(test, ast.BoolOp):
-            return (any if isinstance(test.op, ast.And) == holds else all)(needs(each, holds) for each in test.values)
+            combined = any if isinstance(test.op, ast.And) == holds else all
+            return combined(matches(each, holds) for each in test.values)
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            return needs(test.operand, not holds)
-        return bool(_OF_THE_MACHINE.search(ast.unparse(test)))
+            return matches(test.operand, not holds)
+        return bool(pattern.search(ast.unparse(test)))
 
     if found := re.fullmatch(r"(else, after )?if (.*)", header, re.DOTALL):
-        return needs(ast.parse(found[2], mode="eval").body, not found[1])
-    return bool(_OF_THE_MACHINE.search(header))
+        return matches(ast.parse(found[2], mode="eval").body, not found[1])
+    return bool(pattern.search(header))
+
+
+def _defaulted(function: ast.FunctionDef) -> set[str]:
+    given = function.args
+    names = [each.arg for each in given.args[len(given.args) - len(given.defaults) :]]
+    return {*names, *(each.arg for each, default in zip(given.kwonlyargs, given.kw_defaults) if default)}
+
+
+def _constants_of(tree: ast.Module) -> set[str]:
+    """The names that are given a value outside functions, and in none."""
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    inside = [node for function in functions for node in ast.walk(function)]
+    local = {node.id for node in inside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    local |= {node.arg for node in inside if isinstance(node, ast.arg)}
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id.isupper()} - local
 
 
 def _bodies(statement: ast.stmt) -> Iterator[tuple[str | None, list[ast.stmt], int]]:
