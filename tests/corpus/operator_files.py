@@ -85,7 +85,7 @@ RIGHT = {
     "in inference mode": (
         GOLDEN,
         "\n@torch.inference_mode()"
-        + plan("out = out.clone()", launch="torch.inference_mode()(out.copy_)(gathered(x))"),
+        + plan("out = torch.empty_like(out)", launch="torch.inference_mode()(out.copy_)(gathered(x))"),
     ),
     "padded with the poison": (
         "DTYPE = torch.int8",

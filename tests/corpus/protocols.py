@@ -79,7 +79,6 @@ SCENARIOS = [
         "quiet",
         "quiet for the peer",
         "barrier_all",
-        "unfenced store",
     ),
     *_each(
         Kind.SIGNAL,
@@ -90,6 +89,7 @@ SCENARIOS = [
         "quiet for MTE",
         "sync_all",
         "signal covers half",
+        "unfenced store",
     ),
     *_each(Kind.SIGNAL, None, "ascend.fetch", True),
     *_each(Kind.SIGNAL, COMMUNICATION, "ascend.fetch", False),
@@ -130,7 +130,7 @@ def all_gather(x, out, inbox, flags, call, n):
     tl.store(dl.symm_at(inbox, peer) + rank * n + at, tl.load(x + at, at < n), at < n)
     shmem.fence()
     dl.notify(flags + rank * 16, peer, call)
-    dl.wait(flags + peer * 16, 1, "gpu", "acquire", waitValue=call)
+    inbox = dl.consume_token(inbox, dl.wait(flags + peer * 16, 1, "gpu", "acquire", waitValue=call))
     tl.store(out + peer * n + at, tl.load(inbox + peer * n + at, at < n), at < n)
 
 def make_cases(runtime):
@@ -150,7 +150,7 @@ def build_plan(context):
         all_gather[(size,)](x, out, inboxes[call % 2], flags[call % 2], call, len(x))
     return LaunchPlan(launch=launch, outputs=out)
 """
-_WAIT = '    dl.wait(flags + peer * 16, 1, "gpu", "acquire", waitValue=call)\n'
+_WAIT = '    inbox = dl.consume_token(inbox, dl.wait(flags + peer * 16, 1, "gpu", "acquire", waitValue=call))\n'
 _READ = "tl.load(inbox + peer * n + at, at < n), at < n)\n"
 _SEND = "    tl.store(dl.symm_at(inbox, peer) + rank * n + at, tl.load(x + at, at < n), at < n)\n"
 _SIGNAL = "    shmem.fence()\n    dl.notify(flags + rank * 16, peer, call)\n"

@@ -157,7 +157,7 @@ def test_an_adapter_gets_each_row_as_written_and_the_document_gives_the_rest(che
     tables = """
         TEST_SHAPES = [("flat", 3, 5, True), ("parameters", (100_000, 100_000, 100_000)), ("huge", 1 << 22, 1 << 22, 0)]
         BOUNDARY_VALUES = [
-            {"desc": "wrong", "k": 3}, ("refused", {"k": -1}, "GRAPH_FAILED"), ("must fail", {"k": 1}), "in words",
+            {"desc": "wrong", "k": 3}, ("refused", {"k": -1}, "ValueError"), ("must fail", {"k": 1}), "in words",
         ]
         def op_ref(left, right, k=1):
             return {"sum": left + right * k, "count": (left > 0).sum(), "none": None}

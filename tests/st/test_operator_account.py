@@ -190,7 +190,7 @@ def test_a_known_failure_does_not_keep_other_cases_from_their_check_after_timing
     file = operator(CASES, body("golden", "return x"), custom.format(late=0))
     assert file.run(num_cards=1, **QUICK).account.cases("stopped")
     assert write_known(file.report, tmp_path / "known.json").passed
-    file = operator(CASES, body("golden", "return x"), custom.format(late="CALLS.count(9) > 4"))
+    file = operator(CASES, body("golden", "return x"), custom.format(late="CALLS.count(9) > 5"))
     file.run(num_cards=1, **QUICK)
     (new,) = accept_known(file.report, tmp_path / "known.json").new_findings
     assert "after timing" in new.message

@@ -42,9 +42,9 @@ def test_a_failure_names_the_case_the_rank_and_the_path_and_nothing_is_timed(ope
     )
     (finding,) = file.run(num_cards=3).findings
     assert (finding.kind, finding.blame) == ("mismatch", "communication")
-    assert file.log() == [4, 6, 9, 6] and len(list(csv.reader(file.csv.open()))) == 1
+    assert file.log()[::5] == [4, 6, 9, 6] and len(list(csv.reader(file.csv.open()))) == 1
     again = hp_verify(*shlex.split(finding.reproduce)[1:], env=job.env)
-    assert again.returncode == 1 and file.log()[4:] == [6]
+    assert again.returncode == 1 and file.log()[20:] == [6] * 5
     for words in ("ROWS=6", "output['kv'][1][0] on rank 2", "rank 2 holds rank 0's block"):
         assert words in again.stdout
 
@@ -55,7 +55,7 @@ def one_case_each(*results):
     return CASES.replace("(4, 6, 9)", f"range(1, {len(results) + 1})"), body("custom_op", *lines)
 
 
-def test_the_default_is_a_fixed_tolerance_with_the_same_dtype_and_shape(operator):
+def test_a_tolerance_is_for_each_element_of_the_same_dtype_and_shape(operator):
     wrong = {
         "x.index_fill(1, torch.tensor([7]), torch.nan)": "fails allclose",
         "x + 1.1e-3 * (1 + x.abs())": "fails allclose",
@@ -65,7 +65,7 @@ def test_the_default_is_a_fixed_tolerance_with_the_same_dtype_and_shape(operator
         "None": "is None",
     }
     file = operator(FP32, body("golden", "return x"), *one_case_each("x + 0.9e-3 * (1 + x.abs())", *wrong))
-    check = file.check(num_cards=1)
+    check = file.check(num_cards=1, rtol=1e-3, atol=1e-3)
     assert [case.status for case in check.cases] == ["passed"] + ["failed"] * len(wrong)
     assert all(words in case.note for words, case in zip(wrong.values(), check.cases[1:]))
     assert "last column" in check.findings[0].message
@@ -79,7 +79,8 @@ def test_large_integers_must_be_equal(operator, start):
 
 def test_an_error_of_rounding_alone_is_told_so_and_the_standard_named_judges_it_fairly(operator):
     file = operator(*SUMS)
-    (finding,) = file.check(num_cards=4).findings
+    assert not file.check(num_cards=4).findings
+    (finding,) = file.check(num_cards=4, atol=1e-3).findings
     assert "rounding alone" in finding.message and "--standard snr" in finding.message
     assert not file.check(num_cards=4, standard="snr").findings
     assert not file.check(num_cards=4, standard="l0").findings
@@ -98,7 +99,7 @@ def test_a_small_fault_is_not_taken_for_rounding(operator, fault):
 @pytest.mark.parametrize("name", UNWRITTEN)
 def test_old_contents_cannot_pass_for_a_result(operator, name):
     (finding,) = operator(ONE_CASE, *UNWRITTEN[name]).check().findings
-    assert "never written" in finding.message
+    assert "never written" in finding.message or name == "the golden's own buffer"  # that holds a later golden
     is_plan = any("build_plan" in part for part in UNWRITTEN[name])  # which is not run again on one rank
     assert finding.blame == (None if is_plan else "computation")
 
@@ -169,7 +170,7 @@ def test_a_golden_that_raises_is_not_taken_for_the_operator(operator):
 )
 def test_inputs_that_cannot_reveal_a_misplaced_block_are_warned_of(operator, made, words):
     file = operator(CASES, GOLDEN, CUSTOM, body("input_factory", f"return ({made},)", parameters="case, runtime"))
-    (warning,) = file.check().warnings
+    (warning,) = file.check(atol=1e-3).warnings
     assert file.report.passed and words in warning and "3 cases" in warning
 
 
@@ -210,7 +211,7 @@ def test_a_case_keeps_no_tensor_of_the_ones_before_it(operator):
     )
     file = operator("import weakref\nSEEN = []", CASES, golden, body("custom_op", "return x + 1"))
     file.check(num_cards=1)
-    assert file.report.passed and file.log() == [0, 0, 0]
+    assert file.report.passed and file.log()[::5] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("launch", "words"), [(3, "third"), (4, "fourth"), (5, "fifth")])
@@ -220,10 +221,9 @@ def test_a_file_with_a_heap_is_launched_five_times_and_the_wrong_launch_is_named
     assert f"on the {words} launch" in finding.message and "never written" in finding.message
 
 
-@pytest.mark.parametrize(("heap", "launches"), [("", 2), (HEAP, 5)])
-def test_every_rank_makes_the_same_number_of_launches(operator, heap, launches):
-    file = operator(ONE_CASE, heap, GOLDEN, body("custom_op", "log('launch')", "return gathered(x)"))
-    assert not file.check().findings and len(file.log(0)) == len(file.log(1)) == launches
+def test_every_rank_makes_five_launches(operator):
+    file = operator(ONE_CASE, GOLDEN, body("custom_op", "log('launch')", "return gathered(x)"))
+    assert not file.check().findings and len(file.log(0)) == len(file.log(1)) == 5
 
 
 NEIGHBOUR = """

@@ -31,7 +31,7 @@ def test_the_examples_pass(name, ranks):
 def test_the_name_and_the_dtype_have_defaults(operator, top, name, dtype):
     file = operator(top, ONE_CASE, CUSTOM, body("golden", "log(x.dtype, x.shape, x.tolist())", "return gathered(x)"))
     assert file.check().op == name and file.report.passed
-    (first,), (second,) = file.log(0), file.log(1)
+    first, second = file.log(0)[0], file.log(1)[0]
     assert first[:2] == second[:2] == [dtype, [4, 8]] and first[2] != second[2]
 
 
@@ -39,8 +39,7 @@ def test_a_seed_gives_the_same_inputs_whichever_cases_are_chosen(operator):
     file = operator(CASES, CUSTOM, body("golden", "log(x.tolist())", "return gathered(x)"))
     for options in ({}, {"cases": ["3"]}, {"cases": ["3"], "seed": 1}):
         file.check(num_cards=1, **options)
-    *_, among_others, alone, other_seed = file.log()
-    assert among_others == alone != other_seed
+    assert file.log()[10:15] == file.log()[15:20] != file.log()[20:]
 
 
 def test_the_runtime_describes_the_worker(operator):

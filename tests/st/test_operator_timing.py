@@ -45,14 +45,14 @@ def test_all_cases_are_checked_and_then_each_path_is_timed_55_times_between_barr
         ),
     )
     check = file.run()
-    timing, after = "g|G" * 55 + "c|C" * 55, "|gGc|C"
-    assert "".join(file.log()) == f"(4gGc|Cc|C)(6gGc|Cc|C)(4{timing}{after})(6{timing}{after})"
+    checked, timing, after = "gG" * 5 + "c|C" * 5, "g|G" * 55 + "c|C" * 55, "|gGc|C"
+    assert "".join(file.log()) == f"(4{checked})(6{checked})(4{timing}{after})(6{timing}{after})"
     assert [(len(case.timing.golden), len(case.timing.custom)) for case in check.cases] == [(50, 50)] * 2
 
 
 def test_a_run_lasts_as_long_as_its_slowest_rank_and_hooks_are_not_timed(operator):
-    # Two checked launches and one to warm up come first. Each rank is the slower one in some runs.
-    spent = "SPENT = iter([9999] * 3 + [[10, 1, 30, 1], [1, 20, 1, 100]][dist.get_rank()] + [9999])"
+    # Five checked launches and one to warm up come first. Each rank is the slower one in some runs.
+    spent = "SPENT = iter([9999] * 6 + [[10, 1, 30, 1], [1, 20, 1, 100]][dist.get_rank()] + [9999])"
     hooks = "before_golden=lambda: spend(5000), before_custom=lambda: spend(5000)"
     launch = "(spend(next(SPENT)), out.copy_(gathered(x)))"
     file = operator(ONE_CASE, *timed(0)[:2], spent, plan(launch=launch, extra=hooks))
@@ -68,7 +68,7 @@ def test_a_run_lasts_as_long_as_its_slowest_rank_and_hooks_are_not_timed(operato
 def test_correctness_only_times_nothing(operator):
     file = operator(CASES, CUSTOM, body("golden", "log(len(x))", "return gathered(x)"))
     file.check()
-    assert file.report.passed and file.log() == [4, 6, 9] and len(rows(file)) == 1
+    assert file.report.passed and file.log()[::5] == [4, 6, 9] and len(rows(file)) == 1
 
 
 def test_the_result_is_checked_again_after_timing(operator):

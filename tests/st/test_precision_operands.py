@@ -47,7 +47,7 @@ def test_the_ring_passes_on_sub_groups_and_with_late_ranks():
 @pytest.mark.parametrize(
     ("text", "cases", "skipped"),
     [
-        (NORM, ["fused/bias", "fused/epsilon", "fused/batched", "fused/backward"], {NO_BIAS, NO_BATCH}),
+        (NORM, ["fused/bias", "fused/epsilon", "fused/batched", "fused/backward"], {NO_BIAS}),
         (QUANTISED, ["fused/bias", "e4m3-per-tensor", "fused/strides", "fused/repeated-calls"], {NO_BIAS}),
         (GROUPED + "ONE_RANK = False", ["empty-rank", "fused/accumulation"], {"the file declares ONE_RANK = False"}),
         (DISPATCH, ["fused/quantise", "one-hot-expert", "fused/extremes"], {"custom_op takes no keyword quantise"}),

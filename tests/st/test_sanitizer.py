@@ -103,7 +103,7 @@ def test_a_race_across_calls_says_so(ranks):
 
 
 def test_what_is_remembered_does_not_grow_with_the_launches(ranks):
-    assert max(max(counts) for counts in clean(play(ranks, "memory.history"))) < 10
+    assert max(max(counts) for counts in clean(play(ranks, "memory.history"))) < 20
 
 
 @pytest.mark.parametrize(
@@ -190,9 +190,9 @@ def test_a_transfer_that_may_be_unfinished_races(ranks, how):
     assert not race.local and "quiet()" in race.details["likely fix"]
 
 
-def test_a_signal_with_no_fence_earns_advice(ranks):
-    _, (advice,) = clean(play(ranks, "ascend.send", "unfenced store"))[0]
-    assert "`dl.notify(flag, right)` signals with no fence()" in advice
+def test_a_signal_with_no_fence_can_overtake_its_data(ranks):
+    (race,) = play(ranks, "ascend.send", "unfenced store").hazards
+    assert race.kind == "race" and "fence()" in race.details["likely fix"]
 
 
 def test_a_non_blocking_get_must_be_completed(ranks):

@@ -14,32 +14,6 @@ from hyper_parallel.verify import check_precision, sanitizer
 from hyper_parallel.verify.ranks import ProcessRanks
 from tests import fused
 
-SIGNALLING = """
-import torch
-import torch.distributed as dist
-import triton
-import triton.language as tl
-import triton_dist.language as dl
-from triton_dist.language.extra import libshmem_device
-
-from hyper_parallel import collectives
-from hyper_parallel.shmem import SymmetricHeap
-
-IMPLEMENTS = "{operator}"
-
-@triton.jit
-def greet(box, flag, peer):
-    tl.store(dl.symm_at(box, peer) + tl.arange(0, 4), 1)
-    {fence}
-    dl.notify(flag, peer)
-
-def custom_op(x1, x2, *, group):
-    with SymmetricHeap(1 << 16, group) as heap:
-        greet[(1,)](heap.empty(4, torch.int32), heap.empty(1, torch.int32), (heap.rank + 1) % group.size())
-        dist.barrier(group)
-    return (collectives.all_gather(x1, group, x1.ndim - 2).float() @ x2.float()).to(x1.dtype)
-"""
-
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
@@ -239,12 +213,3 @@ def test_the_three_layers_pass_under_the_sanitizer(warm_server):
     assert report.passed and len(report.precision) == 5
     for check in report.precision:
         assert [layer.status for layer in check.layers] == ["passed"] * 3
-
-
-@pytest.mark.parametrize("fence", ["", "libshmem_device.fence()"])
-@pytest.mark.parametrize("operator", ["all_gather_matmul", "AllGatherLinear"])
-def test_the_sanitizers_advice_reaches_the_report(warm_server, write, operator, fence):
-    path = write(SIGNALLING.format(operator=operator, fence=fence))
-    report = check_precision([path], num_cards=2, dtypes="bf16", cases=["fused/tail-n"])
-    assert report.passed
-    assert ["signals with no fence()" in each for each in report.precision[0].warnings] == ([] if fence else [True])

@@ -131,11 +131,10 @@ def _answer(request: bytes) -> bytes:
 
 
 def _trace(error: BaseException) -> str:
-    """From the first frame that is not the verifier's, if there is one."""
-    own, trace = os.path.dirname(os.path.dirname(__file__)), error.__traceback__
-    while trace is not None and trace.tb_frame.f_code.co_filename.startswith(own):
-        trace = trace.tb_next
-    return "".join(traceback.format_exception(type(error), error, trace or error.__traceback__))
+    """Without the verifier's own frames, unless there are no others."""
+    own, told = os.path.dirname(os.path.dirname(__file__)), traceback.TracebackException.from_exception(error)
+    told.stack[:] = [frame for frame in told.stack if not frame.filename.startswith(own)] or told.stack
+    return "".join(told.format())
 
 
 def join_job(rank: int, size: int, device: str, rendezvous: str | tuple[Any, str]) -> Any:

@@ -1,7 +1,8 @@
 """The verifier's two errors. Whatever is wrong with the code under test is a finding instead."""
 
+import re
 import traceback
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 INSTALL_MINDSPORE = "pip install 'hyper-parallel-verify[mindspore]'"
@@ -25,6 +26,12 @@ class RankFailure(Exception):
         self.collectives: list[list[Any]] = []
         #: In a ``RankPool``: whose code was running, and whether a hang was given less than the whole timeout.
         self.during, self.cut_short = "", False
+
+    def line_in(self, file: object) -> str:
+        """The innermost line of the user's file on the stack, if there is one. A hang's stack has it first."""
+        frames = re.findall(rf'File "[^"]*{re.escape(PurePath(str(file)).name)}", line (\d+),? in (\S+)', self.detail)
+        is_reversed = "most recent call last" not in self.detail
+        return "{}, line {}, in {}".format(file, *frames[0 if is_reversed else -1]) if frames else ""
 
     def __str__(self) -> str:
         return f"{self.summary}\n{self.detail}".rstrip()

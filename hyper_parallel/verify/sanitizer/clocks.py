@@ -14,6 +14,8 @@ Site = tuple[tuple[str, int], ...]
 
 _RANK_BITS = 12
 _RANK_MASK = (1 << _RANK_BITS) - 1
+#: With this bit, a program's entry is its last tick before a fence.
+FENCED = 1 << 48
 
 # Kinds of access. The last three are atomic: a read, a read that writes, and a write that ignores the old value.
 READ, WRITE, POLL, UPDATE, SET = range(5)
@@ -38,6 +40,14 @@ class Access(NamedTuple):
     remark: str
     #: Which of its rank's launches made it, counted from 1; 0 for the launcher.
     launch: int
+    #: The last wait or barrier of its thread, and its line.
+    since: tuple[str, Site] | None = None
+    #: Whether it stores a block to symmetric memory, which another program sees in order only after a fence.
+    needs_fence: bool = False
+
+    def lacks_fence(self, later: "Access", clock: Clock) -> bool:
+        is_known = self.tick <= max(clock.get(self.thread | FENCED, 0), clock.get(self.rank, 0))
+        return self.needs_fence and not is_known and later.thread != self.thread and later.other_lane != self.thread
 
     def precedes(self, clock: Clock) -> bool:
         return self.tick <= clock.get(self.thread, 0) or self.tick <= clock.get(self.rank, 0)
@@ -48,6 +58,7 @@ class Thread:
 
     other_lane = 0
     remark = ""
+    since: tuple[str, Site] | None = None
     #: Its recent waits on counters, and what it would know without them, if there are any.
     counts: tuple[Any, ...] = ()
     firm_clock: Clock | None = None

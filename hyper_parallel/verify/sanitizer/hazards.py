@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..results.account import way_of
 
@@ -17,6 +18,10 @@ class Hazard:
     key: Hashable
     #: A race between one rank's programs on its own tensor, in which no transfer takes part.
     local: bool = False
+    #: Whether it is a fault only if the result is wrong, which it then explains.
+    if_wrong: bool = False
+    #: For the HTML report.
+    figure: dict[str, Any] | None = field(default=None, compare=False)
 
     def blame(self, alone: bool) -> str:
         computing = alone and (self.local or self.kind not in ("race", "hang"))

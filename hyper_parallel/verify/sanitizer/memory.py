@@ -86,10 +86,11 @@ def _record(
     program: Program, pointers: Pointers, buffer: Buffer, where: Where, span: range, kind: int, verb: str, line: Site
 ) -> Access:
     watcher = program.launch.watcher
-    access = watcher.describe(program, kind, verb, line, pointers.name, pointers.width, span)
+    # One element alone is taken for a flag.
+    needs_fence = kind == WRITE and bool(buffer.key) and len(span) > pointers.width
+    access = watcher.describe(program, kind, verb, line, pointers.name, pointers.width, span, needs_fence)
     watcher.record(buffer, access, program, where)
-    if kind == WRITE and buffer.key and len(span) > pointers.width:  # one element alone is taken for a flag
-        program.unfenced = line
+    program.unfenced |= needs_fence
     return access
 
 

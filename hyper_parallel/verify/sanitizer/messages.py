@@ -4,7 +4,7 @@ import linecache
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .clocks import POLL, READ, WRITE, Access, Site
 from .hazards import Hazard
@@ -70,7 +70,33 @@ def race(first: Access, second: Access, place: Place, start: int, stop: int) -> 
     }
     title = f"nothing orders a write and {'a read' if reads else 'another write'} of the same memory"
     local = not place.symmetric and " by " not in first.verb + second.verb
-    return Hazard("race", title, details, ("race", *sorted([first.site, second.site])), local)
+    key = ("race", *sorted([first.site, second.site]))
+    return Hazard("race", title, details, key, local, figure=_timeline(first, second))
+
+
+def unfenced(first: Access, second: Access, place: Place, start: int, stop: int) -> Hazard:
+    hazard = race(first, second, place, start, stop)
+    fix = "call libshmem_device.fence() between the store and the signal, which on an NPU is a plain store of one word"
+    return replace(hazard, title="a signal can overtake its data", details=hazard.details | {"likely fix": fix})
+
+
+def unconsumed(site: Site) -> Hazard:
+    details = {
+        "wait": line(site),
+        "because": "the compiler may move later loads and stores before it, or drop it",
+        "likely fix": "use the pointer that dl.consume_token(pointer, token) returns for what the wait guards",
+    }
+    return Hazard("race", "a wait's token is never consumed", details, ("token", site))
+
+
+def undefined(load: Site, use: Site, how: str, if_wrong: bool) -> Hazard:
+    details = {
+        "load": f"its masked lanes hold anything on a card, at {line(load)}",
+        "use": f"values computed from them {how} at {line(use)}",
+        "likely fix": "give the load an `other`, or mask those lanes off again with tl.where",
+    }
+    title = "the undefined lanes of a masked load are used"
+    return Hazard("uninitialised-read", title, details, ("undefined", load), True, if_wrong)
 
 
 def miscounted(wait: Access, add: Access, first: Access, second: Access, place: Place, start: int, stop: int) -> Hazard:
@@ -97,7 +123,9 @@ def lost_signal(first: Access, second: Access, place: Place) -> Hazard:
         **_both(first, second),
         "likely fix": fix,
     }
-    return Hazard("race", title, details, ("lost signal", *sorted([first.site, second.site])))
+    return Hazard(
+        "race", title, details, ("lost signal", *sorted([first.site, second.site])), figure=_timeline(first, second)
+    )
 
 
 def uninitialised(access: Access, place: Place, start: int, stop: int) -> Hazard:
@@ -150,6 +178,18 @@ def line(site: Site) -> str:
     source = linecache.getline(path, number).strip()
     calls = "".join(f", called from {_short(path)}:{number}" for path, number in callers)
     return f"{_short(path)}:{number}{f' `{source}`' if source else ''}{calls}"
+
+
+def _timeline(*accesses: Access) -> dict[str, Any]:
+    earliest = min(filter(None, (each.launch for each in accesses)), default=0)
+
+    def steps(access: Access) -> list[str]:
+        launches = [f"launch n+{each}".removesuffix("+0") + " begins" for each in range(access.launch - earliest + 1)]
+        since = [f"{access.since[0]} at {line(access.since[1])}"] if access.since and access.since[1] else []
+        return [*(launches[-3:] if access.launch else ()), *since, _access(access).partition(": ")[2]]
+
+    lanes = [{"rank": each.rank, "who": each.who, "steps": steps(each)} for each in accesses]
+    return {"type": "timeline", "lanes": sorted(lanes, key=lambda lane: (lane["rank"], lane["who"]))}
 
 
 def _both(first: Access, second: Access) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from ..results.errors import UsageError
 NAME = "Emulated NPU"
 DEVICE = torch.device("cpu")
 CORES_VARIABLE = "HP_VERIFY_AI_CORES"
+_ASCENDS = ("torch_npu", "shmem", "triton_dist", "triton.language.extra.cann")
 
 on_synchronize: list[Callable[[], None]] = []
 
@@ -30,6 +32,11 @@ class Absent(UsageError, AttributeError):
 
 def absent(what: str) -> Absent:
     return Absent(f"{what} is not supported on emulated ranks")
+
+
+def is_meant() -> bool:
+    """Whether the user's code has asked for one of Ascend's packages, and so is for its Triton."""
+    return not sys.modules.keys().isdisjoint(_ASCENDS)
 
 
 def ai_cores() -> int:

@@ -12,7 +12,7 @@ from greenlet import getcurrent, greenlet
 
 from ..hosts.shmem import SymmetricHeap
 from ..results.errors import UsageError
-from .clocks import Clock, Site, Thread, join, prune, thread_number
+from .clocks import FENCED, Clock, Site, Thread, join, prune, thread_number
 from .counters import CounterWait, merge_into_launcher
 from .messages import Stall, line
 from .watcher import Watcher
@@ -45,8 +45,10 @@ class Program(Thread):
     reads: list[Any] | None = None
     retrying = False
     moves = 0
-    #: A block store to symmetric memory since the last fence, and the flag that ``remark`` is about.
-    unfenced: Site = ()
+    #: Of the load under way: Ascend's Triton fills its masked lanes with zeros, unless it is told not to.
+    cares_for_padding = True
+    #: Whether it has stored a block to symmetric memory since its last fence, and the flag that ``remark`` is about.
+    unfenced = False
     remarked_flag: object = None
 
     def __init__(self, launch: "Launch", slot: int, index: Index, lane: int) -> None:
@@ -162,6 +164,7 @@ class Launch:
             return f"waits in {name} for {format_ranks(link.absent(barrier.rendezvous, ranks))}"
 
         program.wait(ready, waits_for)
+        program.since = name, site()
         if self.watched:
             program.clock = barrier.clock | {program.number: barrier.tick}
             program.firm_clock, program.counts = None, ()
@@ -209,7 +212,14 @@ def complete(program: Program, only: Callable[[Transfer], bool] = lambda transfe
     done = {thread: transfer.tick for thread, transfer in program.unfinished.items() if only(transfer)}
     program.acquire(done)
     program.unfinished = {thread: each for thread, each in program.unfinished.items() if thread not in done}
-    program.unfenced = ()
+    fence(program)
+
+
+def fence(program: Program) -> None:
+    if program.unfenced:
+        known = program.launch.watcher.release(program)
+        program.acquire({program.number | FENCED: known[program.number]})
+        program.unfenced = False
 
 
 def site(frame: FrameType | None = None) -> Site:

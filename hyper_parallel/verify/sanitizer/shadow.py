@@ -175,6 +175,8 @@ def _after(cell: Cell, new: Access, clock: Clock) -> tuple[Cell, list[Access | N
     for old in cell.accesses:
         if old.precedes(clock) or (old.other_lane and _other_lane_precedes(old, cell, clock)):
             unwritten &= old.kind != SET
+            if old.needs_fence and old.precedes(clock) and old.lacks_fence(new, clock):
+                faults.append(old)
             if old.kind in replaces:
                 continue
         elif old.kind in conflicts:

@@ -49,7 +49,11 @@ def watched(device: str) -> Iterator[list[Hazard]]:
 def hazards_of(failure: RankFailure) -> list[Hazard]:
     """Empty unless the failure is a deadlock that the sanitizer found."""
     stuck = [error for error in failure.own_errors if isinstance(error, DeadlockFound)]
-    return [hazard for error in stuck for hazard in error.hazards] if failure.own_errors[:1] == stuck[:1] else []
+    return (
+        [hazard for error in stuck for hazard in error.hazards if not hazard.if_wrong]
+        if failure.own_errors[:1] == stuck[:1]
+        else []
+    )
 
 
 def distinct(hazards: list[Hazard]) -> list[Hazard]:
@@ -57,6 +61,10 @@ def distinct(hazards: list[Hazard]) -> list[Hazard]:
     for hazard in hazards:
         found.setdefault((hazard.kind, hazard.key), hazard)
     return list(found.values())
+
+
+def confirmed(hazards: list[Hazard], is_wrong: bool) -> list[Hazard]:
+    return [hazard for hazard in distinct(hazards) if is_wrong or not hazard.if_wrong]
 
 
 def uses_triton(source: Path | str | None, backend: str | None = None) -> bool:

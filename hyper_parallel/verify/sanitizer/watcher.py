@@ -105,11 +105,15 @@ class Watcher:
         thread.clock = clock | {thread.number: self.now}
         return clock
 
-    def describe(self, thread: Thread, kind: int, verb: str, site: Site, name: str, width: int, span: range) -> Access:
+    def describe(
+        self, thread: Thread, kind: int, verb: str, site: Site, name: str, width: int, span: range,
+        needs_fence: bool = False,
+    ) -> Access:  # fmt: skip
         number = thread.number
         return Access(
             self.rank, number, thread.clock[number], kind, site, thread.who, verb, name, width, span.start, span.stop,
-            thread.other_lane, thread.remark, 0 if thread is self.launcher else self.launches,
+            thread.other_lane, thread.remark, 0 if thread is self.launcher else self.launches, thread.since,
+            needs_fence,
         )  # fmt: skip
 
     def touch(self, buffer: Buffer) -> None:
@@ -174,15 +178,15 @@ class Watcher:
     def report_lost(self, buffer: Buffer, pairs: list[tuple[Access, Access]]) -> None:
         for first, second in pairs:
             key = ("lost", first.site, second.site)
-            self._report(key, (first.rank, first.thread), messages.lost_signal, first, second, place_of(buffer))
+            self.report(key, (first.rank, first.thread), messages.lost_signal, first, second, place_of(buffer))
 
     def report_outside(self, buffer: Buffer | None, access: Access, count: int) -> None:
         place, live = (place_of(buffer), buffer.live) if buffer else (None, False)
-        self._report(
+        self.report(
             ("bounds", access.site), (access.thread, access.start), messages.out_of_bounds, access, place, live, count
         )
 
-    def _report(self, key: Hashable, order: Any, make_hazard: Callable[..., Hazard], *facts: Any) -> None:
+    def report(self, key: Hashable, order: Any, make_hazard: Callable[..., Hazard], *facts: Any) -> None:
         """Of a fault's repeats, keep the one that sorts first, not the one that happened to run first."""
         if key not in self._found or order < self._found[key][0]:
             self._found[key] = (order, lambda: make_hazard(*facts))
@@ -195,9 +199,11 @@ class Watcher:
             if other is None:
                 if access.site and (access.thread != access.rank or buffer.key or buffer.marked):
                     order = (start, access.rank, access.thread)
-                    self._report(("unwritten", access.site), order, messages.uninitialised, access, place, start, stop)
+                    self.report(("unwritten", access.site), order, messages.uninitialised, access, place, start, stop)
                 continue
-            if reliance is None or not other.precedes(clock):
+            if other.precedes(clock) and other.lacks_fence(access, clock):
+                self._report_race(messages.unfenced, other, access, place, start, stop)
+            elif reliance is None or not other.precedes(clock):
                 self._report_race(messages.race, other, access, place, start, stop)
             elif access.rank == self.rank:
                 self._defer(SuspectedRace(other, access, place, start, stop), reliance[1])
@@ -220,7 +226,7 @@ class Watcher:
         )
         self._racing_reads.update([("unwritten", first.site), ("unwritten", second.site)])
         order = (make_hazard is messages.race, start, first.rank, first.thread, second.rank, second.thread)
-        self._report(("race", first.site, second.site), order, make_hazard, first, second, place, start, stop)
+        self.report(("race", first.site, second.site), order, make_hazard, first, second, place, start, stop)
 
     def _defer(self, suspect: SuspectedRace, numbers: tuple[int, ...]) -> None:
         known = [count for number in numbers if (count := self.counts.get(number))]

@@ -183,7 +183,7 @@ SPECS = [
     ),
     fused("AllGatherQuantMatmul", _quantised(_GATHER), _SCALED),
     fused("QuantMatmulReduceScatter", _quantised(_SCATTER), _SCALED),
-    fused("QuantMatmulAllReduce", _quantised(_REDUCE), _SCALED),
+    fused("QuantMatmulAllReduce", replace(_quantised(_REDUCE), forms=_ALONG_ANY), _SCALED),
     fused("AllToAllQuantMatmul", _quantised(_EXCHANGE_FIRST), _SCALED),
     fused("QuantMatmulAllToAll", _quantised(_EXCHANGE_LAST), _SCALED),
 ]

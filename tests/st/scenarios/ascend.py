@@ -100,12 +100,12 @@ def stream_kernel(out, slot, flag, TURNS: tl.constexpr, FAULT: tl.constexpr):
     right, offsets = (dl.rank() + 1) % dl.num_ranks(), tl.arange(0, 4)
     for turn in range(TURNS):
         if tl.program_id(0) == 0:
-            dl.wait(dl.symm_at(flag, right), 1, "gpu", "acquire", waitValue=0)
+            slot = dl.consume_token(slot, dl.wait(dl.symm_at(flag, right), 1, "gpu", "acquire", waitValue=0))
             tl.store(dl.symm_at(slot, right) + offsets, turn)
             shmem.fence()
             dl.notify(flag, right)
         else:
-            dl.wait(flag, 1, "gpu", "acquire")
+            slot = dl.consume_token(slot, dl.wait(flag, 1, "gpu", "acquire"))
             if FAULT == "freed early":
                 dl.notify(flag, dl.rank(), 0)
             tl.store(out + turn * 4 + offsets, tl.load(slot + offsets))

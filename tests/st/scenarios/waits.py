@@ -94,14 +94,14 @@ def faulty_kernel(flag, address, HOW: tl.constexpr):
     other = 1 - dl.rank()
     if HOW == "a store as the signal":
         tl.store(dl.symm_at(flag, other), 1)
-        dl.wait(flag, 1, "gpu", "acquire")
+        flag = dl.consume_token(flag, dl.wait(flag, 1, "gpu", "acquire"))
     elif HOW == "a load as the wait":
         dl.notify(flag, other)
         tl.load(flag)
     elif HOW == "a wait past the end":
-        dl.wait(flag + 1, 1, "gpu", "acquire")
+        flag = dl.consume_token(flag, dl.wait(flag + 1, 1, "gpu", "acquire"))
     elif HOW == "a wait on free memory":
-        dl.wait(tl.load(address).to(flag.dtype), 1, "gpu", "acquire")
+        flag = dl.consume_token(flag, dl.wait(tl.load(address).to(flag.dtype), 1, "gpu", "acquire"))
     elif HOW == "a barrier on one rank" and other == 1:
         shmem.barrier_all()
 

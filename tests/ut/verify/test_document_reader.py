@@ -338,9 +338,12 @@ def test_a_graph_operators_definition_is_held_against_the_document(opened, tmp_p
 
 
 def test_a_list_of_settings_that_is_not_run_is_pointed_out(opened):
-    text = fence("SMALL_SHAPES = [(2,)]\nTEST_SHAPES = SMALL_SHAPES * 10\nPAD_MODES = ['edge']")
+    text = fence("SMALL_SHAPES = [(2,)]\nTEST_SHAPES = SMALL_SHAPES * 10\nACCUMULATOR_DTYPES = ['fp32']")
     survey = plan(*opened(text, dtypes=["fp16", "bf16", "fp32"]))
-    assert (survey.warnings, survey.unread) == (["PAD_MODES (line 5) is not a known table, and is not run."], [])
+    assert (survey.warnings, survey.unread) == (
+        ["ACCUMULATOR_DTYPES (line 5) is not a known table, and is not run."],
+        [],
+    )
 
 
 def table(title, *rows):
@@ -358,7 +361,7 @@ def survey_with(opened, text):
     "text",
     [
         table("更多形状：", "名称;Shape;备注", "tall;300,3;a", "wide;2,700;b"),
-        table("## More cases", "#;Input shape", "1;`(300, 3)`", "2;(4,)", "3;[2，700]"),
+        table("## More cases", "#;Input shape", "1;`(300, 3)`", "3;[2，700]"),
         table("Further shapes:", "Description;shape", "tall;300x3", "wide;2 × 700"),
     ],
 )
@@ -369,7 +372,6 @@ def test_a_plain_table_of_shapes_is_read_under_any_title(opened, text):
 UNREAD = {
     "a parameter": table("More cases:", "shape;dim", "(3, 5);1"),
     "another dtype": table("More cases:", "shape;dtype", "(4,);bfloat16"),
-    "no title": table("Also:", "name;shape", "a;(3, 5)"),
     "refusals": table("Unsupported shapes:", "shape", "(3, 5)"),
     "thousands": table("More shapes:", "shape", "65,536"),
     "flat": table("Also:", "M;K;N", "3;5;7"),

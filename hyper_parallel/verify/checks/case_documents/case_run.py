@@ -1,10 +1,11 @@
 """One case on a rank, step by step: inputs, reference, call, verdict."""
 
 import copy
+import inspect
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ from ...sanitizer.watch import watched
 from ...standards.limits import DUAL
 from ..options import Options
 from ..run import Outcome
-from . import outputs
+from . import outputs, vocabulary
 from .memory import memory_limit, require_room
 from .options import standard_of
 from .outcomes import Reporter, name_of
@@ -94,7 +95,7 @@ class CaseRun:
         prepared = self._prepare(row)
         if row.expects is not None:
             yield Step(OPERATOR)
-            return self._expect_error(row.expects, prepared)
+            return self._expect_error(row, prepared)
         verdict = yield from self._judge(prepared)
         if verdict.is_cancellation and prepared.bounds is not None and self._stated is None:
             # The range was our choice, and the standard is one for well-conditioned inputs.
@@ -102,7 +103,32 @@ class CaseRun:
             yield Step(GOLDEN)
             prepared = self._with_goldens(row, values.narrow_range(prepared.bounds))
             verdict = yield from self._judge(prepared)
+        if verdict.faults:
+            yield Step(GOLDEN)
+            verdict.pattern = self._cause(row, prepared, verdict) or verdict.pattern
         return self._conclude(prepared, verdict)
+
+    def _cause(self, row: Row, prepared: _Prepared, verdict: outputs.Verdict) -> str | None:
+        """Where rounding is to blame. It names an option only if this case passes with it."""
+        precise = prepared.precise
+        if precise is None and getattr(self._case.dtype, "is_floating_point", False):
+            with suppress(Exception):  # it need not take float64
+                precise = self._reference(self._inputs(row, prepared.bounds), torch.float64, widen=True)[0]
+
+        def passes(standard: str, goldens: outputs.Outputs) -> bool:
+            options = replace(self._options, standard=standard, threshold=None, rtol=None, atol=None)
+            with suppress(UsageError, CannotRun):
+                wide = precise if standard in DUAL else None
+                return not outputs.judge(verdict.actuals, goldens, wide, self._case.dtype, options, self._say).faults
+            return False
+
+        if precise and outputs.is_more_exact(verdict.actuals, prepared.goldens, precise):
+            helps = next((name for name in reversed(DUAL) if passes(name, prepared.goldens)), None)
+            return self._say("more-exact") + (self._say("standard-helps", name=helps) if helps else "")
+        if not verdict.is_cancellation:
+            return None
+        advice = self._say("standard-helps", name="cann") * passes("cann", prepared.goldens)
+        return self._say("near-zero") + advice + self._say("range-helps") * (prepared.bounds is not None)
 
     def _prepare(self, row: Row) -> _Prepared:
         dtype, ranges = self._case.dtype, list[Range | None]([None])
@@ -138,7 +164,9 @@ class CaseRun:
         shape, dtype = row.shape or (), self._case.dtype
         if self._program.make_inputs is not None:
             with _not_the_operators_fault("inputs-raised"), self._users_code(memory_share=0.25):
-                made = self._program.make_inputs(_copied(row.written), dtype)
+                takes_modes = "modes" in inspect.signature(self._program.make_inputs).parameters
+                modes = {"modes": _copied(row.modes)} if takes_modes else {}
+                made = self._program.make_inputs(_copied(row.written), dtype, **modes)
             if made is None or (isinstance(made, tuple | list) and not made):
                 raise CannotRun("inputs-none")
             return tuple(made) if isinstance(made, tuple | list) else (made,)
@@ -212,15 +240,14 @@ class CaseRun:
             result.status = PASSED
             return Outcome()
         reason, way = "; ".join(verdict.faults), "; ".join(verdict.ways)
-        pattern = self._say("near-zero") if verdict.is_cancellation else verdict.pattern or ""
-        return self._reporter.failed(result, "mismatch", "title-mismatch", reason, way, pattern)
+        return self._reporter.failed(result, "mismatch", "title-mismatch", reason, way, verdict.pattern or "")
 
-    def _expect_error(self, expected: type[BaseException], prepared: _Prepared) -> Outcome:
+    def _expect_error(self, row: Row, prepared: _Prepared) -> Outcome:
         try:
             self._call(prepared)
         except _CallRaised as raised:
             error = raised.__cause__ or raised
-            if not isinstance(error, expected) or (expected is Exception and _is_accident(error)):
+            if not _is_expected(error, row):
                 return self._raised(error)
             self._result.status, self._result.device = PASSED, self._options.device
             self._result.notes.append(self._say("refused-as-expected", error=one_line(error)[:200]))
@@ -252,6 +279,15 @@ def _copied(inputs: Any, widen: bool = False) -> Any:
         return value
 
     return trees.pytree.tree_map(copied, inputs)
+
+
+def _is_expected(error: BaseException, row: Row) -> bool:
+    assert row.expects is not None
+    text = " ".join([*(each.__name__ for each in type(error).__mro__), str(error)])
+    if named := row.expects_named:
+        return named in text or vocabulary.ERROR_NUMBERS.get(named, named) in text
+    is_unrelated = vocabulary.BREAKDOWN.search(str(error)) or (row.expects is Exception and _is_accident(error))
+    return isinstance(error, row.expects) and not is_unrelated
 
 
 def _is_accident(error: BaseException) -> bool:

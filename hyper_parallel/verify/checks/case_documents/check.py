@@ -67,6 +67,8 @@ def check_document(
     for dtype in (dtype for dtype in planned.dtypes if dtype not in planned.limits):
         account.not_owed(f"--dtype={dtype}", "left out by --dtype")
     _enter_unread(account, planned.unread, is_narrowed=bool(options.cases))
+    if not options.cases:
+        _enter_missing(account, document, planned)
     if conclusions.compared_nothing(check) and not check.tally.not_run:
         account.not_checked("any finite value", "no element was compared", "add a row that has a finite result")
     check.unfinished = conclusions.unfinished(check, say)
@@ -184,3 +186,17 @@ def _enter_unread(account: Account, listings: Sequence[Listing], is_narrowed: bo
             )
             detail = f"no case that ran has the shapes or the values of {lines}"
             account.not_checked(name, "a table that looks like cases was not read", fix, detail)
+
+
+def _enter_missing(account: Account, document: Document, planned: Planned) -> None:
+    for modes in planned.uncrossed:
+        fix = (
+            "write make_inputs(row, dtype, modes) in an --adapter; "
+            "or if they are no modes, write <!-- no cases --> on the line above"
+        )
+        detail = f"{modes.name} (line {modes.line}) has {len(modes.values)} modes"
+        account.not_checked(f"the modes {modes.name}", "the shapes were not run in each mode", fix, detail)
+    if document.total and planned.own_cases < document.total.cases:
+        fix = "put the other cases in its tables, or correct the total"
+        detail = f"it counts {document.total.cases} (line {document.total.line}), and {planned.own_cases} were read"
+        account.not_checked("the total", "the document counts more cases than were read", fix, detail)

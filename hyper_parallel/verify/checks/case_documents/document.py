@@ -14,6 +14,7 @@ from .listings import Listing, listings_of
 from .markdown import blocks_of
 from .roles import Source
 from .statements import Broken, Script, names_read, parse
+from .totals import Modes, Total, modes_of, total_of
 
 _SUFFIX = re.compile(r"[-_ ]?test[-_ ]?cases?$", re.I)
 _MAX_NAME = 100
@@ -30,6 +31,8 @@ class Document:
     sources: dict[str, Source | Broken | None]
     adapter_text: str = ""
     listings: list[Listing] = field(default_factory=list)
+    modes: list[Modes] = field(default_factory=list)
+    total: Total | None = None
 
     @property
     def filename(self) -> str:
@@ -47,6 +50,9 @@ class Planned:
     has_range: bool
     warnings: list[str]
     unread: list[Listing]
+    #: The lists of modes that no adapter takes, and how many cases the document's own rows make.
+    uncrossed: list[Modes]
+    own_cases: int
 
 
 @dataclass
@@ -71,8 +77,6 @@ def read(path: Path | None, options: Options) -> Document:
     content = read_text(path, "a case document", 1) if path is not None and exists else ""
     scripts = [parse(block) for block in blocks_of(content)]
     operator = operator_name(path, options)
-    if exists:
-        _require_cases(scripts, str(path))
     given = (vocabulary.CALL, "--call", options.call), (vocabulary.REFERENCE, "--reference", options.reference)
     sources = {
         role: roles.find(role, scripts, operator) if text is None else roles.from_option(text, flag)
@@ -80,17 +84,21 @@ def read(path: Path | None, options: Options) -> Document:
     }
     needed = {name for each in sources.values() if isinstance(each, Source) for name in names_read(each.result)}
     listings = listings_of(content, scripts, needed)
-    return Document(operator, path if exists else None, folder, scripts, sources, _adapter_text(options), listings)
+    if exists:
+        _require_cases(scripts, listings, str(path))
+    rest = _adapter_text(options), listings, modes_of(content, scripts, needed), total_of(content)
+    return Document(operator, path if exists else None, folder, scripts, sources, *rest)
 
 
-def _require_cases(scripts: list[Script], filename: str) -> None:
+def _require_cases(scripts: list[Script], listings: list[Listing], filename: str) -> None:
     """A table that cannot be read must not quietly become fewer cases."""
     names = (*vocabulary.TABLES, *vocabulary.SETTINGS)
     for script in scripts:
         for broken in script.broken:
             if broken.name in names:
                 raise UsageError(f"{filename}, line {broken.line}: {broken.name} is not valid Python: {broken.message}")
-    if not any(each.binds & {*vocabulary.CASE_TABLES} for script in scripts for each in script.statements):
+    has_table = any(each.binds & {*vocabulary.CASE_TABLES} for script in scripts for each in script.statements)
+    if not (has_table or any(each.is_plain for each in listings)):
         raise UsageError(
             f"{filename} has no TEST_SHAPES, GENERAL_SHAPES or BOUNDARY_VALUES. Add one in a fenced block, "
             "or leave the file out and give --call and --reference, for self-designed cases"

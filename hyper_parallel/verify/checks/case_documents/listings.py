@@ -10,9 +10,10 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import pairwise
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from markdown_it.tree import SyntaxTreeNode
 
@@ -54,6 +55,7 @@ _DIMENSION_COLUMN = _words(
     r"[bcdehkmnstw]|(?:num_?)?(?:batch|seq|hidden|head|row|col|token|height|width|channel)[\w ]*"
 )
 _VALUE_COLUMN = _words(r"(?:input |fill )?values?|x|(?:输入|取|数|边界)?值")
+COUNT_COLUMN = _words(r"总?用例总?数量?|总数|(?:total |number of |test )*cases(?: count)?|case count|total|# ?cases")
 _MEASURED_COLUMN = _words(r"\btime\b|latency|speed|bandwidth|\b[uμm]s\b|m[ae]re|耗时|时延|加速|吞吐|带宽")
 _ARGUMENT_COLUMN = _words(
     r"param\w*|arg\w*|tensor|operand|buffer|setting|input ?/ ?output|参数名?|张量|配置项|输入 ?/ ?输出"
@@ -75,6 +77,8 @@ class Listed:
     values: list[float] = field(default_factory=list)
     dtypes: list[str] = field(default_factory=list)
     description: str = ""
+    #: By column, the cells that are neither the shape nor a remark.
+    more: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -82,19 +86,44 @@ class Listing:
     name: str
     line: int
     rows: list[Listed]
-    #: Each row has one shape and only words beside it, so it has one meaning.
+    #: Each row has one shape, in a column that says so.
     is_plain: bool = False
     is_code: bool = False
+
+
+class Grid(NamedTuple):
+    line: int
+    title: str
+    header: list[str]
+    body: list[tuple[int, list[str]]]
 
 
 def listings_of(text: str, scripts: Sequence[Script], needed: set[str]) -> list[Listing]:
     """``needed`` are the names that the call and the reference read."""
     found = {each.line: each for each in _in_code(scripts, needed)} | {each.line: each for each in _in_markdown(text)}
+    return [found[line] for line in sorted(found) if not is_left_out(text, line)]
+
+
+def is_left_out(text: str, line: int) -> bool:
+    return any(line in lines for lines in _left_out(text))
+
+
+@lru_cache(maxsize=1)
+def _left_out(text: str) -> list[range]:
     blocks = [(node.map[0] + 1, node.map[1], node) for node in tree_of(text).walk(include_self=False) if node.map]
-    for (_, _, node), (first, last, _) in pairwise(blocks):
-        if node.type == "html_block" and _NO_CASES.match(node.content):
-            found = {line: each for line, each in found.items() if not first <= line <= last}
-    return [found[line] for line in sorted(found)]
+    return [
+        range(first, last + 1)
+        for (_, _, node), (first, last, _) in pairwise(blocks)
+        if node.type == "html_block" and _NO_CASES.match(node.content)
+    ]
+
+
+def grids_of(text: str) -> Iterator[Grid]:
+    heading = ""
+    for node in tree_of(text).walk(include_self=False):
+        heading = node.children[0].content if node.type == "heading" else heading
+        if node.map and (rows := [(line, list(map(_clean, own))) for line, own in _grid(node)]):
+            yield Grid(node.map[0] + 1, heading, rows[0][1], rows[1:])
 
 
 def shapes_in(value: Any) -> Iterator[Shape]:
@@ -136,7 +165,7 @@ def _in_markdown(text: str) -> Iterator[Listing]:
             rows = _of_data(node, line + (node.type == "fence"), title)
         if rows:
             name = (lead or title).strip(" :：*")[:60] or "with no title"
-            yield Listing(name, line, rows, is_plain and not is_usage)
+            yield Listing(name, line, rows, is_plain)
         if node.type == "paragraph" and node.parent is not None and node.parent.type != "list_item":
             lead = node.children[0].content.rpartition("\n")[2][:200]
         elif node.type in ("table", "fence", "code_block"):
@@ -162,23 +191,26 @@ def _of_table(grid: list[tuple[int, list[str]]], title: str) -> tuple[list[Liste
     header, body = [_clean(cell) for cell in grid[0][1]], [(line, list(map(_clean, own))) for line, own in grid[1:]]
     about = f"{title} {' '.join(header)}"
     is_other = _OF_OTHER_THINGS.search(title) or _ARGUMENT_COLUMN.fullmatch(header[0])
-    if any(map(_MEASURED_COLUMN.search, header)) or (is_other and not _OF_CASES.search(f"{title} {header[0]}")):
+    is_figures = any(_MEASURED_COLUMN.search(name) or COUNT_COLUMN.fullmatch(name) for name in header[1:])
+    if is_figures or _MEASURED_COLUMN.search(header[0]) or (is_other and not _OF_CASES.search(f"{title} {header[0]}")):
         return [], False
     rows = [_of_row(line, list(zip(header, cells)), about) for line, cells in body]
     rows = [row for row in rows if row.shapes or row.values]
-    columns = [place for place, name in enumerate(header) if not _WORDS_COLUMN.fullmatch(name)]
-    is_plain = len(columns) == 1 and len(rows) == len(body) and bool(_SHAPE_COLUMN.fullmatch(header[columns[0]]))
+    columns = [place for place, name in enumerate(header) if _SHAPE_COLUMN.fullmatch(name)]
+    is_plain = len(columns) == 1 and len(rows) == len(body)
     if is_plain:
         written = [cells[columns[0]] if columns[0] < len(cells) else "" for _, cells in body]
         bare = [cell for cell in written if "," in cell and cell[0].isdigit()]
         is_plain = (
             all(_BARE_SHAPE.fullmatch(cell) and not re.search(r"\b0\d", cell) for cell in written)
             and not (bare and all(map(_THOUSANDS.fullmatch, bare)))
-            and bool(_OF_CASES.search(title))
             and not any(_OF_REFUSALS.search(text) for text in (title, *(row.description for row in rows)))
             and not any(row.dtypes for row in rows)
-            and not _OF_BOUNDARIES.search(title)  # there the words may say what the input holds
         )
+        for row, (_, cells) in zip(rows, body):
+            has_meaning = _OF_BOUNDARIES.search(title)  # there the remarks may say what the input holds
+            others = (pair for place, pair in enumerate(zip(header, cells)) if place != columns[0])
+            row.more = {name: cell for name, cell in others if has_meaning or not _WORDS_COLUMN.fullmatch(name)}
     return (rows if 2 * len(rows) >= len(body) else []), is_plain
 
 

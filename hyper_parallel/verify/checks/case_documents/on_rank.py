@@ -42,6 +42,8 @@ def plan(document: Document, options: Options) -> Planned:
         own.bounds is not None,
         own.warnings,
         own.unread,
+        own.uncrossed,
+        own.own_cases,
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...numerics import trees
-from ...numerics.comparison import finite_count, result_of
+from ...numerics.comparison import finite_count, result_of, snr_db
 from ...numerics.diagnosis import way_of_pattern
 from ...results.documents import Phrasebook
 from ...standards import Comparison, compare
@@ -22,10 +22,12 @@ Outputs = list[torch.Tensor | None]
 #: Of an output's usual size: what float32 arithmetic leaves behind, however small the result.
 _ROUNDING_NOISE = 2**-18
 _FEW = 64
+_NEARER_DB = 1
 
 
 @dataclass
 class Verdict:
+    actuals: Outputs
     comparisons: list[Comparison] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     #: For each fault, how it fails: in English, and with no figure.
@@ -70,7 +72,7 @@ def judge(
     actuals: Outputs, goldens: Outputs, precise: Outputs | None, dtype: Any, options: Options, say: Phrasebook
 ) -> Verdict:
     """``precise`` is the reference in float64, where the standard asks for one."""
-    verdict = Verdict()
+    verdict = Verdict(actuals)
     if all(each is None for each in goldens):
         raise CannotRun("no-output")
     if len(actuals) != len(goldens):
@@ -107,6 +109,19 @@ def judge(
             verdict.ways.append(f"output {position + 1}: {way}")
     verdict.is_cancellation = 0 < excused == len(verdict.faults)
     return verdict
+
+
+def is_more_exact(actuals: Outputs, goldens: Outputs, precise: Outputs) -> bool:
+    """Whether the call is much nearer than the reference to ``precise``, and no output is further."""
+    if not len(actuals) == len(goldens) == len(precise):
+        return False
+    gains = []
+    for actual, golden, best in zip(actuals, goldens, precise):
+        if actual is None or golden is None or best is None or not actual.shape == golden.shape == best.shape:
+            return False
+        ours, theirs = (snr_db(each, best) for each in (actual, golden))
+        gains.append(0 if ours == theirs else ours - theirs)
+    return min(gains) >= 0 and max(gains) >= _NEARER_DB
 
 
 def _compare(actual: Any, golden: Any, baseline: Any, options: Options) -> Comparison:

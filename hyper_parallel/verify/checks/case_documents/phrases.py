@@ -103,10 +103,16 @@ _FAULTS = {
     ),
     "reference-none": ("the call returns a tensor, the reference None", "算子返回张量，参考实现返回 None"),
     "near-zero": (
-        "every error over the limit is rounding noise at a result near zero; --standard cann judges those by "
-        "absolute error, and --input-range can avoid them",
-        "超限误差均为接近零的结果上的舍入噪声；--standard cann 对其按绝对误差判定，也可用 --input-range 避开",
+        "every error over the limit is rounding noise at a result near zero",
+        "超限误差均为接近零的结果上的舍入噪声",
     ),
+    "more-exact": (
+        "the call is more exact than the reference: it is nearer to the reference's own result in float64, so compute "
+        "the reference in a wider type",
+        "算子比参考实现更精确：它更接近参考实现在 float64 下的结果，请用更高精度计算参考实现",
+    ),
+    "standard-helps": ("; the case passes with --standard {name}", "；使用 --standard {name} 时该用例通过"),
+    "range-helps": ("; an --input-range can avoid such results", "；可用 --input-range 避开此类结果"),
     "line": ("line {line}", "第 {line} 行"),
 }
 _NOTES = {

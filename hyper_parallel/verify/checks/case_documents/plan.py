@@ -1,9 +1,11 @@
 """From a document's tables to its list of cases. This happens on a rank."""
 
+import ast
 import math
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import combinations, product
 from typing import Any
 
 import torch
@@ -18,8 +20,10 @@ from .options import checked_range
 from .rows import Row, read_row
 from .scopes import Scopes
 from .tables import MAX_ROWS, Tables, as_dtype, dtype_name
+from .totals import Modes
 
 _DEFAULT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_MOST_LISTS = 8
 _ID_PREFIXES = {"TEST_SHAPES": "shape", "GENERAL_SHAPES": "general", "BOUNDARY_VALUES": "boundary"}
 
 
@@ -47,6 +51,7 @@ class Plan:
         self.warnings: list[str] = []
         #: What looks like cases, and has some that no row has.
         self.unread: list[Listing] = []
+        self.uncrossed: list[Modes] = []
         self.declared_dtypes = self._declared_dtypes()
         self.dtypes = self._dtypes()
         self.bounds = (
@@ -88,9 +93,11 @@ class Plan:
 
     def _rows(self) -> list[Row]:
         rows = [read_row(name, entry) for name in vocabulary.CASE_TABLES for entry in self._tables.entries(name)]
+        rows += self._listed_rows(rows)
         if self._document.path and not rows:
             raise UsageError(f"{self._document.filename}: its tables have no rows")
-        rows += self._listed_rows(rows)
+        rows = self._crossed(rows)
+        self.own_cases = len(rows) * len(self.declared_dtypes or self.dtypes)
         shapes = [row.shape for row in rows if row.shape is not None and row.value is None and not row.unclear]
         stated = self._tables.setting("BOUNDARY_SHAPE")
         boundary_shape = read_row("TEST_SHAPES", stated).shape if stated else None
@@ -126,16 +133,51 @@ class Plan:
 
         for listing in self._document.listings:
             new = [each for each in listing.rows if is_new(each) and (listing.is_code or each.line not in lines)]
-            if not (listing.is_plain and may_read):
+            if not (listing.is_plain and (self._adapted or (may_read and not any(each.more for each in listing.rows)))):
                 self.unread += [replace(listing, rows=new)] if new else []
                 continue
-            for each in new:
-                written = listing.name, each.description or str(each.shapes[0]), each.shapes[0]
+            for each in [each for each in listing.rows if each.line not in lines] if new else ():
+                written = (
+                    listing.name,
+                    each.description or str(each.shapes[0]),
+                    each.shapes[0],
+                    *filter(None, [each.more]),
+                )
                 more.append(Row("TEST_SHAPES", written, *written[:2], each.line, shape=each.shapes[0]))
                 shapes.add(each.shapes[0])
         if len(more) > MAX_ROWS:
             raise UsageError(f"{self._document.filename}: its other tables have over {MAX_ROWS} rows, the limit")
         return more
+
+    def _crossed(self, rows: list[Row]) -> list[Row]:
+        """Each shape in every mode. The document's total tells which lists are modes, if their names do not."""
+        shapes, others = ([row for row in rows if (row.table == "BOUNDARY_VALUES") == own] for own in (False, True))
+        lists, total = self._document.modes[:_MOST_LISTS], self._document.total
+        as_modes = (
+            Modes("BOUNDARY_VALUES", others[0].line or 0, [row.written for row in others], False) if others else None
+        )
+        certain = [each for each in lists if each.is_certain]
+        readings = [(certain, shapes, others)]
+        for chosen in (list(each) for count in range(len(lists) + 1) for each in combinations(lists, count)):
+            if all(each in chosen for each in certain):
+                readings += [(chosen, shapes, others), (chosen, rows, [])]
+                readings += [([*chosen, as_modes], shapes, [])] if as_modes else []
+
+        def count(modes: list[Modes], crossed: list[Row], plain: list[Row]) -> int:
+            return math.prod(len(each.values) for each in modes) * len(crossed) + len(plain)
+
+        per_row = len(self.declared_dtypes or self.dtypes)
+        modes, crossed, plain = next(
+            (own for own in readings if total and count(*own) * per_row == total.cases), readings[0]
+        )
+        self.unread = [each for each in self.unread if all(each.name != own.name for own in modes)]
+        if not (modes and _takes_modes(self._document.adapter_text)):
+            self.uncrossed = modes
+            return rows
+        if count(modes, crossed, plain) > MAX_ROWS:
+            raise UsageError(f"{self._document.filename}: its shapes and modes make over {MAX_ROWS} rows, the limit")
+        every = [dict(zip((each.name for each in modes), own)) for own in product(*(each.values for each in modes))]
+        return [*(_in_modes(row, own) for row in crossed for own in every), *plain]
 
     def _warn_of_other_tables(self) -> None:
         """Lists of settings, which are no cases by themselves."""
@@ -143,7 +185,7 @@ class Plan:
         used = {name for each in statements if each.binds & {*vocabulary.TABLES} for name in each.reads}
         for each in statements:
             for name in sorted(each.binds - used - {*vocabulary.TABLES} - {own.name for own in self.unread}):
-                if re.fullmatch(r"[A-Z_\d]+_(?:MODES|DTYPES)", name):
+                if re.fullmatch(r"[A-Z_\d]+_DTYPES", name):
                     self.warnings.append(self._say("other-table", name=name, line=each.line))
 
     def _cases(self, rows: list[Row]) -> list[Case]:
@@ -155,6 +197,17 @@ class Plan:
                 suffix = dtype_name(dtype) if isinstance(dtype, torch.dtype) else f"dtype{position}"
                 cases.append(Case(f"{prefix}-{seen[prefix]}-{suffix}", row, dtype))
         return cases
+
+
+def _in_modes(row: Row, modes: dict[str, Any]) -> Row:
+    words = ", ".join(f"{name}: {value}" for name, value in modes.items())
+    return replace(row, modes=modes, description=f"{row.description} ({words})")
+
+
+def _takes_modes(adapter_text: str) -> bool:
+    functions = (node for node in ast.parse(adapter_text).body if isinstance(node, ast.FunctionDef))
+    given = (each.args for each in functions if each.name == "make_inputs")
+    return any(parameter.arg == "modes" for each in given for parameter in (*each.args, *each.kwonlyargs))
 
 
 def _names(dtypes: Any) -> str:

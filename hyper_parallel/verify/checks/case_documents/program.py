@@ -105,7 +105,7 @@ class Program:
         sys.path += [str(Path().resolve()), str(self._document.folder.resolve())]
         if self._adapter_path is not None:
             self._adapter = _run_adapter(Path(self._adapter_path), self._document.adapter_text)
-        self.make_inputs: Callable[[Any, Any], Any] | None = self._adapter.get("make_inputs")
+        self.make_inputs: Callable[..., Any] | None = self._adapter.get("make_inputs")
         functions, problems = {}, []
         for role in (CALL, REFERENCE):
             try:

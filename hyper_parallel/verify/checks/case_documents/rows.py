@@ -35,6 +35,10 @@ class Row:
     unreadable: CannotRun | None = None
     #: The call must raise this.
     expects: type[BaseException] | None = None
+    #: Or an error that has this name or code, which is no class of Python's.
+    expects_named: str | None = None
+    #: By the name of each list of modes, this case's. ``make_inputs`` gets them.
+    modes: dict[str, Any] = field(default_factory=dict)
     #: Where the shape or the value is our choice: what to try next if the reference does not take it.
     alternatives: list["Row"] = field(default_factory=list)
     #: Try the alternatives also if the call refuses, since the document never claimed this shape.
@@ -51,6 +55,8 @@ def read_row(table: str, entry: Entry) -> Row:
         words, data = _from_dict(entry.value, row)
     else:
         words, data = _from_fields(entry.value, row, is_boundary)
+    if row.expects is Exception and (named := vocabulary.ERROR_CODE.search(repr(entry.value))):
+        row.expects_named = named[0]
     if words:
         row.category, row.description = (words[0], " ".join(words[1:])) if len(words) > 1 else ("", words[0])
     if is_boundary and row.category:

@@ -52,6 +52,15 @@ _ERROR_NAME = re.compile(
     r"(?:Runtime|Value|Type|Index|Key|Assertion|NotImplemented|Overflow|ZeroDivision)Error|Exception"
     r"|[A-Z]+_ERR(?:OR)?_[A-Z0-9_]+|[A-Z_]+_FAILED"
 )
+ERROR_CODE = re.compile(r"\b(?:[A-Z]+_ERR(?:OR)?_[A-Z0-9_]+|[A-Z_]+_FAILED|[A-Z]\w+Error)\b")
+#: torch_npu's messages give aclnn's codes by number.
+ERROR_NUMBERS = {"ACLNN_ERR_PARAM_NULLPTR": "161001", "ACLNN_ERR_PARAM_INVALID": "161002"}
+#: The machine has failed, which is no refusal of an input.
+BREAKDOWN = re.compile(
+    r"device (?:is |was |has been )?(?:lost|unavailable|not found|error)|out of memory|CUDA error|driver error"
+    r"|illegal (?:memory|instruction)|ai ?(?:core|vector) (?:error|exception|timeout)|timed out|\b507\d{3}\b",
+    re.I,
+)
 _ERROR_WORDS = re.compile(
     r"\b(?:must|should|expected to) (?:fail|raise|throw|be (?:rejected|refused))\b|\bexpect(?:s|ed)?[ _](?:an )?error$"
     r"|^(?:error|raises?(?: \w+)?)$|(?<![不无])(?:应该?|必须|预期|期望)(?:报错|失败|抛)|^报错$",

@@ -110,7 +110,7 @@ class KernelCheck(Run[Task]):
             return Outcome(outcome.entry, failure=None if case.case.is_derived else trial.failure)
         if not trial.failed:
             self._note_reach(case, trial)
-            self._derivation.passed.add(case)
+            self._derivation.passed[case] = sum(each.seconds for each in trial.responses)
         row.calls += len(trial.parts[0].calls)
         if case.layer == "fused" and trial.failure is None:
             self._result.accuracy += accuracy.measure(trial)
@@ -144,7 +144,7 @@ class KernelCheck(Run[Task]):
         plans = {size: layers.plan for size, layers in self._layers.items()}
         self._excuses = Excuses(declared, self._sizes, plans, self._trial)
         self._covering = Covering(fusion_of(kernel.spec), declared, self._dtypes())
-        self._derivation = Derivation(self._covering, plans, self._excuses, self._sizes.ordinary[0])
+        self._derivation = Derivation(self._covering, plans, self._excuses, self._sizes.ordinary[0], self.keep_going)
         known = self._known_cases()
         unknown = [name for name in options.cases if not any(is_selected([name], *each) for each in known)]
         self._asked = [read_choices(name.removeprefix("fused/")) for name in unknown]

@@ -7,8 +7,8 @@ from .calls import Call
 from .runner import Trial
 
 _MOST_CONDITIONS, _FEW = 3, 4
-#: A race, or luck with the values, lets some calls pass that meet every condition.
-_UNEXPLAINED = 0.1
+#: A race, or luck, lets some calls pass that meet every condition. More may, where many that fail all share it.
+_UNEXPLAINED, _UNEXPLAINED_BY_MANY, _MANY = 0.1, 0.4, 10
 _TILES = tuple(2**power for power in range(1, 13))
 _ORDINALS = {2: "second", 3: "third"}
 _IN_CASE, _ON_RANKS, _RANKS = "call of a case", "call on the same ranks", "ranks"
@@ -64,7 +64,7 @@ def shared_by(failing: Sequence[Facts], passing: Sequence[Facts], of_sizes: bool
     kinds = {each[:2] for each in failing}
     left = [each for each in passing if each[:2] in kinds]
     candidates, chosen = list(_conditions(failing, left, of_sizes)), list[Condition]()
-    alike = len(left)
+    unexplained = len(left) * (_UNEXPLAINED if len(failing) < _MANY else _UNEXPLAINED_BY_MANY)
     while candidates and left and len(chosen) < _MOST_CONDITIONS:
         best = min(candidates, key=lambda condition: sum(map(condition[1], left)))
         kept = list(filter(best[1], left))
@@ -72,7 +72,9 @@ def shared_by(failing: Sequence[Facts], passing: Sequence[Facts], of_sizes: bool
         if len(left) - len(kept) < (max(len(left) / 3, _FEW) if chosen else 1):
             break
         left, chosen = kept, [*chosen, best]
-    return ", and ".join(text for text, _ in chosen) if chosen and len(left) <= _UNEXPLAINED * alike else None
+        # Where one size is large the others are small, and shrinking never tries them larger.
+        candidates = [each for each in candidates if " under " not in each[0]]
+    return ", and ".join(text for text, _ in chosen) if chosen and len(left) <= unexplained else None
 
 
 def _conditions(failing: Sequence[Facts], passing: Sequence[Facts], of_sizes: bool) -> Iterator[Condition]:

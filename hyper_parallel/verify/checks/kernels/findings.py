@@ -104,8 +104,8 @@ class Findings:
             if task.case.name == PLAIN_COLLECTIVES.name:
                 key = task.case.name
                 self._offer(key, Example(kind, task, trial, Blame("communication", ""), fault, after=after))
-            elif fault and (blame := self._timing(key, trial, fault, layers)):
-                self._offer(key, Example(kind, task, trial, blame, fault, fix=blame.fix, after=after))
+            elif fault and (early := self._timing(key, trial, fault, layers)):
+                self._offer(key, Example(kind, task, trial, early, fault, fix=early.fix, after=after))
             elif trial.layer == "computation" or not self._is_settled(key):
                 blame = blame_fault(trial, fault, layers) if fault else blame_failure(trial, layers)
                 self._offer(key, Example(kind, task, trial, blame, fault, after=after))
@@ -187,7 +187,8 @@ class Findings:
         rest = {"picture": trial.failure.detail if trial.failure and not hazard else "", **failures.for_finding()}
         name, blame = self._kernel.spec.name, example.blame.part
         finding = Finding.tell(name, example.kind, blame, title, details, shlex.join(words), **rest)
-        return finding.with_error_maps(dict(_error_maps(example.fault)) if example.fault else {})
+        finding.figure = hazard.figure if hazard else None
+        return finding if hazard else finding.with_error_maps(dict(_error_maps(example.fault)) if example.fault else {})
 
     def _details(self, key: Hashable, extra_size: Sequence[int]) -> Iterator[tuple[str, str | None]]:
         example, failures = self.examples[key], self._failures[key]
@@ -205,6 +206,8 @@ class Findings:
             yield from (("true", fault.text), ("pattern", _pattern(fault)))
         else:
             yield "true", trial.failure.summary if trial.failure else None
+        if trial.failure and not example.hazard and self._kernel.source:
+            yield "where", trial.failure.line_in(self._kernel.source)
         yield "because", example.blame.because
         if self._failing[key]:
             yield "only", shared_by(self._failing[key], self._passing, of_sizes=example.least is not None)

@@ -101,3 +101,5 @@ class Response:
     ran: set[Place]
     #: Where the kernel began each collective that it had left running: "line 12, in custom_op".
     left_running: list[str]
+    #: Of the processor, which other work on the machine does not change.
+    seconds: float

@@ -1,7 +1,8 @@
 """What runs in a rank's process: load the kernel once, make a trial's calls, and send back what they gave."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from math import nan
 from pathlib import Path
@@ -140,7 +141,7 @@ def make_calls(groups: Groups, requests: Sequence[Request]) -> Response:
     with sanitizer.unobserved():
         returned = [call.result(group) for call in calls]
     seen = sanitizer.launches(), sanitizer.advice(), code.RAN, RECORDER.left_running
-    return Response(returned, hazards, RECORDER.entries, *seen)
+    return Response(returned, hazards, RECORDER.entries, *seen, sum(call.seconds for call in calls))
 
 
 class _Call:
@@ -149,6 +150,7 @@ class _Call:
         self._arguments = {name: list(own) if type(own) is list else own for name, own in request.arguments.items()}
         self._buffers: dict[str, InputBuffer] = {}
         self._gradients: dict[str, Value] | None = None
+        self.seconds = 0.0
         layouts = {} if manner.alternates and request.place % 2 else manner.layouts
         for name, packed in ((name, own) for name, own in request.arguments.items() if isinstance(own, Packed)):
             values = as_bytes(packed.tensor(_Loaded.device))
@@ -165,7 +167,7 @@ class _Call:
 
     def forward(self, group: Any, number: int) -> None:
         options = dict(self._arguments)
-        with refusable(FORWARD, group, number):
+        with refusable(FORWARD, group, number), self._timed():
             if self._request.manner.only_baseline:
                 result = self._fusion.unfused(options, group)
             else:
@@ -195,7 +197,8 @@ class _Call:
         for step in steps:
             for leaf in leaves.values():
                 leaf.grad = None
-            with refusable(step, group, number):  # torch.autograd.backward would first have each rank import sympy
+            with refusable(step, group, number), self._timed():
+                # torch.autograd.backward would first have each rank import sympy.
                 _engine_run_backward(*ends, step != steps[-1], False, (), allow_unreachable=True, accumulate_grad=True)
         self._gradients = {name: _value(leaf.grad) for name, leaf in leaves.items()}
         spoiled = ["the incoming gradient"] * any(gradient.changed() for _, gradient in pairs)
@@ -209,6 +212,12 @@ class _Call:
             own = {name: each.tensor(_Loaded.device) if isinstance(each, Packed) else each for name, each in given}
             returned.baseline = list(map(Packed.of, self._fusion.unfused(own, group)))
         return returned
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        began = time.thread_time()
+        yield
+        self.seconds += time.thread_time() - began
 
     def _changed_operands(self) -> list[str]:
         lists = [name for name, own in self._request.arguments.items() if type(own) is list]

@@ -64,8 +64,8 @@ def traits_of(spec: OpSpec) -> set[str]:
 
 
 def is_selected(names: Sequence[str], layer: str = "fused", case: str = DERIVED) -> bool:
-    """By --case, which takes a layer, a case, or both."""
-    return not names or not {layer, case, f"{layer}/{case}"}.isdisjoint(names)
+    """By --case, which takes a layer, a case, or both. A layer stands for its named cases."""
+    return not names or not {layer * (case != DERIVED), case, f"{layer}/{case}"}.isdisjoint(names)
 
 
 class Plan:

@@ -12,7 +12,7 @@ from ...ranks.collective_log import Entry, name_ranks
 from ...ranks.pool import AdaptiveTimeout, RankPool
 from ...results.account import way_of
 from ...results.errors import RankFailure, Refusal
-from ...sanitizer.watch import CPU_MODULES, INTERPRETER, Hazard, distinct, hazards_of, uses_triton
+from ...sanitizer.watch import CPU_MODULES, INTERPRETER, Hazard, confirmed, distinct, hazards_of, uses_triton
 from ...specs import OpSpec
 from ..branches import Place
 from ..options import Options
@@ -170,12 +170,14 @@ class Runner:
         except RankFailure as failure:
             trial.failure, trial.hazards = failure, distinct(hazards_of(failure))
             return trial
-        trial.hazards = distinct([hazard for response in trial.responses for hazard in response.hazards])
         for members, calls in trial.parts:
             for response in (trial.responses[rank] for rank in members):
                 response.returned = list(map(Call.unturned, calls, response.returned))
                 self.ran |= response.ran
         trial.faults = find_faults(trial.parts, trial.responses, self._options.tolerance, declared.deterministic)
+        trial.hazards = confirmed([each for own in trial.responses for each in own.hazards], bool(trial.faults))
+        if any(each.if_wrong for each in trial.hazards):  # the wrong values are the sanitizer's own poison
+            trial.faults = []
         self.launched |= any(response.launches for response in trial.responses)
         self.advice.update(sentence for response in trial.responses for sentence in response.advice)
         return trial

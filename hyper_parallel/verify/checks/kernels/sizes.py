@@ -50,6 +50,6 @@ def choose_sizes(kernel: Kernel, options: Options, declared: Sequence[int]) -> S
     is_given = declared or are_asked or (options.survey and not kernel.source)
     extra = [] if is_given else [size for size in (ODD_SIZE, NODE_SIZE) if size not in chosen]
     left_out |= {size: _NO_CARDS for size in extra if size > cards}
-    if not is_selected(options.cases) or "fused" in options.cases:
+    if not is_selected(options.cases):
         left_out |= {size: f"--case leaves out the run on {size} ranks" for size in extra if size <= cards}
     return Sizes(chosen, [size for size in extra if size not in left_out], left_out)

@@ -2,6 +2,7 @@
 
 import gc
 import time
+import weakref
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -295,7 +296,8 @@ class CaseRun:
         return precise
 
     def _on_inputs(self, function: Any) -> Callable[[], Any]:
-        return lambda: function(*self.draw.inputs.args, **self.draw.inputs.kwargs)
+        run = weakref.proxy(self)  # a cycle would keep the case's tensors after it
+        return lambda: function(*run.draw.inputs.args, **run.draw.inputs.kwargs)
 
     def _checked(self, plan: Any) -> LaunchPlan:
         mistake = partial(self._file.mistake, "build_plan")

@@ -13,7 +13,7 @@ from ...ranks import AdaptiveTimeout, ForkServer, RankPool
 from ...results.errors import RankFailure, UsageError
 from ...results.operators import CaseResult, OperatorCheck, Timing
 from ...results.report import Shard
-from ...sanitizer.watch import CPU_MODULES, INTERPRETER, uses_triton
+from ...sanitizer.watch import CPU_MODULES, INTERPRETER, confirmed, uses_triton
 from ..options import Options
 from ..run import Outcome, Run, StopRule
 from . import findings
@@ -180,8 +180,8 @@ class OperatorRun(Run[_Task]):
         self._has_finite_golden |= any(any(each.finite.values()) for each in results)
         check.interpreted |= check.device == "cpu" and any(each.launches for each in results)
         check.warnings = list(dict.fromkeys([*check.warnings, *(text for each in results for text in each.advice)]))
-        for path, why in (each for result in results for each in result.fixed.items()):
-            self.account.not_owed(f"new values of {path}", f"{path} stays fixed from launch to launch: {why}")
+        for path, cause in (each for result in results for each in result.fixed.items()):
+            self.account.not_owed(f"new values of {path}", f"{path} stays fixed from launch to launch: {cause}")
         for text in findings.weaknesses(results):
             self._weak.setdefault(text, []).append(case.name)
         if why := _why_no_gradients(self._info, {name for each in results for name in each.functions}):
@@ -193,8 +193,10 @@ class OperatorRun(Run[_Task]):
 
     def _judged(self, task: _Task, results: list[RankResult]) -> Outcome:
         reporter = self._reporter(*task)
-        faults = reporter.hazards([hazard for each in results for hazard in each.hazards])
-        for result in results:
+        is_wrong = any(each.mismatch for each in results)
+        hazards = confirmed([hazard for each in results for hazard in each.hazards], is_wrong)
+        faults = reporter.hazards(hazards)
+        for result in () if any(each.if_wrong for each in hazards) else results:  # else it is the sanitizer's poison
             if (shown := result.diagnosed) and result.mismatch:
                 if not (shown.blame or task.aspect or faults) and self._needs_no_peer(task.case, result.mismatch):
                     shown = replace(shown, blame="computation")
@@ -256,7 +258,9 @@ class OperatorRun(Run[_Task]):
             why = "a backward may ignore them; BACKWARD = True checks them"
             self.account.not_owed("gradients from later outputs", why)
         outcome = reporter.gradients(gradients, is_declared=bool(info.backward))
-        outcome.faults += reporter.hazards([hazard for _, _, own in answers for hazard in own])
+        outcome.faults += reporter.hazards(
+            confirmed([each for *_, own in answers for each in own], bool(outcome.faults))
+        )
         return outcome
 
     def _time(self, case: CaseResult) -> Outcome:

@@ -1,6 +1,5 @@
 """From what the ranks saw of one case to its outcome, with the words of each fault and hole."""
 
-import re
 import shlex
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -88,6 +87,7 @@ class Reporter:
             blame = each.blame(alone) if alone or each.kind in ("race", "hang") else None
             key, way = (each.kind, each.key), way_of(each.title)
             faults.append(self._fault(key, each.kind, blame, each.title, each.details, way))
+            faults[-1].finding.figure = each.figure
         return faults
 
     def failure(self, failure: RankFailure) -> Outcome:
@@ -96,8 +96,7 @@ class Reporter:
         hung, logs = failure.kind == "hang", failure.collectives
         evidence = collective_log.mismatch(logs) or (collective_log.absence(logs) if hung else None)
         title = ("ranks hang" if hung else "a rank crashes") + " outside any case" * (self.case is None)
-        frames = re.findall(rf'File "{re.escape(self.check.file)}", line (\d+),? in (\S+)', failure.detail)
-        where = "" if hung or not frames else f"{self.check.file}, line {frames[-1][0]}, in {frames[-1][1]}"
+        where = "" if hung else failure.line_in(self.check.file)
         details = {"true": failure.summary, "where": where, "because": evidence or ""}
         if function := _NOT_THE_OPERATOR.get(failure.during):
             what = f"{function} {'hangs' if hung else 'raises' if failure.raised else 'ends its process'}"

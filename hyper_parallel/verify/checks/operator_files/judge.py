@@ -45,14 +45,22 @@ class WrongOutput:
         how = way_of(own.text) if self.result.wrong is None else way_of_pattern(self.diagnosed(0, []).pattern)
         return f"{own.path}{' later' * bool(own.launch)}: {how}"
 
-    def is_rounding(self, perturbed: Sequence[Any]) -> bool:
-        """``perturbed`` are the goldens of inputs that were moved by one rounding."""
-        actual, golden = self.result.actual, self.result.golden
-        assert actual is not None and golden is not None
+    def moved(self, perturbed: Sequence[Any]) -> float:
+        """How far the golden moves. ``perturbed`` are the goldens of inputs that were moved by one rounding."""
+        golden = self.result.golden
+        assert golden is not None
         others = [trees.named_leaves(each).get(self.mismatch.path) for each in perturbed]
         alike = [each for each in others if isinstance(each, Tensor) and each.shape == golden.shape]
-        moved = max((_largest(each.cpu().double() - golden.double()) for each in alike), default=0.0)
-        return moved >= _NOISE_SHARE * _largest(golden) or not self.default.excess(actual, golden, 4 * moved).any()
+        return max((_largest(each.cpu().double() - golden.double()) for each in alike), default=0.0)
+
+    def is_noise(self, moved: float) -> bool:
+        return self.result.golden is not None and moved >= _NOISE_SHARE * _largest(self.result.golden)
+
+    def is_rounding(self, moved: float) -> bool:
+        actual, golden = self.result.actual, self.result.golden
+        assert actual is not None and golden is not None
+        roundings = 4 if golden.itemsize < 4 else 64  # sums are made in fp32, and round at every step there
+        return not self.default.excess(actual, golden, roundings * moved).any()
 
     def diagnosed(self, rank: int, goldens: list[Any], before: Any = None) -> Mismatch:
         own = self.result
@@ -71,7 +79,9 @@ def judge(
     wide = trees.named_leaves(precise)
     if tolerance.rtol is not None:
         default = default._replace(least_unit=max(tolerance.rtol, _LOOSEST_UNIT))
-    results = compare_trees(actual, golden, lambda path, *both: _compared(*both, wide.get(path), tolerance, default))
+    results = compare_trees(
+        actual, golden, lambda path, own, true: _compared(own, true, wide.get(path), tolerance, default)
+    )
     for path, result in results.items():
         if not result.passed:
             text = result.text.removesuffix("; reason for the limits: fixed")

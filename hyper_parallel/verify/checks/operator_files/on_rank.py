@@ -205,11 +205,17 @@ def _check_open_case(tolerance: Tolerance) -> Steps[RankResult]:
             _describe(run, tolerance, result)
     result.launches, result.advice, result.fixed = sanitizer.launches(), sanitizer.advice(), run.fixed
     doubts = yield Step(VERIFIER, {each.mismatch.launch for each in wrong if each.is_within_atol})
+    moved: dict[str, float] = {}
     for launch in sorted(set().union(*doubts)):
         perturbed = yield from run.step(GOLDEN, run.perturbed_goldens, run.draws[launch])
-        in_doubt = (each for each in wrong if each.is_within_atol and each.mismatch.launch == launch)
-        excused = [id(each) for each in in_doubt if each.is_rounding(perturbed)]
-        wrong = [each for each in wrong if id(each) not in excused]
+        for each in (each for each in wrong if each.is_within_atol and each.mismatch.launch == launch):
+            moved[_path(each)] = max(moved.get(_path(each), 0), each.moved(perturbed))
+    noise = {_path(each) for each in wrong if each.is_within_atol and each.is_noise(moved[_path(each)])}
+    wrong = [
+        each
+        for each in wrong
+        if not (each.is_within_atol and (_path(each) in noise or each.is_rounding(moved[_path(each)])))
+    ]
     firsts = [next(group) for _, group in groupby(sorted(wrong, key=_path), _path)]
     if wrong:
         result.mismatch = replace(wrong[0].mismatch, way="; ".join(each.way for each in firsts))

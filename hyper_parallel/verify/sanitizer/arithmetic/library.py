@@ -30,6 +30,8 @@ def library_function(name: str) -> Callable[..., Any] | None:
         with np.errstate(all="ignore"):
             values = _NUMPY[name](*(numbers(each.handle).astype(np.float64) for each in tensors))
         handle = TensorHandle(values, tl.int1) if values.dtype == bool else rounded(values, floats[0])
+        marks = [each.handle.undefined for each in tensors if getattr(each.handle, "undefined", None) is not None]
+        handle.undefined = np.maximum.reduce(marks) if marks else None
         kind = tensors[0].type
         return tl.tensor(handle, kind.with_element_ty(handle.dtype) if kind.is_block() else handle.dtype)
 

@@ -1,4 +1,4 @@
-"""``tl.make_block_ptr`` and ``tl.advance``. Ascend's Triton has them, and the one that interprets has dropped them."""
+"""``tl.make_block_ptr``, ``tl.advance`` and ``care_padding``, which Ascend's Triton has and the interpreter lacks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import Any
 
 import triton.language as tl
 
+from ..scheduler import running
 from .helpers import assigned
 
 _PADDING = {"": None, "zero": 0, "nan": nan}
@@ -61,13 +62,14 @@ def install() -> None:
 
     def load(
         pointer: Any, mask: Any = None, other: Any = None, boundary_check: Any = (), padding_option: Any = "",
-        **options: Any,
+        care_padding: Any = True, **options: Any,
     ) -> Any:  # fmt: skip
         if type(pointer) is BlockPointer:
             pointer, mask = pointer.expanded(boundary_check, mask)
             other = None if mask is None else _PADDING[getattr(padding_option, "value", padding_option)]
         elif boundary_check or padding_option:
             raise ValueError("boundary_check and padding_option are for block pointers; use a mask")
+        running().cares_for_padding = bool(care_padding)
         return usual_load(pointer, mask, other, **options)
 
     def store(pointer: Any, value: Any, mask: Any = None, boundary_check: Any = (), **options: Any) -> Any:

@@ -58,7 +58,7 @@ def negated(value: Any) -> Any:
 
 
 def blind(atomic: Callable[..., Any]) -> Callable[..., Any]:
-    """An atomic whose result the kernel ignores."""
+    """An atomic or a wait whose result the kernel ignores."""
     return _with("blind", True, False, atomic)
 
 

@@ -12,24 +12,29 @@ from triton._C.libtriton import interpreter as native
 from triton._C.libtriton import ir
 from triton.runtime.interpreter import InterpreterBuilder, TensorDescHandle, TensorHandle, _get_np_dtype
 
-from .. import memory, signals
+from .. import memory, npu, signals
 from ..arithmetic import atomic_cas, atomic_rmw
 from ..buffers import Origin
 from ..clocks import READ, WRITE, Clock
 from ..flags import PROGRAM, RANK, SYSTEM, UNORDERED
 from ..memory import Pointers
-from ..scheduler import Program, running
+from ..scheduler import Program, fence, running, site
 from ..signals import Condition, MemoryOrder
 from ..spin_loops import PolledValue
+from . import undefined
 
 _SCOPES = {ir.MEM_SYNC_SCOPE.CTA: PROGRAM, ir.MEM_SYNC_SCOPE.GPU: RANK, ir.MEM_SYNC_SCOPE.SYSTEM: SYSTEM}
 _SEM, _OP = ir.MEM_SEMANTIC, ir.ATOMIC_OP
 _NEUTRAL_AT_ZERO = (_OP.ADD, _OP.FADD, _OP.OR, _OP.XOR, _OP.UMAX)
+#: On an NPU each is a plain store of one word, which may overtake a block.
+_WITHOUT_FENCE = ("notify", "signal_op", "int_p")
+#: As a load's ``other``, in any type and shape.
+ZEROS = TensorHandle(np.zeros(1, np.int32), tl.int32)
 _SLOWER, _MAX_TIMEOUT = 1e4, 10  # than a card, for a poll's timeout; seconds
 
 
 def install() -> None:
-    TensorHandle.origin = None
+    TensorHandle.origin = TensorHandle.undefined = None
     builder = InterpreterBuilder
     builder.create_masked_load, builder.create_masked_store = _load, _store
     builder.create_atomic_rmw, builder.create_atomic_cas = _rmw, _cas
@@ -70,6 +75,7 @@ def wait(handle: Any, comparison: str, value: int, sync_scope: int, verb: str, t
     bits = signals.wait(program, pointer, Condition(comparison, value, kind.kind == "i"), sync_scope, verb, timeout)
     if bits is None:
         return None
+    program.since = verb, site()
     return _note(program, pointer, np.array([bits], f"u{kind.itemsize}").view(kind), handle)
 
 
@@ -89,20 +95,38 @@ def _load(builder: Any, handle: Any, mask: Any, other: Any, cache_policy: Any, i
     if is_volatile:
         return poll(handle, mask, UNORDERED, "volatile load", other)
     program, pointers = running(), pointers_of(handle, mask)
-    if program.launch.watched:
-        pointers = pointers._replace(mask=memory.plain(program, pointers, READ, "load"))
-    return _note(program, pointers, _read(pointers, pointers.mask, _element(handle), other), handle)
+    if not program.launch.watched:
+        return _note(program, pointers, _read(pointers, pointers.mask, _element(handle), other), handle)
+    _check_defined(program, handle, mask, "load")
+    allowed = pointers._replace(mask=memory.plain(program, pointers, READ, "load"))
+    loaded = _note(program, allowed, _read(allowed, allowed.mask, _element(handle), other), handle)
+    if other is None and mask is not None and not (program.cares_for_padding and npu.is_meant()):
+        if not pointers.mask.all():
+            undefined.mark(loaded, pointers.mask)
+    elif other is not None and other.undefined is not None:
+        loaded.undefined = other.undefined * ~pointers.mask
+    return loaded
+
+
+def _check_defined(program: Program, handle: Any, mask: Any, verb: str) -> None:
+    if handle.undefined is not None or (mask is not None and mask.undefined is not None):
+        undefined.check_address(program, handle, mask, verb)
+
+
+def _as_stored(program: Program, handle: Any, value: Any, mask: Any) -> Any:
+    _check_defined(program, handle, mask, "store")
+    return value if value.undefined is None else undefined.poisoned(program, value, pointers_of(handle, mask).mask)
 
 
 def _store(builder: Any, handle: Any, value: Any, mask: Any, cache_policy: Any) -> None:
     program, pointers = running(), pointers_of(handle, mask)
     program.moves += 1
     allowed = memory.plain(program, pointers, WRITE, "store") if program.launch.watched else pointers.mask
-    native.store(pointers.addresses, value.data, allowed)
+    native.store(pointers.addresses, _as_stored(program, handle, value, mask).data, allowed)
 
 
 def _rmw(builder: Any, op: Any, handle: Any, value: Any, mask: Any, sem: Any, scope: Any) -> TensorHandle:
-    order, blind = _order(sem, scope), running().blind
+    order, blind, value = _order(sem, scope), running().blind, _as_stored(running(), handle, value, mask)
     changes_nothing = op in _NEUTRAL_AT_ZERO and (value.data.size == 1 or op != _OP.FADD) and not value.data.any()
     if changes_nothing and (order.acquire or not blind):
         return poll(handle, mask, order.acquire, "atomic read")
@@ -167,6 +191,8 @@ def _update(
 def _write(handle: Any, mask: Any, perform: Any, order: MemoryOrder, verb: str, **how: Any) -> TensorHandle:
     program, pointers = running(), pointers_of(handle, mask)
     used = [pointers.mask]
+    if order.release != UNORDERED and verb not in _WITHOUT_FENCE:
+        fence(program)
 
     def perform_and_remember(allowed: np.ndarray) -> np.ndarray:
         used[0], old = allowed, perform(allowed)
@@ -197,7 +223,9 @@ def _note(program: Program, pointers: Pointers, data: np.ndarray, handle: Any) -
 
 
 def _read(pointers: Pointers, mask: np.ndarray, kind: np.dtype, other: Any = None) -> np.ndarray:
-    return native.load(pointers.addresses, mask, np.zeros(mask.shape, kind) if other is None else other.data, kind)
+    return native.load(
+        pointers.addresses, mask, np.zeros(mask.shape, kind) if other is None or other is ZEROS else other.data, kind
+    )
 
 
 def _element(handle: Any, known: dict[str, np.dtype] = {}) -> np.dtype:  # noqa: B006

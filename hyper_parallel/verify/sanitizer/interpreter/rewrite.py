@@ -124,7 +124,7 @@ class _Rewriter(interpreter.ASTTransformer):
 
 
 def _mark_blind(call: ast.expr) -> None:
-    if isinstance(call, ast.Call) and last_name(call.func).startswith("atomic_"):
+    if isinstance(call, ast.Call) and last_name(call.func).startswith(("atomic_", "wait", "consume_token")):
         call.func = _helper("blind", call.func, at=call.func)
 
 

@@ -13,6 +13,8 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype, interpreter_builder
 
+from .hooks import ZEROS
+
 _TENSOR = tl.tensor
 _INDICES = {np.dtype(np.int32): tl.int32, np.dtype(np.int64): tl.int64}
 _INDEX_NAMES = ("int32", "int64")
@@ -37,9 +39,9 @@ def install() -> None:
     _TENSOR.to = _to(_TENSOR.to)
 
 
-def tensor(data: np.ndarray, kind: Any, block: bool, origin: Any = None) -> Any:
+def tensor(data: np.ndarray, kind: Any, block: bool, origin: Any = None, undefined: Any = None) -> Any:
     handle = TensorHandle.__new__(TensorHandle)
-    handle.data, handle.dtype, handle.attr, handle.origin = data, kind, {}, origin
+    handle.__dict__ = {"data": data, "dtype": kind, "attr": {}, "origin": origin, "undefined": undefined}
     _kinds.setdefault(kind.name, kind)
     result = _TENSOR.__new__(_TENSOR)
     result.__dict__ = {"handle": handle, **_attributes(kind.name, data.shape if block else ())}
@@ -71,7 +73,8 @@ def _index(value: Any) -> Any:
     kind = type(value)
     if kind is _TENSOR:
         data = value.handle.data
-        return data if value.dtype.name in _INDEX_NAMES and data.ndim and data.dtype in _INDICES else None
+        is_plain = value.dtype.name in _INDEX_NAMES and data.ndim and data.dtype in _INDICES
+        return data if is_plain and value.handle.undefined is None else None
     if kind is tl.constexpr:
         return _index(value.value) if type(value.value) is int else None
     return value if kind is int and -(2**31) <= value < 2**31 else None
@@ -102,7 +105,7 @@ def _divide(left: Any, right: Any) -> np.ndarray:
 def _move_pointer(pointer: Any, offset: Any) -> Any:
     kind = pointer.dtype
     steps = _index(offset) if type(kind) is tl.pointer_type else None
-    if steps is None or kind.element_ty.is_ptr():
+    if steps is None or kind.element_ty.is_ptr() or pointer.handle.undefined is not None:
         return None
     distance = np.multiply(steps, max(kind.element_ty.primitive_bitwidth // 8, 1), dtype=np.int64)
     data = (pointer.handle.data.view(np.int64) + distance).view(np.uint64)
@@ -113,6 +116,8 @@ def _on_masks(compute: Any) -> Callable[[Any, Any], Any]:
     def shortcut(left: Any, right: Any) -> Any:
         if type(right) is not _TENSOR or not left.dtype.name == right.dtype.name == "int1":
             return None
+        if left.handle.undefined is not None or right.handle.undefined is not None:
+            return None
         return tensor(compute(left.handle.data, right.handle.data), tl.int1, bool(left.shape or right.shape))
 
     return shortcut
@@ -121,7 +126,10 @@ def _on_masks(compute: Any) -> Callable[[Any, Any], Any]:
 def _add_axes(block: Any, axes: Any) -> Any:
     if type(axes) is not tuple or not block.shape or not all(axis is None or axis == _ALL for axis in axes):
         return None
-    return tensor(block.handle.data[axes], block.dtype, True, block.handle.origin)
+    marks = block.handle.undefined
+    return tensor(
+        block.handle.data[axes], block.dtype, True, block.handle.origin, marks if marks is None else marks[axes]
+    )
 
 
 def _broadcast(usual: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,7 +151,10 @@ def _broadcast(usual: Callable[..., Any]) -> Callable[..., Any]:
 def _spread(value: Any, shape: tuple[int, ...]) -> Any:
     data = np.empty(shape, value.handle.data.dtype)
     data[...] = value.handle.data
-    return tensor(data, value.dtype, True, value.handle.origin)
+    marks = value.handle.undefined
+    return tensor(
+        data, value.dtype, True, value.handle.origin, marks if marks is None else np.broadcast_to(marks, shape)
+    )
 
 
 def _is_plain(pointer: Any) -> bool:
@@ -170,8 +181,10 @@ def _load(usual: Callable[..., Any]) -> Callable[..., Any]:
             if mask is not None and block and (other is None or zero):
                 chosen = _fitted(mask, tl.int1, pointer.handle.data.shape)
             if chosen is not None or (mask is None and other is None):
-                loaded = interpreter_builder.create_masked_load(pointer.handle, chosen, None, None, False)
-                return tensor(loaded.data, pointer.dtype.element_ty, block)
+                loaded = interpreter_builder.create_masked_load(
+                    pointer.handle, chosen, ZEROS if zero else None, None, False
+                )
+                return tensor(loaded.data, pointer.dtype.element_ty, block, None, loaded.undefined)
         return usual(pointer, mask, other, **options)
 
     return load
@@ -201,7 +214,9 @@ def _arange(usual: Callable[..., Any]) -> Callable[..., Any]:
 def _to(usual: Callable[..., Any]) -> Callable[..., Any]:
     def to(self: Any, *args: Any, **options: Any) -> Any:
         if not options and len(args) == 1 and args[0] is tl.int64 and self.dtype.name == "int32":
-            return tensor(self.handle.data.astype(np.int64), tl.int64, self.type.is_block())
+            return tensor(
+                self.handle.data.astype(np.int64), tl.int64, self.type.is_block(), None, self.handle.undefined
+            )
         return usual(self, *args, **options)
 
     return to

@@ -223,10 +223,7 @@ def _adds(sig_op: Any) -> bool:
 
 
 def _signal_after_put(sig_addr: Any, signal: Any, sig_op: Any, pe: Any, delivered: Clock | None) -> None:
-    program = running()
-    unfenced, program.unfenced = program.unfenced, ()  # the put itself needs no fence
     send_signal(sig_addr, signal, _adds(sig_op), pe, "putmem_signal", delivered)
-    program.unfenced = unfenced
 
 
 def _atomic(dest: Any, value: Any, pe: Any, op: Any, blind: bool) -> Any:

@@ -4,10 +4,11 @@ from typing import Any
 
 import triton.language as tl
 
+from .. import messages
 from ..flags import SYSTEM, UNORDERED
 from ..interpreter import hooks
 from ..interpreter.shortcuts import scalar
-from ..scheduler import running
+from ..scheduler import running, site
 from .operands import constant, number, on_peer, pointer, send_signal, team
 
 __all__ = ["consume_token", "notify", "num_ranks", "rank", "symm_at", "wait"]
@@ -36,6 +37,7 @@ def wait(barrierPtrs: Any, numBarriers: Any, scope: Any, semantic: Any, waitValu
     """The scope means nothing on an NPU, where kernels wait for other ranks with "gpu"."""
     _choice("scope", scope, "cta", "gpu", "sys")
     acquires = _choice("semantic", semantic, "acquire", "acq_rel", "relaxed", "release").startswith("acq")
+    _require_use()
     step = _SLOT * 8 // pointer(barrierPtrs).dtype.element_ty.primitive_bitwidth
     for slot in range(number(numBarriers)):
         hooks.wait(
@@ -46,7 +48,14 @@ def wait(barrierPtrs: Any, numBarriers: Any, scope: Any, semantic: Any, waitValu
 
 def consume_token(value: Any, token: Any) -> Any:
     number(token)
+    _require_use()
     return value
+
+
+def _require_use() -> None:
+    """To the compiler a wait only reads memory, and nothing but its token ties later accesses to it."""
+    if running().blind:
+        running().launch.watcher.report(("token", site()), 0, messages.unconsumed, site())
 
 
 def _choice(name: str, value: Any, *allowed: str) -> str:

@@ -8,10 +8,9 @@ import triton.language as tl
 from triton._C.libtriton import ir
 
 from ...hosts.shmem import SymmetricHeap
-from .. import messages
 from ..clocks import Clock
 from ..interpreter import hooks, shortcuts
-from ..scheduler import running, site
+from ..scheduler import running
 
 
 def constant(value: Any) -> Any:
@@ -64,14 +63,9 @@ def as_element(value: Any, target: Any) -> Any:
 
 
 def send_signal(local: Any, value: Any, add: bool, peer: Any, verb: str, known: Clock | None = None) -> None:
-    program, target = running(), on_peer(local, peer)
+    target = on_peer(local, peer)
     if not target.dtype.element_ty.is_int() or target.dtype.element_ty.primitive_bitwidth < 32:
         raise TypeError(f"{verb} needs a pointer to 32- or 64-bit integers, not {target.dtype}")
-    if program.unfenced and program.unfenced not in program.launch.watcher.advice:
-        program.launch.watcher.advice[program.unfenced] = (
-            f"{messages.line(site())} signals with no fence() since the store at {messages.line(program.unfenced)}. "
-            "The sanitizer takes a signal to follow earlier stores, but an NPU may need libshmem_device.fence() there."
-        )
     hooks.signal(
         target.handle, ir.ATOMIC_OP.ADD if add else ir.ATOMIC_OP.XCHG, as_element(value, target), verb, known=known
     )
