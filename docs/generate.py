@@ -190,7 +190,8 @@ def kernels() -> Iterator[str]:
     yield from ("## Declarations", "What a file rules out is not owed, and the report lists it.")
     yield table(["Name", "Meaning"], [(f"`{name}`", meaning) for name, meaning in DECLARATIONS.items()])
     yield "## Cases"
-    yield "A kernel gets each case that applies to it. `--case` takes `NAME`, `LAYER` or `LAYER/NAME`, and [derived cases](../kernels.md#derived-cases)."
+    yield "A kernel gets each case that applies to it. `--case` takes `NAME`, `LAYER` or `LAYER/NAME`."
+    yield "The others are [derived](../kernels.md#derived-cases)."
     yield table(["Case", "Checks"], [(f"`{case.name}`", case.about) for case in CASES])
 
 

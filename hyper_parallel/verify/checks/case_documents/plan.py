@@ -137,13 +137,9 @@ class Plan:
                 self.unread += [replace(listing, rows=new)] if new else []
                 continue
             for each in [each for each in listing.rows if each.line not in lines] if new else ():
-                written = (
-                    listing.name,
-                    each.description or str(each.shapes[0]),
-                    each.shapes[0],
-                    *filter(None, [each.more]),
-                )
-                more.append(Row("TEST_SHAPES", written, *written[:2], each.line, shape=each.shapes[0]))
+                words = listing.name, each.description or str(each.shapes[0])
+                written = *words, each.shapes[0], *filter(None, [each.more])
+                more.append(Row("TEST_SHAPES", written, *words, each.line, shape=each.shapes[0]))
                 shapes.add(each.shapes[0])
         if len(more) > MAX_ROWS:
             raise UsageError(f"{self._document.filename}: its other tables have over {MAX_ROWS} rows, the limit")

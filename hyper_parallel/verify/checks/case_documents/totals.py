@@ -63,7 +63,7 @@ def modes_of(text: str, scripts: Sequence[Script], needed: set[str]) -> list[Mod
         for name in each.binds
         if isinstance(each.node, ast.Assign) and name.isupper()
     ]
-    written += [(line, *match.groups()) for line, words in _prose(text) for match in _LIST_IN_PROSE.finditer(words)]
+    written += [(line, match[1], match[2]) for line, words in _prose(text) for match in _LIST_IN_PROSE.finditer(words)]
     found = [each for line, name, code in written if name not in used for each in _of_list(line, name, code)]
     found += [each for grid in grids_of(text) for each in _of_table(grid)]
     return list({each.name: each for each in found if not is_left_out(text, each.line)}.values())
