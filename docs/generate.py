@@ -19,8 +19,9 @@ from hyper_parallel.mc2 import backends
 from hyper_parallel.mc2.calling import OPERATORS
 from hyper_parallel.mc2.kernels import KERNELS
 from hyper_parallel.platform import MINDSPORE_OPERATORS
+from hyper_parallel.verify.checks.kernels.calls import fusion_of
 from hyper_parallel.verify.checks.kernels.cases import CASES
-from hyper_parallel.verify.checks.kernels.declared import DECLARATIONS, signature
+from hyper_parallel.verify.checks.kernels.declared import DECLARATIONS, keywords_of, signature
 from hyper_parallel.verify.commands.cli import app
 from hyper_parallel.verify.gating.settings import OperatorThresholds, Settings
 from hyper_parallel.verify.specs import built_in_specs, kernel_specs
@@ -186,7 +187,13 @@ def form_limits(form: Any) -> tuple[str, str, str, str]:
 def kernels() -> Iterator[str]:
     yield "# Kernel files: signatures, declarations and cases"
     yield "[Kernel files](../kernels.md) explains the check."
-    yield table(["`IMPLEMENTS`", "Function"], [(f"`{spec.name}`", f"`{signature(spec)}`") for spec in kernel_specs()])
+    yield "Shapes are one rank's. `...` may be a batch, t is its tokens and e its experts. A norm is the second result."
+    rows = []
+    for spec in kernel_specs():
+        fusion = fusion_of(spec)
+        shapes = ", ".join(f"{each.name} ({', '.join(each.dims.split())})" for each in fusion.operands if each.dims)
+        rows.append((f"`{spec.name}`", f"`{signature(spec)}`", f"`{shapes}`", ", ".join(keywords_of(fusion)[1])))
+    yield table(["`IMPLEMENTS`", "Function", "Shapes", "Keywords that it may take"], rows)
     yield from ("## Declarations", "What a file rules out is not owed, and the report lists it.")
     yield table(["Name", "Meaning"], [(f"`{name}`", meaning) for name, meaning in DECLARATIONS.items()])
     yield "## Cases"

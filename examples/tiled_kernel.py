@@ -27,7 +27,7 @@ class AllGatherMatmul(torch.autograd.Function):
     def forward(ctx, x1, x2, group):
         rank, size = dist.get_rank(group), dist.get_world_size(group)
         gathered = x1.new_empty(size * len(x1), x1.shape[1])
-        transfer = dist.all_gather_single(gathered, x1.contiguous(), group=group, async_op=True)
+        transfer = dist.all_gather_into_tensor(gathered, x1.contiguous(), group=group, async_op=True)
         own = tiled_matmul(x1, x2)
         transfer.wait()
         ctx.save_for_backward(gathered, x2)
@@ -41,7 +41,7 @@ class AllGatherMatmul(torch.autograd.Function):
         gathered, x2 = ctx.saved_tensors
         partial = tiled_matmul(gradient, x2.t())
         own_rows = partial.new_empty(len(partial) // dist.get_world_size(ctx.group), partial.shape[1])
-        dist.reduce_scatter_single(own_rows, partial, group=ctx.group)
+        dist.reduce_scatter_tensor(own_rows, partial, group=ctx.group)
         return own_rows, tiled_matmul(gathered.t(), gradient), None
 
 

@@ -53,7 +53,7 @@ def make_cases(runtime):
 
 def golden(a, b):
     gathered = a.new_empty(dist.get_world_size() * len(a), a.shape[1])
-    dist.all_gather_single(gathered, a)
+    dist.all_gather_into_tensor(gathered, a)
     return (gathered.float() @ b.float()).to(a.dtype)
 
 

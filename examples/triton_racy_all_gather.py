@@ -32,7 +32,7 @@ def make_cases(runtime):
 
 def golden(x):
     gathered = x.new_empty(dist.get_world_size() * len(x))
-    dist.all_gather_single(gathered, x)
+    dist.all_gather_into_tensor(gathered, x)
     return gathered
 
 

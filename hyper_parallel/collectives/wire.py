@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from hyper_parallel.collectives import direct
+from hyper_parallel.platform import torch_versions
 
 # gloo, NCCL and HCCL all carry these. Anything else travels as bytes, or is summed in a wider type.
 _NATIVE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int32, torch.int64}
@@ -21,7 +22,7 @@ def all_gather(piece: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int
     sent = _pad(piece.movedim(dim, 0), longest).contiguous()
     received = sent.new_empty((len(sizes) * longest, *sent.shape[1:]))
     if sent.numel():
-        dist.all_gather_single(_movable(received), _movable(sent), group=group)
+        torch_versions.all_gather_single(_movable(received), _movable(sent), group=group)
     if min(sizes) != longest:
         received = torch.cat([received.narrow(0, peer * longest, size) for peer, size in enumerate(sizes)])
     return received.movedim(0, dim).contiguous()
@@ -36,7 +37,7 @@ def reduce_scatter(whole: Tensor, group: ProcessGroup, dim: int, sizes: Sequence
         sent = torch.cat([_pad(part, longest) for part in sent.split_with_sizes(list(sizes))])
     received = sent.new_empty((longest, *sent.shape[1:]))
     if received.numel():
-        dist.reduce_scatter_single(_real(received), _real(sent.contiguous()), group=group)
+        torch_versions.reduce_scatter_single(_real(received), _real(sent.contiguous()), group=group)
     return received[: sizes[dist.get_rank(group)]].movedim(0, dim).to(whole.dtype).contiguous()
 
 

@@ -11,7 +11,7 @@ from hyper_parallel import collectives
 from hyper_parallel.mc2.kernels import KERNELS, RANKS_ALIKE, Declined, Group, Quantised, unpacked_shape
 from hyper_parallel.mc2.limits import Case, Form, chip_of, judge
 from hyper_parallel.mc2.steps import size_of
-from hyper_parallel.platform import npu
+from hyper_parallel.platform import npu, torch_versions
 from hyper_parallel.platform.npu import DTYPE_CODES
 from hyper_parallel.platform.rank_local import RankLocalDict
 
@@ -143,8 +143,8 @@ def mx_operands(x: Quantised, weight: Quantised, names: tuple[str, str]) -> tupl
     weight_scale = _contiguous(weight.scale.mT).unflatten(-1, (-1, 2)).transpose(-2, -3)
     values = [_contiguous(x.values), _contiguous(weight.values.mT).mT]
     formats = {f"{name}_scale_dtype": DTYPE_CODES[torch.float8_e8m0fnu] for name in names}
-    if x.values.dtype == torch.float4_e2m1fn_x2:
-        formats |= {f"{name}_dtype": DTYPE_CODES[torch.float4_e2m1fn_x2] for name in names}
+    if x.values.dtype == torch_versions.FP4:
+        formats |= {f"{name}_dtype": DTYPE_CODES[torch_versions.FP4] for name in names}
     else:
         values = [values[0].view(x.values.dtype), values[1].view(weight.values.dtype)]
     return [*values, x_scale, weight_scale], formats

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from hyper_parallel import collectives
 from hyper_parallel.mc2.kernels import Group, Pair, Quantised
+from hyper_parallel.platform import torch_versions
 
 _HALVES = (torch.float16, torch.bfloat16)
 _TILE, _DEPTH = 256, 128
@@ -103,7 +104,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 def dequantised(operand: Quantised, k_dim: int, output_dtype: torch.dtype) -> Tensor:
     values, wide = operand.values, _wide(output_dtype)
-    if values.dtype == torch.float4_e2m1fn_x2:
+    if values.dtype == torch_versions.FP4:
         table = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=values.device)
         codes = as_bytes(values).long()
         values = table[torch.stack([codes & 15, codes >> 4], k_dim).flatten(k_dim - 1, k_dim)]

@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.platform import devices
+from hyper_parallel.platform import devices, torch_versions
 from hyper_parallel.platform.rank_local import RankLocalDict
-from hyper_parallel.platform.torch_platform import new_group_of_members_only
 
 _NAMES = RankLocalDict("communicator names")
 _TWINS = RankLocalDict("twin groups")
@@ -20,7 +19,7 @@ DTYPE_CODES = {
     torch.float32: 6,
     torch.bfloat16: 15,
     torch.float8_e8m0fnu: 293,
-    torch.float4_e2m1fn_x2: 296,
+    torch_versions.FP4: 296,
 }
 
 
@@ -44,7 +43,7 @@ def device_name(tensor: torch.Tensor) -> str | None:
 def communicator_name(group: ProcessGroup) -> str:
     """The first call may create the communicator, so all members must make it. It takes the global rank."""
     if group not in _NAMES:
-        hccl: Any = group._get_backend(torch.device("npu"))
+        hccl: Any = torch_versions.backend_of(group, "npu")
         _NAMES[group] = hccl.get_hccl_comm_name(dist.get_rank())
     return _NAMES[group]
 
@@ -52,5 +51,5 @@ def communicator_name(group: ProcessGroup) -> str:
 def twin(group: ProcessGroup) -> ProcessGroup:
     """The same ranks over a second communicator, for operators that allow no others on theirs."""
     if group not in _TWINS:
-        _TWINS[group] = new_group_of_members_only(tuple(dist.get_process_group_ranks(group)))
+        _TWINS[group] = torch_versions.new_group_of_members_only(tuple(dist.get_process_group_ranks(group)))
     return _TWINS[group]

@@ -1,7 +1,6 @@
 """Ranks and process groups on ``torch.distributed``."""
 
 import os
-import zlib
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any
@@ -55,6 +54,8 @@ class TorchPlatform:
         """Make a process group of each set of ranks, in the given order, and return this rank's."""
         import torch.distributed as dist
 
+        from hyper_parallel.platform.torch_versions import new_group, new_group_of_members_only
+
         rank, everyone = self.get_rank(), tuple(range(self.get_world_size()))
         # All ranks of a job come here together, and must all create the same groups: hence one key for the lot.
         whole_job = sum(map(len, partition)) == len(everyone)
@@ -63,7 +64,7 @@ class TorchPlatform:
             if key == (everyone,):
                 groups = [dist.group.WORLD]
             elif whole_job:
-                groups = [dist.new_group(list(ranks), sort_ranks=False) for ranks in key]
+                groups = [new_group(ranks) for ranks in key]
             else:
                 groups = [new_group_of_members_only(ranks) for ranks in key]
             EXISTING_COMM_GROUPS[key] = next((group for group, ranks in zip(groups, key) if rank in ranks), None)
@@ -80,19 +81,6 @@ class TorchPlatform:
         from hyper_parallel.collectives import all_reduce
 
         return all_reduce(data, group, op)
-
-
-def new_group_of_members_only(ranks: tuple[int, ...]) -> Any:
-    """torch names such a group by how many others a rank has, so members with different histories would never meet."""
-    from torch.distributed import distributed_c10d as c10d
-
-    stem = f"mesh{zlib.crc32(repr(ranks).encode()):08x}_"
-    name = stem + str(sum(known.startswith(stem) for known in c10d._world.pg_names.values()))
-    original, c10d._hash_ranks_to_str = c10d._hash_ranks_to_str, lambda ranks: name
-    try:
-        return c10d.new_group(list(ranks), use_local_synchronization=True, sort_ranks=False)
-    finally:
-        c10d._hash_ranks_to_str = original
 
 
 TORCH = TorchPlatform()

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from hyper_parallel.platform import torch_versions
 from hyper_parallel.shmem.memory import on_every_rank
 
 
 class CudaMemory:
     def __init__(self, size: int, group: ProcessGroup, device: torch.device) -> None:
-        from torch.distributed import _symmetric_memory
-
+        symmetric = torch_versions.symmetric_memory()
         own: list[Tensor] = []
-        on_every_rank(lambda: own.append(_symmetric_memory.empty(size, dtype=torch.uint8, device=device)), group)
-        handle = _symmetric_memory.rendezvous(own[0], group)
+        on_every_rank(lambda: own.append(symmetric.empty(size, dtype=torch.uint8, device=device)), group)
+        handle = symmetric.rendezvous(own[0], group)
         self._handle: object = handle
         self._stretches = [
             own[0] if rank == group.rank() else handle.get_buffer(rank, (size,), torch.uint8)

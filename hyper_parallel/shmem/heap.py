@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from hyper_parallel.platform import torch_versions
 from hyper_parallel.platform.devices import current
 from hyper_parallel.shmem import watch
 from hyper_parallel.shmem.allocator import ALIGNMENT, Allocation, Allocator, round_up
@@ -145,7 +146,7 @@ class SymmetricHeap:
         mine = torch.tensor([min(size, 2**63 - 1), -1 if offset is None else offset], device=self._wire_device())
         everyone = mine.new_empty(2 * len(self.ranks))
         with watch.bookkeeping():
-            dist.all_gather_single(everyone, mine, group=self.group)
+            torch_versions.all_gather_single(everyone, mine, group=self.group)
         sizes, offsets = everyone.view(-1, 2).t().tolist()
         _require_agreement("allocate the same size", [f"{each} bytes" for each in sizes])
         _require_agreement("free the same tensors", [f"offset {each}" if each >= 0 else "no room" for each in offsets])

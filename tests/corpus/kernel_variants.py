@@ -32,7 +32,7 @@ RIGHT = {
         "gathered and summed": reduce(),
         "an all-reduce, then its own rows": scatter(move=_OWN + "dist.all_reduce(x1, group=group); parts = [x1]"),
         "a reduce-scatter": scatter(
-            move="out = x1.new_empty(len(x1) // size, x1.shape[1]); dist.reduce_scatter_single(out, x1, group=group); return out"
+            move="out = x1.new_empty(len(x1) // size, x1.shape[1]); dist.reduce_scatter_tensor(out, x1, group=group); return out"
         ),
         "an all-to-all, then a sum": scatter(
             move="mine = torch.empty_like(x1); dist.all_to_all_single(mine, x1, group=group); return sum(mine.chunk(size))"
@@ -158,7 +158,7 @@ RIGHT = {
             "out = torch.empty_like(products); dist.all_to_all_single(out, products, group=group); return out"
         ),
         "gathered into a stack": gather(
-            move="stack = x1.new_empty(size, *x1.shape); dist.all_gather_single(stack, x1.contiguous(), group); parts = list(stack)"
+            move="stack = x1.new_empty(size, *x1.shape); dist.all_gather_into_tensor(stack, x1.contiguous(), group); parts = list(stack)"
         ),
         "an empty second output": gather(after="out = out, out.new_empty(0)"),
         "heads round a ring": exchange(move="parts = ring(x1, group)"),

@@ -97,7 +97,7 @@ RIGHT = {
     ),
     "a stacked gather": (
         GOLDEN,
-        plan(launch="dist.all_gather_single(out.view(-1, 4, 8), x)"),
+        plan(launch="dist.all_gather_into_tensor(out.view(-1, 4, 8), x)"),
     ),
     "a plan in place": (DOUBLED, plan("out = x", launch="x.mul_(2)")),
     "custom_op in place": (DOUBLED, body("custom_op", "return x.mul_(2)")),

@@ -58,7 +58,7 @@ OPERATORS = [
         Kind.REDUCTION,
         _SUM,
         f"own = torch.empty_like(x.chunk({_SIZE})[0])",
-        "dist.reduce_scatter_single(own, x)",
+        "dist.reduce_scatter_tensor(own, x)",
         "return gathered(own)",
     ),
     (
@@ -123,7 +123,7 @@ OPERATORS = [
         _GATHER,
         "pair = dist.new_subgroups(2)[0]",
         "both = x.new_empty(2 * len(x), 8)",
-        "dist.all_gather_single(both, x, group=pair)",
+        "dist.all_gather_into_tensor(both, x, group=pair)",
         "return torch.cat(gathered(both).split(len(both))[::2])",
     ),
     (

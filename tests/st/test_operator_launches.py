@@ -71,3 +71,19 @@ def test_a_tolerance_that_the_user_sets_keeps_its_meaning(operator):
     custom = body("custom_op", "return (golden(a, b).float() * (1 + 2**-8)).to(a.dtype)", parameters="a, b")
     assert not operator(MATMUL, custom).check(rtol=1e-3, atol=1e-3).passed
     assert operator(MATMUL, custom).check(rtol=1e-2, atol=1e-3, reason="one rounding").passed
+
+
+@pytest.mark.parametrize(
+    ("chosen", "passes"), [("ids", True), ("kept", True), ("calls.append(ids.clone()) or calls[0]", False)]
+)
+def test_a_plans_indices_change_unless_it_has_read_them(operator, chosen, passes):
+    factory = body("input_factory", "return torch.rand(9, 8), torch.randint(9, (4,))", parameters="*_")
+    kept = "ids.tolist()" if chosen == "kept" else "ids.view(-1).shape"
+    lines = "table, ids = context.inputs.args", f"out, calls, kept = torch.zeros(4, 8), [], {kept}"
+    launch = f"return LaunchPlan(launch=lambda: out.copy_(table[{chosen}]), outputs=out)"
+    parts = (
+        body("golden", "return table[ids]", parameters="table, ids"),
+        body("build_plan", *lines, launch, parameters="context"),
+    )
+    check = operator(ONE_CASE, factory, *parts).check()
+    assert check.passed == passes and bool(fixed(check)) == (chosen == "kept")

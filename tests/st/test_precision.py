@@ -86,7 +86,7 @@ def registered(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         {"after": "out = out, None"},
         {"after": "out = out, out.new_empty(0)"},
         {
-            "move": "parts = x1.new_empty(size, *x1.shape); dist.all_gather_single(parts, x1); parts = list(parts)",
+            "move": "parts = x1.new_empty(size, *x1.shape); dist.all_gather_into_tensor(parts, x1); parts = [*parts]",
             "top": "SUBGROUPS = False",
         },
         {"top": "ONE_RANK = False", "after": "out *= size > 1"},

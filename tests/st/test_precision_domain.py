@@ -75,6 +75,26 @@ def test_a_finding_says_what_the_failures_share_and_the_least_case_shows_it(writ
     assert checked(write, source, cases=[finding.details["least"].partition("--case=")[2]]).findings
 
 
+def test_a_pool_of_buffers_that_wraps_around_is_caught(write):
+    line = "out = state.setdefault((state['calls'] % 12, out.shape), out.clone()).copy_(out)"
+    (finding,) = checked(write, gather(after=line)).findings
+    assert "goes on to reuse" in finding.title and "calls=13" in finding.details["least"]
+
+
+def test_a_scale_that_is_cached_with_its_weight_is_caught(write):
+    source = """
+        import torch.distributed as dist
+        IMPLEMENTS, FORMATS, LAST = "quant_matmul_all_reduce", ["int8"], {}
+        def custom_op(x1, x2, *, group, x1_scale, x2_scale, output_dtype):
+            if LAST.get("weight") is not x2 or LAST["version"] != x2._version:
+                LAST.update(weight=x2, version=x2._version, scaled=x2 * x2_scale)
+            dist.all_reduce(total := (x1 * x1_scale) @ LAST["scaled"], group=group)
+            return total.to(output_dtype)
+    """
+    (finding,) = checked(write, source, cases=["fused/repeated-calls"]).findings
+    assert "x2_scale updated in place" in finding.details["case"]
+
+
 def test_a_fault_with_an_empty_expert_is_told_as_such(write):
     source = COMBINE.format(line="", factor="counts.all()")
     (finding,) = checked(write, source, cases=["fused", "derived"]).findings

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyper_parallel.platform import torch_versions
+
 MASKS = (torch.bool, torch.uint8)
 
 
@@ -16,7 +18,7 @@ def assign(x: Tensor, entries: Sequence[Any], value: Tensor, shape: Sequence[int
     are cut as ``x`` is; all else is whole. A rank with nothing to write writes to an empty view, so that every rank's
     graph is the same.
     """
-    value = value.to(x.device, x.dtype, copy=torch._C._is_alias_of(value, x))  # type: ignore[attr-defined]
+    value = value.to(x.device, x.dtype, copy=torch_versions.is_alias_of(value, x))
     view, dim = x, 0  # the view keeps a dimension for each of x's, and gains one for each None
     fixed: list[int] = []  # the view's dimensions that integers index
     picked: list[int] = []  # those that tensors index

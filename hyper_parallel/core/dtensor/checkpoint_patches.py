@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from hyper_parallel.core.dtensor import checkpoint, gradients
 from hyper_parallel.core.dtensor.base import DTensorBase
 from hyper_parallel.platform.importing import when_imported
+from hyper_parallel.platform.torch_versions import pytree
 
 Function = Callable[..., Any]
 State = dict[str, Any]

@@ -32,11 +32,12 @@ from hyper_parallel.core.dtensor.ownership import Owner, check_owner, owner_of
 from hyper_parallel.core.dtensor.placement_types import Shard
 from hyper_parallel.core.dtensor.sharding import Shape, Sharding
 from hyper_parallel.core.dtensor.untraced import untraced
+from hyper_parallel.platform import torch_versions
 
 __all__ = ["DTensor", "SkipDTensorDispatch", "distribute_tensor"]
 
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
-_any_requires_grad = torch._C._any_requires_grad
+_any_requires_grad = torch_versions.any_requires_grad
 _STRIDED, _WRITES = torch.strided, gradients.Writes
 _NOT_STORED = ("_local", "_epoch", "_wrote_after", "_signature", "_foreign")
 

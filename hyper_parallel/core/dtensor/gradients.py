@@ -28,10 +28,11 @@ from hyper_parallel.core.dtensor.placement_types import REDUCE_OPS
 from hyper_parallel.core.dtensor.redistribution import redistribute_local, weighted_as_sum
 from hyper_parallel.core.dtensor.sharding import LINEAR, Shape, Sharding
 from hyper_parallel.core.dtensor.torch_kernels import as_whole_would
+from hyper_parallel.platform import torch_versions
 
 D = TypeVar("D", bound=DTensorBase)
 
-requires_grad = torch._C._any_requires_grad  # reads the flag without a trip through __torch_function__
+requires_grad = torch_versions.any_requires_grad
 
 
 class Writes:
@@ -91,7 +92,7 @@ class Slot:
     @staticmethod
     def of(tensor: Any) -> "Slot":
         layout, local = tensor._layout, tensor._local
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_versions.DisableTorchFunctionSubclass():
             return Slot(layout.mesh, layout.sharding, tensor._shape, local.dtype, local.device, tensor.is_leaf)
 
     def dual(self, summed: set[int]) -> Sharding:
@@ -171,7 +172,7 @@ def _moved(tensor: Any, mesh: DeviceMesh, sharding: Sharding) -> Any:
     if not set(sharding.partial) <= {None, *REDUCE_OPS}:
         raise ValueError(f"only an operator can leave {list(filter(None, sharding.partial))} pending; reduce it whole")
     local = local_under(tensor, mesh, sharding)
-    if torch._C._is_alias_of(local, tensor._local):  # type: ignore[attr-defined]
+    if torch_versions.is_alias_of(local, tensor._local):
         local = local.clone(memory_format=torch.contiguous_format)
     # A slice of what was gathered has gaps. A reshape of it would be a copy, and a write to that would be lost.
     local = as_whole_would(local, tensor._shape, [slice(None)], unit_stride=True)

@@ -14,6 +14,7 @@ from hyper_parallel import collectives
 from hyper_parallel.core.dtensor.assignment import LocalMask as LocalMask
 from hyper_parallel.core.dtensor.assignment import assign as assign
 from hyper_parallel.core.dtensor.redistribution import redistribute_local as redistribute_local
+from hyper_parallel.platform import torch_versions
 
 Groups = Callable[[], Sequence[Any]]
 
@@ -156,7 +157,7 @@ def as_whole_would(x: Tensor, whole_shape: Sequence[int], runs: Sequence[slice],
 
 def name_random_call() -> tuple[int, bool]:
     """One draw from the program's generator, and whether this is a recomputation inside backward."""
-    return int(torch.randint(1 << 62, (), device="cpu")), torch._C._current_graph_task_id() != -1
+    return int(torch.randint(1 << 62, (), device="cpu")), torch_versions.is_in_backward()
 
 
 @contextmanager

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from hyper_parallel.core.dtensor import foreach, gradients, indexing
 from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, Kwargs, map_dtensors
@@ -20,6 +19,7 @@ from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Shape
 from hyper_parallel.core.dtensor.torch_kernels import is_packed
 from hyper_parallel.core.dtensor.untraced import untraced
+from hyper_parallel.platform.torch_versions import DisableTorchFunctionSubclass, redispatch_function
 
 aten = torch.ops.aten
 _Handler = Callable[[Any, Args, Kwargs], Any]

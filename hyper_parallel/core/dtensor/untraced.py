@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from hyper_parallel.platform.torch_versions import keep_compiler_out
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def untraced(function: F) -> F:
     """As ``torch.compiler.disable``, less its wrapper on every call and the two seconds that it takes to import."""
-    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    keep_compiler_out(function)
     return function

@@ -16,7 +16,7 @@ imag linalg_diagonal moveaxis movedim narrow permute ravel real reshape reshape_
 split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unfold unsqueeze view
 view_as view_as_complex view_as_real vsplit atleast_1d atleast_2d atleast_3d DiagonalView"""
 #: Operators whose result shares its input's memory, so that a program may write through it.
-_VIEWS = frozenset(_VIEW_NAMES.split())
+_VIEWS = frozenset(_VIEW_NAMES.split()) | {"align_to", "refine_names", "rename"}  # those are in an older torch
 _NO_VIEW = (
     ". That makes a copy, and a write to a view of it is lost. To write, assign to an index of the tensor itself, "
     "which needs no redistribute, as in x[i] = y"

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from mindspore import Tensor, mint, ops
 
 from hyper_parallel import collectives
+from hyper_parallel.platform import torch_versions
 from hyper_parallel.platform.mindspore.cpu_kernels import unwritten
 from hyper_parallel.platform.mindspore.tensors import copied, from_torch, matmul, memory_of, to_torch
 
@@ -47,8 +48,8 @@ class StandIns:
 
     def DistCommAllGatherIntoTensor(self, out: Tensor, x: Tensor, size: int, group: str, *_: Any) -> Tensor:
         received = _flat_like(out)
-        self._deliver(dist.all_gather_single(received, self._sent(x), self._groups[group], True), [out], [received])
-        return out
+        work = torch_versions.all_gather_single(received, self._sent(x), self._groups[group], True)
+        self._deliver(work, [out], [received])
 
     def DistCommAllGather(self, outs: Sequence[Tensor], x: Tensor, size: int, group: str, *_: Any) -> Tensor:
         received = [_flat_like(out) for out in outs]
@@ -57,7 +58,7 @@ class StandIns:
 
     def DistCommReduceScatterTensor(self, out: Tensor, x: Tensor, size: int, op: str, group: str, *_: Any) -> Tensor:
         received = _flat_like(out)
-        work = dist.reduce_scatter_single(received, self._sent(x), _reduction(op), self._groups[group], True)
+        work = torch_versions.reduce_scatter_single(received, self._sent(x), _reduction(op), self._groups[group], True)
         self._deliver(work, [out], [received])
         return out
 

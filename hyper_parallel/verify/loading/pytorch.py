@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...platform import torch_versions
 from ..files.sources import run_as_module
 from ..hosts.host import Rule
 from ..hosts.pytorch import npu_wheel
@@ -157,7 +158,7 @@ def _file_targets(path: Path, wanted: str | None, built_in: list[OpSpec], report
 
 
 def _derived_spec(name: str, overload: Any, built_in: list[OpSpec], path: Path, notes: list[str]) -> OpSpec:
-    if overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+    if overload.has_kernel_for_dispatch_key(torch_versions.DispatchKey.CompositeImplicitAutograd):
         raise UsageError(f"{path}: {name} is decomposed before DTensor sees it, so its rule would never be asked")
     stem = re.sub(r"^_*(native_)?|(_backward.*|_forward|_)$", "", overload._opname)
     calls = [call for spec in built_in if stem in spec.name for call in _calls_by(spec, overload)]

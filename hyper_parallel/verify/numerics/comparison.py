@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...platform import torch_versions
 from .. import standards
 from ..standards.limits import RELATIVE_EPSILON, TURBO_ALLCLOSE
 from ..standards.tolerance import Tolerance
@@ -275,7 +276,7 @@ def _numbers(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    if tensor.dtype == getattr(torch, "float4_e2m1fn_x2", None):
+    if tensor.dtype == torch_versions.FP4:
         tensor = tensor.view(torch.uint8)
     if tensor.is_complex():
         return tensor.to(torch.complex128)

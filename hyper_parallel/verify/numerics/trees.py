@@ -11,7 +11,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from ...platform.torch_versions import pytree
 
 
 def plain(tree: Any, sort_keys: bool = False) -> Any:

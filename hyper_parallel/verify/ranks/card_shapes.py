@@ -1,20 +1,28 @@
-"""HCCL and NCCL gather into any tensor of the right size, such as a stacked one, and gloo only into a concatenated one.
+"""HCCL and NCCL take calls that gloo does not. Users' files are for cards, so their ranks on a CPU take them too.
 
-Users' files are written for cards, so their ranks on a CPU get the same freedom.
+A card gathers into any tensor of the right size, such as a stacked one. An older gloo also lacks whole collectives.
 """
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, ReduceOp
+
+from ...platform.torch_versions import EXCHANGE_METHOD, GATHER_METHOD, GLOO_IS_WHOLE, SCATTER_METHOD
 
 
 @cache
 def accept_card_shapes() -> None:
-    for name in ("all_gather_single", "reduce_scatter_single"):
+    for name in (GATHER_METHOD, SCATTER_METHOD):
         setattr(ProcessGroup, name, _flattening(getattr(ProcessGroup, name)))
+    if not GLOO_IS_WHOLE:
+        for name in ("allreduce", SCATTER_METHOD):
+            setattr(ProcessGroup, name, _averaging(getattr(ProcessGroup, name)))
+        for name, make in (("reduce_scatter", _scatter_of_lists), ("alltoall", _exchange_of_lists)):
+            setattr(ProcessGroup, name, make())
 
 
 def _flattening(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,3 +33,42 @@ def _flattening(method: Callable[..., Any]) -> Callable[..., Any]:
         return method(group, output, sent, *args, **kwargs)
 
     return flattened
+
+
+def _averaging(method: Callable[..., Any]) -> Callable[..., Any]:
+    def averaged(group: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+        if not args or getattr(args[-1], "reduceOp", None) != ReduceOp.AVG:
+            return method(group, output, *args, **kwargs)
+        args[-1].reduceOp = ReduceOp.SUM
+        (work := method(group, output, *args, **kwargs)).wait()
+        (output[0] if isinstance(output, list) else output).detach().div_(group.size())
+        return work
+
+    return averaged
+
+
+def _scatter_of_lists() -> Callable[..., Any]:
+    all_reduce = ProcessGroup.allreduce
+
+    def reduce_scatter(group: Any, outputs: list[Tensor], inputs: list[list[Tensor]], given: Any) -> Any:
+        flat, options = torch.cat([each.detach().flatten() for each in inputs[0]]), torch.distributed.AllreduceOptions()
+        options.reduceOp = given.reduceOp
+        (work := all_reduce(group, [flat], options)).wait()
+        outputs[0].detach().copy_(flat.split([each.numel() for each in inputs[0]])[group.rank()].view_as(outputs[0]))
+        return work
+
+    return reduce_scatter
+
+
+def _exchange_of_lists() -> Callable[..., Any]:
+    exchange = getattr(ProcessGroup, EXCHANGE_METHOD)
+
+    def all_to_all(group: Any, outputs: list[Tensor], inputs: list[Tensor], options: Any) -> Any:
+        sent, counts = torch.cat([each.detach().flatten() for each in inputs]), [each.numel() for each in outputs]
+        received = sent.new_empty(sum(counts))
+        (work := exchange(group, received, sent, counts, [each.numel() for each in inputs], options)).wait()
+        for output, part in zip(outputs, received.split(counts)):
+            output.detach().copy_(part.view_as(output))
+        return work
+
+    return all_to_all

@@ -16,14 +16,17 @@ from typing import Any, NamedTuple
 _EVEN = {
     "allgather": "all_gather",
     "all_gather_single": "all_gather",
+    "_allgather_base": "all_gather",
     "allreduce": "all_reduce",
     "reduce_scatter": "reduce_scatter",
     "reduce_scatter_single": "reduce_scatter",
+    "_reduce_scatter_base": "reduce_scatter",
     "broadcast": "broadcast",
     "reduce": "reduce",
 }
 _UNEVEN = {
     "all_to_all_single": "all_to_all",
+    "alltoall_base": "all_to_all",
     "alltoall": "all_to_all",
     "gather": "gather",
     "scatter": "scatter",
@@ -73,7 +76,8 @@ class Recorder:
         from torch.distributed import ProcessGroup
 
         for method, name in {**_EVEN, **_UNEVEN, **_MESSAGES}.items():
-            setattr(ProcessGroup, method, self._recording(getattr(ProcessGroup, method), name, method in _EVEN))
+            if hasattr(ProcessGroup, method):  # some have another name in each torch
+                setattr(ProcessGroup, method, self._recording(getattr(ProcessGroup, method), name, method in _EVEN))
 
     def _recording(self, method: Callable[..., Any], name: str, even: bool) -> Callable[..., Any]:
         def recorded(group: Any, *args: Any, **kwargs: Any) -> Any:

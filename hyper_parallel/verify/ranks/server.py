@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import traceback
+import warnings
 from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module
@@ -144,6 +145,8 @@ def join_job(rank: int, size: int, device: str, rendezvous: str | tuple[Any, str
         devices.listen_on_loopback()
     devices.claim(device, devices.local_rank())
     torch.set_num_threads(1)
+    # A file for several versions of torch has only the older names.
+    warnings.filterwarnings("ignore", r".*(all_gather_into_tensor|reduce_scatter_tensor)` is deprecated", FutureWarning)
     if device == "cpu":
         _wake_without_preempting()
     # The launcher times each request, so the back end must not give up first.

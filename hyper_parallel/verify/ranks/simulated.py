@@ -118,24 +118,38 @@ def _world(group: SimulatedGroup, numbering: dict[int, int]) -> Any:
         pg_group_ranks={group: numbering},
         pg_backend_config={group: f"cpu:{BACKEND}"},
         group_count=1,
-        tags_to_pg=defaultdict(list),
-        pg_to_tag={},
+        tags_to_pg=defaultdict(list, {"": [group], "ptd:0": [group]}),
+        pg_to_tag={group: "ptd:0"},
         pg_coalesce_state={},
         comms=[],
     )
 
 
+def _subgroup(size: int, place: int | None, ranks: list[int], backend: Any, store: Any, name: Any, **_: Any) -> Any:
+    """In place of the function with which torch makes and enters every group."""
+    world: Any = c10d._world
+    if place is None:
+        return dist.GroupMember.NON_GROUP_MEMBER, None
+    group = world.default_pg.subgroup(ranks)
+    world.pg_map[group], world.pg_names[group] = (BACKEND, store), name
+    world.pg_backend_config[group], world.pg_to_tag[group] = f"cpu:{BACKEND}", f"ptd:{name}"
+    for tag in ("", f"ptd:{name}"):
+        world.tags_to_pg[tag].append(group)
+    _register_process_group(group.group_name, group)
+    return group, store
+
+
 @contextmanager
 def _borrowed_module_state() -> Iterator[None]:
     with _ONE_AT_A_TIME:
-        world, register = c10d._world, c10d._register_process_group
+        world, make_group = c10d._world, c10d._new_process_group_helper
         caller_random = _RandomState(get_bit_generator())
         # Functional collectives find a group by its name, in a C++ registry. Each rank needs one of its own.
         _set_thread_isolation_mode(True)
-        c10d._register_process_group = lambda name, group: register(group.group_name, group)  # type: ignore[assignment]
+        c10d._new_process_group_helper = _subgroup
         try:
             yield
         finally:
             _set_thread_isolation_mode(False)
-            c10d._world, c10d._register_process_group = world, register
+            c10d._world, c10d._new_process_group_helper = world, make_group
             caller_random.restore()

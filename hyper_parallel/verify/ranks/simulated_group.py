@@ -158,14 +158,13 @@ class SimulatedGroup(dist.ProcessGroup):
     def getGroupName(self) -> str:
         return self._name
 
-    def new_group(self, ranks: list[int], **options: Any) -> "SimulatedGroup | None":
-        """``dist.new_group`` defers to this."""
-        if self._index not in ranks:
-            return None
-        # Named by its members, so that ranks which made their groups in another order still meet.
+    group_name = property(getGroupName)  # type: ignore[assignment]
+
+    def subgroup(self, ranks: Sequence[int]) -> "SimulatedGroup":
+        """Of the world. Named by its members, so that ranks which made their groups in another order still meet."""
         made = self.__dict__.setdefault("_made", defaultdict(int))
         made[tuple(ranks)] += 1
-        return SimulatedGroup(self._exchange, f"{ranks}#{made[tuple(ranks)]}", tuple(ranks), self._index)
+        return SimulatedGroup(self._exchange, f"{list(ranks)}#{made[tuple(ranks)]}", tuple(ranks), self._index)
 
     def _post(self, name: str, offers: Any, targets: Any, options: Any = None) -> _Work:
         reduction = None if options is None else options.reduceOp.op.name
@@ -226,6 +225,11 @@ class SimulatedGroup(dist.ProcessGroup):
         self, output: Tensor, whole: Tensor, output_sizes: list[int], input_sizes: list[int], opts: Any = None
     ) -> _Work:
         return self._post("all_to_all", self._parts(whole, input_sizes), self._parts(output, output_sizes))
+
+    # Their names before torch 2.13.
+    _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
+    _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced  # type: ignore[assignment]
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> _Work:  # type: ignore[override]
         offer = tensors[0] if opts.rootRank == self._index else None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ...platform import torch_versions
 from ..numerics.trees import pytree
 from .buffers import bytes_of, is_plain, span_of
 from .clocks import READ, WRITE, Site, Thread
@@ -153,7 +154,7 @@ class Collectives:
 def _group(arguments: dict[str, Any]) -> Any:
     group = arguments.get("process_group", arguments.get("group_name"))
     if isinstance(group, str):
-        return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        return torch_versions.group_named(group)
     return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
 
 

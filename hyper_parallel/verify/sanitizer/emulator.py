@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ...platform import torch_versions
 from ..hosts.shmem import SymmetricHeap, live_heaps
 from . import interpreter, npu
 from .buffers import is_plain
@@ -72,7 +73,7 @@ class Emulator:
         self.watcher.launches += 1
         order = random.Random(f"{self.seed} {shared.rank} {self.watcher.launches - self._launches_before_watch}")
         launch = Launch(self.watcher, grid, lanes, mixed, heap or next(reversed(live_heaps()), None))
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
+        with torch_versions.DisableTorchDispatch(), torch_versions.DisableTorchFunction(), np.errstate(all="ignore"):
             if launch.watched:
                 self._torch_mode.collectives.overlap(launch)
             launch.run(body, order, on_switch)

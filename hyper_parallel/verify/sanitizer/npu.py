@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
+from ...platform import torch_versions
 from ..hosts.devices import cann_is_missing
 from ..results.errors import UsageError
 
@@ -134,9 +135,7 @@ def expect_npu() -> None:
     """From now on, let "npu" devices mean the CPU, and "hccl" gloo. Each torch call takes a few microseconds more."""
     if not _is_absent():
         return
-    others = [_pop_mode() for _ in _get_current_function_mode_stack()]
-    for mode in (_NpuIsCpu(), *reversed(others)):  # below those, each of which expects to be on top when it ends
-        _push_mode(mode)
+    torch_versions.push_lowest_function_mode(_NpuIsCpu())
     new_group, destroy = dist.new_group, dist.destroy_process_group
 
     @wraps(new_group)
@@ -184,6 +183,6 @@ class _NpuIsCpu(TorchFunctionMode):
             kwargs = kwargs | {"device": _on_cpu(kwargs["device"])}
         elif func is torch.Tensor.to and len(args) > 1:
             args = (args[0], _on_cpu(args[1]), *args[2:])
-        elif func is torch._C._nn._parse_to and args:
+        elif func is torch_versions.parse_to and args:
             args = (_on_cpu(args[0]), *args[1:])
         return func(*args, **kwargs)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..results.errors import UsageError
 from .hazards import Hazard
+from .requirements import prefer_own
 
 if TYPE_CHECKING:
     import numpy as np
@@ -37,6 +38,7 @@ _rank.marks = []
 def preload() -> None:
     """Import Triton, as an interpreter, in a process from which ranks are yet to be forked. It may be absent."""
     os.environ["TRITON_INTERPRET"] = "1"
+    prefer_own()
     with suppress(ImportError):
         import triton.runtime.interpreter  # noqa: F401
 

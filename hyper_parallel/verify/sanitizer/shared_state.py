@@ -11,6 +11,8 @@ import uuid
 
 import torch.distributed as dist
 
+from ...platform import torch_versions
+
 _STORE_KEY = "hp-verify/sanitizer"
 _MAILBOX = 1 << 36  # the file is sparse
 _ROWS = 9
@@ -79,7 +81,7 @@ def _shared_file(length: int) -> int:
     name = f"hp-verify-{uuid.uuid4().hex}"
     ours = _new_file(name, length)
     offer = f"{name} /proc/{os.getpid()}/fd/{ours}"
-    chosen = dist.distributed_c10d._get_default_store().compare_set(_STORE_KEY, "", offer).decode()
+    chosen = torch_versions.default_store().compare_set(_STORE_KEY, "", offer).decode()
     if chosen == offer:
         return ours
     os.close(ours)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
+from ...platform.torch_versions import TorchDispatchMode, dispatch_modes, set_dispatch_modes
 from ..hosts.shmem import in_bookkeeping
 from .buffers import bytes_of, is_plain, span_of
 from .clocks import READ, WRITE, Site
@@ -47,12 +47,12 @@ class TorchAccessMode(TorchDispatchMode):
 
     def attach(self) -> None:
         """Go below any other mode: Triton may be imported inside one, which then expects to be on top when it ends."""
-        modes = _get_current_dispatch_mode_stack()
+        modes = dispatch_modes()
         if self not in modes:
-            _set_modes([self, *modes])
+            set_dispatch_modes([self, *modes])
 
     def detach(self) -> None:
-        _set_modes([mode for mode in _get_current_dispatch_mode_stack() if mode is not self])
+        set_dispatch_modes([mode for mode in dispatch_modes() if mode is not self])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -120,13 +120,6 @@ class TorchAccessMode(TorchDispatchMode):
             places = torch.arange(prod(stored)).view(stored).expand(tensor.shape)
             numbers = func.overloadpacket(places, *args[1:], **options)
             self.access(tensor, READ, name, chosen=numbers.flatten().numpy())
-
-
-def _set_modes(modes: list[TorchDispatchMode]) -> None:
-    while _get_current_dispatch_mode_stack():
-        _pop_mode()
-    for mode in modes:
-        _push_mode(mode)
 
 
 def caller() -> Site:

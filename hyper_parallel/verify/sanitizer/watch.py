@@ -29,12 +29,14 @@ def watched(device: str) -> Iterator[list[Hazard]]:
     """On a CPU the sanitizer is on, and ``torch.empty`` holds NaN, so that old contents cannot pass for a result."""
     import torch
 
+    from ...platform.torch_versions import set_deterministic
+
     found: list[Hazard] = []
     seen: list[Hazard] = []
     before = torch.are_deterministic_algorithms_enabled()
     # torch fills new memory only in this mode. On a card the mode would also change which kernels run.
     if device == "cpu" and not before:
-        torch._C._set_deterministic_algorithms(True, warn_only=True)
+        set_deterministic(True, warn_only=True)
     try:
         with watching() as seen:
             yield found
@@ -42,7 +44,7 @@ def watched(device: str) -> Iterator[list[Hazard]]:
         raise DeadlockFound([*seen, error.hazard]) from None
     finally:
         if device == "cpu" and not before:
-            torch._C._set_deterministic_algorithms(False)
+            set_deterministic(False)
         found += seen
 
 

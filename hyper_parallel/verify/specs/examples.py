@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...platform.torch_versions import TorchDispatchMode
 from ..numerics.trees import leaves, map_tensors
 from ..numerics.values import Values
 from .source import SourceWriter, Unwritable

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...platform import torch_versions
+
 #: In a golden's arguments: the first operand as it is stored, which is what an operator that moves it returns.
 STORED = "stored"
 
 
 def decoded(stored: Tensor, k_dim: int = -1, dtype: torch.dtype = torch.float64) -> Tensor:
     """An operand's or a scale's values. FP4 is packed in pairs along k, low half first."""
-    if stored.dtype != torch.float4_e2m1fn_x2:
+    if stored.dtype != torch_versions.FP4:
         return stored.to(dtype)
     codes = stored.view(torch.uint8).long()
     codes = torch.stack([codes % 16, codes // 16], k_dim).flatten(k_dim - 1, k_dim)

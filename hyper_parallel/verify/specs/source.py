@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...platform import torch_versions
+
 _LITERALS = (
     bool,
     int,
@@ -57,7 +59,7 @@ class SourceWriter:
         if isinstance(value, torch.Tensor):
             return self.tensor(value)
         overload = getattr(value, "_opoverload", value)  # of a torch.library.custom_op
-        if isinstance(overload, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(overload, torch_versions.OpOverload | torch_versions.OpOverloadPacket):
             return f"torch.ops.{overload}"
         if (name := _public_names().get(id(value))) is not None:
             if name.startswith("operator."):

@@ -16,7 +16,7 @@ from hyper_parallel.verify import run_on_ranks
 from tests.helpers import S0, S1, P, R, mesh_of, no_communication, numbers, on_mesh
 
 S2 = Shard(2)
-FP4 = torch.float4_e2m1fn_x2
+FP4 = getattr(torch, "float4_e2m1fn_x2", None)
 
 
 def leaves(wholes, mesh, placements):

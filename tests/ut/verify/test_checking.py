@@ -25,7 +25,7 @@ from hyper_parallel.mc2 import backends, portable
 from hyper_parallel.verify import CheckFailure, OpSpec, UsageError, checking
 from tests.helpers import S0, S1, P, R, on_mesh
 
-FP4 = torch.float4_e2m1fn_x2
+FP4 = getattr(torch, "float4_e2m1fn_x2", None)
 
 
 def spread(mesh, shape, placement, dtype=torch.float32, seed=0):

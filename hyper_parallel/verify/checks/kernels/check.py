@@ -25,6 +25,7 @@ from .declared import DTYPES, Declared
 from .derivation import Derivation
 from .excuses import Excuses
 from .findings import Example, Findings
+from .formats import AVAILABLE
 from .layers import Layers
 from .plan import Plan, Task, is_selected
 from .runner import Kernel, Runner, Trial, refusal_in
@@ -247,6 +248,8 @@ class KernelCheck(Run[Task]):
                 account.not_owed(f"--dtype={dtype}", f"the file's DTYPES has only {', '.join(declared.dtypes)}")
             elif options.dtypes and dtype not in options.dtypes:
                 account.not_owed(f"--dtype={dtype}", "left out by --dtype")
+        for name in sorted({*declared.formats} - {*AVAILABLE}) if fusion_of(self._kernel.spec).quantised else ():
+            account.not_owed(f"the format {name}", f"torch {torch.__version__} has no dtype for {name}")
         for layer, case in self._known_cases():
             if not is_selected(options.cases, layer, case):
                 account.not_owed(f"--case={layer}/{case}", "left out by --case")

@@ -9,6 +9,8 @@ Choices = Mapping[str, Any]
 #: As ``--case``, it selects every derived case.
 DERIVED = "derived"
 BACKWARD, REPEATED, GRADIENT = "backward", "repeated", "gradient"
+#: So many calls of one shape, all of whose results must outlive the others.
+CALLS = "calls"
 LAYOUT, DTYPE = ".layout", ".dtype"
 #: With experts: how many a rank has, and how many of them a token chooses.
 USUAL = {"experts": 3, "top_k": 2}

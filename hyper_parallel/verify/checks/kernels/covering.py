@@ -1,7 +1,7 @@
 """Derives a kernel's cases from its operator's domain: every pair of choices, and the sizes that its source names."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations, cycle
+from itertools import combinations, cycle, product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from ...numerics.memory import GRADIENT_LAYOUTS, MEMORY_LAYOUTS
 from ...specs.domain import MOST_EXPERTS
 from ...specs.fusion import Fusion, Role
 from .cases import ROUTINGS, SHAPES
-from .choices import BACKWARD, DTYPE, GRADIENT, LAYOUT, REPEATED, USUAL, Choices
+from .choices import BACKWARD, CALLS, DTYPE, GRADIENT, LAYOUT, REPEATED, USUAL, Choices
 from .declared import Declared
 from .draws import rounded_up
 
@@ -21,6 +21,8 @@ _FEW_ELEMENTS, _MOST_ELEMENTS, _MOST_ELEMENTS_ALONE = 1 << 19, 1 << 21, 1 << 24
 _LONGEST_INTERPRETED, _FIRST_RUNG = 131, 1031
 #: A larger constant is taken for a number of elements, and a smaller one may be a tile in every dimension.
 _LONGEST, _LONGEST_TILE = 1 << 17, 128
+_ALIGNMENTS, _PAST_SMALL_PATHS = (8, 16, 32, 64, 128), 1024
+_FEW_CALLS, _LAYERS, _MOST_CALLS = 9, 40, 130
 _LONG, _TILES, _RANKS, _DTYPE, _ALL = "long", "tiles", "ranks", "dtype", "all"
 
 
@@ -42,6 +44,8 @@ class Covering:
         def allowed(key: str, value: Any) -> bool:
             if key in self._dims or (key in (*USUAL, "batch") and key in self.factors):
                 return type(value) is int and value >= (key != self._fusion.sizes[0])
+            if key == CALLS:
+                return type(value) is int and 0 < value <= _MOST_CALLS
             if key == "shape":
                 return value in range(len(self._declared.shapes))
             return value in self.factors.get(key, [True] * (key == BACKWARD and self._has_gradients))
@@ -67,6 +71,17 @@ class Covering:
     def around_constants(self, size: int) -> Iterator[Row]:
         for dtype, (long, tiles) in zip(cycle(self._dtypes), zip(self.steered(size), cycle(["usual", "aligned"]))):
             yield Row(size, dtype, self._fitted(long, tiles, size, _MOST_ELEMENTS_ALONE))
+
+    def partly_aligned(self, size: int) -> Iterator[Row]:
+        """Whole tiles of one size and not of the next, where a mask may have been left out."""
+        lengths = product(self._dims, _ALIGNMENTS)
+        for dtype, (dim, tile) in zip(cycle(self._dtypes), lengths):
+            yield Row(size, dtype, self._fitted({dim: _PAST_SMALL_PATHS + tile}, "usual", size, _MOST_ELEMENTS))
+
+    def many_calls(self, size: int) -> Row:
+        """More than a model has layers, and than any pool of buffers that the source may have."""
+        calls = max([_LAYERS, *(each + 1 for each in self._declared.constants if each < _MOST_CALLS)])
+        return Row(size, self._dtypes[0], {CALLS: _FEW_CALLS if self._declared.interpreted else calls})
 
     def steered(self, size: int) -> list[Choices]:
         """At each constant of the kernel's source and one past it, as a length and as a number of elements."""

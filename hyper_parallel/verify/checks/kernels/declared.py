@@ -17,7 +17,7 @@ from ...specs import Fusion, OpSpec
 from ...standards.limits import find_format
 from ..branches import Branch
 from .calls import fusion_of
-from .formats import FORMATS, SCALES, Scheme
+from .formats import AVAILABLE, FORMATS, SCALES, Scheme
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 MAX_ELEMENTS = 1 << 22
@@ -77,7 +77,7 @@ class Declared:
 
     @property
     def schemes(self) -> list[Scheme]:
-        taken = (Scheme(format, scales) for scales, format in product(self.scales, self.formats))
+        taken = (Scheme(format, scales) for scales, format in product(self.scales, self.formats) if format in AVAILABLE)
         return [each for each in taken if self.narrows_formats or each.scales in FORMATS[each.format].usual_scales]
 
     def takes(self, ranks: int) -> bool:
@@ -146,6 +146,8 @@ def read_declarations(namespace: Mapping[str, Any], spec: OpSpec, path: Path) ->
         if fusion.quantised:
             declared.formats = _some_of(tuple(FORMATS), "FORMATS", namespace)
             declared.scales = _some_of(SCALES, "SCALES", namespace)
+            if not declared.schemes:
+                raise UsageError(f"torch {torch.__version__} has no dtype for {declared.formats[0]}; it came in 2.8")
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     return declared

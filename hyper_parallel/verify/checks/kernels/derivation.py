@@ -49,8 +49,12 @@ class Derivation:
 
     def last_tasks(self, has_holes: Callable[[], bool], sizes: Sequence[int]) -> Iterator[Task]:
         covering, size = self._covering, self._first_size
-        yield from self.tasks(self._moved)
-        for row in (*covering.alone(size, self._reached), *covering.around_constants(size)):
+        yield from self.tasks([*self._moved, covering.many_calls(size)])
+        for row in (
+            *covering.alone(size, self._reached),
+            *covering.partly_aligned(size),
+            *covering.around_constants(size),
+        ):
             yield from self._paced(row)
         if has_holes():
             longs = [{}, *covering.without_rows(), *covering.steered(max(sizes))]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....platform import torch_versions
 from ...standards.limits import SNR_FLOOR_DB
 
 
@@ -24,8 +25,10 @@ FORMATS = {
     "int8": Format(torch.int8, 127, _E4M3_DB, ("per-token", "per-tensor", "weight-only")),
     "e4m3": Format(torch.float8_e4m3fn, 448, _E4M3_DB, ("per-token", "blocks")),
     "e5m2": Format(torch.float8_e5m2, 57344, SNR_FLOOR_DB["float8_e5m2"], ("per-tensor",)),
-    "fp4": Format(torch.float4_e2m1fn_x2, 6, SNR_FLOOR_DB["float4_e2m1fn"], ("blocks",)),
+    "fp4": Format(torch_versions.FP4, 6, SNR_FLOOR_DB["float4_e2m1fn"], ("blocks",)),
 }
+#: Those of which this torch has the dtype.
+AVAILABLE = tuple(name for name, each in FORMATS.items() if each.dtype is not None)
 SCALES = ("per-token", "per-tensor", "blocks", "weight-only")
 
 
@@ -71,7 +74,7 @@ class Scheme(NamedTuple):
         if self.format != "fp4":
             return values.to(FORMATS[self.format].dtype)
         codes = torch.from_numpy(_nibbles(values).view(np.uint8)).movedim(k_dim, 0)
-        return (codes[0::2] + 16 * codes[1::2]).movedim(0, k_dim).contiguous().view(torch.float4_e2m1fn_x2)
+        return (codes[0::2] + 16 * codes[1::2]).movedim(0, k_dim).contiguous().view(torch_versions.FP4)
 
     def stored_scale(self, scale: Tensor) -> Tensor:
         if self.format == "fp4":

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import _engine_run_backward
 
+from ....platform.torch_versions import FP4, fill_new_memory, run_backward
 from ... import sanitizer
 from ...hosts import devices, mindspore_files
 from ...hosts.kernels import built_in_kernel
@@ -113,8 +113,8 @@ def _experts(gains: Any, rows: Any, counts: Any) -> Any:
 def make_calls(groups: Groups, requests: Sequence[Request]) -> Response:
     group = _own_group(groups)
     # torch cannot fill new FP4 memory, and would fail a right kernel that makes some.
-    dtypes = [getattr(value, "dtype", None) for request in requests for value in request.arguments.values()]
-    torch._C._set_deterministic_fill_uninitialized_memory(torch.float4_e2m1fn_x2 not in dtypes)
+    dtypes = [getattr(value, "dtype", "") for request in requests for value in request.arguments.values()]
+    fill_new_memory(FP4 not in dtypes)
     calls: list[_Call] = []
     forwarded: list[_Call] = []
 
@@ -199,7 +199,7 @@ class _Call:
                 leaf.grad = None
             with refusable(step, group, number), self._timed():
                 # torch.autograd.backward would first have each rank import sympy.
-                _engine_run_backward(*ends, step != steps[-1], False, (), allow_unreachable=True, accumulate_grad=True)
+                run_backward(*ends, step != steps[-1], False, (), allow_unreachable=True, accumulate_grad=True)
         self._gradients = {name: _value(leaf.grad) for name, leaf in leaves.items()}
         spoiled = ["the incoming gradient"] * any(gradient.changed() for _, gradient in pairs)
         self._modified = list(dict.fromkeys([*self._modified, *spoiled, *self._changed_operands()]))

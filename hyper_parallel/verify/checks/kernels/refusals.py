@@ -5,12 +5,13 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ....platform import torch_versions
 from ... import sanitizer
 from ...hosts.host import is_deliberate
 from ...ranks.collective_log import RECORDER
@@ -56,10 +57,7 @@ def refusable(step: str, group: Any, number: int = 0) -> Iterator[None]:
 
 def _traffic(group: Any) -> tuple[int, int, int]:
     """Functional collectives pass the recorder by, and a Triton kernel may write to a peer."""
-    collectives = 0
-    with suppress(AttributeError, RuntimeError):  # not every back end counts them
-        collectives = group._get_sequence_number_for_group()
-    return len(RECORDER.entries), collectives, sanitizer.launches()
+    return len(RECORDER.entries), torch_versions.collectives_made(group), sanitizer.launches()
 
 
 def _is_users(error: BaseException, source: Path) -> bool:

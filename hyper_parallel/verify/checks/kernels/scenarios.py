@@ -11,7 +11,7 @@ from ...numerics.values import extreme_exponents
 from ...specs.fusion import Role
 from ...specs.mc2 import PLAIN_COLLECTIVES
 from .calls import Call
-from .choices import BACKWARD, GRADIENT, LAYOUT, REPEATED, by_operand
+from .choices import BACKWARD, CALLS, GRADIENT, LAYOUT, REPEATED, by_operand
 from .draws import Draw
 from .messages import Manner
 
@@ -38,7 +38,9 @@ def placement_and_rounding(draw: Draw, other: Draw) -> Iterator[Call]:
 def derived(draw: Draw, other: Draw) -> Iterator[Call]:
     layouts = by_operand(draw.choices, LAYOUT)
     gradient = layouts.pop(GRADIENT, "contiguous")
-    calls = [draw.exact(), draw.signed()]
+    calls = (
+        [draw.exact() for _ in range(draw.choices[CALLS])] if CALLS in draw.choices else [draw.exact(), draw.signed()]
+    )
     if REPEATED in draw.choices:
         calls.append(replace(draw.exact("every input updated in place"), manner=Manner(in_place=True)))
     for call in calls:
@@ -134,6 +136,10 @@ def repeated_calls(draw: Draw, other: Draw) -> Iterator[Call]:
     names = before.names()
     for name in names[::-1] if len(names) > 1 else ():  # exact sums stay exact when one operand changes its sign
         yield (before := before.changed(f"{name} updated in place", [name], torch.neg, manner=in_place))
+    for name in [
+        name for name, own in before.reference_inputs[0].items() if name.endswith("_scale") and own is not None
+    ]:
+        yield (before := before.changed(f"{name} updated in place", [name], lambda scale: scale / 2, manner=in_place))
     yield replace(draw.exact("every input updated in place"), manner=in_place)
     for dim in () if draw.declared.shapes else draw.fusion.sizes:  # for whatever is cached by only some of the sizes
         yield replace(draw, sizes={**draw.sizes, dim: other.sizes[dim]}).exact(f"only {dim} is new")

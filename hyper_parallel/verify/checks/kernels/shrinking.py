@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Collection
 
-from .choices import BACKWARD, USUAL, Choices, without
+from .choices import BACKWARD, CALLS, USUAL, Choices, without
 
 
 def shrunk(choices: Choices, dims: Collection[str], fails: Callable[[Choices], bool]) -> Choices:
     """``choices`` fail. So does the result, and with any one of its sizes less by one it passes."""
-    for key in [key for key in choices if key != BACKWARD and key not in (*dims, *USUAL)]:
+    for key in [key for key in choices if key != BACKWARD and key not in (*dims, *USUAL, CALLS)]:
         if fails(fewer := without(choices, key)):
             choices = fewer
-    sizes = [key for key in choices if key in (*dims, *USUAL, "batch")]
+    sizes = [key for key in choices if key in (*dims, *USUAL, "batch", CALLS)]
     # The long one goes first, since every later try is then quick.
     for key in sorted(sizes, key=lambda key: -choices[key]):
         passes = 0

@@ -161,7 +161,7 @@ def have_one_order(layouts: Iterable[Layout | None]) -> bool:
 
 @lru_cache(maxsize=256)
 def _can_be_sorted(before: frozenset[tuple[int, int]]) -> bool:
-    sorter = TopologicalSorter[int]()
+    sorter: TopologicalSorter[int] = TopologicalSorter()
     for major, minor in before:
         sorter.add(minor, major)
     try:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ....platform.torch_versions import TorchDispatchMode
 from ...numerics import trees
 from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates, weight_at
 from ...numerics.values import Values

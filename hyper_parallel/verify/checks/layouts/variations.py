@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ....platform import torch_versions
 from ...hosts.host import Rank
 from ...hosts.rule_steps import RuleCall
 from ...numerics.geometry import Layout, Shape, local_shapes
@@ -20,7 +21,7 @@ _UNIMPLEMENTED = {"bias": torch.zeros(1), "gather_index": 1, "comm_turn": 1, "tr
 _DEFAULTS = {"gather_output": True, "trans_x2": False}
 #: A length times this fits no block size of any sample.
 _STRETCH = 7
-_PAIRS = torch.float4_e2m1fn_x2
+_PAIRS = torch_versions.FP4
 _ALL = ("rule", "shapes", "upstream")
 
 Changes = dict[str, Any]
@@ -195,7 +196,7 @@ class Variations:
 
     def _packed(self) -> Iterator[Variation]:
         """One factor in FP4 holds two values of k an element, so every other tensor is twice as long there."""
-        for factor in self._operands[:2]:
+        for factor in self._operands[:2] if _PAIRS else ():
             packed = factor._replace(dtype=_PAIRS)
             others = [each for each in self._operands if each is not factor]
             doubled = [each.resized("k", lambda size: 2 * size) for each in others]

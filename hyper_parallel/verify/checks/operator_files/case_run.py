@@ -4,7 +4,7 @@ import gc
 import time
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ from .declarations import InputBundle, LaunchPlan, OperatorCase, PrepareContext,
 from .default_tolerance import DefaultTolerance
 from .file import OperatorFile
 from .judge import WrongOutput, judge
+from .reads import Reads
 from .resources import CaseResources, Snapshot, can_be_saved
 
 _PERTURBATIONS = 3
@@ -69,6 +70,7 @@ class CaseRun:
         self.draw = self.draws[0]
         #: The inputs that keep their first values, and why.
         self.fixed: dict[str, str] = {}
+        self._reads = Reads()
         #: What the sanitizer has found in the whole case.
         self.hazards: list[Hazard] = []
 
@@ -105,12 +107,12 @@ class CaseRun:
         fitting = [path for path, own in ours.items() if _fits(own, theirs.get(path, ...))]
         if has_plan or len(fitting) == len(ours) == len(theirs):
             tensors = {path: own for path, own in ours.items() if isinstance(own, Tensor) and can_be_saved(own)}
-            has_data = any(own.dtype not in _INDICES for own in tensors.values())
             for path, own in tensors.items() if has_plan else ():
-                if path in fixed:
+                # Other indices than a plan has counted on could make it crash or hang, so they are not even tried.
+                if path in fixed or (own.dtype in _INDICES and own in self._reads):
                     self.fixed[path] = "the plan captured it when it was built"
-                elif path not in fitting or (has_data and own.dtype in _INDICES):
-                    self.fixed[path] = "a plan may rest on its indices, counts and shapes"
+                elif path not in fitting or (own.dtype in _INDICES and len(fitting) < len(ours)):
+                    self.fixed[path] = "the inputs' shapes or numbers differ between draws, and a plan has the first"
             with sanitizer.unobserved():
                 changing = {path: own for path, own in tensors.items() if path not in self.fixed}
                 is_same = all(same_bits(own, theirs[path]) for path, own in changing.items())
@@ -145,9 +147,10 @@ class CaseRun:
         file, inputs = self._file, self.draw.inputs
         file.require_callable_with("golden", file.golden, *inputs.args, **inputs.kwargs)
         if file.build_plan is not None:
-            self.plan = self._checked(
-                file.build_plan(PrepareContext(self._case, inputs, self._runtime, self.resources))
-            )
+            has_indices = any(each.dtype in _INDICES for each in self.draw.tensors)
+            with self._reads if has_indices else nullcontext():
+                plan = file.build_plan(PrepareContext(self._case, inputs, self._runtime, self.resources))
+            self.plan = self._checked(plan)
         else:
             file.require_callable_with("custom_op", file.custom_op, *inputs.args, **inputs.kwargs)
             self.plan = LaunchPlan(self._on_inputs(file.custom_op), None)

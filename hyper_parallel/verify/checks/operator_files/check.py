@@ -181,7 +181,7 @@ class OperatorRun(Run[_Task]):
         check.interpreted |= check.device == "cpu" and any(each.launches for each in results)
         check.warnings = list(dict.fromkeys([*check.warnings, *(text for each in results for text in each.advice)]))
         for path, cause in (each for result in results for each in result.fixed.items()):
-            self.account.not_owed(f"new values of {path}", f"{path} stays fixed from launch to launch: {cause}")
+            self.account.not_owed(f"new values of {path}", f"new values of {path} at each launch, since {cause}")
         for text in findings.weaknesses(results):
             self._weak.setdefault(text, []).append(case.name)
         if why := _why_no_gradients(self._info, {name for each in results for name in each.functions}):

@@ -32,7 +32,7 @@ from .messages import Gradient
 _LIBRARIES = ("torch", "torch_npu", "hyper_parallel")
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 #: The error allowed, as a share of the gradient's size. A half type gets four roundings.
-_ALLOWED = 0.01
+_ALLOWED, _ALLOWED_IN_FP32 = 0.01, 0.001
 #: Shares of the input's size. The larger ones are for a golden that computes in a narrow type whatever it is given.
 _STEPS = (2**-20, 2**-10, 2**-5)
 _DIRECTIONS = 3
@@ -140,7 +140,8 @@ class GradientCheck:
         ours = torch.zeros_like(tensor).double() if found is None else found.detach().double()
         unit = torch.finfo(tensor.dtype).eps
         sizes = _finite(ours).abs()
-        allowed = max(_ALLOWED, 4 * unit, self._rtol) * (sizes + _rms(ours))
+        is_wide = all(each.itemsize >= 4 for each in trees.leaves(self._bundle) if _is_float(each))
+        allowed = max(_ALLOWED_IN_FP32 if is_wide else _ALLOWED, 4 * unit, self._rtol) * (sizes + _rms(ours))
         # A gradient that cancels to nothing is left with the rounding of the others' size.
         may_cancel = all(_from_all(bool(ours.norm() <= 4 * unit * largest)))
         zero = max(_CANCELLED, unit / 2) * largest * may_cancel

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....platform import torch_versions
 from ...numerics import trees
 from ...numerics.comparison import Result, compare_trees, proves_nothing, result_of
 from ...numerics.diagnosis import Surroundings, looks_like_rounding, misplaced_block, way_of_pattern
@@ -157,7 +158,7 @@ def _largest(tensor: Tensor) -> float:
 
 
 def is_below_atol(golden: list[Tensor], tolerance: Tolerance) -> bool:
-    packed = getattr(torch, "float4_e2m1fn_x2", None)
+    packed = torch_versions.FP4
     floats = [each for each in golden if each.is_floating_point() and each.dtype != packed]
     return tolerance.standard is None and any(0 < _largest(each) <= (tolerance.atol or 0) for each in floats)
 

@@ -101,7 +101,7 @@ class PyTorchHost(Host):
     def _process_state(self) -> Iterator[None]:
         """Sharding decisions are cached for each thread. Redistribution plans are not."""
         _redistribute._gen_transform_infos.cache_clear()
-        _redistribute.clear_redistribute_planner_cache()
+        getattr(_redistribute, "clear_redistribute_planner_cache", lambda: None)()  # older ones have no such cache
         disabled = logging.root.manager.disable
         logging.disable(logging.WARNING)  # advice on speed, from every rank
         try:

@@ -108,13 +108,13 @@ def _print(stock: Callable[..., None]) -> Callable[..., None]:
 
 
 def _padded_with_nan(stock: Method) -> Method:
-    def create_descriptor_load(self: Any, descriptor: Any, indices: Any, cache_policy: Any) -> TensorHandle:
+    def create_descriptor_load(self: Any, descriptor: Any, indices: Any, *hints: Any) -> TensorHandle:
         dtype = descriptor.base.get_element_ty()
         if descriptor.padding != ir.PADDING_OPTION.PAD_NAN or dtype.name not in PACKED:
-            return stock(self, descriptor, indices, cache_policy)
+            return stock(self, descriptor, indices, *hints)
         pointers, inside = descriptor.materialize_pointers(indices)
         padding = rounded(np.full(inside.data.shape, np.nan), dtype)
-        return self.create_masked_load(pointers, inside, padding, cache_policy, False)
+        return self.create_masked_load(pointers, inside, padding, *hints, False)
 
     return create_descriptor_load
 

@@ -13,7 +13,8 @@ from .formats import NARROW, numbers, rounded
 
 def install() -> None:
     InterpreterBuilder.create_dot = _dot(InterpreterBuilder.create_dot)
-    interpreter._mxfp_value_handle_to_float32 = _scaled_operand(interpreter._mxfp_value_handle_to_float32)
+    if hasattr(interpreter, "_mxfp_value_handle_to_float32"):  # it has dot_scaled from 3.8
+        interpreter._mxfp_value_handle_to_float32 = _scaled_operand(interpreter._mxfp_value_handle_to_float32)
     # A user's own combining function needs nothing: it runs on the patched operators.
     for owner, name in [(ReduceOps, "sum"), (ReduceOps, "min_max"), (ScanOps, "cumsum"), (ScanOps, "cumprod")]:
         setattr(owner, name, _accumulated_in_fp32(getattr(owner, name)))

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from ...results.errors import UsageError
-from ..requirements import HOW_TO_INSTALL, SUPPORTED
+from ..requirements import HOW_TO_INSTALL, RELEASES, is_supported
 from .device import Device
 
 
 def patch(device: Device) -> None:
-    if not triton.__version__.startswith(f"{SUPPORTED}."):
+    if not is_supported(triton.__version__):
         raise UsageError(
-            f"kernels run on a CPU with Triton {SUPPORTED}, whose interpreter is patched, but {triton.__version__} is "
+            f"kernels run on a CPU with Triton {RELEASES}, whose interpreter is patched, but {triton.__version__} is "
             f"installed; {HOW_TO_INSTALL}"
         )
     from triton.runtime import interpreter

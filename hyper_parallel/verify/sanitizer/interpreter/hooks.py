@@ -91,8 +91,8 @@ def poll(handle: Any, mask: Any, sync_scope: int, verb: str, other: Any = None) 
     return _note(program, pointers, data, handle)
 
 
-def _load(builder: Any, handle: Any, mask: Any, other: Any, cache_policy: Any, is_volatile: bool) -> TensorHandle:
-    if is_volatile:
+def _load(builder: Any, handle: Any, mask: Any, other: Any, *hints: Any) -> TensorHandle:
+    if hints[-1]:  # volatile; those before it, about caches, differ between versions
         return poll(handle, mask, UNORDERED, "volatile load", other)
     program, pointers = running(), pointers_of(handle, mask)
     if not program.launch.watched:
@@ -118,7 +118,7 @@ def _as_stored(program: Program, handle: Any, value: Any, mask: Any) -> Any:
     return value if value.undefined is None else undefined.poisoned(program, value, pointers_of(handle, mask).mask)
 
 
-def _store(builder: Any, handle: Any, value: Any, mask: Any, cache_policy: Any) -> None:
+def _store(builder: Any, handle: Any, value: Any, mask: Any, *hints: Any) -> None:
     program, pointers = running(), pointers_of(handle, mask)
     program.moves += 1
     allowed = memory.plain(program, pointers, WRITE, "store") if program.launch.watched else pointers.mask

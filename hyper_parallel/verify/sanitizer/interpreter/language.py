@@ -30,6 +30,8 @@ _TUNING_TURNS = {torch.float16: 1, torch.bfloat16: 2}
 def install(device: Device) -> None:
     # The interpreter does this anew for each launch and each call of a device function, and it takes milliseconds.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    # It has made this print itself, whose signature Gluon asks for and Python 3.10 cannot give.
+    tl.static_print = tl.core.static_print = lambda *values, **options: print(*values, **options)
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # it asserts only when debugging
 

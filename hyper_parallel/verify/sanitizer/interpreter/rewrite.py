@@ -19,6 +19,7 @@ from ..scheduler import KERNEL_CODE
 from . import helpers
 
 _HELPERS = "_hp_verify"
+_COMPARISON = "_InterpreterComparison"  # which Triton 3.9 puts in the code
 #: By the comparison that keeps a loop going: the one that ends it, and the same with its sides exchanged.
 _ENDS = {
     ast.Eq: ("!=", "!="), ast.NotEq: ("==", "=="), ast.Lt: (">=", "<="), ast.LtE: (">", "<"), ast.Gt: ("<=", ">="),
@@ -60,7 +61,7 @@ def rewritten(function: Any) -> Callable[..., Any]:
     given: dict[str, Any] = {
         name: value for name, value in helpers.BUILTINS.items() if name not in function.__globals__
     }
-    given |= closure_of(function) | {_HELPERS: helpers, "_InterpreterComparison": interpreter._InterpreterComparison}
+    given |= closure_of(function) | {_HELPERS: helpers, _COMPARISON: getattr(interpreter, _COMPARISON, None)}
     module: Any = ast.parse(f"def make({', '.join(given)}): return {tree.name}")
     ast.increment_lineno(module, tree.lineno - 1).body[0].body.insert(0, tree)
     made: dict[str, Any] = {}

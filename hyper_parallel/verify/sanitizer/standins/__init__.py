@@ -14,9 +14,9 @@ from ...hosts.devices import cann_is_missing
 from ...results.errors import UsageError
 from .. import npu
 from ..npu import expect_npu
-from ..requirements import HOW_TO_INSTALL, SUPPORTED
+from ..requirements import HOW_TO_INSTALL, prefer_own
 
-__all__ = ["HOW_TO_INSTALL", "SUPPORTED", "TritonMissing", "expect_npu", "install"]
+__all__ = ["HOW_TO_INSTALL", "TritonMissing", "expect_npu", "install"]
 
 #: By the name that users import: the module here whose public names it has. Each may have submodules.
 _STAND_INS = {
@@ -48,6 +48,7 @@ class NotEmulated(UsageError, ModuleNotFoundError):
 def install(start: Callable[[], None]) -> None:
     """``start`` is called once Triton is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
+    prefer_own()
     npu.install()
     # Last, so that a real package wins, unless there is no CANN for Ascend's packages to load.
     sys.meta_path.insert(0 if cann_is_missing() else len(sys.meta_path), _StandIns())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ....platform import torch_versions
 from ...hosts.shmem import SymmetricHeap, live_heaps
 from ...results.errors import UsageError
 
@@ -99,7 +100,7 @@ def _heap() -> SymmetricHeap:
 
 def _group(rank: int, size: int) -> Any:
     """aclshmem names no process group, so take the newest in which this rank has that place."""
-    groups = [group for group in dist.distributed_c10d._world.pg_map if (group.rank(), group.size()) == (rank, size)]
+    groups = [group for group in torch_versions.all_groups() if (group.rank(), group.size()) == (rank, size)]
     if not groups:
         raise UsageError(
             f"aclshmem_init is given my_rank={rank} and n_ranks={size}, but rank {dist.get_rank()} of "

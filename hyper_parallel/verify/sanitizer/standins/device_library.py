@@ -129,7 +129,8 @@ def atomic_op(dest: Any, value: Any, pe: Any, op: Any, transport: Any = _AUTO) -
 
 def atomic_fetch_op(dest: Any, value: Any, pe: Any, op: Any, transport: Any = _AUTO) -> Any:
     if number(op) == ACLSHMEMAtomicOp.NONE:
-        return tl.atomic_load(on_peer(dest, pe), sem="acquire", scope="sys")
+        target = on_peer(dest, pe)
+        return tl.tensor(hooks.poll(target.handle, None, SYSTEM, "atomic_load"), target.dtype.element_ty)
     return _atomic(dest, value, pe, op, blind=running().blind)
 
 
