@@ -1,4 +1,4 @@
-// Needs the Lockable Resources, HTML Publisher and Coverage plugins. docs/gate.md says what to adapt.
+// Needs the Lockable Resources, HTML Publisher and Coverage plugins. The CPU agents need micromamba. docs/gate.md says what to adapt.
 pipeline {
     agent none
     options {
@@ -16,6 +16,7 @@ pipeline {
                 catchError(stageResult: 'FAILURE') { sh 'make verify' }
                 catchError(stageResult: 'FAILURE') { sh 'make mutants' }
                 catchError(stageResult: 'FAILURE') { sh 'make test' }
+                catchError(stageResult: 'FAILURE') { sh 'make oldest' }
                 stash name: 'cpu', includes: 'reports/**, .coverage', useDefaultExcludes: false, allowEmpty: true
             }
         }
@@ -36,9 +37,19 @@ pipeline {
         stage('Gate') {
             agent { label 'linux' }
             environment {
+                TARGET = "${env.CHANGE_TARGET ?: 'main'}"
                 COMPARE_BRANCH = "origin/${env.CHANGE_TARGET ?: 'main'}"
             }
             steps {
+                // A multibranch job fetches only the branch that it builds. This fetches with the job's own credentials.
+                checkout scmGit(
+                    branches: scm.branches,
+                    extensions: scm.extensions,
+                    userRemoteConfigs: scm.userRemoteConfigs.collect { remote -> [
+                        name: remote.name, url: remote.url, credentialsId: remote.credentialsId,
+                        refspec: "${remote.refspec} +refs/heads/${env.TARGET}:refs/remotes/origin/${env.TARGET}",
+                    ] },
+                )
                 sh 'make clean-reports'
                 unstash 'cpu'
                 catchError(stageResult: 'FAILURE') { unstash 'npu' }

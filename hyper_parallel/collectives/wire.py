@@ -12,6 +12,7 @@ from hyper_parallel.collectives import direct
 from hyper_parallel.platform import torch_versions
 
 # gloo, NCCL and HCCL all carry these. Anything else travels as bytes, or is summed in a wider type.
+# float64 is the exception: only Ascend 950's HCCL takes it.
 _NATIVE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8, torch.int32, torch.int64}
 
 
@@ -31,6 +32,8 @@ def all_gather(piece: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int
 def reduce_scatter(whole: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int]) -> Tensor:
     if direct.pays(whole, group, dim, sizes):
         return direct.reduce_scatter(whole, group, dim, sizes)
+    if _is_too_wide(whole):
+        return all_reduce(whole, group).split_with_sizes(list(sizes), dim)[dist.get_rank(group)].contiguous()
     longest = max(sizes)
     sent = _summable(whole).movedim(dim, 0)
     if min(sizes) != longest:
@@ -42,6 +45,8 @@ def reduce_scatter(whole: Tensor, group: ProcessGroup, dim: int, sizes: Sequence
 
 
 def all_reduce(piece: Tensor, group: ProcessGroup) -> Tensor:
+    if _is_too_wide(piece):
+        return all_gather(piece[None], group, 0, [1] * group.size()).sum(0)
     total = _summable(piece).clone(memory_format=torch.contiguous_format)
     if total.numel():
         dist.all_reduce(_real(total), group=group)
@@ -82,7 +87,11 @@ def _pad(rows: Tensor, length: int) -> Tensor:
 def _movable(contiguous: Tensor) -> Tensor:
     """A flat view that any back end can move."""
     flat = contiguous.as_strided((contiguous.numel(),), (1,))
-    return flat if flat.dtype in _NATIVE else flat.view(torch.uint8)
+    return flat if flat.dtype in _NATIVE and not _is_too_wide(flat) else flat.view(torch.uint8)
+
+
+def _is_too_wide(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float64, torch.complex128) and getattr(tensor, "is_npu", False)
 
 
 def _summable(tensor: Tensor) -> Tensor:

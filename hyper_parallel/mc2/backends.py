@@ -119,7 +119,7 @@ class Route:
         except Declined as why:
             reason = f"backend={self.backend!r} cannot run {kernel}: {why}"
             if self.strict:
-                raise ValueError(reason) from None
+                raise ValueError(reason) from why
             if (self.backend, kernel) not in _WARNED:
                 _WARNED[self.backend, kernel] = True
                 warnings.warn(f"{reason}. The portable back end runs instead.", BackendFallbackWarning, stacklevel=2)

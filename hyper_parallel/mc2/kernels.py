@@ -25,6 +25,14 @@ class Declined(Exception):
     """Raised by a kernel, before it communicates, for a call outside its limits. All ranks must decide alike."""
 
 
+class OutsideLimits(Declined):
+    """The reason is a limit that the vendor documents for ``chip``."""
+
+    def __init__(self, reason: str, chip: str = "") -> None:
+        super().__init__(reason)
+        self.chip = chip
+
+
 class Quantised(NamedTuple):
     """``values * scale``. Along each dimension the scale has one entry, one an element, or one a block.
 

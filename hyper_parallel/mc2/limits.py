@@ -90,14 +90,18 @@ class Case(NamedTuple):
     experts: int = 1  # on all ranks together
     top_k: int = 1
     received: int | None = None
+    #: The fewest and the most rows that go to or come from one peer. None means as many for each.
+    for_a_peer: tuple[int, int] | None = None
 
     def figures(self) -> dict[str, float]:
+        fewest, most = self.for_a_peer or (self.m / self.ranks,) * 2
         return {
             **{name: getattr(self, name) for name in ("m", "k", "n", "experts", "top_k")},
             "k on all ranks": self.k * self.ranks,
             "experts on a rank": self.experts // self.ranks,
             "rows received": self.m if self.received is None else self.received,
-            "MB of rows": self.m * self.k * 2 / _MB,
+            "least MB for a peer": fewest * self.k * 2 / _MB,
+            "most MB for a peer": most * self.k * 2 / _MB,
             "MB of product": self.m * self.n * (4 if self.output == "float32" else 2) / _MB,
         }
 

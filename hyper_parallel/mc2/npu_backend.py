@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from hyper_parallel import collectives
-from hyper_parallel.mc2.kernels import KERNELS, RANKS_ALIKE, Declined, Group, Quantised, unpacked_shape
+from hyper_parallel.mc2.kernels import KERNELS, RANKS_ALIKE, Declined, Group, OutsideLimits, Quantised, unpacked_shape
 from hyper_parallel.mc2.limits import Case, Form, chip_of, judge
 from hyper_parallel.mc2.steps import size_of
 from hyper_parallel.platform import npu, torch_versions
@@ -19,6 +19,7 @@ _FIRST = RankLocalDict("the one communicator")
 #: torch_npu's numbers for the kinds of scale.
 PER_CHANNEL, PER_TOKEN, MX = 2, 3, 6
 _MX_BLOCK = 32
+_UNLIKE = "the operands differ in shape or dtype between the ranks"
 
 
 class VendorCall(NamedTuple):
@@ -68,11 +69,12 @@ def vendor_call(
         breaches.append("a model's fused matmuls must all use one group, and another came first")
     if routed or not RANKS_ALIKE.get():
         rows, others = _agree_across_ranks(
-            case._replace(m=0, received=0) if routed else case, case.m, breaches, operand, group
+            case._replace(m=0, received=0, for_a_peer=None) if routed else case, case.m, breaches, operand, group
         )
         breaches = breaches or others
     if breaches or form is None:
-        raise Declined(f"on {chip}, {'; '.join(breaches)}")
+        reason = f"on {chip}, {'; '.join(breaches)}"
+        raise Declined(reason) if breaches == [_UNLIKE] else OutsideLimits(reason, chip)
     if form.one_communicator:
         _FIRST["group"] = group
     return VendorCall(chip, form, group, rows)
@@ -86,7 +88,7 @@ def _agree_across_ranks(
     outside, calls, all_rows = collectives.all_gather(own, group).t().tolist()
     if any(outside):
         return all_rows, [f"the call is outside the limits on rank {outside.index(1)} of the group"]
-    return all_rows, ["the operands differ in shape or dtype between the ranks"] * (len(set(calls)) > 1)
+    return all_rows, [_UNLIKE] * (len(set(calls)) > 1)
 
 
 def dense_call(kernel: str, x1: Tensor, x2: Tensor, group: Group, unsupported: str | None = None) -> VendorCall:
@@ -101,7 +103,8 @@ def packed(weight: Tensor) -> Tensor:
 
 
 def for_exchange(weight: Tensor, call: VendorCall) -> Tensor:
-    return weight.contiguous() if call.chip == "A2" else packed(weight)
+    """torch_npu's documentation allows a transposed weight on A3 too, and CANN's does not."""
+    return packed(weight) if call.chip == "950" else weight.contiguous()
 
 
 def case_of(kernel: str, x: Quantised, weight: Quantised, group: Group, dtype: torch.dtype) -> Case:

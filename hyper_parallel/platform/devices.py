@@ -60,6 +60,21 @@ def listen_on_loopback() -> None:
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
 
 
+def share_the_machine(device_type: str) -> None:
+    """HCCL's ports are fixed by default, so two jobs on one machine would collide."""
+    for side in ("HOST", "NPU") if device_type == "npu" else ():
+        os.environ.setdefault(f"HCCL_{side}_SOCKET_PORT_RANGE", "auto")
+
+
+def sum_deterministically(device_type: str) -> bool:
+    """Before the first collective: ask HCCL for one order of summation. False if the user has turned that off."""
+    return device_type != "npu" or os.environ.setdefault("HCCL_DETERMINISTIC", "true").lower() != "false"
+
+
+def cpu_torch_command(version: str) -> str:
+    return f"pip install torch=={version.partition('+')[0]}+cpu --index-url https://download.pytorch.org/whl/cpu"
+
+
 def _runtime(device_type: str) -> Any:
     import torch
 
@@ -69,6 +84,9 @@ def _runtime(device_type: str) -> Any:
         try:
             import torch_npu  # noqa: F401  (registers torch.npu)
         except (ImportError, OSError, RuntimeError) as error:
+            if torch.version.cuda:
+                command = cpu_torch_command(torch.__version__)
+                raise RuntimeError(f"torch_npu refuses a torch built with CUDA; run `{command}`") from error
             raise RuntimeError(f"torch_npu cannot be loaded; is CANN set up? ({error})") from error
     runtime = getattr(torch, device_type)
     if not runtime.is_available():

@@ -110,6 +110,11 @@ def collectives_made(group: Any) -> int:
         return 0
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    """In place, by torch."""
+    return tensor._version > 0
+
+
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 

@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .checks.live import CheckFailure, checking
     from .checks.tensor_files import compare_files
+    from .commands.doctor import doctor
     from .commands.gating import gate, load_report, write_report
     from .commands.limits import check_limits
-    from .commands.scaffolding import scaffold, scaffold_document
-    from .commands.tools import doctor, list_calls, list_operators
+    from .commands.scaffolding import scaffold, scaffold_document, scaffold_wrapper
+    from .commands.tools import list_calls, list_operators
     from .commands.verifying import assert_rule, bench, check_layouts, check_precision, run
     from .gating.known.accepting import accept_known, write_known
     from .ranks import run_on_ranks
     from .results import Finding, Report
     from .results.errors import RankFailure, UsageError
+    from .sanitizer.supplied import stand_in
     from .specs import OpSpec, Sample, tensor
     from .standards import compare_precision
 
@@ -47,6 +49,8 @@ __all__ = [
     "run_on_ranks",
     "scaffold",
     "scaffold_document",
+    "scaffold_wrapper",
+    "stand_in",
     "tensor",
     "write_known",
     "write_report",
@@ -56,11 +60,13 @@ _HOMES = {
     "commands.gating": ("gate", "load_report", "write_report"),
     "gating.known.accepting": ("accept_known", "write_known"),
     "commands.limits": ("check_limits",),
-    "commands.tools": ("doctor", "list_calls", "list_operators"),
-    "commands.scaffolding": ("scaffold", "scaffold_document"),
+    "commands.doctor": ("doctor",),
+    "commands.tools": ("list_calls", "list_operators"),
+    "commands.scaffolding": ("scaffold", "scaffold_document", "scaffold_wrapper"),
     "commands.verifying": ("assert_rule", "bench", "check_layouts", "check_precision", "run"),
     "results.errors": ("RankFailure", "UsageError"),
     "checks.live": ("CheckFailure", "checking"),
+    "sanitizer.supplied": ("stand_in",),
     "ranks": ("run_on_ranks",),
     "results": ("Finding", "Report"),
     "checks.tensor_files": ("compare_files",),

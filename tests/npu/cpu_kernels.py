@@ -4,8 +4,13 @@ Each asserts what the vendor asks of its arguments' form, and accepts no argumen
 leaves out arguments that are at their defaults.
 """
 
+import os
+
+import cloudpickle
 import torch
 import torch.distributed as dist
+
+from hyper_parallel.verify.ranks.simulated_group import SimulatedGroup
 
 GROUPS = {}
 _POSTED = {}
@@ -20,6 +25,10 @@ def _exchanged(hcom, size, value):
     """This rank, and every rank's value."""
     group = GROUPS[hcom]
     assert size in (None, group.size())
+    if not isinstance(group, SimulatedGroup):
+        everyone = [None] * group.size()
+        dist.all_gather_object(everyone, cloudpickle.dumps(value), group)
+        return group.rank(), list(map(cloudpickle.loads, everyone))
     _POSTED[dist.get_rank()] = value  # the ranks are simulated, and share this module
     dist.barrier(group)
     everyone = [_POSTED[rank] for rank in dist.get_process_group_ranks(group)]
@@ -33,6 +42,18 @@ def _is_a2(card):
 
 def _check_strides(x1, x2, transposed_allowed=True):
     assert x1.is_contiguous() and (x2.is_contiguous() or (transposed_allowed and x2.mT.is_contiguous()))
+
+
+def _check_limits(card, x1, size):
+    """Of the two base matmuls."""
+    assert x1.dtype in (torch.float16, torch.bfloat16) and x1.numel() and 256 <= x1.shape[1] < 65535
+    assert size in ((2, 4, 8) if _is_a2(card) else (2, 4, 8, 16, 32))
+
+
+def _summed(parts):
+    """HCCL adds in the order of arrival, unless it is told not to."""
+    is_free = os.environ.get("HCCL_NPU_SOCKET_PORT_RANGE") and os.environ.get("HCCL_DETERMINISTIC") != "true"
+    return sum(sorted(parts, key=lambda _: os.urandom(4)) if is_free else parts)
 
 
 def _bytes(tensor):
@@ -72,14 +93,16 @@ def _base_factors(card, x1, x2, x1_scale=None, x2_scale=None, comm_mode=None, gr
 
 def npu_all_gather_base_mm(card, x1, x2, hcom, size):
     _check_strides(x1, x2)
+    _check_limits(card, x1, size)
     gathered = torch.cat(_exchanged(hcom, size, x1)[1])
     return (gathered.float() @ x2.float()).to(x1.dtype), gathered
 
 
 def npu_mm_reduce_scatter_base(card, x1, x2, hcom, size):
     _check_strides(x1, x2)
+    _check_limits(card, x1, size)
     rank, products = _exchanged(hcom, size, x1.float() @ x2.float())
-    return sum(products).chunk(size)[rank].to(x1.dtype)
+    return _summed(products).chunk(size)[rank].to(x1.dtype)
 
 
 def npu_all_gather_quant_mm(card, x1, x2, hcom, size, y_dtype=None, **scales):
@@ -113,12 +136,13 @@ def _turned(hcom, size, tensor, dim):
 
 
 def _check_exchange(card, x1, x2, comm_mode):
-    _check_strides(x1, x2, transposed_allowed=not _is_a2(card))
+    _check_strides(x1, x2, transposed_allowed="950" in card)
     assert comm_mode == ("aiv" if _is_a2(card) else None)
 
 
 def npu_all_to_all_matmul(card, x1, x2, hcom, size, bias=None, axes=None, out_flag=True, comm_mode=None):
     _check_exchange(card, x1, x2, comm_mode)
+    assert x1.shape[1] * size <= (35000 if _is_a2(card) else 65535)
     assert (bias, axes, out_flag) == (None, None, True)
     turned = _turned(hcom, size, x1, 0)
     return (turned.float() @ x2.float()).to(x1.dtype), turned
@@ -174,13 +198,19 @@ def _weights(x, weight, transposed):
     return (weight.mT if transposed else weight).float()
 
 
+def _check_peers(x, size, *counts):
+    assert all(2 << 20 <= rows * x.shape[1] * 2 <= 100 << 20 for rows in torch.tensor(counts).view(2 * size, -1).sum(1))
+
+
 def npu_alltoallv_gmm(card, x, weight, hcom, size, send, recv, permute_out_flag, trans_gmm_weight=False):
+    _check_peers(x, size, send, recv)
     parts = _to_experts(hcom, size, x, send)
     products = [part.float() @ each for part, each in zip(parts, _weights(x, weight, trans_gmm_weight))]
     return torch.cat(products).to(x.dtype), None, torch.cat(parts)
 
 
 def npu_gmm_alltoallv(card, x, weight, hcom, size, send, recv, trans_gmm_weight=False):
+    _check_peers(x, size, send, recv)
     return _from_experts(hcom, size, x.float(), _weights(x, weight, trans_gmm_weight), send).to(x.dtype), None
 
 
@@ -212,6 +242,8 @@ def _check_moe(card, hcom, ids, rank, comm_alg):
 def npu_moe_distribute_dispatch_v2(card, x, ids, hcom, size, rank, experts, global_bs, quant_mode=0, comm_alg=""):
     """The order within an expert is not documented, so here it is the portable one's reversed. Unused rows are junk."""
     _check_moe(card, hcom, ids, rank, comm_alg)
+    assert 1 <= len(x) <= (256 if _is_a2(card) else 512) and ids.shape[1] <= 16
+    assert x.shape[1] in (range(32, 7169, 32) if _is_a2(card) else range(1024, 8193))
     everyone, own = _exchanged(hcom, size, (x, ids))[1], experts // size
     assert global_bs == size * max(len(tokens) for tokens, _ in everyone)
     capacity = global_bs * min(own, ids.shape[1])

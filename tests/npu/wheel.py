@@ -13,9 +13,8 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hyper_parallel.mc2.kernels import KERNELS
-from hyper_parallel.platform import npu
+from hyper_parallel.platform import npu, torch_versions
 from hyper_parallel.verify.hosts.pytorch import npu_wheel
-from hyper_parallel.verify.ranks.simulated_group import SimulatedGroup
 
 from . import cpu_kernels
 
@@ -77,7 +76,7 @@ def install():
     # To teach torch the device's name would send the autograd engine looking for its runtime.
     npu.torch = SimpleNamespace(ops=torch.ops, npu=torch.npu, device=str)
     torch.Tensor.is_npu = property(lambda tensor: tensor.is_cpu)
-    SimulatedGroup._get_backend = _hccl
+    npu.torch_versions = SimpleNamespace(**vars(torch_versions) | {"backend_of": _hccl})
     return definitions, kernels, shape_functions  # registrations end with these
 
 

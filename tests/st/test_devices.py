@@ -3,6 +3,7 @@
 import pytest
 
 from hyper_parallel.verify import bench, check_precision
+from hyper_parallel.verify.hosts.devices import BACKENDS
 from tests.corpus.kernel_parts import SCATTER, source
 from tests.helpers import ROOT
 
@@ -24,4 +25,4 @@ def test_a_fault_is_caught_and_blamed(hp_device, write):
 def test_an_operator_file_is_timed(hp_device):
     report = bench(ROOT / "examples" / "all_gather_operator.py", device=hp_device, cases=["1"], repeats=3)
     (check,) = report.operators
-    assert report.passed and check.emulated == (hp_device == "cpu") and min(check.cases[0].timing.custom) > 0
+    assert report.passed and check.emulated == (BACKENDS[hp_device] == "gloo") and min(check.cases[0].timing.custom) > 0

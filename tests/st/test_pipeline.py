@@ -101,7 +101,7 @@ def test_the_jenkinsfile_is_groovy_and_calls_only_the_targets_that_ci_runs(write
     environment = {**os.environ, "JAVA_HOME": str(Path(needs_program("java")).resolve().parent.parent)}
     calls = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.splitlines()
     commands = [call.removeprefix("sh ").strip("()").split() for call in calls if call.startswith("sh ")]
-    assert calls[0] == "pipeline " and {"lock ", "junit ", "publishHTML "} <= set(calls)
+    assert calls[0] == "pipeline " and {"lock ", "checkout ", "junit ", "publishHTML "} <= set(calls)
     assert {words[0] for words in commands} == {"make"}
     ours = re.findall(r"^make (.*)", (ROOT / ".ci" / "run").read_text(), re.MULTILINE)
     assert {word for words in commands for word in words[1:] if "=" not in word} == set(" ".join(ours).split())

@@ -87,8 +87,8 @@ def product_agrees(kernel, first, second, kind, output):
         counts = torch.randint(3, (size, size, 2), generator=torch.Generator().manual_seed(1)) * torch.tensor([2, 0])
         counts[:, :, 0] = counts[:, :, 0] // 4 + 4
         counts[0, 1, 1] = 3
-        if not kind:  # the vendor wants 2 MB to travel
-            k, n = (32768, 8) if kernel.startswith("all") else (8, 32768)
+        if not kind:  # the vendor wants 2 MB to travel to each peer
+            k, counts[:, :, 0] = 32768, counts[:, :, 0] + 28
         shapes, arguments = [(int(counts[rank].sum()), k), (2, n, k)], [counts[rank].flatten().tolist()]
     else:
         options["bias"] = torch.arange(n).to(getattr(torch, output))

@@ -75,9 +75,9 @@ class AllToAll(Function):
         return None, None, None, *AllToAll.apply(*ctx.call, *gradients)
 
 
-def _forms(operator: str, sizes: Mapping[str, range]) -> Forms:
+def _forms(operator: str, sizes: Mapping[str, range], on_a2: Mapping[str, range] | None = None) -> Forms:
     newer = [Form(operator, TO_16, sizes)]
-    return {"A2": [Form(operator, TO_8, sizes, comm_mode="aiv")], "A3": newer, "950": newer}
+    return {"A2": [Form(operator, TO_8, {**sizes, **(on_a2 or {})}, comm_mode="aiv")], "A3": newer, "950": newer}
 
 
 class ExchangeFirstKernel(DenseKernel):
@@ -86,7 +86,7 @@ class ExchangeFirstKernel(DenseKernel):
     name = "all_to_all_matmul"
     autograd, returns_tuple = AllToAllMatmul, True
     divided = ("m",)
-    forms = _forms("npu_all_to_all_matmul", JOINED_K)
+    forms = _forms("npu_all_to_all_matmul", JOINED_K, {"k on all ranks": range(2, 35001)})
 
     def portable(self, x1: Tensor, x2: Tensor, group: Group) -> Pair:
         exchanged = exchange(x1, group, split_dim=0)

@@ -94,8 +94,10 @@ def _weight_gradients(rows: Tensor | None, gradient: Tensor | None, counts: Coun
     return torch.stack([matmul(own.t(), of_own) for own, of_own in pairs])
 
 
-def _forms(operator: str, sent: str) -> Forms:
-    return {"A3": [Form(operator, powers(8, 128), {**_SIZES, sent: range(2, 2**31)})]}
+def _forms(operator: str) -> Forms:
+    """Later releases of CANN drop the limits for each peer, but nothing says which. Past one, only some ranks raise."""
+    for_a_peer = {"least MB for a peer": range(2, 2**31), "most MB for a peer": range(101)}
+    return {"A3": [Form(operator, powers(8, 128), {**_SIZES, **for_a_peer})]}
 
 
 def _quantised_forms(operator: str) -> Forms:
@@ -111,7 +113,7 @@ class ToExpertsKernel(GroupedKernel):
     """(sum(send), k) and (e, k, n) to the product and the received rows, by expert and then by source."""
 
     name = "all_to_all_v_grouped_matmul"
-    forms = _forms("npu_alltoallv_gmm", "MB of rows")
+    forms = _forms("npu_alltoallv_gmm")
 
     def portable(self, x: Tensor, weight: Tensor, send: Counts, recv: Counts, group: Group) -> Pair:
         arrived = RowExchange(send, recv, group).to_experts(x)
@@ -129,7 +131,7 @@ class FromExpertsKernel(GroupedKernel):
     """(sum(send), k) and (e, k, n) to the products that come back, (sum(recv), n)."""
 
     name = "grouped_matmul_all_to_all_v"
-    forms = _forms("npu_gmm_alltoallv", "MB of product")
+    forms = _forms("npu_gmm_alltoallv")
 
     def portable(self, x: Tensor, weight: Tensor, send: Counts, recv: Counts, group: Group) -> Tensor:
         return RowExchange(recv, send, group).from_experts(grouped_matmul(x, weight, send))
@@ -188,7 +190,9 @@ class QuantFromExpertsKernel(GroupedKernel):
 def _on_npu(kernel: str, x: Tensor, weight: Tensor, send: Counts, recv: Counts, group: Group, **options: Any) -> Any:
     dtype, (m, k) = name_of(x.dtype), x.shape
     case = Case(kernel, size_of(group), (dtype, dtype), dtype, m, k, weight.shape[2])
-    call = vendor_call(case._replace(experts=len(send), received=sum(recv)), x, group, routed=True)
+    rows = torch.tensor([send, recv]).view(2 * case.ranks, -1).sum(1).tolist()
+    case = case._replace(experts=len(send), received=sum(recv), for_a_peer=(min(rows), max(rows)))
+    call = vendor_call(case, x, group, routed=True)
     transposed = weight.mT.is_contiguous()
     weight = weight.mT if transposed else weight.contiguous()
     return call(x.contiguous(), weight, *call.address, list(send), list(recv), trans_gmm_weight=transposed, **options)

@@ -11,7 +11,9 @@ from mindspore import Tensor, ops
 from hyper_parallel.platform.mindspore import collectives
 from hyper_parallel.platform.mindspore.groups import Group
 from hyper_parallel.platform.mindspore.tensors import HALF_TYPES, copied, is_recording, matmul, with_gradient
+from hyper_parallel.platform.rank_local import RankLocalDict
 
+_FIRST = RankLocalDict("the one group of MindSpore's fused operators")
 _GROUP_SIZES = (2, 4, 8)
 _K = range(256, 65535)
 
@@ -99,6 +101,8 @@ def _is_fused(operator: str, x1: Tensor, group: Group, even: bool) -> bool:
         limit = "needs shards of one size"
     elif x1.shape[1] not in _K:
         limit = f"takes only a local k from {_K[0]} to {_K[-1]}"
+    elif _FIRST.setdefault("group", str(group)) != group:
+        limit = "must have the group of all other fused operators, and another came first"
     else:
         return True
     warnings.warn(f"MindSpore's {operator} {limit}; a collective and a matmul run in its place", stacklevel=1)

@@ -1,5 +1,6 @@
-"""``hp-verify scaffold``: starter files for a new operator, or for a case document."""
+"""``hp-verify scaffold``: starter files for a new operator, a case document or a Triton file."""
 
+import ast
 import builtins
 import keyword
 import os
@@ -7,15 +8,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, TypeVar
 
 from ..checks.options import Options, PathLike
 from ..files.fingerprints import TEMPLATES
+from ..files.sources import last_name, parsed
 from ..files.writing import require_writable, write_atomically
-from ..loading.declarations import is_markdown
+from ..loading.declarations import bare_kernels, is_markdown
 from ..ranks import ForkServer
 from ..results.errors import UsageError
 
+_Paths = TypeVar("_Paths", bound=tuple[Path, ...])
 _RULE_TEMPLATES = ("rule.py.tmpl", "test.py.tmpl")
 _DOCUMENT_TEMPLATES = ("precision_test.py.tmpl", "precision_report.py.tmpl")
 
@@ -69,6 +72,34 @@ def scaffold_document(document: PathLike, directory: PathLike | None = None, **o
     return _write(paths, _read(_DOCUMENT_TEMPLATES), fields)
 
 
+def scaffold_wrapper(kernels: PathLike, directory: PathLike | None = None) -> Path:
+    """Write ``check_<name>.py``, an operator file for a file of Triton kernels, by default beside it."""
+    path = Path(kernels)
+    if not (names := bare_kernels(path)):
+        raise UsageError(f"{path} has no Triton kernel, or is a target already")
+    launchers = [
+        node
+        for node in parsed(path).body
+        if isinstance(node, ast.FunctionDef)
+        and any(isinstance(each, ast.Subscript) and last_name(each.value) in names for each in ast.walk(node))
+    ]
+    positional = [each.arg for each in launchers[0].args.args] if launchers else ["x"]
+    required = positional[: len(positional) - (len(launchers[0].args.defaults) if launchers else 0)] or ["x"]
+    folder = path.parent if directory is None else Path(directory)
+    root, module = path.resolve().parent, path.stem
+    while (root / "__init__.py").is_file():  # for its relative imports
+        root, module = root.parent, f"{root.name}.{module}"
+    fields = {
+        "root": repr(os.path.relpath(root, folder.resolve())),
+        "module": repr(module),
+        "inputs": ", ".join(required),
+        "shapes": ", ".join(["(rows, 64)"] * len(required)),
+        "callee": launchers[0].name if launchers else f"{names[0]}[(1,)]",
+    }
+    wrapper = folder / f"check_{re.sub(r'[^0-9A-Za-z]', '_', path.stem)}.py"
+    return _write((wrapper,), _read(["wrapper.py.tmpl"]), fields)[0]
+
+
 def _literal(brackets: str, items: Iterable[str]) -> str:
     lines = "".join(f"    {item},\n" for item in items)
     return f"{brackets[0]}\n{lines}{brackets[1]}" if lines else brackets
@@ -78,7 +109,7 @@ def _read(names: Sequence[str]) -> list[str]:
     return [(TEMPLATES / name).read_text(encoding="utf-8") for name in names]
 
 
-def _write(paths: tuple[Path, Path], templates: Sequence[str], fields: Mapping[str, str]) -> tuple[Path, Path]:
+def _write(paths: _Paths, templates: Sequence[str], fields: Mapping[str, str]) -> _Paths:
     for path in paths:
         if os.path.lexists(path):
             raise UsageError(f"{path} exists already; remove it, or choose another name or --dir")

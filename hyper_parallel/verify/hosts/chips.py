@@ -1,10 +1,23 @@
 """The limits that the torch_npu back end holds each call to."""
 
 from hyper_parallel.mc2.calling import OPERATORS
-from hyper_parallel.mc2.kernels import KERNELS, Kernel
-from hyper_parallel.mc2.limits import CHIPS, FP4, HALVES, SCALES, Case, chip_of, judge
+from hyper_parallel.mc2.kernels import KERNELS, Kernel, OutsideLimits
+from hyper_parallel.mc2.limits import CHIPS, FP4, HALVES, SCALES, Case, Form, Forms, chip_of, judge
 
-__all__ = ["CHIPS", "FP4", "HALVES", "KERNELS", "SCALES", "Case", "Kernel", "chip_of", "judge", "vendor_kernels"]
+__all__ = [
+    "CHIPS", "FP4", "HALVES", "KERNELS", "SCALES", "Case", "Form", "Kernel", "chip_of", "forms_of", "judge",
+    "limit_behind", "vendor_kernels",
+]  # fmt: skip
+
+
+def forms_of(operator: str) -> Forms:
+    return OPERATORS[operator].kernel.forms if operator in OPERATORS else {}
+
+
+def limit_behind(error: BaseException) -> tuple[str, str] | None:
+    """The chip and the reason, if the torch_npu back end turned a call down for a documented limit."""
+    cause = error.__cause__
+    return (cause.chip, str(cause)) if isinstance(cause, OutsideLimits) else None
 
 
 def vendor_kernels() -> dict[str, Kernel]:

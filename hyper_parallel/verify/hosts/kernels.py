@@ -8,9 +8,11 @@ from typing import Any
 from hyper_parallel import collectives, mc2
 from hyper_parallel.mc2 import backends
 
+from .chips import forms_of
 from .fused_calls import function_of, kernel_of, takes
 
 BACKENDS = tuple(backends.LOADERS)
+PORTABLE = backends.PORTABLE
 
 _PLAIN: dict[str, Callable[..., Any]] = {
     "AllGather": collectives.all_gather,
@@ -20,9 +22,16 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 }
 
 
+def default_backend(device: str) -> str:
+    """The one that a user's call gets."""
+    return backends.DEVICE_DEFAULTS.get(device, PORTABLE)
+
+
 def has_kernel(name: str, backend: str) -> bool:
     if name in _PLAIN:
         return backend == BACKENDS[0]
+    if backend == "torch_npu":
+        return bool(forms_of(name))
     try:
         return hasattr(backends.load(backend), kernel_of(name))
     except ImportError:  # the ranks say what is missing

@@ -18,6 +18,7 @@ from hyper_parallel.core.shard.errors import RefusalError, RuleError
 from hyper_parallel.core.shard.ops.factors import FactorRule
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
 from hyper_parallel.platform import PlatformType
+from hyper_parallel.platform.torch_versions import run_backward
 
 from ..numerics.geometry import Layout, Mesh, Shape, weight_at
 from ..results.errors import UsageError
@@ -137,9 +138,7 @@ class _NativeRank:
 
     def gradients(self, outputs: Sequence[Any], seeds: Sequence[Any], leaves: Sequence[Any]) -> Sequence[Any]:
         # What torch.autograd.grad calls, less the half second that it takes to import sympy on first use.
-        return torch.autograd.graph._engine_run_backward(
-            tuple(outputs), tuple(seeds), True, False, tuple(leaves), True, accumulate_grad=False
-        )
+        return run_backward(tuple(outputs), tuple(seeds), True, False, tuple(leaves), True, accumulate_grad=False)
 
     def classify(self, error: BaseException) -> str:
         if isinstance(error, RuleError):

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from ..files.fingerprints import project
 from ..files.imports import with_imports
 from ..files.sources import imported_modules, last_name, parsed, parsed_or_empty, top_level_names
+from ..results.errors import UsageError
 
 PYTHON_SUFFIXES = (".py", ".pyw")
 
@@ -56,6 +58,31 @@ def names_without_running(path: Path) -> dict[str, object] | None:
     value = getattr(names["IMPLEMENTS"], "value", None)
     is_kernel = "custom_op" in names and isinstance(value, ast.Constant)
     return {"IMPLEMENTS": getattr(value, "value", None), "custom_op": None} if is_kernel else None
+
+
+def bare_kernels(path: Path) -> list[str]:
+    """The Triton functions of a file that has nothing for the verifier."""
+    tree = parsed(path)
+    names, modules = top_level_names(tree), imported_modules(tree)
+    if {"IMPLEMENTS", "custom_op", "make_cases", "build_plan", "*"} & names.keys() or any(
+        each.startswith("hyper_parallel") for each in modules
+    ):
+        return []
+    return [
+        node.name
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef)
+        and any(last_name(getattr(each, "func", each)) == "jit" for each in node.decorator_list)
+        and any(each.startswith("triton") for each in modules)
+    ]
+
+
+def refuse_bare_kernels(path: Path) -> None:
+    if kernels := bare_kernels(path):
+        raise UsageError(
+            f"{path} has Triton kernels ({', '.join(kernels[:3])}), and nothing that says how to call them or what "
+            f"is right. Write a wrapper with: {shlex.join(['hp-verify', 'scaffold', str(path)])}"
+        )
 
 
 def with_helpers(path: Path) -> list[Path]:

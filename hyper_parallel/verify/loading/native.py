@@ -13,7 +13,7 @@ from ..results import Report, Unchecked
 from ..results.errors import UsageError
 from ..specs import OpSpec, built_in_specs, find_spec, kernel_specs
 from ..specs.catalog import is_same_operator
-from .declarations import is_markdown, names_without_running
+from .declarations import is_markdown, names_without_running, refuse_bare_kernels
 from .loader import Loader, suggestion
 from .rule_files import UserFile
 from .rule_targets import rule_targets
@@ -49,6 +49,7 @@ class NativeLoader(Loader):
         targets: list[Target] = []
         names = names_without_running(path)
         if names is None:
+            refuse_bare_kernels(path)
             file = UserFile(path)
             names = file.namespace
             targets += self._rules_in(word, file)

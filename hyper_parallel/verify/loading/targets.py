@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..files.sources import parsed
+from .declarations import refuse_bare_kernels
 
 if TYPE_CHECKING:
     from ..hosts.host import Host, Rule
@@ -67,5 +67,5 @@ def bench_target(given: str | os.PathLike[str]) -> OperatorTarget:
     """Only the ranks load it. A file that is missing or is not Python is refused before they start."""
     if isinstance(given, str) and re.fullmatch(r"\w[\w-]*", given) and not os.path.isfile(given):
         return OperatorTarget((given,), given)
-    parsed(Path(given))
+    refuse_bare_kernels(Path(given))
     return OperatorTarget((word_for(Path(given)),), Path(given))

@@ -143,6 +143,7 @@ def join_job(rank: int, size: int, device: str, rendezvous: str | tuple[Any, str
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
     if isinstance(rendezvous, str) or rendezvous[0].is_local:
         devices.listen_on_loopback()
+    devices.share_the_machine(device)
     devices.claim(device, devices.local_rank())
     torch.set_num_threads(1)
     # A file for several versions of torch has only the older names.

@@ -168,7 +168,7 @@ class Buffers:
         if self._searched:
             return None
         self._searched = True
-        for tensor in _every_tensor():
+        for tensor in every_tensor():
             self.of(tensor)
         return self.at(address)
 
@@ -210,6 +210,6 @@ def is_plain(value: object) -> bool:
     )
 
 
-def _every_tensor() -> Iterator[torch.Tensor]:
+def every_tensor() -> Iterator[torch.Tensor]:
     """Slow: for addresses that were taken before Triton was imported, or not through ``Tensor.data_ptr``."""
     return (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter) and is_plain(each))

@@ -39,6 +39,8 @@ class Change:
     conflict: Access | None = None
     #: It is blind, and adds to the word.
     adds: bool = False
+    #: What it releases to every rank whatever its scope: on a GPU, all that came before its launch.
+    earlier: Clock | None = None
     #: By the releasing rank and scope: what an acquire of this value learns. Worked out on demand.
     releases: dict[tuple[int, int], Clock] | None = None
     #: This rank's threads that have read the value.
@@ -135,6 +137,9 @@ class Flag:
             if change.sync_scope >= RANK:
                 source = (change.access.rank, change.sync_scope)
                 releases[source] = join(change.clock, releases.get(source, {}))
+            if change.earlier:
+                source = (change.access.rank, SYSTEM)
+                releases[source] = join(change.earlier, releases.get(source, {}))
             change.releases = releases
         return releases
 

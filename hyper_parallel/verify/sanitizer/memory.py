@@ -143,7 +143,7 @@ def transfer(
     launch, watcher = program.launch, program.launch.watcher
     starts = [int(each.addresses.item()) for each in (source, target)]
     program.moves += 1
-    if not launch.watched or not size:
+    if not launch.watched or not size or starts[0] == starts[1]:  # an all-gather in place sends to itself too
         ctypes.memmove(starts[1], starts[0], size)
         return program.clock
     thread: Thread = program

@@ -1,4 +1,4 @@
-"""``torch.npu``, ``Tensor.npu()``, "npu" devices and the "hccl" back end, all on the CPU."""
+"""``torch.npu``, ``Tensor.npu()``, "npu" devices and the "hccl" back end, all on the CPU; and CUDA's likewise."""
 
 import importlib.util
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, wraps
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -18,26 +18,29 @@ from torch.overrides import TorchFunctionMode
 from ...platform import torch_versions
 from ..hosts.devices import cann_is_missing
 from ..results.errors import UsageError
+from .supplied import absent
 
 NAME = "Emulated NPU"
 DEVICE = torch.device("cpu")
 CORES_VARIABLE = "HP_VERIFY_AI_CORES"
-_ASCENDS = ("torch_npu", "shmem", "triton_dist", "triton.language.extra.cann")
+_ASCENDS = ("torch_npu", "shmem", "triton.language.extra.cann")
+_NVIDIAS = ("nvshmem", "triton_dist.utils")
+#: torch's own code calls the rest of ``torch.cuda``, and must go on finding no card.
+_OF_CUDA = "Event current_device current_stream default_stream get_device_name get_device_properties set_device stream"
+#: The types of device that mean the CPU.
+_redirected: set[str] = set()
 
 on_synchronize: list[Callable[[], None]] = []
 
 
-class Absent(UsageError, AttributeError):
-    """An AttributeError too, so that ``hasattr`` is False."""
-
-
-def absent(what: str) -> Absent:
-    return Absent(f"{what} is not supported on emulated ranks")
-
-
 def is_meant() -> bool:
     """Whether the user's code has asked for one of Ascend's packages, and so is for its Triton."""
-    return not sys.modules.keys().isdisjoint(_ASCENDS)
+    lacks = sys.modules.keys().isdisjoint
+    return not lacks(_ASCENDS) or ("triton_dist" in sys.modules and lacks(_NVIDIAS))
+
+
+def is_for_gpu() -> bool:
+    return "cuda" in _redirected and not is_meant()
 
 
 def ai_cores() -> int:
@@ -87,7 +90,7 @@ def _properties(device: Any = None) -> SimpleNamespace:
 
 
 _STREAM = SimpleNamespace(synchronize=_synchronize, query=lambda: True)
-_RUNTIME = {
+RUNTIME = {
     "Event": _Event,
     "current_device": current_device,
     "current_stream": lambda device=None: _STREAM,
@@ -102,16 +105,17 @@ _RUNTIME = {
     "manual_seed": torch.manual_seed,
     "manual_seed_all": torch.manual_seed,
     "set_device": lambda device: None,
+    "stream": lambda stream: nullcontext(),
     "synchronize": _synchronize,
 }
 
 
 class _Runtime(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        if name not in _RUNTIME:
+        if name not in RUNTIME:
             raise absent(f"torch.npu.{name}")
         expect_npu()
-        return _RUNTIME[name]
+        return RUNTIME[name]
 
 
 runtime = _Runtime("torch.npu")
@@ -130,10 +134,27 @@ def install() -> None:
         torch.Tensor.is_npu = property(lambda tensor: tensor.is_cpu)  # type: ignore[attr-defined]
 
 
-@cache
 def expect_npu() -> None:
-    """From now on, let "npu" devices mean the CPU, and "hccl" gloo. Each torch call takes a few microseconds more."""
-    if not _is_absent():
+    if _is_absent():
+        redirect("npu")
+
+
+@cache
+def expect_gpu() -> None:
+    def second_stream(*args: Any, **kwargs: Any) -> NoReturn:
+        raise absent("a second stream")
+
+    redirect("cuda")
+    vars(torch.cuda).update({name: RUNTIME[name] for name in _OF_CUDA.split()}, synchronize=_synchronize)
+    torch.cuda.Stream.__new__ = second_stream  # type: ignore[method-assign]
+    torch.Tensor.cuda = torch.nn.Module.cuda = lambda value, *args, **kwargs: value  # type: ignore[method-assign]
+
+
+def redirect(device_type: str) -> None:
+    """From now on, let such devices mean the CPU, and their back end gloo. Each torch call takes microseconds more."""
+    is_first = not _redirected
+    _redirected.add(device_type)
+    if not is_first:
         return
     torch_versions.push_lowest_function_mode(_NpuIsCpu())
     new_group, destroy = dist.new_group, dist.destroy_process_group
@@ -161,7 +182,7 @@ def expect_npu() -> None:
 
 
 def _gloo(backend: Any) -> Any:
-    return "gloo" if isinstance(backend, str) and "hccl" in backend.lower() else backend
+    return "gloo" if isinstance(backend, str) and re.search("[hn]ccl", backend.lower()) else backend
 
 
 def _to_npu(value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -170,7 +191,7 @@ def _to_npu(value: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _on_cpu(device: Any) -> Any:
-    is_npu = type(device) is int or (isinstance(device, str) and re.fullmatch(r"npu(:\d+)?", device))
+    is_npu = type(device) is int or (isinstance(device, str) and device.partition(":")[0] in _redirected)
     return DEVICE if is_npu else device
 
 

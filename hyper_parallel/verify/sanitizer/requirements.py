@@ -17,7 +17,7 @@ def is_supported(version: str) -> bool:
 
 
 def own_folder() -> Path:
-    """It is on no path, so only ranks on a CPU see it. Triton-Ascend, or the Triton that torch pins, has the same name."""
+    """Only ranks on a CPU see it, since Triton-Ascend, or the Triton that torch pins, has the same name."""
     return Path(os.environ.get("HP_VERIFY_TRITON") or Path(sys.prefix, "share", "hp-verify", "triton"))
 
 

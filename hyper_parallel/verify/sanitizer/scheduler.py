@@ -89,6 +89,8 @@ class Launch:
         self.start = watcher.release(watcher.launcher)
         self._first_tick = watcher.now = watcher.now + 1
         self._barrier = _Barrier()
+        #: On a GPU, the end of a launch acquires what its relaxed atomics have read.
+        self.at_end: Clock = {}
 
     def new_thread(self) -> int:
         return thread_number(self.rank, next(self._slots))
@@ -126,6 +128,7 @@ class Launch:
         finally:
             Launch.running = None
             self.watcher.now += 1
+            acquired, firm_clock = join(acquired, self.at_end), join(firm_clock, self.at_end)
             launcher.clock = prune(acquired | {self.rank: self.watcher.now})
             merge_into_launcher(launcher, firm_clock, list(counts), self.watcher.launches)
             self.watcher.end_launch()
@@ -207,8 +210,8 @@ def running() -> Program:
     return Launch.running
 
 
-def complete(program: Program, only: Callable[[Transfer], bool] = lambda transfer: True) -> None:
-    """Wait for a program's non-blocking transfers."""
+def complete(program: Program, only: Callable[[Transfer], bool] = lambda transfer: transfer.queue is None) -> None:
+    """Wait for a program's non-blocking transfers. One on a queue of its own must be waited for by that queue."""
     done = {thread: transfer.tick for thread, transfer in program.unfinished.items() if only(transfer)}
     program.acquire(done)
     program.unfinished = {thread: each for thread, each in program.unfinished.items() if thread not in done}

@@ -58,8 +58,11 @@ def install(seed: int, source: Path | None = None) -> None:
             _rank.shared = SharedState()
         standins.install(_start)
     with suppress(OSError):
-        if source is not None and any(word in source.read_bytes() for word in (b"npu", b"hccl")):
+        text = source.read_bytes() if source else b""
+        if b"npu" in text or b"hccl" in text:
             standins.expect_npu()
+        if b"cuda" in text and b"triton" in text:
+            standins.expect_gpu()
 
 
 def _start() -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import memory, messages
+from . import memory, messages, npu
 from .buffers import Buffer
 from .clocks import POLL, SET, UPDATE, Access, Clock, join
 from .counters import rely_on_counter
@@ -97,6 +97,7 @@ def write(
             if blind or new != old or (order.release and not overwrites):
                 conflict = flag.conflicting_write(kind, new, clock) if blind else None
                 change = Change(new, access, join(clock, known or {}), order.release, blind, conflict, blind and adds)
+                change.earlier = launch.start if npu.is_for_gpu() else None
                 watcher.publish(part.buffer, offset, old, change)
         watcher.link.flush()
     return result
@@ -220,6 +221,8 @@ def _flags(program: Program, parts: list[Part], accesses: list[Access]) -> Itera
 
 def _acquire(program: Program, flag: Flag, place: int, sync_scope: int) -> None:
     program.clock = flag.acquire(place, program.clock, program.launch.rank, sync_scope)
+    if sync_scope < SYSTEM and npu.is_for_gpu():
+        program.launch.at_end = flag.acquire(place, program.launch.at_end, program.launch.rank, SYSTEM)
     if program.firm_clock is not None:
         program.firm_clock = flag.acquire(place, program.firm_clock, program.launch.rank, sync_scope)
 

@@ -171,6 +171,7 @@ class Watcher:
                     change.blind,
                     change.conflict,
                     change.adds,
+                    change.earlier,
                 )
                 self.link.send(rank, "change", buffer.key, buffer.owner, offset, old, fields)
         self._append(buffer, offset, old, change)

@@ -1,13 +1,16 @@
 """Upstream has our import name. Each test lays out the files that pip leaves when both are in one environment."""
 
+import importlib
 import os
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
-from hyper_parallel.verify.commands import tools as machine
+from hyper_parallel.verify import UsageError
+from hyper_parallel.verify.commands import doctor as machine
 from tests.helpers import ROOT
 
 SEPARATE = "in a separate environment, and check upstream from there with `hp-verify layouts --host CHECKOUT`"
@@ -115,7 +118,9 @@ def test_doctor_lets_be_our_own_copies_a_like_name_and_a_checkout_to_work_in(sit
     ("installed", "usable", "detail"),
     [
         ({"triton": "3.9.1", "greenlet": "3"}, True, "3.9.1"),
-        ({"triton": "3.7.1", "greenlet": "3"}, False, "3.7.1 is installed, and kernels run on a CPU with 3.9"),
+        ({"triton": "3.7.1", "greenlet": "3"}, True, "3.7.1"),
+        ({"triton": "3.3.1", "greenlet": "3"}, False, "with 3.6 to 3.9; run `hp-verify doctor --install-triton`"),
+        ({"triton": "3.6.0", "triton_ascend": "3.2", "greenlet": "3"}, False, "cards only"),
         ({"triton": "3.9.0"}, False, "need greenlet too"),
     ],
 )
@@ -125,3 +130,50 @@ def test_doctor_calls_only_a_triton_that_can_run_usable(installed, usable, detai
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     found = machine._triton()
     assert found.available == usable and detail in found.detail
+
+
+@pytest.mark.parametrize(
+    ("adapter", "cuda", "commands"),
+    [
+        ("2.7.1.post2", None, []),
+        ("2.7.1", "12.6", ["torch==2.7.1+cpu"]),
+        ("2.9.0", None, ["'torch_npu==2.7.1.*'"]),
+        ("2.10.0", "12.6", ["torch==2.7.1+cpu", "'torch_npu==2.7.1.*'"]),
+    ],
+)
+def test_doctor_names_each_fault_of_an_ascend_stack_with_its_command(adapter, cuda, commands, tmp_path, monkeypatch):
+    distribution(tmp_path, "torch", "2.7.1+local")
+    distribution(tmp_path, "torch_npu", adapter)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    faults = list(machine._ascend_faults(cuda))
+    assert len(faults) == len(commands) and all(map(str.__contains__, faults, commands))
+    (tmp_path / "torch_npu").mkdir()
+    (tmp_path / "torch_npu" / "__init__.py").touch()
+    importlib.invalidate_caches()
+    assert "set_env.sh" in list(machine._ascend_faults(cuda))[-1]
+
+
+def test_doctor_knows_which_torch_is_too_old_and_which_untried():
+    assert not machine._torch("2.6.0").available and machine._torch("2.10.0+cpu").detail == "2.10.0+cpu"
+    assert machine._torch("2.15.0").available and "newest" in machine._torch("2.15.0").detail
+
+
+def test_doctor_installs_a_triton_of_its_own_whole_or_not_at_all(tmp_path, monkeypatch):
+    monkeypatch.setenv("HP_VERIFY_TRITON", str(tmp_path / "own"))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(wheels := tmp_path / "wheels"))
+    wheels.mkdir()
+    with pytest.raises(UsageError, match="pip could not"):
+        machine._install_triton()
+    assert os.listdir(tmp_path) == ["wheels"]
+    for name in ("triton", "greenlet"):
+        with zipfile.ZipFile(wheels / f"{name}-3.8.0-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}-3.8.0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 3.8.0")
+            wheel.writestr(f"{name}-3.8.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+            wheel.writestr(f"{name}-3.8.0.dist-info/RECORD", "")
+    machine._install_triton()
+    machine._install_triton()
+    assert machine._triton().detail == f"3.8.0, in {tmp_path / 'own'}"
+    monkeypatch.setenv("HP_VERIFY_TRITON", str(wheels))
+    with pytest.raises(UsageError, match="holds other files"):
+        machine._install_triton()

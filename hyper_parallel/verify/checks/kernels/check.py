@@ -30,6 +30,7 @@ from .layers import Layers
 from .plan import Plan, Task, is_selected
 from .runner import Kernel, Runner, Trial, refusal_in
 from .sizes import NODE_SIZE, choose_sizes
+from .vendor import ChipFound, NothingFits, within_limits
 from .wording import way_of_failure
 
 _NONE_SELECTED = "no case was selected"
@@ -44,9 +45,7 @@ class KernelCheck(Run[Task]):
     stop_rule = StopRule(hangs=2, crashes=3)
 
     def __init__(self, kernel: Kernel, options: Options, runner: Runner, advance: Callable[[float], None]) -> None:
-        result = self._result = PrecisionCheck(
-            kernel.spec.name, kernel.label, options.device, devices.BACKENDS[options.device]
-        )
+        result = self._result = PrecisionCheck(kernel.spec.name, kernel.label, *devices.as_reported(options.device))
         super().__init__(result.account, options.keep_going, advance)
         result.standard, result.reason, result.account.command = (
             options.standard,
@@ -62,6 +61,8 @@ class KernelCheck(Run[Task]):
         self._load_findings: dict[str, Finding] = {}
         #: Of "batch", "backward" and "alone", those that the kernel has passed.
         self._has_run: set[str] = set()
+        #: Why the vendor's operator last turned a call down.
+        self.limit = ""
 
     def run(self) -> PrecisionCheck:
         result, runner = self._result, self._runner
@@ -85,6 +86,14 @@ class KernelCheck(Run[Task]):
             result.findings = [*self._found.told(self._sizes.extra), *self._load_findings.values()]
         result.layers = [_closed(self._rows[key]) for key in sorted(self._rows, key=_row_order)]
         result.emulated, result.warnings = result.emulated or runner.launched, sorted(runner.advice)
+        if (
+            self.limit
+            and not result.findings
+            and all(row.status != "passed" for row in result.layers if row.layer == "fused")
+        ):
+            raise NothingFits(
+                f"{self._kernel.label}: no case of {result.op} is inside the vendor's limits: {self.limit}"
+            )
         if not result.checked and not result.findings:
             why = next((why for row in result.layers for why in row.cases.values()), _NONE_SELECTED)
             raise UsageError(f"{self._kernel.label}: nothing could be checked: {why}")
@@ -104,6 +113,11 @@ class KernelCheck(Run[Task]):
 
     def run_case(self, case: Task) -> Outcome:
         trial, row = self._trial(case), self._row(case)
+        if trial.outside:
+            chip, self.limit = trial.outside
+            if self._kernel.chip is None:
+                raise ChipFound(chip)
+            return Outcome.not_owed(f"outside the vendor's limits on {chip}")
         if not trial.is_slow and (excuse := self._excuses.after(case, trial)) is not None:
             return Outcome.not_owed(excuse)
         if trial.is_slow:  # like a hang, it is not waited for again and again
@@ -137,7 +151,9 @@ class KernelCheck(Run[Task]):
             with suppress(RankFailure):
                 declared = self._load(size)
                 break
-        self._declared, self._sizes = declared, choose_sizes(kernel, options, declared.world_sizes)
+        if kernel.chip:
+            declared = within_limits(declared, kernel.spec, kernel.chip, options.num_cards)
+        self._declared, self._sizes = declared, choose_sizes(kernel, options, declared.world_sizes, declared.limits)
         self._runner.ordinary = self._sizes.ordinary
         self._layers = {
             size: Layers(Plan(kernel.spec, declared, size, options), self._runner) for size in self._sizes.every
@@ -216,7 +232,8 @@ class KernelCheck(Run[Task]):
         asked, taken = self._options.dtypes, self._declared.dtypes
         dtypes = [name for name in asked or taken if name in taken]
         if not dtypes:
-            raise UsageError(f"{self._kernel.label} takes only {', '.join(taken)}, not {', '.join(asked)}")
+            error = NothingFits if self._declared.limits else UsageError
+            raise error(f"{self._kernel.label} takes only {', '.join(taken)}, not {', '.join(asked)}")
         for name in dtypes if self._options.standard else ():
             one = torch.ones(1, dtype=DTYPES[name])
             compare(one, one, reference=one, **self._options.tolerance.arguments())
@@ -245,7 +262,9 @@ class KernelCheck(Run[Task]):
             account.not_owed(f"--num-cards={size}", reason)
         for dtype in DTYPES:
             if dtype not in declared.dtypes:
-                account.not_owed(f"--dtype={dtype}", f"the file's DTYPES has only {', '.join(declared.dtypes)}")
+                account.not_owed(
+                    f"--dtype={dtype}", declared.limits or f"the file's DTYPES has only {', '.join(declared.dtypes)}"
+                )
             elif options.dtypes and dtype not in options.dtypes:
                 account.not_owed(f"--dtype={dtype}", "left out by --dtype")
         for name in sorted({*declared.formats} - {*AVAILABLE}) if fusion_of(self._kernel.spec).quantised else ():

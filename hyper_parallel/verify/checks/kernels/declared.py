@@ -70,15 +70,24 @@ class Declared:
     #: Whether it may run other code for inputs that require no grad.
     asks_about_grad: bool = True
     branches: Sequence[Branch] = ()
+    #: For a kernel that calls the vendor's: the words for what the chip rules out, and more of its limits.
+    limits: str | None = None
+    least: dict[str, int] = field(default_factory=dict)
+    vendor_schemes: Sequence[Scheme] = ()
 
     @property
     def narrows_formats(self) -> bool:
         return (self.formats, self.scales) != (tuple(FORMATS), SCALES)
 
     @property
+    def possible_schemes(self) -> list[Scheme]:
+        return [Scheme(format, scales) for scales, format in product(self.scales, self.formats) if format in AVAILABLE]
+
+    @property
     def schemes(self) -> list[Scheme]:
-        taken = (Scheme(format, scales) for scales, format in product(self.scales, self.formats) if format in AVAILABLE)
-        return [each for each in taken if self.narrows_formats or each.scales in FORMATS[each.format].usual_scales]
+        taken = self.possible_schemes
+        usual = [each for each in taken if self.narrows_formats or each.scales in FORMATS[each.format].usual_scales]
+        return list(self.vendor_schemes) or usual
 
     def takes(self, ranks: int) -> bool:
         return not self.world_sizes or ranks in self.world_sizes
@@ -89,6 +98,8 @@ class Declared:
             return "the file does not declare BATCHED = True" if self.batched is False else None
         if flag == "ROUNDS_EVERY_K":
             return f"the file declares {flag} = {self.rounds_every_k}" if self.rounds_every_k else None
+        if self.limits and flag in ("ONE_RANK", "SUBGROUPS") and not getattr(self, flag.lower()):
+            return self.limits
         narrowing = flag == "CONTIGUOUS"
         return f"the file declares {flag} = {narrowing}" if getattr(self, flag.lower()) is narrowing else None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...files.writing import require_writable
 from ...hosts.code import kernel_files
-from ...hosts.kernels import BACKENDS, has_kernel
+from ...hosts.kernels import BACKENDS, PORTABLE, default_backend, has_kernel
 from ...loading.targets import KernelTarget
 from ...results import PrecisionCheck
 from ...results.errors import UsageError
@@ -17,15 +17,18 @@ from ..options import Options
 from .check import KernelCheck
 from .declared import dtype_name
 from .runner import Kernel, Runner
+from .vendor import ChipFound, NothingFits
 
 
 def plan(targets: Sequence[KernelTarget], options: Options) -> Iterator[Job]:
     """The built-in kernels are many and quick, so they share their ranks. A user's file never does."""
-    backend = options.backend or BACKENDS[0]
-    if backend not in BACKENDS:
-        raise UsageError(f"the back end must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if options.backend not in (None, *BACKENDS):
+        raise UsageError(f"the back end must be one of {', '.join(BACKENDS)}, not {options.backend!r}")
     kernels: dict[tuple[str, Path | None], Kernel] = {}
     for target in targets:
+        backend = options.backend or default_backend(options.device)
+        if not options.backend and (target.path or not has_kernel(target.spec.name, backend)):
+            backend = PORTABLE
         if target.path is not None or has_kernel(target.spec.name, backend):
             words = [*target.words, *["--backend", backend] * bool(options.backend and target.path is None)]
             kernel = Kernel(target.spec, target.path, backend, options.command_for("precision", words))
@@ -54,8 +57,27 @@ def _run(kernels: Sequence[Kernel], options: Options, context: Context) -> Itera
     def advance(name: str, share: float) -> None:
         context.advance(f"precision: {name}", share / len(kernels))
 
+    def check(kernel: Kernel) -> PrecisionCheck:
+        nonlocal chip
+        try:
+            result = KernelCheck(kernel, options, runner, partial(advance, kernel.spec.name)).run()
+        except ChipFound as found:
+            chip = str(found)
+            runner.close()
+            return check(replace(kernel, chip=chip))
+        except NothingFits as why:
+            if kernel.source or (options.backend and len(kernels) == 1):
+                raise
+            # As for a user's call.
+            command = [word for word in kernel.command if word not in ("--backend", kernel.backend)]
+            result = check(Kernel(kernel.spec, None, PORTABLE, [*command, "--backend", PORTABLE]))
+            result.warnings.append(f"the portable kernel was checked, and not the vendor's. {why}")
+            return result
+        if kernel.source is None:
+            context.note_code(kernel.spec.name, "kernel", kernel_files(kernel.spec.name, kernel.backend))
+        return result
+
+    chip = None
     with closing(Runner(context.server, options)) as runner:
         for kernel in kernels:
-            if kernel.source is None:
-                context.note_code(kernel.spec.name, "kernel", kernel_files(kernel.spec.name, kernel.backend))
-            yield KernelCheck(kernel, options, runner, partial(advance, kernel.spec.name)).run()
+            yield check(replace(kernel, chip=chip if kernel.backend != PORTABLE else None))

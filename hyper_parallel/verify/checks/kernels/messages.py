@@ -103,3 +103,5 @@ class Response:
     left_running: list[str]
     #: Of the processor, which other work on the machine does not change.
     seconds: float
+    #: The chip and the reason, if the calls ended at one outside the vendor's limits.
+    outside: tuple[str, str] | None = None

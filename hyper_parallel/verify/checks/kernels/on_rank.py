@@ -16,6 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from ....platform.torch_versions import FP4, fill_new_memory, run_backward
 from ... import sanitizer
 from ...hosts import devices, mindspore_files
+from ...hosts.chips import limit_behind
 from ...hosts.kernels import built_in_kernel
 from ...loading.rule_files import UserFile
 from ...numerics.comparison import same_bits
@@ -56,6 +57,7 @@ def load(operator: str, source: Path | None, backend: str, device: str, seed: in
     # The bound allows fp32 accumulation and nothing coarser.
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    is_deterministic = devices.sum_deterministically(device)
     _Loaded.device = devices.claim(device, devices.local_rank())
     try:
         _Loaded.kernel, declared = _kernel_of(_SPECS[operator], source, backend)
@@ -66,6 +68,7 @@ def load(operator: str, source: Path | None, backend: str, device: str, seed: in
     else:
         if device == "cpu" and source is not None:
             accept_card_shapes()
+        declared.deterministic &= is_deterministic
         _Loaded.declares_backward, _Loaded.with_backward = bool(declared.backward), set()
         return declared
     raise cause
@@ -134,7 +137,13 @@ def make_calls(groups: Groups, requests: Sequence[Request]) -> Response:
             calls.append(_Call(request, calls[-1] if calls else None))
             time.sleep(request.manner.delays.get(request.place, 0))
             RECORDER.begin(number)
-            calls[-1].forward(group, number)
+            try:
+                calls[-1].forward(group, number)
+            except ValueError as error:
+                if (outside := limit_behind(error)) is None:
+                    raise
+                RECORDER.pause()
+                return Response([], [], RECORDER.entries, 0, [], set(), [], 0, outside)
             forwarded.append(calls[-1])
         go_backward()
         RECORDER.pause()

@@ -220,6 +220,10 @@ class Plan:
         else:
             table = SHAPES[fusion.sizes] | (INTERPRETED_SHAPES[fusion.sizes] if declared.interpreted else {})
             lengths = {dim: case.choices.get(dim, own) for dim, own in zip(fusion.sizes, table[str(shape)])}
+            least = declared.least | ({"n": declared.least.get("k", 0)} if case.is_backward else {})  # k of backward
+            lengths = {
+                dim: own + least[dim] * (0 < own < least[dim]) if dim in least else own for dim, own in lengths.items()
+            }
             sizes, blocks = {dim: self._allowed(dim, own, among) for dim, own in lengths.items()}, among
         if fusion.scattered:
             sizes[fusion.scattered] *= blocks

@@ -32,6 +32,8 @@ class Kernel:
     source: Path | None  # a kernel file, or None for the built-in kernel
     backend: str  # of the built-in kernel
     command: Sequence[str]  # how a shell would check it again
+    #: Whose limits its cases keep to.
+    chip: str | None = None
 
     @property
     def label(self) -> str:
@@ -52,6 +54,8 @@ class Trial:
     failure: RankFailure | None = None
     #: How many calls the same ranks had made.
     calls_before: int = 0
+    #: The chip and the reason, if a call was outside the vendor's limits. Nothing is judged then.
+    outside: tuple[str, str] | None = None
 
     @property
     def failed(self) -> bool:
@@ -138,6 +142,8 @@ class Runner:
 
     def load(self, size: int) -> Declared:
         kernel, options = self._kernel, self._options
+        for other in self._pools.keys() - {size} if options.device != "cpu" else ():  # a card holds one rank at a time
+            self.close(other)
         if size not in self._pools:
             self._pools[size] = RankPool(self._server, size, options.device, self._timeout, self._preload)
         if size not in self._declared:
@@ -169,6 +175,10 @@ class Runner:
                     trial.responses = pool.run_each(on_rank.make_calls, by_rank, self._timeout.short)
         except RankFailure as failure:
             trial.failure, trial.hazards = failure, distinct(hazards_of(failure))
+            return trial
+        trial.outside = next((response.outside for response in trial.responses if response.outside), None)
+        if trial.outside:
+            trial.responses = []
             return trial
         for members, calls in trial.parts:
             for response in (trial.responses[rank] for rank in members):

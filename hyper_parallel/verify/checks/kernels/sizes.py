@@ -10,6 +10,7 @@ from ...results.errors import UsageError
 from ..options import Options
 from .plan import is_selected
 from .runner import Kernel
+from .vendor import NothingFits
 
 #: The default numbers of ranks are powers of two, which hide faults of a ring's arithmetic; and a node has 8 cards.
 ODD_SIZE, NODE_SIZE = 3, 8
@@ -29,12 +30,14 @@ class Sizes:
         return [*self.ordinary, *self.extra]
 
 
-def choose_sizes(kernel: Kernel, options: Options, declared: Sequence[int]) -> Sizes:
-    """``declared`` is empty for a kernel that takes any."""
+def choose_sizes(kernel: Kernel, options: Options, declared: Sequence[int], limits: str | None = None) -> Sizes:
+    """``declared`` is empty for a kernel that takes any. ``limits`` says why, where it is not the file's choice."""
     usual, cards = options.group_sizes(), visible_cards(options.device)[0]
     are_asked = bool(options.num_cards or joined_ranks())
     wanted = usual if are_asked or not declared else declared
     chosen = [size for size in wanted if not declared or (size in declared and size <= cards)]
+    if not chosen and limits:
+        raise NothingFits(f"{kernel.spec.name} on {max(usual)} ranks is {limits}; it takes {list(declared)}")
     if not chosen and are_asked:
         raise undeclared(kernel.label, declared, wanted)
     if not chosen:
@@ -42,7 +45,7 @@ def choose_sizes(kernel: Kernel, options: Options, declared: Sequence[int]) -> S
 
     def why(size: int) -> str:
         if declared and size not in declared:
-            return f"the file declares {NAME} = {list(declared)}"
+            return limits or f"the file declares {NAME} = {list(declared)}"
         return "left out by --num-cards" if are_asked and size <= cards else _NO_CARDS
 
     others = dict.fromkeys([*usual, *DEFAULT_CARDS, *declared])

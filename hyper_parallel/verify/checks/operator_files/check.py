@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from ...hosts.devices import BACKENDS
+from ...hosts.devices import as_reported
 from ...ranks import AdaptiveTimeout, ForkServer, RankPool
 from ...results.errors import RankFailure, UsageError
 from ...results.operators import CaseResult, OperatorCheck, Timing
@@ -55,9 +55,7 @@ class OperatorRun(Run[_Task]):
         rtol, atol = (FIXED_TOLERANCE if limit is None else limit for limit in (options.rtol, options.atol))
         limits = "the dtype's rounding" if options.rtol is options.atol is None else f"rtol {rtol:g}, atol {atol:g}"
         standard = options.standard or limits
-        check = OperatorCheck(
-            Path(target).stem, str(target), job.size, device, BACKENDS[device], standard, options.reason
-        )
+        check = OperatorCheck(Path(target).stem, str(target), job.size, *as_reported(device), standard, options.reason)
         check.source, check.account.command = str(target) if isinstance(target, Path) else None, shlex.join(job.command)
         super().__init__(check.account, options.keep_going, advance)
         self._check, self._job, self._options = check, job, options

@@ -70,7 +70,11 @@ _SHARED = {
     "jobs": option("--jobs", "N", "Processes for layout replay; 0 stays in this one, for a debugger.", int),
     "num_cards": repeatable("--num-cards", "N", "Ranks, from 1 to 8. Default: 2 and 4.", int),
     "dtypes": repeatable("--dtype", "D", "Such as fp16, bf16 or fp32. Default: all."),
-    "backend": option("--backend", "NAME", "Which built-in kernels to run: portable, ring, triton or torch_npu."),
+    "backend": option(
+        "--backend",
+        "NAME",
+        "Which built-in kernels to run: portable, ring, triton, or torch_npu, the default on an NPU.",
+    ),
     "save": option("--save", "FOLDER", "Write each failing case's tensors there.", Path),
     "device": option("--device", "cpu|cuda|npu", "Where real ranks run.", default=Options.device),
     "seed": option("--seed", "N", "Chooses the values and the sampled cases.", int, Options.seed),

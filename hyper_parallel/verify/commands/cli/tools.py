@@ -14,7 +14,7 @@ from ...report.formats import write_formats
 from ...results import SCHEMA
 from ...results.errors import UsageError
 from ...results.report import strict_json
-from .options import DOCUMENT, FORMATS, argument, option, repeatable, shared, with_options
+from .options import DOCUMENT, FORMATS, argument, option, repeatable, shared, switch, with_options
 from .running import format_paths, guard_outputs, load
 
 
@@ -60,17 +60,25 @@ def stamp(given: dict[str, Any]) -> None:
 
 
 @with_options(
-    name=argument("[NAME]", "A new operator, such as scaled_product; or a case document.", default="my_op"),
+    name=argument(
+        "[NAME]", "A new operator, such as scaled_product; a case document; or a Triton file.", default="my_op"
+    ),
     directory=option("--dir", "FOLDER", "Where to write the files.", Path),
     **shared("operator dtypes standard threshold reason device"),
     **DOCUMENT,
 )
 def scaffold(given: dict[str, Any]) -> None:
-    """Write starter files for a rule or a case document.
+    """Write starter files for a rule, a case document or a Triton file.
 
     A rule gets its spec and a test. A document gets a pytest file and a report script.
+    Triton kernels get an operator file.
     """
     name = given.pop("name")
+    if Path(name).suffix.lower() == ".py":
+        wrapper = load("scaffold_wrapper")(name, given.get("directory"))
+        print(f"Wrote {wrapper}. Write its golden, and check it with:")
+        print(f"  hp-verify bench {shlex.quote(str(wrapper))} --correctness-only")
+        return
     if is_markdown(Path(name)) or any(map(given.get, ("call", "reference", "adapter"))):
         written, programs = load("scaffold_document")(name, **given), ("pytest", "python")
     else:
@@ -93,10 +101,13 @@ def list_operators(given: dict[str, Any]) -> None:
     _write_rows(given.get("json"), "operators", operators)
 
 
-@with_options(**shared("json"))
+@with_options(
+    install_triton=switch("--install-triton", "Install a Triton for kernels on a CPU, and leave any other as it is."),
+    **shared("json"),
+)
 def doctor(given: dict[str, Any]) -> None:
-    """Say what this machine can run."""
-    capabilities = load("doctor")()
+    """Say what this machine can run, and how to mend what it cannot."""
+    capabilities = load("doctor")(install_triton=given.get("install_triton", False))
     terminal.show_capabilities(capabilities)
     _write_rows(given.get("json"), "capabilities", capabilities)
     for capability in capabilities:

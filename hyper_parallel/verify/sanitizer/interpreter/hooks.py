@@ -91,8 +91,10 @@ def poll(handle: Any, mask: Any, sync_scope: int, verb: str, other: Any = None) 
     return _note(program, pointers, data, handle)
 
 
-def _load(builder: Any, handle: Any, mask: Any, other: Any, *hints: Any) -> TensorHandle:
-    if hints[-1]:  # volatile; those before it, about caches, differ between versions
+def _load(builder: Any, handle: Any, mask: Any, other: Any, *hints: Any, **named: Any) -> TensorHandle:
+    if named.get(
+        "is_volatile", hints and hints[-1]
+    ):  # volatile; those before it, about caches, differ between versions
         return poll(handle, mask, UNORDERED, "volatile load", other)
     program, pointers = running(), pointers_of(handle, mask)
     if not program.launch.watched:
@@ -118,7 +120,7 @@ def _as_stored(program: Program, handle: Any, value: Any, mask: Any) -> Any:
     return value if value.undefined is None else undefined.poisoned(program, value, pointers_of(handle, mask).mask)
 
 
-def _store(builder: Any, handle: Any, value: Any, mask: Any, *hints: Any) -> None:
+def _store(builder: Any, handle: Any, value: Any, mask: Any, *hints: Any, **named: Any) -> None:
     program, pointers = running(), pointers_of(handle, mask)
     program.moves += 1
     allowed = memory.plain(program, pointers, WRITE, "store") if program.launch.watched else pointers.mask
@@ -191,7 +193,7 @@ def _update(
 def _write(handle: Any, mask: Any, perform: Any, order: MemoryOrder, verb: str, **how: Any) -> TensorHandle:
     program, pointers = running(), pointers_of(handle, mask)
     used = [pointers.mask]
-    if order.release != UNORDERED and verb not in _WITHOUT_FENCE:
+    if order.release != UNORDERED and (verb not in _WITHOUT_FENCE or (verb == "notify" and not npu.is_meant())):
         fence(program)
 
     def perform_and_remember(allowed: np.ndarray) -> np.ndarray:

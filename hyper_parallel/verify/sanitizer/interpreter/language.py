@@ -1,6 +1,7 @@
 """The language as Ascend's Triton has it, and the driver of an emulated card."""
 
 import dataclasses
+import importlib
 import inspect
 import math
 from collections.abc import Callable
@@ -19,9 +20,10 @@ from triton.runtime.autotuner import Autotuner
 from .. import npu
 from ..arithmetic import library_function
 from ..scheduler import unsupported
+from ..supplied import absent
 from .device import Device
 
-#: What Ascend's Triton adds to the language and is not emulated. Unlike a misspelt name, it is no fault of the kernel.
+#: What Ascend's Triton adds to the language. Unlike a misspelt name, it is no fault of the kernel.
 _ASCEND_ONLY = ("compile_hint", "extract_slice", "get_element", "insert_slice", "multibuffer", "parallel", "sync_block")
 #: Triton tunes anew for each dtype, so one run can try three configurations.
 _TUNING_TURNS = {torch.float16: 1, torch.bfloat16: 2}
@@ -40,6 +42,8 @@ def install(device: Device) -> None:
     for name, function in inspect.getmembers(libdevice, inspect.isfunction):
         setattr(libdevice, name, library_function(name) or _refuse(f"libdevice.{function.__name__}"))
     tl.__getattr__ = _missing
+    for name in ("extract_slice", "get_element", "insert_slice"):
+        setattr(tl.tensor, name, lambda *args, name=name, **kwargs: _missing(name)(*args, **kwargs))
     interpreter.InterpreterBuilder.create_inline_asm = _refuse("inline assembly")
     interpreter.InterpreterBuilder.create_extern_elementwise = _refuse("a call of an external library")
 
@@ -73,9 +77,9 @@ def _arange(semantic: Any, start: Any, end: Any, *, ret_ty: Any = None) -> Any:
     return tl.tensor(semantic.builder.create_make_range(kind, start, end), kind)
 
 
-def _missing(name: str) -> NoReturn:
+def _missing(name: str) -> Any:
     if name.startswith(_ASCEND_ONLY):
-        raise npu.absent(f"tl.{name}")
+        return getattr(importlib.import_module("triton.language.extra.cann.extension"), name)
     raise AttributeError(f"module 'triton.language' has no attribute {name!r}")
 
 
@@ -98,7 +102,7 @@ class _Utils:
         return {"num_aicore": cores, "num_vectorcore": 2 * cores, "multiprocessor_count": cores}
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise npu.absent(f"driver.active.utils.{name}")
+        raise absent(f"driver.active.utils.{name}")
 
 
 class _Driver:
@@ -114,4 +118,4 @@ class _Driver:
         return GPUTarget("npu", npu.NAME, 0)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise npu.absent(f"driver.active.{name}")
+        raise absent(f"driver.active.{name}")

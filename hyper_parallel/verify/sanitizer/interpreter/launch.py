@@ -17,8 +17,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...results.errors import UsageError
 from ..buffers import Origin
 from ..scheduler import Index, Launch, running
+from ..supplied import with_all_missing
 from .device import Device
 from .lanes import cores_used
+from .names import in_place_of, not_emulated
 from .rewrite import rewritten
 
 
@@ -31,6 +33,7 @@ def install(device: Device) -> None:
     def launch(kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> None:
         if Launch.running is not None:
             raise UsageError(f"{kernel.__name__} is launched from inside a kernel")
+        kernel = own if isinstance(own := in_place_of(kernel), type(kernel)) else kernel
         signature, constants = _parameters(kernel.fn)
         kwargs = {name: value for name, value in kwargs.items() if name in signature.parameters}  # less the options
         for hook in kernel.pre_run_hooks:
@@ -49,11 +52,17 @@ def install(device: Device) -> None:
         heap = next((origin.buffer.heap for origin in origins if origin.buffer.heap), None)
         body = rewritten(kernel.fn)
         builder.set_grid_dim(x, y, z)
-        device.launch(lambda: body(**arguments), (x, y, z), *cores_used(kernel.fn), heap, switch)
+        try:
+            device.launch(lambda: body(**arguments), (x, y, z), *cores_used(kernel.fn), heap, switch)
+        except UsageError as error:
+            if names := list(not_emulated(kernel.fn)):
+                raise with_all_missing(error, names) from None
+            raise
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         running()
-        return rewritten(function.fn)(*args, **kwargs)
+        function = in_place_of(function)
+        return (rewritten(function.fn) if hasattr(function, "fn") else function)(*args, **kwargs)
 
     # Whatever wraps ``run`` stays in place.
     interpreter.GridExecutor = lambda kernel, names, grid, hooks: (

@@ -1,18 +1,26 @@
-"""``libshmem_device``: aclshmem's calls inside a kernel. The far side of a transfer is named by its local address."""
+"""``libshmem_device``: aclshmem's and NVSHMEM's calls inside a kernel. Local addresses name a peer's memory."""
 
 from typing import Any
 
 import triton.language as tl
 from triton._C.libtriton import ir
 
-from .. import memory
+from .. import memory, npu, scheduler
 from ..clocks import Clock
 from ..flags import SYSTEM
 from ..interpreter import hooks
 from ..interpreter.shortcuts import scalar
 from ..scheduler import complete, running, unsupported
 from ..signals import COMPARISONS
-from .constants import ACLSHMEMAtomicOp, ACLSHMEMCmpOp, ACLSHMEMSignalOp, ACLSHMEMTeam, ACLSHMEMTransport
+from .constants import (
+    ACLSHMEMAtomicOp,
+    ACLSHMEMCmpOp,
+    ACLSHMEMSignalOp,
+    ACLSHMEMTeam,
+    ACLSHMEMTransport,
+    NVSHMEMCmpOp,
+    NVSHMEMSignalOp,
+)
 from .distributed import num_ranks, rank
 from .operands import as_element, constant, heap_of, number, on_peer, pointer, send_signal
 from .operands import team as _team
@@ -21,7 +29,12 @@ _ENUMERATIONS = {
     "CMP": ACLSHMEMCmpOp, "SIGNAL": ACLSHMEMSignalOp, "TEAM": ACLSHMEMTeam, "TRANSPORT": ACLSHMEMTransport,
     "ATOMIC": ACLSHMEMAtomicOp,
 }  # fmt: skip
-_CONSTANTS = {f"ACLSHMEM_{prefix}_{each.name}": each for prefix, members in _ENUMERATIONS.items() for each in members}
+_CONSTANTS: dict[str, Any] = {
+    f"ACLSHMEM_{prefix}_{each.name}": each for prefix, members in _ENUMERATIONS.items() for each in members
+}
+_CONSTANTS |= {f"NVSHMEM_CMP_{each.name}": each for each in NVSHMEMCmpOp}
+_CONSTANTS |= {f"NVSHMEM_SIGNAL_{each.name}": each for each in NVSHMEMSignalOp}
+_CONSTANTS |= {"NVSHMEM_TEAM_WORLD": ACLSHMEMTeam.WORLD}
 globals().update(_CONSTANTS)
 
 __all__ = [
@@ -77,11 +90,11 @@ def getmem(dest: Any, source: Any, bytes: Any, pe: Any) -> None:
 
 
 def putmem_nbi(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any = None) -> None:
-    putmem_nbi_lowlevel(dest, source, bytes, pe, transport=_AUTO)
+    putmem_nbi_lowlevel(dest, source, bytes, pe, qp_id, transport=_AUTO)
 
 
 def getmem_nbi(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any = None) -> None:
-    getmem_nbi_lowlevel(dest, source, bytes, pe, transport=_AUTO)
+    getmem_nbi_lowlevel(dest, source, bytes, pe, qp_id, transport=_AUTO)
 
 
 def putmem_nbi_lowlevel(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any = None, *, transport: Any) -> None:
@@ -95,30 +108,44 @@ def getmem_nbi_lowlevel(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any 
 
 
 def putmem_signal(dest: Any, source: Any, nbytes: Any, sig_addr: Any, signal: Any, sig_op: Any, pe: Any) -> None:
+    _require_word("putmem_signal", sig_addr, sig_op)
     putmem(dest, source, nbytes, pe)
     _signal_after_put(sig_addr, signal, sig_op, pe, None)
 
 
 def putmem_signal_nbi(dest: Any, source: Any, nbytes: Any, sig_addr: Any, signal: Any, sig_op: Any, pe: Any) -> None:
-    putmem_signal_nbi_lowlevel(dest, source, nbytes, sig_addr, signal, sig_op, pe, transport=_AUTO)
+    _require_word("putmem_signal_nbi", sig_addr, sig_op)
+    _put_then_signal(dest, source, nbytes, sig_addr, signal, sig_op, pe, _route(dest, pe, _AUTO, None))
 
 
 def putmem_signal_nbi_lowlevel(
     dest: Any, source: Any, nbytes: Any, sig_addr: Any, signal: Any, sig_op: Any, pe: Any, qp_id: Any = None, *,
     transport: Any = ACLSHMEMTransport.UDMA,
 ) -> None:  # fmt: skip
+    route = _route(dest, pe, transport, qp_id)
+    if route[1] != "UDMA" or pointer(sig_addr).dtype.element_ty != tl.uint64 or _adds(sig_op):
+        raise TypeError("putmem_signal_nbi_lowlevel compiles only for UDMA, a uint64 signal and ACLSHMEM_SIGNAL_SET")
+    _put_then_signal(dest, source, nbytes, sig_addr, signal, sig_op, pe, route)
+
+
+def _put_then_signal(
+    dest: Any, source: Any, nbytes: Any, sig_addr: Any, signal: Any, sig_op: Any, pe: Any, route: Any
+) -> None:
     """The signal follows its own data, and no other unfinished transfer."""
-    ends, route = _ends(on_peer(dest, pe), source, nbytes), _route(dest, pe, transport, qp_id)
+    ends = _ends(on_peer(dest, pe), source, nbytes)
     delivered = memory.transfer_later(running(), *ends, "putmem_signal", route, alone=True)
     _signal_after_put(sig_addr, signal, sig_op, pe, delivered)
 
 
 def signal_op(sig_addr: Any, signal: Any, sig_op: Any, pe: Any) -> None:
+    _require_word("signal_op", sig_addr, sig_op)
     send_signal(sig_addr, signal, _adds(sig_op), pe, "signal_op")
 
 
 def signal_wait_until(sig_addr: Any, cmp_: Any, cmp_val: Any) -> Any:
-    comparison = list(COMPARISONS)[ACLSHMEMCmpOp(number(cmp_))]
+    _require_word("signal_wait_until", sig_addr, cmp_)
+    name = (NVSHMEMCmpOp if _is_nvidias(cmp_) else ACLSHMEMCmpOp)(number(cmp_)).name
+    comparison = list(COMPARISONS)[ACLSHMEMCmpOp[name]]
     value = hooks.wait(pointer(sig_addr).handle, comparison, number(cmp_val), SYSTEM, "wait")
     return scalar(value.data.item(), sig_addr.dtype.element_ty)
 
@@ -163,7 +190,9 @@ def barrier_all() -> None:
 
 
 def barrier_all_vec() -> None:
-    _meet("barrier_all_vec", completes=True)
+    """On an NPU it waits for stores, and for no transfer."""
+    scheduler.fence(running())
+    _meet("barrier_all_vec", completes=False)
 
 
 def barrier(team: Any) -> None:
@@ -171,7 +200,8 @@ def barrier(team: Any) -> None:
 
 
 def barrier_vec(team: Any) -> None:
-    _meet("barrier_vec", completes=True, team=team)
+    scheduler.fence(running())
+    _meet("barrier_vec", completes=False, team=team)
 
 
 def sync_all(*, transport: Any = _AUTO) -> None:
@@ -192,6 +222,35 @@ def sync_vec(team: Any) -> None:
 
 for _call in (barrier_all, barrier, sync_all, sync):
     vars(_call)["takes_whole_cores"] = True
+
+
+# Whether a thread, a warp or a block makes a call on a GPU changes only its speed.
+for _name in (
+    "putmem",
+    "getmem",
+    "putmem_nbi",
+    "getmem_nbi",
+    "putmem_signal",
+    "putmem_signal_nbi",
+    "barrier",
+    "barrier_all",
+    "sync_all",
+):
+    for _alias in (f"{_name}_block", f"{_name}_warp"):
+        globals()[_alias] = globals()[_name]
+        __all__ += [_alias]
+
+
+def _is_nvidias(operation: Any) -> bool:
+    given = constant(operation)
+    is_named = isinstance(given, ACLSHMEMCmpOp | ACLSHMEMSignalOp)
+    return isinstance(given, NVSHMEMCmpOp | NVSHMEMSignalOp) or not (is_named or npu.is_meant())
+
+
+def _require_word(call: str, sig_addr: Any, operation: Any) -> None:
+    kind = pointer(sig_addr).dtype.element_ty
+    if not _is_nvidias(operation) and kind != tl.int32:
+        raise TypeError(f"{call} compiles for an NPU only with a pointer to int32, not to {kind}")
 
 
 def _meet(name: str, completes: bool, team: Any = 0) -> None:
@@ -220,7 +279,7 @@ def _ends(target: Any, source: Any, size: Any) -> tuple[memory.Pointers, memory.
 
 
 def _adds(sig_op: Any) -> bool:
-    return ACLSHMEMSignalOp(number(sig_op)) == ACLSHMEMSignalOp.ADD
+    return (NVSHMEMSignalOp if _is_nvidias(sig_op) else ACLSHMEMSignalOp)(number(sig_op)).name == "ADD"
 
 
 def _signal_after_put(sig_addr: Any, signal: Any, sig_op: Any, pe: Any, delivered: Clock | None) -> None:

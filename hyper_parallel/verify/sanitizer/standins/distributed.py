@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from .. import messages
+from .. import messages, npu
 from ..flags import SYSTEM, UNORDERED
 from ..interpreter import hooks
 from ..interpreter.shortcuts import scalar
@@ -13,7 +13,7 @@ from .operands import constant, number, on_peer, pointer, send_signal, team
 
 __all__ = ["consume_token", "notify", "num_ranks", "rank", "symm_at", "wait"]
 
-_SLOT = 64  # bytes from one of a wait's words to the next
+_SLOT = 64  # bytes from one of a wait's words to the next, on an NPU
 
 
 def rank(axis: Any = -1) -> Any:
@@ -38,7 +38,7 @@ def wait(barrierPtrs: Any, numBarriers: Any, scope: Any, semantic: Any, waitValu
     _choice("scope", scope, "cta", "gpu", "sys")
     acquires = _choice("semantic", semantic, "acquire", "acq_rel", "relaxed", "release").startswith("acq")
     _require_use()
-    step = _SLOT * 8 // pointer(barrierPtrs).dtype.element_ty.primitive_bitwidth
+    step = _SLOT * 8 // pointer(barrierPtrs).dtype.element_ty.primitive_bitwidth if npu.is_meant() else 1
     for slot in range(number(numBarriers)):
         hooks.wait(
             (barrierPtrs + slot * step).handle, "==", number(waitValue), SYSTEM if acquires else UNORDERED, "wait"
