@@ -80,7 +80,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 # Triton comes last and unresolved, since PyPI's Linux build of torch 2.13 pins an older one.
 $(VENV)/.installed-test: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[test-tools,lint]'
-	$(BIN)/python -m pip install --quiet --no-deps 'greenlet>=3' "triton>=3.9,<3.10; python_version >= '3.11'"
+	$(BIN)/python -m pip install --quiet --no-deps "triton>=3.9,<3.10; python_version >= '3.11'"
 	touch $@ $(VENV)/.installed
 
 $(NPU_VENV)/.beside-npu: pyproject.toml

@@ -110,6 +110,10 @@ def collectives_made(group: Any) -> int:
         return 0
 
 
+def schema_of(operator: OpOverload) -> Any:
+    return operator._schema
+
+
 def was_written(tensor: torch.Tensor) -> bool:
     """In place, by torch."""
     return tensor._version > 0

@@ -14,7 +14,15 @@ if TYPE_CHECKING:
     from .commands.limits import check_limits
     from .commands.scaffolding import scaffold, scaffold_document, scaffold_wrapper
     from .commands.tools import list_calls, list_operators
-    from .commands.verifying import assert_rule, bench, check_layouts, check_precision, run
+    from .commands.verifying import (
+        assert_program,
+        assert_rule,
+        bench,
+        check_layouts,
+        check_precision,
+        check_program,
+        run,
+    )
     from .gating.known.accepting import accept_known, write_known
     from .ranks import run_on_ranks
     from .results import Finding, Report
@@ -32,11 +40,13 @@ __all__ = [
     "Sample",
     "UsageError",
     "accept_known",
+    "assert_program",
     "assert_rule",
     "bench",
     "check_layouts",
     "check_limits",
     "check_precision",
+    "check_program",
     "checking",
     "compare_files",
     "compare_precision",
@@ -63,7 +73,15 @@ _HOMES = {
     "commands.doctor": ("doctor",),
     "commands.tools": ("list_calls", "list_operators"),
     "commands.scaffolding": ("scaffold", "scaffold_document", "scaffold_wrapper"),
-    "commands.verifying": ("assert_rule", "bench", "check_layouts", "check_precision", "run"),
+    "commands.verifying": (
+        "assert_program",
+        "check_program",
+        "assert_rule",
+        "bench",
+        "check_layouts",
+        "check_precision",
+        "run",
+    ),
     "results.errors": ("RankFailure", "UsageError"),
     "checks.live": ("CheckFailure", "checking"),
     "sanitizer.supplied": ("stand_in",),

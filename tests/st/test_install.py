@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 from tests.installing import SMALL, call, repository, run_and_gate
 
 #: torch may bring Triton along, and the project must do without it all the same.
-OPTIONAL = {"greenlet", "mindspore", "pytest", "torch-npu", "triton"}
+OPTIONAL = {"mindspore", "pytest", "torch-npu", "triton"}
 PIP = (sys.executable, "-m", "pip")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
 
@@ -92,7 +92,7 @@ def test_the_wheel_has_every_file_of_the_package_and_runs_with_no_extra(source, 
     python, command = (tmp_path / "environment" / "bin" / name for name in ("python", "hp-verify"))
 
     lacking = json.loads(call(python, "-c", IMPORT_ALL, cwd=tmp_path).stdout)
-    assert set(lacking.values()) == {"greenlet", "mindspore", "pytest", "triton"}
+    assert set(lacking.values()) == {"mindspore", "pytest", "triton"}
     assert [name for name in lacking if not name.removeprefix("hyper_parallel.").startswith(BEHIND_AN_EXTRA)] == []
 
     call(command, "scaffold", "my_op", cwd=tmp_path)

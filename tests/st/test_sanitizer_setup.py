@@ -71,15 +71,6 @@ def test_triton_that_was_imported_to_compile_is_refused(plain_server):
     on_new_ranks(plain_server, body)
 
 
-def test_without_greenlet_it_says_how_to_install_it(triton_server):
-    def body():
-        sys.modules["greenlet"] = None
-        with pytest.raises(UsageError, match="need greenlet on a CPU: run `pip install"):
-            sanitizer.install(0)
-
-    on_new_ranks(triton_server, body)
-
-
 def test_ranks_on_two_machines_are_refused(triton_server, write):
     unrelated = write("").with_name("link")
     unrelated.symlink_to("user_file.py")

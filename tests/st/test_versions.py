@@ -49,7 +49,7 @@ def test_a_format_that_this_torch_lacks_is_named():
 
 def test_the_sanitizer_passes_the_right_example_and_finds_the_race():
     if not own_version():
-        pytest.importorskip("greenlet")
+        pytest.importorskip("triton")
     right = hp_verify("bench", ROOT / "examples/triton_all_gather_matmul.py", "--num-cards=2", "--correctness-only")
     assert right.returncode == 0, right.stdout + right.stderr
     racy = hp_verify("bench", ROOT / "examples/triton_racy_all_gather.py", "--num-cards=2", "--correctness-only")

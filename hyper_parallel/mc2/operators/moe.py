@@ -13,7 +13,7 @@ from hyper_parallel.core.shard.ops.fused_shapes import check_combine, check_disp
 from hyper_parallel.mc2.backends import PORTABLE
 from hyper_parallel.mc2.calling import CallContext, GroupArgument, Operator, check_tensors, declare
 from hyper_parallel.mc2.gradients import inference_only
-from hyper_parallel.mc2.kernels import Declined, Group, Kernel, Pair
+from hyper_parallel.mc2.kernels import Declined, Group, Kernel, OutsideLimits, Pair
 from hyper_parallel.mc2.limits import Case, Form, Forms, judge, powers
 from hyper_parallel.mc2.npu_backend import VendorCall, name_of, vendor_call
 from hyper_parallel.mc2.routing import DispatchPlan, padded, plan_dispatch
@@ -190,7 +190,7 @@ def _vendor_combine(
     case = state.case._replace(kernel=kernel.name, dtypes=(dtype, dtype), output=dtype, k=rows.shape[1])
     form, breaches = judge(kernel.forms, case._replace(m=max(state.call.rows)), state.call.chip)
     if breaches or form is None:
-        raise Declined(f"on {state.call.chip}, {'; '.join(breaches)}")
+        raise OutsideLimits(f"on {state.call.chip}, {'; '.join(breaches)}", state.call.chip)
     operands = padded(rows, state.capacity), expert_ids.int(), state.assist_info, state.recv_counts, weights.float()
     options = {"expand_scales": state.expand_scales, "global_bs": max(state.call.rows) * case.ranks}
     return state.call._replace(form=form), operands, options

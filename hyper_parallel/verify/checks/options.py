@@ -25,7 +25,7 @@ _FLAGS = {"operator": "as", "language": "lang", **_REPEATABLE}
 class Options:
     """The fields have the names of the Python functions' keywords. Those that can be repeated are made lists."""
 
-    #: run, layouts, precision or bench.
+    #: run, layouts, precision, bench or program.
     command: str = "precision"
     #: Whether no target was named, so that all built-in ones are checked, each with less effort.
     survey: bool = False
@@ -66,6 +66,10 @@ class Options:
     adapter: PathLike | None = None
     input_range: str | Sequence[float] | None = None
     language: str = "en"
+
+    # program
+    steps: int | None = None
+    own_dtypes: bool = False
 
     # bench
     correctness_only: bool = False

@@ -83,8 +83,6 @@ def _triton() -> Capability:
         lack = "not installed"
     elif not requirements.is_supported(version):
         lack = f"{version} is installed, and kernels run on a CPU with {requirements.RELEASES}"
-    elif _version("greenlet") is None:
-        lack = f"{version} is installed, and kernels on a CPU need greenlet too"
     else:
         return Capability("triton", True, version)
     return Capability("triton", False, f"{lack}; {requirements.HOW_TO_INSTALL}")
@@ -100,7 +98,7 @@ def _install_triton() -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", f"{scratch}/new"]
-            done = subprocess.run([*command, requirements.REQUIREMENT, "greenlet>=3"], capture_output=True, text=True)
+            done = subprocess.run([*command, requirements.REQUIREMENT], capture_output=True, text=True)
             if done.returncode:
                 raise UsageError(f"pip could not install Triton: {done.stderr.strip()[-500:]}")
             os.rename(f"{scratch}/new", folder)

@@ -1,17 +1,20 @@
-"""``run``, ``layouts``, ``precision`` and ``bench``. Each makes its ``Options``, and goes through the pipeline."""
+"""The commands that run cases. Each makes its ``Options``, and goes through the pipeline."""
 
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checks.job import Progress
 from ..checks.options import Meshes, Options, PathLike, Recheck
 from ..files.record import recorded
+from ..files.sources import parsed
 from ..files.writing import require_writable, write_atomically
 from ..gating.known import file as known_file
 from ..gating.known.accepting import accept_known, recheck_of
 from ..loading.loader import Given
-from ..loading.targets import bench_target
+from ..loading.targets import ProgramTarget, bench_target, word_for
 from ..pipeline.checkout import run_in_checkout
 from ..pipeline.repeating import repeatable
 from ..pipeline.stages import run_pipeline
@@ -167,13 +170,66 @@ def assert_rule(target: "PathLike | OpSpec", *, known: PathLike | None = None, *
     The options are those of ``check_layouts``, such as ``meshes=["2x4"]``. ``known`` is a file of accepted findings.
     """
     __tracebackhide__ = True
-    recheck = None if known is None else recheck_of(known_file.read(Path(known)))
-    report = check_layouts([target], recheck=recheck, **options)
+    return _asserted(partial(check_layouts, [target], **options), known)
+
+
+@repeatable
+@recorded
+def check_program(
+    script: PathLike,
+    args: str | Sequence[str] = (),
+    *,
+    num_cards: int | None = None,
+    reference: PathLike | None = None,
+    reference_args: str | Sequence[str] | None = None,
+    steps: int | None = None,
+    own_dtypes: bool = False,
+    device: str = "cpu",
+    seed: int = 0,
+    timeout: float = Options.timeout,
+    progress: Progress | None = None,
+    recheck: Recheck | None = None,
+) -> Report:
+    """Run a torchrun script on one rank, or run ``reference``, and then on ``num_cards``, and compare each step.
+
+    ``reference_args`` take the place of ``args`` on one rank. ``own_dtypes`` does not widen the work to fp64.
+    """
+    path, other = Path(script), None if reference is None else Path(reference)
+    for file in filter(None, (path, other)):
+        parsed(file)
+    one_rank = None if reference_args is None else _words(reference_args)
+    target = ProgramTarget((word_for(path),), path, _words(args), other, one_rank)
+    sizes = () if num_cards is None else (num_cards,)
+    options = Options(
+        command="program", num_cards=sizes, steps=steps, own_dtypes=own_dtypes, device=device, seed=seed,
+        timeout=timeout, recheck=recheck,
+    )  # fmt: skip
+    return run_pipeline([target], options, progress)
+
+
+def assert_program(
+    script: PathLike, args: str | Sequence[str] = (), *, known: PathLike | None = None, **options: Any
+) -> Report:
+    """Check a script against itself on one rank, and fail with the finding. The options are ``check_program``'s."""
+    __tracebackhide__ = True
+    return _asserted(partial(check_program, script, args, **options), known)
+
+
+def _asserted(check: Callable[..., Report], known: PathLike | None) -> Report:
+    __tracebackhide__ = True
+    report = check(recheck=None if known is None else recheck_of(known_file.read(Path(known))))
     if known is not None:
         accept_known(report, known)
     if not report.passed:
         raise AssertionError(f"{report.verdict}\n{as_text(report.new_findings)}")
     return report
+
+
+def _words(given: str | Sequence[str]) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(given) if isinstance(given, str) else map(str, given))
+    except ValueError as error:
+        raise UsageError(f"the arguments {given!r} cannot be split: {error}") from error
 
 
 def _verify(command: str, targets: Any, options: dict[str, Any], progress: Progress | None, **keywords: Any) -> Report:

@@ -26,6 +26,7 @@ _SECTIONS = {
     "precision": ("kernel", "kernel"),
     "operators": ("kernel", "file"),
     "documents": ("kernel", "document"),
+    "programs": ("kernel", "script"),
 }
 _JUDGED = ("passed", "failed")
 
@@ -84,6 +85,8 @@ def _shortfall(section: str, check: Json, findings: list[Json]) -> Shortfall | N
         rows = [(row["ranks"] > 1, row["status"] in _JUDGED and row["layer"] != "computation") for row in layers]
     elif section == "operators":
         rows = [(check["ranks"] > 1, any(case["status"] in _JUDGED for case in check["cases"]))]
+    elif section == "programs":
+        rows = [(True, bool(check["account"]["passed"] + check["account"]["failed"]))]
     else:  # a case document is about an operator of one card
         rows = [(True, any(case["status"] in _JUDGED for case in check["cases"]))]
     if rows and not any(is_spread for is_spread, _ in rows):

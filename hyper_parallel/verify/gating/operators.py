@@ -44,7 +44,7 @@ def summarise(
         for row in (row for row in check["layers"] if row["status"] == "passed" and row["ranks"] > 1):
             _add(own, dtypes=row["dtype"], ranks=row["ranks"], layers=row["layer"], devices=check.get("device", "cpu"))
             own["gradients"] |= row.get("cases", {}).get("backward") == "passed"
-    for check in whole["operators"]:
+    for check in (*whole["operators"], *whole["programs"]):
         _add(by_op[check["op"]], **({"ranks": check["ranks"], "devices": check["device"]} if check["passed"] else {}))
         by_op[check["op"]]["gradients"] |= bool(check["passed"] and check.get("gradients"))
     for check in whole["documents"]:

@@ -5,13 +5,29 @@ from hyper_parallel.mc2.kernels import KERNELS, Kernel, OutsideLimits
 from hyper_parallel.mc2.limits import CHIPS, FP4, HALVES, SCALES, Case, Form, Forms, chip_of, judge
 
 __all__ = [
-    "CHIPS", "FP4", "HALVES", "KERNELS", "SCALES", "Case", "Form", "Kernel", "chip_of", "forms_of", "judge",
-    "limit_behind", "vendor_kernels",
+    "CHIPS",
+    "FP4",
+    "HALVES",
+    "KERNELS",
+    "SCALES",
+    "Case",
+    "Form",
+    "Kernel",
+    "chip_of",
+    "forms_of",
+    "is_for_inference",
+    "judge",
+    "limit_behind",
+    "vendor_kernels",
 ]  # fmt: skip
 
 
 def forms_of(operator: str) -> Forms:
     return OPERATORS[operator].kernel.forms if operator in OPERATORS else {}
+
+
+def is_for_inference(operator: str) -> bool:
+    return type(OPERATORS[operator].kernel).backward_cases is Kernel.backward_cases
 
 
 def limit_behind(error: BaseException) -> tuple[str, str] | None:

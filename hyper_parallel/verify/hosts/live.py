@@ -20,7 +20,7 @@ from hyper_parallel.mc2.calling import AROUND
 from ..numerics.geometry import Layout, Mesh, Shape
 from .host import Held
 
-__all__ = ["PACKAGE", "LiveCall", "LocalCall", "intercepting", "is_distributed", "observe"]
+__all__ = ["PACKAGE", "LiveCall", "LocalCall", "intercepting", "is_distributed", "observe", "replica_groups"]
 
 PACKAGE = Path(hyper_parallel.__file__).parent
 
@@ -46,6 +46,12 @@ def intercepting(handle: Callable[["LiveCall"], Any], handle_local: Callable[["L
             yield
     finally:
         AROUND.reset(token)
+
+
+def replica_groups(tensor: Any) -> list[Any]:
+    """Those whose ranks a DTensor claims to have the same values on."""
+    mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
+    return [mesh.get_group(axis) for axis, each in placements if each.is_replicate() and mesh.mesh_shape[axis] > 1]
 
 
 def is_distributed(value: Any) -> bool:

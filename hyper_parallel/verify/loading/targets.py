@@ -1,4 +1,4 @@
-"""The four kinds of target. Each has ``words``, which select it on a command line. Nothing here imports torch."""
+"""The kinds of target. Each has ``words``, which select it on a command line. Nothing here imports torch."""
 
 import os
 import re
@@ -55,7 +55,17 @@ class DocumentTarget:
     path: Path | None
 
 
-Target = RuleTarget | KernelTarget | OperatorTarget | DocumentTarget
+@dataclass(frozen=True)
+class ProgramTarget:
+    words: tuple[str, ...]
+    path: Path
+    arguments: tuple[str, ...] = ()
+    #: For the run on one rank. None means the script's own.
+    reference: Path | None = None
+    reference_arguments: tuple[str, ...] | None = None
+
+
+Target = RuleTarget | KernelTarget | OperatorTarget | DocumentTarget | ProgramTarget
 
 
 def word_for(path: Path, is_ambiguous: bool = False) -> str:

@@ -4,13 +4,22 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 from ..checks.job import Context, Job, Progress
 from ..checks.options import Options
 from ..files.fingerprints import names_of
 from ..files.record import Recording
 from ..loading.loader import Given, Loader
-from ..loading.targets import DocumentTarget, KernelTarget, OperatorTarget, RuleTarget, Target, bench_target
+from ..loading.targets import (
+    DocumentTarget,
+    KernelTarget,
+    OperatorTarget,
+    ProgramTarget,
+    RuleTarget,
+    Target,
+    bench_target,
+)
 from ..report import documents
 from ..results import LayoutCheck, Report, environment
 from ..results.account import Check
@@ -34,20 +43,25 @@ MakeLoader = Callable[[Report], Loader]
 
 
 def run_pipeline(
-    given: Given, options: Options, progress: Progress | None = None, make_loader: MakeLoader | None = None
+    given: Given | Sequence[ProgramTarget],
+    options: Options,
+    progress: Progress | None = None,
+    make_loader: MakeLoader | None = None,
 ) -> Report:
     """``make_loader`` is for a checkout, which has to be imported first."""
     report, options = Report(options.seed, environment()), replace(options, survey=not given)
     report.only = [] if set(options.cases) == set(LAYERS) else list(options.cases)
     with Context(report, progress) as context:
-        if options.command == "bench":  # its shards divide the cases of its one target
-            targets: list[Target] = [bench_target(each) for each in given if isinstance(each, str | os.PathLike)]
+        if options.command == "program":
+            targets: list[Target] = [each for each in given if isinstance(each, ProgramTarget)]
+        elif options.command == "bench":  # its shards divide the cases of its one target
+            targets = [bench_target(each) for each in given if isinstance(each, str | os.PathLike)]
             report.shard = _shard(targets, options)
         else:
             if options.command == "precision":
                 context.start_server()
             loader = make_loader(report) if make_loader else _loader(report, options)
-            targets = _select(_load(loader, given, options), loader, options)
+            targets = _select(_load(loader, cast(Given, given), options), loader, options)
         _record(targets, options, report)
         jobs = list(_plan(targets, options))
         if not all(isinstance(target, RuleTarget) for target in targets):
@@ -139,6 +153,10 @@ def _plan(targets: Sequence[Target], options: Options) -> Iterator[Job]:
         from ..checks.case_documents import entry as case_documents
 
         yield from case_documents.plan(tables, options)
+    if scripts := [target for target in targets if isinstance(target, ProgramTarget)]:
+        from ..checks.programs import check as programs
+
+        yield from programs.plan(scripts, options)
 
 
 def _run(job: Job, context: Context) -> Iterable[Check]:

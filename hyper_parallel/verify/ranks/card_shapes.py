@@ -8,10 +8,12 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from ...platform.torch_versions import EXCHANGE_METHOD, GATHER_METHOD, GLOO_IS_WHOLE, SCATTER_METHOD
+from ..results.errors import UsageError
 
 
 @cache
@@ -23,6 +25,25 @@ def accept_card_shapes() -> None:
             setattr(ProcessGroup, name, _averaging(getattr(ProcessGroup, name)))
         for name, make in (("reduce_scatter", _scatter_of_lists), ("alltoall", _exchange_of_lists)):
             setattr(ProcessGroup, name, make())
+
+
+@cache
+def keep_the_job() -> None:
+    """A script makes and ends the job's group, as under torchrun. Here that is the harness's to do."""
+    destroy = dist.destroy_process_group
+
+    def join_again(backend: Any = None, *args: Any, rank: int = -1, world_size: int = -1, **options: Any) -> None:
+        if rank not in (-1, dist.get_rank()) or world_size not in (-1, dist.get_world_size()):
+            raise UsageError(
+                f"init_process_group asks for rank {rank} of {world_size}, but this is rank {dist.get_rank()} of "
+                f"{dist.get_world_size()}"
+            )
+
+    def destroy_but_the_job(group: Any = None) -> None:
+        if group is not None and group is not dist.group.WORLD:
+            destroy(group)
+
+    dist.init_process_group, dist.destroy_process_group = join_again, destroy_but_the_job
 
 
 def _flattening(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -60,10 +60,19 @@ class Recorder:
         self._call: int | None = None
 
     def begin(self, call: int) -> None:
-        if self._file is None and self.path is not None:
-            self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        if self._file is None and self._open():
             self._wrap_process_groups()
         self._call = call
+
+    def note(self, entry: Entry) -> None:
+        if (self._file is not None or self._open()) and not self.is_full:
+            assert self._file is not None
+            self.entries.append(entry)
+            os.write(self._file, json.dumps(entry).encode() + b"\n")
+
+    def _open(self) -> bool:
+        self._file = self.path and os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        return self._file is not None
 
     @property
     def is_full(self) -> bool:
@@ -83,8 +92,7 @@ class Recorder:
         def recorded(group: Any, *args: Any, **kwargs: Any) -> Any:
             if self._call is not None and self._file is not None and not self.is_full:
                 with suppress(LookupError, TypeError, ValueError, AttributeError):  # the real call will complain
-                    self.entries.append(Entry(self._call, name, *_described(name, even, group, args)))
-                    os.write(self._file, json.dumps(self.entries[-1]).encode() + b"\n")
+                    self.note(Entry(self._call, name, *_described(name, even, group, args)))
             work = method(group, *args, **kwargs)
             if self.waits_at_once and self._call is not None and work is not None and name not in _MESSAGES:
                 self._wait(work, name)
@@ -101,6 +109,26 @@ class Recorder:
 
 
 RECORDER = Recorder()
+
+
+def entry_of_operator(operator: Any, args: Sequence[Any]) -> Entry | None:
+    """For a dispatch mode, which also sees the collectives of DTensor and DDP. None if it is no collective."""
+    if "c10d" not in operator.namespace:
+        return None
+    import torch
+
+    from ...platform.torch_versions import group_named
+
+    plain, names = operator.__name__.replace("_", ""), {**_EVEN, **_UNEVEN, **_MESSAGES}.values()
+    name = max((each for each in names if plain.startswith(each.replace("_", ""))), key=len, default=None)
+    if name is None or "anysource" in plain:
+        return None
+    boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
+    if boxed is not None:
+        group = torch.distributed.ProcessGroup.unbox(boxed)
+    else:
+        group = args[-1] if isinstance(args[-1], torch.distributed.ProcessGroup) else group_named(args[-1])
+    return Entry(0, name, *_described(name, name in _EVEN.values(), group, (args[0], *args[2:3])))
 
 
 def _is_torchs(frame: FrameType) -> bool:

@@ -151,6 +151,18 @@ def _gradients(checks: Sequence[Json], went_backward: Callable[[Json], bool]) ->
     return "gradients ran" + f" for {len(names):,}" * (names != every) if names else "no gradients ran"
 
 
+def _programs(checks: Sequence[Json]) -> str:
+    steps, tensors = (sum(check[name] for check in checks) for name in ("steps", "tensors"))
+    ranks = listed(dict.fromkeys(str(check["ranks"]) for check in checks), _FEW)
+    return _parts(
+        f"of {_subjects(checks, 'script')}: {counted(steps, 'step')} on {ranks} ranks as on one",
+        f"{counted(tensors, 'tensor')} compared",
+        _gradients(checks, lambda check: check["gradients"]),
+        "in fp64" if all(check["is_widened"] for check in checks) else "with a measured allowance for rounding",
+        checks[0]["ran_on"],
+    )
+
+
 def _judge(checks: Iterable[Json]) -> str:
     standards = _all(checks, "standard")
     return f"judged by {listed(standards, _FEW)}" * bool(standards)
@@ -175,4 +187,5 @@ _SECTIONS = {
     "documents": ("Cases", _documents),
     "comparisons": ("Compared", _comparisons),
     "limits": ("Limits", _limits),
+    "programs": ("Programs", _programs),
 }

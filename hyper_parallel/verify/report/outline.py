@@ -21,6 +21,7 @@ COLUMNS = (
     "case document",
     "saved tensor",
     "limits",
+    "program",
     "other",
     "gate",
 )
@@ -197,6 +198,12 @@ def _limits(check: Json) -> Iterator[tuple[str, ...]]:
     yield "limits", f"{check['chip']}, {check['step']}", "passed" if check["passed"] else "failed", check["case"]
 
 
+def _programs(check: Json) -> Iterator[tuple[str, ...]]:
+    account = check["account"]
+    status = "failed" if account["failed"] else "passed" if account["passed"] else "skipped"
+    yield "program", f"{check['ranks']} ranks", status, f"{counted(check['steps'], 'step')} as on one rank"
+
+
 _READERS = {
     "layouts": _layouts,
     "precision": _precision,
@@ -204,6 +211,7 @@ _READERS = {
     "documents": _documents,
     "comparisons": _comparisons,
     "limits": _limits,
+    "programs": _programs,
 }
 #: The column of a check that has no unit of its own.
 _FIRST = {
@@ -213,5 +221,6 @@ _FIRST = {
     "documents": "case document",
     "comparisons": "saved tensor",
     "limits": "limits",
+    "programs": "program",
     "gate": "gate",
 }

@@ -11,6 +11,7 @@ from ..results.comparisons import TensorComparison
 from ..results.limits import LimitCheck
 from ..results.metrics import Comparison
 from ..results.operators import OperatorCheck
+from ..results.programs import ProgramCheck
 from ..results.wording import counted, percent
 from ..standards import STANDARDS
 from .outline import check_status
@@ -124,6 +125,20 @@ def show_comparisons(console: Console, checks: Sequence[TensorComparison], verbo
     for label, names in (("Met", met), ("Not met", [name for name in STANDARDS if False in verdicts[name]])):
         if names:
             line(console, Text(f"{label} at the published limits: {', '.join(names)}"))
+
+
+def show_plan(console: Console, check: ProgramCheck) -> None:
+    rows = [
+        (
+            each.name,
+            "; ".join(f"{name}: {layout}" for name, layout in each.parameters.items()),
+            "; ".join(each.outputs),
+            "; ".join(each.collectives),
+        )
+        for each in check.plan
+    ]
+    if rows:
+        console.print(Table(["module", "parameters", "output", "collectives"], rows))
 
 
 def show_limits(console: Console, checks: Sequence[LimitCheck]) -> None:

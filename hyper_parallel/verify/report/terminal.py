@@ -113,6 +113,8 @@ def _checks(console: Console, report: Json) -> None:
 def _figures(console: Console, report: Report, verbose: bool) -> None:
     if verbose:
         tables.show_communication(console, report.layouts)
+        for program in report.programs:
+            tables.show_plan(console, program)
         for kernel in report.precision:
             tables.show_accuracy(console, kernel)
     for rule in report.layouts:

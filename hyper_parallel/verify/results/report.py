@@ -18,6 +18,7 @@ from .layouts import LayoutCheck
 from .limits import LimitCheck
 from .operators import OperatorCheck
 from .precision import PrecisionCheck
+from .programs import ProgramCheck
 from .verdict import PASSED, verdict_of
 
 SCHEMA = 1
@@ -30,6 +31,7 @@ SECTIONS: dict[str, type[Check]] = {
     "documents": DocumentCheck,
     "comparisons": TensorComparison,
     "limits": LimitCheck,
+    "programs": ProgramCheck,
 }
 
 T = TypeVar("T")
@@ -78,6 +80,7 @@ class Report:
     #: Known findings that did not fail, though their subject was checked.
     stale: list[KnownFinding] = field(default_factory=list)
     limits: list[LimitCheck] = field(default_factory=list)
+    programs: list[ProgramCheck] = field(default_factory=list)
     #: The digest of each file that the verdict rests on.
     sources: dict[str, str] = field(default_factory=dict)
     #: By operator, the files of its "rule" and of its "kernel".

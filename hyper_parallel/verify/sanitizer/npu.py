@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...platform import torch_versions
 from ..hosts.devices import cann_is_missing
+from ..ranks.card_shapes import keep_the_job
 from ..results.errors import UsageError
 from .supplied import absent
 
@@ -157,7 +158,7 @@ def redirect(device_type: str) -> None:
     if not is_first:
         return
     torch_versions.push_lowest_function_mode(_NpuIsCpu())
-    new_group, destroy = dist.new_group, dist.destroy_process_group
+    new_group = dist.new_group
 
     @wraps(new_group)
     def new_group_on_gloo(*args: Any, **kwargs: Any) -> Any:
@@ -165,20 +166,9 @@ def redirect(device_type: str) -> None:
             args = (*args[:2], _gloo(args[2]), *args[3:])
         return new_group(*args, **{key: _gloo(value) if key == "backend" else value for key, value in kwargs.items()})
 
-    def join_again(backend: Any = None, *args: Any, rank: int = -1, world_size: int = -1, **options: Any) -> None:
-        if rank not in (-1, current_device()) or world_size not in (-1, _device_count()):
-            raise UsageError(
-                f"init_process_group asks for rank {rank} of {world_size}, but this is rank {current_device()} of "
-                f"{_device_count()}"
-            )
-
-    def destroy_but_the_job(group: Any = None) -> None:
-        if group is not None and group is not dist.group.WORLD:
-            destroy(group)
-
     dist.new_group, dist.is_hccl_available = new_group_on_gloo, lambda: True  # type: ignore[attr-defined]
-    if dist.is_initialized():  # the job's group is the harness's to make and to end
-        dist.init_process_group, dist.destroy_process_group = join_again, destroy_but_the_job
+    if dist.is_initialized():
+        keep_the_job()
 
 
 def _gloo(backend: Any) -> Any:

@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -66,12 +65,8 @@ def install(seed: int, source: Path | None = None) -> None:
 
 
 def _start() -> None:
-    from . import standins
-
     if _rank.shared is None:
         raise UsageError("Triton kernels run on a CPU only on Linux, with all ranks on one machine")
-    if find_spec("greenlet") is None:
-        raise standins.TritonMissing(f"Triton kernels need greenlet on a CPU: {standins.HOW_TO_INSTALL}")
     from .emulator import Emulator
 
     emulator = _rank.emulator = Emulator(_rank.shared, _rank.seed)

@@ -409,3 +409,23 @@ def test_ranks_that_call_different_fused_operators_fail_although_their_collectiv
         mc2.matmul_all_reduce_add_rms_norm(x, w, x, w[0]) if mesh.rank else mc2.matmul_all_reduce(x, w)
 
     assert verdict(program).finding.details["calls"] == "MatmulAllReduce, MatmulAllReduceAddRmsNorm"
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_gradient_that_claims_to_be_replicated_must_be(is_declared):
+    from hyper_parallel import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+    from hyper_parallel.verify import run_on_ranks
+
+    def program():
+        mesh, model = init_device_mesh("cpu", (2, 2)), torch.nn.Module()
+        rows = [Replicate(), Shard(0)]
+        x = distribute_tensor(torch.arange(12.0).view(4, 3), mesh, rows)
+        model.gain = torch.nn.Parameter(distribute_tensor(torch.ones(3), mesh, [Replicate()] * 2))
+        try:
+            with checking():
+                own = model.gain.to_local(grad_placements=[Replicate(), Partial()] if is_declared else None)
+                DTensor.from_local(x.to_local() * own, mesh, rows).square().mean().backward()
+        except CheckFailure as failure:
+            return failure.finding.op, failure.finding.details["true"]
+
+    assert run_on_ranks(program, 4) == [None if is_declared else ("gain", "ranks [0, 1] differ")] * 4

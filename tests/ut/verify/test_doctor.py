@@ -121,7 +121,6 @@ def test_doctor_lets_be_our_own_copies_a_like_name_and_a_checkout_to_work_in(sit
         ({"triton": "3.7.1", "greenlet": "3"}, True, "3.7.1"),
         ({"triton": "3.3.1", "greenlet": "3"}, False, "with 3.6 to 3.9; run `hp-verify doctor --install-triton`"),
         ({"triton": "3.6.0", "triton_ascend": "3.2", "greenlet": "3"}, False, "cards only"),
-        ({"triton": "3.9.0"}, False, "need greenlet too"),
     ],
 )
 def test_doctor_calls_only_a_triton_that_can_run_usable(installed, usable, detail, tmp_path, monkeypatch):

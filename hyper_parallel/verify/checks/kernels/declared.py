@@ -98,7 +98,7 @@ class Declared:
             return "the file does not declare BATCHED = True" if self.batched is False else None
         if flag == "ROUNDS_EVERY_K":
             return f"the file declares {flag} = {self.rounds_every_k}" if self.rounds_every_k else None
-        if self.limits and flag in ("ONE_RANK", "SUBGROUPS") and not getattr(self, flag.lower()):
+        if self.limits and flag in ("ONE_RANK", "SUBGROUPS", "BACKWARD") and getattr(self, flag.lower()) is False:
             return self.limits
         narrowing = flag == "CONTIGUOUS"
         return f"the file declares {flag} = {narrowing}" if getattr(self, flag.lower()) is narrowing else None

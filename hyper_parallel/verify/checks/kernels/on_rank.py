@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from ....platform.torch_versions import FP4, fill_new_memory, run_backward
 from ... import sanitizer
 from ...hosts import devices, mindspore_files
-from ...hosts.chips import limit_behind
+from ...hosts.chips import is_for_inference, limit_behind
 from ...hosts.kernels import built_in_kernel
 from ...loading.rule_files import UserFile
 from ...numerics.comparison import same_bits
@@ -76,7 +76,10 @@ def load(operator: str, source: Path | None, backend: str, device: str, seed: in
 
 def _kernel_of(spec: OpSpec, source: Path | None, backend: str) -> tuple[Callable[..., Any], Declared]:
     if source is None:
-        return with_experts(load_built_in(spec.name, backend), fusion_of(spec)), of_built_in(spec)
+        declared = of_built_in(spec)
+        if backend == "torch_npu" and is_for_inference(spec.name):
+            declared.backward, declared.limits = False, "outside the vendor's limits"
+        return with_experts(load_built_in(spec.name, backend), fusion_of(spec)), declared
     adapt = mindspore_files.adapter_for(source)
     with refusable(LOAD, dist.group.WORLD):
         namespace = UserFile(source).namespace

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any
@@ -17,6 +17,7 @@ from ...specs import OpSpec, built_in_specs, find_spec
 from .call_check import ALL_NAN, NOT_OWED, CallCheck, Fault, Verdict
 from .golden import Golden
 from .local_check import LocalCheck
+from .replicas import AfterBackward
 from .site import Site, current_site
 
 _WITH_BATCH_OR_BIAS = {"AllGatherMatmul": "AllGatherLinear", "MatmulReduceScatter": "LinearReduceScatter"}
@@ -121,7 +122,8 @@ def checking(
         )
         return result
 
-    with intercepting(handle, handle_local):
+    replicas = AfterBackward(lambda name, fault: note(name, fault, checked.gradients)) if gradients else nullcontext()
+    with intercepting(handle, handle_local), replicas:
         yield checked
     if failures:  # the program caught it
         raise failures[0]

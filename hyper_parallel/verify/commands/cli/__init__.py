@@ -20,7 +20,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (verifying.run, verifying.layouts, verifying.precision, verifying.bench, verifying.compare):
+for command in (
+    verifying.run,
+    verifying.layouts,
+    verifying.precision,
+    verifying.bench,
+    verifying.program,
+    verifying.compare,
+):
     app.command()(command)
 for command in (tools.gate, tools.report, tools.stamp, verifying.limits, tools.scaffold):
     app.command()(command)

@@ -67,6 +67,22 @@ def bench(given: dict[str, Any]) -> None:
 
 
 @with_options(
+    script=argument("SCRIPT.py", "An ordinary torchrun script."),
+    args=argument("[-- ARGS]", "The script's arguments.", list[str], None),
+    num_cards=option("--num-cards", "N", "Ranks, from 2 to 8. Default: 2, or torchrun's.", int),
+    reference=option("--reference", "OTHER.py", "What to run on one rank, if not the script."),
+    reference_args=option("--reference-args", "TEXT", "The arguments on one rank, in place of the script's."),
+    steps=option("--steps", "N", "Stop after so many steps of the optimizer.", int),
+    own_dtypes=switch("--own-dtypes", "Do not widen to fp64; measure the allowance, as on cards."),
+    **shared("device seed timeout"),
+    **OUTPUTS,
+)
+def program(given: dict[str, Any]) -> None:
+    """Check a whole distributed script against itself on one rank."""
+    verify("check_program", given, [given["script"], given.get("reference")])
+
+
+@with_options(
     actual=argument("ACTUAL", "A .npy, .npz, .pt, .safetensors or raw .bin file, or a folder."),
     golden=argument("GOLDEN", "The right values. Tensors are paired by name."),
     reference=option("--reference", "PATH", "A trusted result in the actual's precision, for l0-l2 and cann."),

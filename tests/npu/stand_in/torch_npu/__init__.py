@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import torch
-from torch.distributed import ProcessGroup
 
 from hyper_parallel.platform import devices
 from hyper_parallel.verify.sanitizer import npu

@@ -1,0 +1,1 @@
+"""A whole distributed script, checked against itself on one rank."""
