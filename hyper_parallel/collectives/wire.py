@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from hyper_parallel import torch_versions
 from hyper_parallel.collectives import direct
-from hyper_parallel.platform import torch_versions
 
 # gloo, NCCL and HCCL all carry these. Anything else travels as bytes, or is summed in a wider type.
 # float64 is the exception: only Ascend 950's HCCL takes it.

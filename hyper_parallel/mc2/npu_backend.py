@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel import collectives
+from hyper_parallel import collectives, torch_versions
 from hyper_parallel.mc2.kernels import KERNELS, RANKS_ALIKE, Declined, Group, OutsideLimits, Quantised, unpacked_shape
 from hyper_parallel.mc2.limits import Case, Form, chip_of, judge
 from hyper_parallel.mc2.steps import size_of
-from hyper_parallel.platform import npu, torch_versions
+from hyper_parallel.platform import npu
 from hyper_parallel.platform.npu import DTYPE_CODES
 from hyper_parallel.platform.rank_local import RankLocalDict
 

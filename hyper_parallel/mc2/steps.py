@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from hyper_parallel import collectives
+from hyper_parallel import collectives, torch_versions
 from hyper_parallel.mc2.kernels import Group, Pair, Quantised
-from hyper_parallel.platform import torch_versions
 
 _HALVES = (torch.float16, torch.bfloat16)
 _TILE, _DEPTH = 256, 128

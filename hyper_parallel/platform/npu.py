@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.platform import devices, torch_versions
+from hyper_parallel import torch_versions
+from hyper_parallel.platform import devices
 from hyper_parallel.platform.rank_local import RankLocalDict
 
 _NAMES = RankLocalDict("communicator names")

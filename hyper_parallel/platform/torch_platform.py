@@ -54,7 +54,7 @@ class TorchPlatform:
         """Make a process group of each set of ranks, in the given order, and return this rank's."""
         import torch.distributed as dist
 
-        from hyper_parallel.platform.torch_versions import new_group, new_group_of_members_only
+        from hyper_parallel.torch_versions import new_group, new_group_of_members_only
 
         rank, everyone = self.get_rank(), tuple(range(self.get_world_size()))
         # All ranks of a job come here together, and must all create the same groups: hence one key for the lot.

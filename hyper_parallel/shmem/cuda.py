@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.platform import torch_versions
+from hyper_parallel import torch_versions
 from hyper_parallel.shmem.memory import on_every_rank
 
 

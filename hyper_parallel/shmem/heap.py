@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from hyper_parallel.platform import torch_versions
+from hyper_parallel import torch_versions
 from hyper_parallel.platform.devices import current
 from hyper_parallel.shmem import watch
 from hyper_parallel.shmem.allocator import ALIGNMENT, Allocation, Allocator, round_up

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hyper_parallel import torch_versions
 from hyper_parallel.mc2.kernels import KERNELS
-from hyper_parallel.platform import npu, torch_versions
+from hyper_parallel.platform import npu
 from hyper_parallel.verify.hosts.pytorch import npu_wheel
 
 from . import cpu_kernels

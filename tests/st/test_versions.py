@@ -15,7 +15,7 @@ from tests.helpers import ROOT, hp_verify
 #: `--host torch` checks torch's private DTensor code, simulated ranks stand in for its private world, and
 #: its operator database has no public name.
 MAY_BE_PRIVATE = (
-    "platform/torch_versions.py",
+    "torch_versions.py",
     "verify/hosts/pytorch/",
     "verify/ranks/simulated.py",
     "verify/specs/examples.py",

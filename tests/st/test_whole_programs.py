@@ -63,6 +63,7 @@ def test_a_fault_is_one_finding_with_its_place_and_relation(text, words, told, w
         (BY_HAND, ["seeded by rank"], "different weights"),
         (BY_HAND, ["dp", "own data"], "different data"),
         (BY_HAND, ["more steps"], "different numbers of steps"),
+        ("import torch\ntorch.nn.Linear(2, 2).to_empty(device='cpu')(torch.ones(2))", [], "never initialised"),
         (STAGES, [], "pipeline stages"),
         ("import torch.distributed as dist\nassert dist.get_world_size() == 2", [], "one-rank run fails"),
         ("raise SystemExit(0)", [], "no output or gradient"),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.platform import torch_versions
+from hyper_parallel import torch_versions
 
 MASKS = (torch.bool, torch.uint8)
 

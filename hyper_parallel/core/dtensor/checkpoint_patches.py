@@ -17,7 +17,7 @@ from torch import Tensor
 from hyper_parallel.core.dtensor import checkpoint, gradients
 from hyper_parallel.core.dtensor.base import DTensorBase
 from hyper_parallel.platform.importing import when_imported
-from hyper_parallel.platform.torch_versions import pytree
+from hyper_parallel.torch_versions import pytree
 
 Function = Callable[..., Any]
 State = dict[str, Any]

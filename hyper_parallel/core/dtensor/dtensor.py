@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from hyper_parallel import torch_versions
 from hyper_parallel.core.dtensor import (
     checkpoint,
     checkpoint_patches,
@@ -32,7 +33,6 @@ from hyper_parallel.core.dtensor.ownership import Owner, check_owner, owner_of
 from hyper_parallel.core.dtensor.placement_types import Shard
 from hyper_parallel.core.dtensor.sharding import Shape, Sharding
 from hyper_parallel.core.dtensor.untraced import untraced
-from hyper_parallel.platform import torch_versions
 
 __all__ = ["DTensor", "SkipDTensorDispatch", "distribute_tensor"]
 

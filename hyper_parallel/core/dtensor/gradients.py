@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from hyper_parallel import torch_versions
 from hyper_parallel.core.dtensor.base import (
     INSIDE_RULE,
     DTensorBase,
@@ -28,7 +29,6 @@ from hyper_parallel.core.dtensor.placement_types import REDUCE_OPS
 from hyper_parallel.core.dtensor.redistribution import redistribute_local, weighted_as_sum
 from hyper_parallel.core.dtensor.sharding import LINEAR, Shape, Sharding
 from hyper_parallel.core.dtensor.torch_kernels import as_whole_would
-from hyper_parallel.platform import torch_versions
 
 D = TypeVar("D", bound=DTensorBase)
 

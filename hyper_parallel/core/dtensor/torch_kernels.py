@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hyper_parallel import collectives
+from hyper_parallel import collectives, torch_versions
 from hyper_parallel.core.dtensor.assignment import LocalMask as LocalMask
 from hyper_parallel.core.dtensor.assignment import assign as assign
 from hyper_parallel.core.dtensor.redistribution import redistribute_local as redistribute_local
-from hyper_parallel.platform import torch_versions
 
 Groups = Callable[[], Sequence[Any]]
 

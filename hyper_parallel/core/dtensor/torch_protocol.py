@@ -19,7 +19,7 @@ from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Shape
 from hyper_parallel.core.dtensor.torch_kernels import is_packed
 from hyper_parallel.core.dtensor.untraced import untraced
-from hyper_parallel.platform.torch_versions import DisableTorchFunctionSubclass, redispatch_function
+from hyper_parallel.torch_versions import DisableTorchFunctionSubclass, redispatch_function
 
 aten = torch.ops.aten
 _Handler = Callable[[Any, Args, Kwargs], Any]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hyper_parallel.platform.torch_versions import keep_compiler_out
+from hyper_parallel.torch_versions import keep_compiler_out
 
 F = TypeVar("F", bound=Callable[..., Any])
 

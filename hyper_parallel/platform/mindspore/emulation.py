@@ -28,7 +28,7 @@ from hyper_parallel.platform.mindspore.cpu_kernels import Change
 from hyper_parallel.platform.mindspore.groups import name_of
 from hyper_parallel.platform.mindspore.standins import StandIns
 from hyper_parallel.platform.mindspore.tensors import is_recording
-from hyper_parallel.platform.torch_platform import new_group_of_members_only
+from hyper_parallel.torch_versions import new_group_of_members_only
 
 #: The modules that have collectives. Each turns a primitive's result into a handle with functions of these names.
 _CALLERS = ("mint.distributed.distributed", "communication.comm_func", "ops.function.comm_func")

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from mindspore import Tensor, mint, ops
 
-from hyper_parallel import collectives
-from hyper_parallel.platform import torch_versions
+from hyper_parallel import collectives, torch_versions
 from hyper_parallel.platform.mindspore.cpu_kernels import unwritten
 from hyper_parallel.platform.mindspore.tensors import copied, from_torch, matmul, memory_of, to_torch
 

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..files.fingerprints import fingerprints
 from ..hosts.chips import CHIPS, FP4, HALVES, KERNELS, SCALES, Case, Kernel, chip_of, judge, vendor_kernels
@@ -116,4 +117,6 @@ def _case(
     first = _dtype(dtype)
     output = _dtype(output_dtype) if output_dtype else "bfloat16" if kernel.quantised and first not in HALVES else first
     kind = scales or "tensor" if kernel.quantised else None
-    return Case(kernel.name, ranks, (first, _dtype(weight_dtype or dtype)), output, scales=kind, **sizes)
+    return Case(
+        kernel.name, ranks, (first, _dtype(weight_dtype or dtype)), output, scales=kind, **dict[str, Any](sizes)
+    )

@@ -18,7 +18,7 @@ from hyper_parallel.core.shard.errors import RefusalError, RuleError
 from hyper_parallel.core.shard.ops.factors import FactorRule
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
 from hyper_parallel.platform import PlatformType
-from hyper_parallel.platform.torch_versions import run_backward
+from hyper_parallel.torch_versions import run_backward
 
 from ..numerics.geometry import Layout, Mesh, Shape, weight_at
 from ..results.errors import UsageError

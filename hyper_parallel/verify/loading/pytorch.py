@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...platform import torch_versions
+from ... import torch_versions
 from ..files.sources import run_as_module
 from ..hosts.host import Rule
 from ..hosts.pytorch import npu_wheel

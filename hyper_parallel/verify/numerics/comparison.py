@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...platform import torch_versions
+from ... import torch_versions
 from .. import standards
 from ..standards.limits import RELATIVE_EPSILON, TURBO_ALLCLOSE
 from ..standards.tolerance import Tolerance

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...platform.torch_versions import pytree
+from ...torch_versions import pytree
 
 
 def plain(tree: Any, sort_keys: bool = False) -> Any:

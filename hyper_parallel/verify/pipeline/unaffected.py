@@ -8,7 +8,7 @@ from ..files.fingerprints import name_of
 from ..files.record import WATCH
 from ..gating.affected import Selection
 from ..loading.declarations import operator_of
-from ..loading.targets import DocumentTarget, OperatorTarget, RuleTarget, Target
+from ..loading.targets import DocumentTarget, OperatorTarget, ProgramTarget, RuleTarget, Target
 from ..results import Report
 from ..results.wording import listed
 
@@ -64,4 +64,5 @@ def _operator_of(target: Target, options: Options) -> str:
         from ..checks.case_documents.document import operator_name
 
         return operator_name(target.path, options)
+    assert not isinstance(target, ProgramTarget)
     return "/".join(filter(None, (target.host.name if isinstance(target, RuleTarget) else "", target.spec.name)))

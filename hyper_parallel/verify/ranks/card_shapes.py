@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from ...platform.torch_versions import EXCHANGE_METHOD, GATHER_METHOD, GLOO_IS_WHOLE, SCATTER_METHOD
+from ...torch_versions import EXCHANGE_METHOD, GATHER_METHOD, GLOO_IS_WHOLE, SCATTER_METHOD
 from ..results.errors import UsageError
 
 

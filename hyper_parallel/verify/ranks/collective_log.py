@@ -71,7 +71,7 @@ class Recorder:
             os.write(self._file, json.dumps(entry).encode() + b"\n")
 
     def _open(self) -> bool:
-        self._file = self.path and os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._file = None if self.path is None else os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         return self._file is not None
 
     @property
@@ -117,7 +117,7 @@ def entry_of_operator(operator: Any, args: Sequence[Any]) -> Entry | None:
         return None
     import torch
 
-    from ...platform.torch_versions import group_named
+    from ...torch_versions import group_named
 
     plain, names = operator.__name__.replace("_", ""), {**_EVEN, **_UNEVEN, **_MESSAGES}.values()
     name = max((each for each in names if plain.startswith(each.replace("_", ""))), key=len, default=None)

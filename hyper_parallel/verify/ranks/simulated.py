@@ -146,7 +146,7 @@ def _borrowed_module_state() -> Iterator[None]:
         caller_random = _RandomState(get_bit_generator())
         # Functional collectives find a group by its name, in a C++ registry. Each rank needs one of its own.
         _set_thread_isolation_mode(True)
-        c10d._new_process_group_helper = _subgroup
+        c10d._new_process_group_helper = _subgroup  # type: ignore[assignment]
         try:
             yield
         finally:

@@ -158,7 +158,7 @@ class SimulatedGroup(dist.ProcessGroup):
     def getGroupName(self) -> str:
         return self._name
 
-    group_name = property(getGroupName)  # type: ignore[assignment]
+    group_name = property(getGroupName)
 
     def subgroup(self, ranks: Sequence[int]) -> "SimulatedGroup":
         """Of the world. Named by its members, so that ranks which made their groups in another order still meet."""
@@ -227,7 +227,7 @@ class SimulatedGroup(dist.ProcessGroup):
         return self._post("all_to_all", self._parts(whole, input_sizes), self._parts(output, output_sizes))
 
     # Their names before torch 2.13.
-    _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
+    _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced  # type: ignore[assignment]
     _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
 

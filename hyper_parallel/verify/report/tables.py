@@ -128,17 +128,10 @@ def show_comparisons(console: Console, checks: Sequence[TensorComparison], verbo
 
 
 def show_plan(console: Console, check: ProgramCheck) -> None:
-    rows = [
-        (
-            each.name,
-            "; ".join(f"{name}: {layout}" for name, layout in each.parameters.items()),
-            "; ".join(each.outputs),
-            "; ".join(each.collectives),
-        )
-        for each in check.plan
-    ]
-    if rows:
-        console.print(Table(["module", "parameters", "output", "collectives"], rows))
+    for each in check.plan:
+        parts = [*(f"{name} {layout}" for name, layout in each.parameters.items()), *each.collectives]
+        parts += [f"output {layout}" for layout in each.outputs]
+        line(console, Text(f"{each.name}: {'; '.join(parts)}"))
 
 
 def show_limits(console: Console, checks: Sequence[LimitCheck]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ...platform import torch_versions
+from ... import torch_versions
 from ..numerics.trees import pytree
 from .buffers import bytes_of, is_plain, span_of
 from .clocks import READ, WRITE, Site, Thread

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ...platform import torch_versions
+from ... import torch_versions
 from ..hosts.shmem import SymmetricHeap, live_heaps
 from . import interpreter, npu
 from .buffers import is_plain

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from ...platform import torch_versions
+from ... import torch_versions
 from ..hosts.devices import cann_is_missing
 from ..ranks.card_shapes import keep_the_job
 from ..results.errors import UsageError
@@ -148,7 +148,7 @@ def expect_gpu() -> None:
     redirect("cuda")
     vars(torch.cuda).update({name: RUNTIME[name] for name in _OF_CUDA.split()}, synchronize=_synchronize)
     torch.cuda.Stream.__new__ = second_stream  # type: ignore[method-assign]
-    torch.Tensor.cuda = torch.nn.Module.cuda = lambda value, *args, **kwargs: value  # type: ignore[method-assign]
+    torch.Tensor.cuda = torch.nn.Module.cuda = lambda value, *args, **kwargs: value  # type: ignore[method-assign, assignment]
 
 
 def redirect(device_type: str) -> None:

@@ -11,7 +11,7 @@ import uuid
 
 import torch.distributed as dist
 
-from ...platform import torch_versions
+from ... import torch_versions
 
 _STORE_KEY = "hp-verify/sanitizer"
 _MAILBOX = 1 << 36  # the file is sparse

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...platform.torch_versions import TorchDispatchMode, dispatch_modes, set_dispatch_modes
+from ...torch_versions import TorchDispatchMode, dispatch_modes, set_dispatch_modes
 from ..hosts.shmem import in_bookkeeping
 from .buffers import bytes_of, is_plain, span_of
 from .clocks import READ, WRITE, Site

@@ -29,7 +29,7 @@ def watched(device: str) -> Iterator[list[Hazard]]:
     """On a CPU the sanitizer is on, and ``torch.empty`` holds NaN, so that old contents cannot pass for a result."""
     import torch
 
-    from ...platform.torch_versions import set_deterministic
+    from ...torch_versions import set_deterministic
 
     found: list[Hazard] = []
     seen: list[Hazard] = []

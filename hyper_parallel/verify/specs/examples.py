@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...platform.torch_versions import TorchDispatchMode
+from ...torch_versions import TorchDispatchMode
 from ..numerics.trees import leaves, map_tensors
 from ..numerics.values import Values
 from .source import SourceWriter, Unwritable

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...platform import torch_versions
+from ... import torch_versions
 
 #: In a golden's arguments: the first operand as it is stored, which is what an operator that moves it returns.
 STORED = "stored"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...platform import torch_versions
+from ... import torch_versions
 
 _LITERALS = (
     bool,

@@ -54,6 +54,8 @@ def _checked(options: Options) -> Options:
 
 
 def _run(kernels: Sequence[Kernel], options: Options, context: Context) -> Iterator[PrecisionCheck]:
+    chip: str | None = None
+
     def advance(name: str, share: float) -> None:
         context.advance(f"precision: {name}", share / len(kernels))
 
@@ -77,7 +79,6 @@ def _run(kernels: Sequence[Kernel], options: Options, context: Context) -> Itera
             context.note_code(kernel.spec.name, "kernel", kernel_files(kernel.spec.name, kernel.backend))
         return result
 
-    chip = None
     with closing(Runner(context.server, options)) as runner:
         for kernel in kernels:
             yield check(replace(kernel, chip=chip if kernel.backend != PORTABLE else None))

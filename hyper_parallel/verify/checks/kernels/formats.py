@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....platform import torch_versions
+from .... import torch_versions
 from ...standards.limits import SNR_FLOOR_DB
 
 

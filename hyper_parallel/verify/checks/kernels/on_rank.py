@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ....platform.torch_versions import FP4, fill_new_memory, run_backward
+from ....torch_versions import FP4, fill_new_memory, run_backward
 from ... import sanitizer
 from ...hosts import devices, mindspore_files
 from ...hosts.chips import is_for_inference, limit_behind

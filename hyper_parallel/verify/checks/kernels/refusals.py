@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ....platform import torch_versions
+from .... import torch_versions
 from ... import sanitizer
 from ...hosts.host import is_deliberate
 from ...ranks.collective_log import RECORDER

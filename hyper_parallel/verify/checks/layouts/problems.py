@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....platform.torch_versions import TorchDispatchMode
+from ....torch_versions import TorchDispatchMode
 from ...numerics import trees
 from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates, weight_at
 from ...numerics.values import Values

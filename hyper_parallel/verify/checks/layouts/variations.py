@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ....platform import torch_versions
+from .... import torch_versions
 from ...hosts.host import Rank
 from ...hosts.rule_steps import RuleCall
 from ...numerics.geometry import Layout, Shape, local_shapes

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ....platform.torch_versions import pytree
+from ....torch_versions import pytree
 from ...hosts.live import is_distributed, observe, replica_groups
 from .call_check import Fault
 

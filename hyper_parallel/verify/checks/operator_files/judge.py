@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....platform import torch_versions
+from .... import torch_versions
 from ...numerics import trees
 from ...numerics.comparison import Result, compare_trees, proves_nothing, result_of
 from ...numerics.diagnosis import Surroundings, looks_like_rounding, misplaced_block, way_of_pattern

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ....platform.torch_versions import DisableTorchFunction, TorchDispatchMode, pytree, schema_of
+from ....torch_versions import DisableTorchFunction, TorchDispatchMode, pytree, schema_of
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -80,7 +80,7 @@ def _drawn_whole(func: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> DTens
     """On a CPU, each rank would draw the same numbers for its shard."""
     whole = func(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
     with torch.no_grad():
-        return tensor.copy_(distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None))  # type: ignore[return-value]
+        return tensor.copy_(distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None))
 
 
 def _widen_what_no_operator_makes() -> None:
@@ -97,6 +97,18 @@ def _widen_what_no_operator_makes() -> None:
     nn.modules.module.register_module_parameter_registration_hook(widen)
     nn.modules.module.register_module_buffer_registration_hook(widen)
     begin, torch.amp.GradScaler.__init__ = torch.amp.GradScaler.__init__, disabled  # type: ignore[method-assign, assignment]
+
+
+def poison_empty_modules() -> None:
+    """Whatever ``to_empty`` finds in memory could pass for weights, or differ between the runs."""
+    usual = nn.Module.to_empty
+
+    def to_empty(module: nn.Module, **options: Any) -> nn.Module:
+        for parameter in usual(module, **options).parameters(options.get("recurse", True)):
+            parameter.detach().fill_(torch.nan if parameter.is_floating_point() else 0)
+        return module
+
+    nn.Module.to_empty = to_empty  # type: ignore[method-assign, assignment]
 
 
 def switch_dropout_off(on_use: Callable[[], None]) -> None:
@@ -119,4 +131,4 @@ def switch_dropout_off(on_use: Callable[[], None]) -> None:
     for name in _DROPOUTS:
         setattr(F, name, without(getattr(F, name)))
     torch.dropout = lambda input, p, train: F.dropout(input, p, train)
-    usual_attention, F.scaled_dot_product_attention = F.scaled_dot_product_attention, attention  # type: ignore[assignment]
+    usual_attention, F.scaled_dot_product_attention = F.scaled_dot_product_attention, attention

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
+from statistics import median
 
 from ...hosts.devices import as_reported
 from ...loading.targets import ProgramTarget, word_for
@@ -130,14 +131,15 @@ class _ProgramRun:
         check, account, judged = self.check, self.check.account, [*both.results, *both.keys(GRADIENT)]
         judged = [key for key in judged if both.is_paired(key)]
         self._context.advance(f"program: {check.op}, step {self._number}", 0.5**self._number)
-        if judged and sorted(both.allowance(key).relative for key in judged)[len(judged) // 2] > _LOOSEST_MEASURED:
+        verdict = judge(both, is_first=self._number == 1)
+        is_vague = judged and median(both.allowance(key).relative for key in judged) > _LOOSEST_MEASURED
+        if is_vague and not isinstance(verdict, NotComparable):
             reason = "rounding in the program's dtypes would hide a fault"
             if check.steps:
                 account.not_owed(f"the steps after {check.steps}", reason)
             else:
                 account.not_checked(self._case, reason, "run it in fp32, or on a CPU")
             return False
-        verdict = judge(both, is_first=self._number == 1)
         if verdict is None and self._number == 1 and not judged:
             fix = "use torch.nn modules or a torch.optim optimizer, in the script's own process"
             verdict = NotComparable("the script has no output or gradient to compare", fix)
@@ -174,8 +176,8 @@ class _ProgramRun:
             layout = both.layout(gradient) if both.is_paired(gradient := key._replace(kind=GRADIENT)) else None
             owner, _, name = key.name.rpartition(".")
             plan_of(owner if owner in step.places else None).parameters[name] = str(layout or both.layout(key))
-        for name in step.collectives:
-            plan_of(name)
+        for caller in step.collectives:
+            plan_of(caller)
         self.check.plan = list(plans.values())
 
     def _fail(self, kind: str, title: str, subject: str, details: dict[str, str], way: str, picture: str = "") -> None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
+import numpy as np
+
 from .fitting import Allowance, Fitter, Layout, Pieces, grids_of
 from .records import GRADIENT, LOOSE, OUTPUT, OUTPUT_GRADIENT, UPDATED, WEIGHT, Key, Record, Step
 from .sketch import Sketch, can_join, error, joined
@@ -144,5 +146,5 @@ def pool_flat_shards(true: Step, ranks: Sequence[Step]) -> None:
         for key in step.keys(UPDATED):
             del step.records[key]  # the ranks gather them later
         flat = [each.sketch.flattened() for each in records]
-        total = Sketch((sum(each.size for each in flat),), (sum(each.sums[0] for each in flat),))
+        total = Sketch((sum(each.size for each in flat),), (np.sum([each.sums[0] for each in flat], 0),))
         step.records[Key(GRADIENT, "all parameters")] = [records[0]._replace(sketch=total)]

@@ -55,7 +55,7 @@ class Layout:
 
 def grids_of(size: int, groups: Sequence[Sequence[Sequence[int]]]) -> list[np.ndarray]:
     """``groups`` has each rank's process groups. They matter where the ranks of a mesh are out of order."""
-    primes, left = [], size
+    primes, left = list[int](), size
     for prime in range(2, size + 1):
         while left % prime == 0:
             primes, left = [*primes, prime], left // prime

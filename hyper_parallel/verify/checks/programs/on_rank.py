@@ -19,10 +19,10 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ....platform import torch_versions
+from .... import torch_versions
 from ...ranks.card_shapes import accept_card_shapes, keep_the_job
 from ...ranks.collective_log import RECORDER, entry_of_operator
-from .arithmetic import Arithmetic, switch_dropout_off
+from .arithmetic import Arithmetic, poison_empty_modules, switch_dropout_off
 from .naming import Names, current_line
 from .records import GRADIENT, INPUT, LOOSE, OUTPUT, OUTPUT_GRADIENT, RANDOM, UPDATED, WEIGHT, Key, Place, Record, Step
 from .tensors import local_part, sketch_of, tensors_in
@@ -69,9 +69,10 @@ class _Recording:
 
     def run(self, path: Path) -> Step:
         usual = nn.Module.__call__
-        nn.Module.__call__ = lambda module, /, *args, **kwargs: self._call(usual, module, args, kwargs)
+        nn.Module.__call__ = lambda module, /, *args, **kwargs: self._call(usual, module, args, kwargs)  # type: ignore[method-assign]
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
+        poison_empty_modules()
         switch_dropout_off(lambda: setattr(self._step, "had_dropout", True))
         with self._mode:
             try:

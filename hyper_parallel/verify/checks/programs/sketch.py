@@ -59,13 +59,13 @@ def joined(pieces: Sequence[Sketch], dim: int) -> Sketch:
     is_flat = any(each.sums[dim].shape[1] != each.shape[dim] for each in pieces)
     sums = zip(*(each.sums for each in pieces))
     if is_flat:
-        return Sketch(tuple(shape), (sum(each.flattened().sums[0] for each in pieces),), pieces[0].is_summed)
-    parts = (np.hstack(own) if axis == dim else sum(own) for axis, own in enumerate(sums))
+        return Sketch(tuple(shape), (np.sum([each.flattened().sums[0] for each in pieces], 0),), pieces[0].is_summed)
+    parts = (np.hstack(own) if axis == dim else np.sum(own, 0) for axis, own in enumerate(sums))
     return Sketch(tuple(shape), tuple(parts), any(each.is_summed for each in pieces))
 
 
 def summed(pieces: Sequence[Sketch]) -> Sketch:
-    return Sketch(pieces[0].shape, tuple(map(sum, zip(*(each.sums for each in pieces)))), True)
+    return Sketch(pieces[0].shape, tuple(np.sum(own, 0) for own in zip(*(each.sums for each in pieces))), True)
 
 
 def error(actual: Sketch, true: Sketch, floor: float, unordered: Collection[int] = ()) -> float:

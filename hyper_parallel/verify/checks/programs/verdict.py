@@ -70,7 +70,9 @@ def _obstacles(both: Comparison, is_first: bool) -> Iterator[NotComparable]:
     if lacking := [true.places.get(key.name, Place(key.name)).label for key in owed if not both.is_paired(key)]:
         yield NotComparable("the ranks lack parameters or outputs that one rank has", _ALIKE, listed(lacking, 5))
     if nans := [key for key in owed if both.whole(key).has_nan]:
-        yield NotComparable("the one-rank run gives NaN", "mend that first", _place(both, nans[0]).label)
+        is_unset = is_first and nans[0].kind == WEIGHT
+        reason = "a weight is NaN, or is never initialised after to_empty" if is_unset else "the one-rank run gives NaN"
+        yield NotComparable(reason, "mend that first", _place(both, nans[0]).label)
     if is_first and (drawn := [key for key in both.keys(WEIGHT) if both.layout(key) is None]):
         fix = "seed every rank alike, draw each weight whole and keep a shard of it, or load a checkpoint"
         detail = f"{listed([_place(both, key).label for key in drawn], 5)}. The first: {relation(both, drawn[0])}"

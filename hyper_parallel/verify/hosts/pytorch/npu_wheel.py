@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ....platform import torch_versions
+from .... import torch_versions
 
 OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base")
 SHAPE_FUNCTIONS = "op_plugin/meta/_meta_registrations.py"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ....platform import torch_versions
+from .... import torch_versions
 from ...hosts.shmem import SymmetricHeap, live_heaps
 from ...results.errors import UsageError
 

@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ....platform import torch_versions
-from ...hosts.shmem import SymmetricHeap
+from .... import torch_versions
+from ...hosts.shmem import SymmetricHeap, bookkeeping
 from ..buffers import every_tensor
-from ..session import unobserved
 from ..supplied import absent
 
 __all__ = ["empty", "enable_symm_mem_for_group", "get_symm_mem_workspace", "rendezvous"]
@@ -93,13 +92,13 @@ def rendezvous(tensor: Tensor, group: Any) -> Handle | None:
     own, contents = handle.get_buffer(handle.rank, [storage.nbytes()], torch.uint8), torch.empty(0, dtype=torch.uint8)
     if torch_versions.was_written(tensor):
         own.copy_(contents.set_(storage))
-    with unobserved(), torch.no_grad():  # the host waits for its peers, which orders nothing on their cards
+    with bookkeeping(), torch.no_grad():  # the host waits for its peers, which orders nothing on their cards
         own.copy_(contents.set_(storage))
         dist.barrier(group)
         views = {id(each): each for each in (tensor, *every_tensor()) if each.untyped_storage() is storage}
         for view in views.values():
             start = own.storage_offset() // view.itemsize + view.storage_offset()
-            view.set_(own.untyped_storage(), start, view.shape, view.stride())  # type: ignore[call-overload]
+            view.set_(own.untyped_storage(), start, view.shape, view.stride())
     _handles[own.untyped_storage().data_ptr()] = handle
     return handle
 

@@ -38,7 +38,7 @@ GATHER_METHOD = "all_gather_single" if _IS_RENAMED else "_allgather_base"
 SCATTER_METHOD = "reduce_scatter_single" if _IS_RENAMED else "_reduce_scatter_base"
 EXCHANGE_METHOD = "all_to_all_single" if hasattr(ProcessGroup, "all_to_all_single") else "alltoall_base"
 #: Whether gloo has all that a card's back end has: averages, and the collectives on lists.
-GLOO_IS_WHOLE = torch.__version__ >= (2, 10)
+GLOO_IS_WHOLE = torch.__version__ >= "2.10"
 _KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
 
@@ -70,7 +70,8 @@ def reduce_scatter_single(*args: Any, **options: Any) -> Any:
 def new_group(ranks: tuple[int, ...]) -> Any:
     """In this order. Every rank of the job calls it."""
     if list(ranks) == sorted(ranks) or _KEEPS_ORDER:
-        return dist.new_group(list(ranks), **{"sort_ranks": False} if _KEEPS_ORDER else {})
+        options: dict[str, Any] = {"sort_ranks": False} if _KEEPS_ORDER else {}
+        return dist.new_group(list(ranks), **options)
     return new_group_of_members_only(ranks) if dist.get_rank() in ranks else None
 
 
