@@ -150,7 +150,10 @@ for step in range(2):
     scaler.scale(loss).backward()
     for each in model.parameters() if on("ours") else ():
         each.grad = each.grad.reduce_partial()
-    if on("no optimizer"):
+    for each in model.parameters() if on("by hand") else ():
+        dist.all_reduce(gradient := each.grad.clone())
+        each.data -= 0.1 * gradient / (1 if on("sum") else world)
+    if on("no optimizer") or on("by hand"):
         continue
     if flat is not None:
         dist.all_reduce(gradient := torch.cat([each.grad.flatten() for each in model.parameters()]))

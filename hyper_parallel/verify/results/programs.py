@@ -27,7 +27,7 @@ class ProgramCheck(Check):
     backend: str
     #: Whether the work was done in fp64. Otherwise the allowance for rounding was measured.
     is_widened: bool
-    #: Of those that passed.
+    #: Those that passed.
     steps: int = 0
     tensors: int = 0
     gradients: bool = False

@@ -76,7 +76,7 @@ def _computes(func: Any) -> bool:
     return func.namespace == "aten" and not (is_copy or func.is_view or schema_of(func).is_mutable)
 
 
-def _drawn_whole(func: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> DTensor:
+def _drawn_whole(func: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> Tensor:
     """On a CPU, each rank would draw the same numbers for its shard."""
     whole = func(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
     with torch.no_grad():
@@ -93,7 +93,7 @@ def _widen_what_no_operator_makes() -> None:
         begin(scaler, enabled=False)
 
     torch.set_default_dtype(torch.float64)
-    torch.set_default_dtype = lambda dtype: None  # type: ignore[assignment]
+    torch.set_default_dtype = lambda d: None
     nn.modules.module.register_module_parameter_registration_hook(widen)
     nn.modules.module.register_module_buffer_registration_hook(widen)
     begin, torch.amp.GradScaler.__init__ = torch.amp.GradScaler.__init__, disabled  # type: ignore[method-assign, assignment]

@@ -145,14 +145,15 @@ class _ProgramRun:
             verdict = NotComparable("the script has no output or gradient to compare", fix)
         if isinstance(verdict, NotComparable):
             account.not_checked(self._case, *verdict)
-        elif isinstance(verdict, Wrong):
+            return False
+        check.gradients |= bool(both.keys(GRADIENT))
+        check.tensors += len(judged) + len(both.keys(WEIGHT, UPDATED))
+        if isinstance(verdict, Wrong):
             way = f"{way_of(verdict.details['true'])} in {zlib.crc32(repr(sorted(verdict.tensors)).encode()):08x}"
             self._fail("mismatch", verdict.title, verdict.subject, verdict.details, way)
         else:
             account.passed(self._case)
             check.steps += bool(judged)
-            check.gradients |= bool(both.keys(GRADIENT))
-            check.tensors += len(judged) + len(both.keys(WEIGHT, UPDATED))
             if self._number == 1:
                 self._note_plan(both)
         return verdict is None

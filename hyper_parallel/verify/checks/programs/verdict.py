@@ -35,6 +35,8 @@ def judge(both: Comparison, is_first: bool) -> Wrong | NotComparable | None:
         [key for key in keys if both.layout(key) is None]
         for keys in (both.keys(WEIGHT), both.results, both.keys(GRADIENT), both.keys(UPDATED))
     )
+    if both.true.is_last and not updated and _was_trained(both):  # by hand, perhaps from a reduced copy of .grad
+        gradients = []
     names = [f"{key.kind} {key.name}" for key in (*weights, *results, *gradients, *updated)]
     if weights:
         return _of_value(both, weights[0], "after the last step", names)
@@ -55,6 +57,11 @@ def judge(both: Comparison, is_first: bool) -> Wrong | NotComparable | None:
         details = {**_module(both, unreduced), "true": missing_reduction(layout)}
         return Wrong("a module's output is never summed", _place(both, unreduced).label, details, names)
     return _of_gradient(both, gradients, names) if gradients else _of_value(both, updated[0], "after this step", names)
+
+
+def _was_trained(both: Comparison) -> bool:
+    pairs = ((key, key._replace(kind=UPDATED)) for key in both.keys(WEIGHT))
+    return any(both.is_paired(new) and both.whole(new).rms != both.whole(old).rms for old, new in pairs)
 
 
 def _obstacles(both: Comparison, is_first: bool) -> Iterator[NotComparable]:
@@ -135,10 +142,25 @@ def _of_gradient(both: Comparison, wrong: Sequence[Key], names: Sequence[str]) -
             after = ", or after it, where gradients are reduced, scaled or clipped" * is_own
             where = _module(both, source)
             details |= {"arises": f"in the backward of {where['module']}{after}", "line": where["line"]}
-    if len(wrong) > 1:
+    if (factor := _common_factor(both)) and len(wrong) > 1:
+        details["arises"] = (
+            f"every gradient is {factor:.7g} times its true value: in the loss's scale, a mean, or clipping"
+        )
+        details["line"] = both.ranks[0].line
+    elif len(wrong) > 1:
         details["follows"] = f"{counted(len(wrong) - 1, 'more gradient')}, of {len(both.keys(GRADIENT))} in all"
     details.setdefault("line", both.ranks[0].line)
     return Wrong("a parameter's gradient is wrong", _place(both, key).label, details, names)
+
+
+def _common_factor(both: Comparison) -> float | None:
+    keys, factors = [key for key in both.keys(GRADIENT) if both.whole(key).rms > both.allowance(key).floor], []
+    for key in keys:
+        if (layout := both.fit(key, scaled=True)) is None:
+            return None
+        factors.append(layout.factor)
+    is_common = factors and isclose(min(factors), max(factors), rel_tol=10 * both.allowance(keys[0]).relative)
+    return factors[0] if is_common else None
 
 
 def _is_same(both: Comparison, inner: Key, outer: Key) -> bool:
