@@ -107,7 +107,7 @@ def test_the_dual_benchmark_widens_only_floats_and_needs_a_golden_that_follows(o
     custom = body("custom_op", "return x * k", parameters="x, k")
     file = operator(ONE_CASE, inputs, custom, body("golden", "log(x.dtype, k)", "return x * k", parameters="x, k"))
     assert not file.check(num_cards=1, standard="l0").findings
-    assert file.log() == [["torch.float16", 3], ["torch.float32", 3]]
+    assert file.log() == [["torch.float16", 3], ["torch.float32", 3]] * 5
     narrow = operator(ONE_CASE, inputs, custom, body("golden", "return (x * k).half()", parameters="x, k"))
     with pytest.raises(UsageError, match=f"line {narrow.line_of('def golden')}: l0 to l2 need a golden that returns"):
         narrow.check(num_cards=1, standard="l0")

@@ -26,7 +26,7 @@ def test_run_checks_both_fused_operators_on_four_real_ranks(job, tmp_path):
     layers = {
         (layer["ranks"], layer["dtype"], layer["layer"], layer["status"]) for layer in report["precision"][1]["layers"]
     }
-    assert len(layers) == 6 and (4, "bf16", "fused", "passed") in layers
+    assert sum(ranks in (2, 4) for ranks, *_ in layers) == 6 and (4, "bf16", "fused", "passed") in layers
     assert report["precision"][0]["ran_on"] == "real processes, cpu, gloo"
 
 

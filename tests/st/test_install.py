@@ -106,5 +106,8 @@ def test_an_install_from_git_has_the_same_files_and_starts(source, wheel, tmp_pa
     call(tmp_path / "environment" / "bin" / "hp-verify", "doctor", "--json", "doctor.json", cwd=tmp_path)
     rows = {row["name"]: row for row in json.loads((tmp_path / "doctor.json").read_text())["capabilities"]}
     assert rows["real ranks"]["available"] and rows["hyper_parallel"]["available"]
-    for extra in ("triton", "mindspore"):
-        assert not rows[extra]["available"] and f"pip install 'hyper-parallel-verify[{extra}]'" in rows[extra]["detail"]
+    for extra, command in (
+        ("triton", "--install-triton"),
+        ("mindspore", "pip install 'hyper-parallel-verify[mindspore]'"),
+    ):
+        assert not rows[extra]["available"] and command in rows[extra]["detail"]

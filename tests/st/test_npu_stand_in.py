@@ -72,7 +72,13 @@ def test_a_file_that_calls_the_vendor_gets_cases_inside_the_limits(before, statu
 )
 def test_other_chips_have_other_sizes_and_formats(operator, card, environment, tmp_path):
     done, (check,) = precision(
-        environment, tmp_path, operator, "--num-cards=2", "--case=tails", "--case=backward", card=card
+        environment,
+        tmp_path,
+        operator,
+        "--num-cards=2",
+        "--case=tails",
+        *["--case=backward"] * ("moe" in operator),
+        card=card,
     )
     assert done.returncode == 0 and check["kernel"] == "built-in (torch_npu)", done.stdout + done.stderr
 

@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 
-from hyper_parallel.verify import UsageError, assert_program, check_program, write_known
+from hyper_parallel.verify import UsageError, assert_program, check_precision, check_program, write_known
 from hyper_parallel.verify.checks.programs.fitting import Allowance, Fitter, grids_of
 from hyper_parallel.verify.checks.programs.tensors import sketch_of
 from tests.corpus.programs import BY_HAND, LIBRARIES, STAGES
-from tests.helpers import hp_verify
+from tests.helpers import ROOT, hp_verify
 
 pytestmark = pytest.mark.usefixtures("warm_server")
 
@@ -74,6 +74,13 @@ def test_a_fault_is_one_finding_with_its_place_and_relation(text, words, told, w
 def test_what_cannot_be_compared_is_incomplete(text, words, reason, write):
     report = check_program(write(text), words)
     assert report.verdict == "INCOMPLETE" and reason in report.findings[0].title and report.findings[0].details["fix"]
+
+
+def test_it_leaves_the_shared_ranks_fit_for_kernels(write):
+    assert_program(write(LIBRARIES), ["ddp"])
+    assert check_precision(
+        [ROOT / "examples/plain_kernel.py"], num_cards=2, dtypes="bf16", cases=["fused/small"]
+    ).passed
 
 
 def test_a_hang_names_the_collectives_that_do_not_match(write):

@@ -49,6 +49,7 @@ class StandIns:
         received = _flat_like(out)
         work = torch_versions.all_gather_single(received, self._sent(x), self._groups[group], True)
         self._deliver(work, [out], [received])
+        return out
 
     def DistCommAllGather(self, outs: Sequence[Tensor], x: Tensor, size: int, group: str, *_: Any) -> Tensor:
         received = [_flat_like(out) for out in outs]

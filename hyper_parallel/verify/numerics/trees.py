@@ -17,15 +17,11 @@ from ...torch_versions import pytree
 
 def plain(tree: Any, sort_keys: bool = False) -> Any:
     """The same leaves, in nothing but lists and dicts."""
-
-    def opened(node: Any) -> Any:
-        if (items := _items(node)) is None:
-            return node
-        if sort_keys and isinstance(node, Mapping):
-            items = {key: node[key] for key in sorted(node)}
-        return pytree.tree_map(opened, items, is_leaf=lambda each: each is not items)
-
-    return opened(tree)
+    if (items := _items(tree)) is None:
+        return tree
+    if sort_keys and isinstance(tree, Mapping):
+        items = {key: tree[key] for key in sorted(tree)}
+    return pytree.tree_map(lambda each: plain(each, sort_keys), items, is_leaf=lambda each: each is not items)
 
 
 def leaves(tree: Any, keep: type = Tensor) -> list[Any]:

@@ -41,6 +41,7 @@ class ForkServer:
                 start_new_session=True,  # Ctrl-C is for the client, which then cleans up in order
             )
         self._used = False
+        self._twin: ForkServer | None = None
         self.cards, self.preloaded = Reservation(), list[str]()
 
     @classmethod
@@ -62,6 +63,16 @@ class ForkServer:
         else:
             with cls() as own:
                 yield own
+
+    def apart(self) -> "ForkServer":
+        """For imports that would spoil the ranks of later checks. Only the shared server has later ones."""
+        if self is not self._shared.get(os.getpid()):
+            return self
+        if self._twin is None or self._twin._process.poll() is not None:
+            self._twin = type(self)()
+            self._twin.cards = self.cards
+            atexit.register(self._twin.close)
+        return self._twin
 
     def preload(self, *modules: str) -> None:
         """Import once what every rank would; ``module:function`` is called too. None may touch a card."""

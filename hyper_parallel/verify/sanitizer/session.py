@@ -60,7 +60,7 @@ def install(seed: int, source: Path | None = None) -> None:
         text = source.read_bytes() if source else b""
         if b"npu" in text or b"hccl" in text:
             standins.expect_npu()
-        if b"cuda" in text and b"triton" in text:
+        if b"cuda" in text and (b"triton" in text or b"symmetric_memory" in text):
             standins.expect_gpu()
 
 

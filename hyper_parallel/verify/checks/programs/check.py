@@ -209,7 +209,8 @@ class _ProgramRun:
         self, path: Path, arguments: Sequence[str], size: int, perturbs: bool = False
     ) -> Generator[list[Step], None, None]:
         options, preload = self._options, [f"{_ON_RANK}:preload"]
-        with RankPool(self._context.server, size, options.device, AdaptiveTimeout(options.timeout), preload) as pool:
+        server = self._context.server.apart()  # the compiler imports Triton, which could then not interpret
+        with RankPool(server, size, options.device, AdaptiveTimeout(options.timeout), preload) as pool:
             try:
                 pool.load(
                     f"{_ON_RANK}:begin", path, arguments, options.device, options.seed, self.check.is_widened, perturbs

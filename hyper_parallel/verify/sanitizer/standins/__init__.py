@@ -73,8 +73,6 @@ def _replace_symmetric_memory() -> None:
     vars(sys.modules[_SYMMETRIC_MEMORY]).update(
         {name: getattr(symmetric_memory, name) for name in symmetric_memory.__all__}
     )
-    if _is_imported_by_user():
-        expect_gpu()
 
 
 def _is_imported_by_user() -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .... import torch_versions
 from ...hosts.shmem import SymmetricHeap, bookkeeping
 from ..buffers import every_tensor
+from ..npu import expect_gpu
 from ..supplied import absent
 
 __all__ = ["empty", "enable_symm_mem_for_group", "get_symm_mem_workspace", "rendezvous"]
@@ -28,6 +29,7 @@ _workspaces: dict[Any, "Handle"] = {}
 
 @cache
 def heap_for(group: Any) -> SymmetricHeap:
+    expect_gpu()
     return SymmetricHeap(_HEAP_SIZE, group)
 
 
@@ -75,6 +77,7 @@ def _part(memory: Tensor, sizes: Sequence[int], dtype: torch.dtype, offset: int)
 
 def empty(*size: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
     """It names no group, so the tensor is private until its rendezvous."""
+    expect_gpu()
     tensor = torch.empty(*size, dtype=dtype)
     _unshared.add(tensor.untyped_storage())
     return tensor
