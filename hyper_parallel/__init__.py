@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hyper_parallel.core.dtensor.random import manual_seed
     from hyper_parallel.core.shard._op_dispatch import distributed_operator
     from hyper_parallel.core.shard.errors import NoRuleError, RefusalError, RuleError
+    from hyper_parallel.core.shard.ops.factors.short import factor_rule
     from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
     from hyper_parallel.platform import get_platform
 
@@ -36,6 +37,7 @@ __all__ = [
     "StridedShard",
     "distribute_tensor",
     "distributed_operator",
+    "factor_rule",
     "get_platform",
     "init_device_mesh",
     "manual_seed",
@@ -50,6 +52,7 @@ _HOMES = {
     "core.shard._op_dispatch": ("distributed_operator",),
     "core.shard.errors": ("NoRuleError", "RefusalError", "RuleError"),
     "core.shard.ops.parallel_ops": ("DistributedOp",),
+    "core.shard.ops.factors.short": ("factor_rule",),
     "platform": ("get_platform",),
 }
 

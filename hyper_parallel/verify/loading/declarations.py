@@ -14,7 +14,7 @@ from ..results.errors import UsageError
 
 PYTHON_SUFFIXES = (".py", ".pyw")
 
-_SUFFIX = "DistributedOp"
+_SUFFIX, _SHORT_FORM = "DistributedOp", "factor_rule"
 _REGISTERS_WITH_TORCH = re.compile(r"register_(sharding|op_strategy|prop_rule|single_dim_strategy)|_custom_op_handlers")
 
 
@@ -50,7 +50,7 @@ def names_without_running(path: Path) -> dict[str, object] | None:
     """
     tree = parsed(path)
     names = top_level_names(tree)
-    if _SUFFIX in ast.dump(tree):
+    if re.search(f"{_SUFFIX}|{_SHORT_FORM}", ast.dump(tree)):
         return None
     if "IMPLEMENTS" not in names:
         is_operator = {"make_cases", "build_plan"} & names.keys() or "operator_api" in imported_modules(tree)
@@ -107,8 +107,11 @@ def declarations_of(path: Path) -> Declarations:
     own = [name for name, node in names.items() if isinstance(node, ast.ClassDef) and name in rules]
 
     def registrations(nodes: Iterable[ast.AST]) -> list[Registration]:
-        calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in rules)
-        return [Registration(_first_text(call), last_name(call.func), last_name(call.func) in own) for call in calls]
+        calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in (*rules, _SHORT_FORM))
+        return [
+            Registration(_first_text(call), last_name(call.func), last_name(call.func) in (*own, _SHORT_FORM))
+            for call in calls
+        ]
 
     bound = set(_globals_of(trees[0]))
     used = (last_name(node) for node in ast.walk(trees[0]) if isinstance(node, ast.Name | ast.Attribute))
@@ -157,6 +160,8 @@ def _calls_on_import(node: ast.AST) -> Iterator[ast.Call]:
         if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             yield from [child] if isinstance(child, ast.Call) else ()
             yield from _calls_on_import(child)
+        else:
+            yield from (each for each in getattr(child, "decorator_list", ()) if isinstance(each, ast.Call))
 
 
 def _first_text(call: ast.Call) -> str | None:

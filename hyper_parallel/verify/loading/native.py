@@ -59,8 +59,8 @@ class NativeLoader(Loader):
             targets.append(_kernel_file(word, path, names.get("IMPLEMENTS") if "custom_op" in names else None))
         if not targets:
             raise UsageError(
-                f"{path} defines no rule (a DistributedOp subclass), no kernel (IMPLEMENTS and custom_op) "
-                "and no operator (make_cases and golden)"
+                f"{path} defines no rule (a DistributedOp subclass, or factor_rule), "
+                "no kernel (IMPLEMENTS and custom_op) and no operator (make_cases and golden)"
             )
         return targets
 

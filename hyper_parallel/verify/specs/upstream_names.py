@@ -10,24 +10,14 @@ from . import mindspore_names
 from .catalog import built_in_specs
 from .moves import DISTRIBUTE, GATHER, REDISTRIBUTE
 from .spec import OpSpec, Sample, tensor
-from .torch_calls import INTEGERS, MASK, TIES, X3, X, specs
+from .torch_calls import MASK, TIES, X3, X, specs
 
 _TORCH = [
     *specs("elementwise", "not_equal", Sample(TIES, TIES), Sample(TIES, tensor("b", "ties")), Sample(TIES, 0)),
     *specs("elementwise", "__ne__", Sample(TIES, TIES), Sample(TIES, 0), call=operator.ne),
-    *specs("elementwise", "isin", Sample(TIES, tensor("2", "ties")), Sample(INTEGERS, tensor("c", "integer"))),
     *specs("view", "masked_scatter", Sample(X, MASK, X), exact=True),
     *specs("view", "atleast_1d", Sample(X), Sample(tensor("")), exact=True),
     *specs("view", "vstack", Sample([X, tensor("c b")]), Sample([tensor("b"), tensor("b")]), exact=True),
-    # One index along the dimension: with two that are equal, torch does not say which write wins.
-    *specs(
-        "view",
-        "scatter",
-        Sample(X, 1, tensor("a 1", "index", below="b"), tensor("a 1")),
-        Sample(X, -2, tensor("n b", "index", below="a"), 6.0),
-        exact=True,
-    ),
-    *specs("view", "index_add", Sample(X, 0, tensor("n", "index", below="a"), tensor("n b")), exact=True),
 ]
 
 #: Upstream reshapes around its collectives, with special cases for leading dimensions of length 1.

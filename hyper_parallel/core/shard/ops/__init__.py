@@ -3,6 +3,7 @@
 from hyper_parallel.core.shard.ops import (  # noqa: F401
     parallel_all_gather_matmul,
     parallel_attention,
+    parallel_batched,
     parallel_copy,
     parallel_dims,
     parallel_elementwise,

@@ -13,12 +13,13 @@ from hyper_parallel.core.shard.cache import Frozen
 from hyper_parallel.core.shard.ops.factors.expand import Grid, Solution, expand, label_sizes, output_shapes
 from hyper_parallel.core.shard.ops.factors.model import Factors
 from hyper_parallel.core.shard.ops.factors.operands import Operand, restore, strip
+from hyper_parallel.core.shard.ops.factors.patterns import with_patterns
 from hyper_parallel.core.shard.ops.factors.site import Site
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
 from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
 
 Describe = Callable[..., Factors]
-F = TypeVar("F", bound=Describe)
+F = TypeVar("F", bound=Callable[..., Any])
 
 _FUNCTIONS: dict[str, tuple[Describe, bool]] = {}
 
@@ -34,15 +35,17 @@ class FactorRule(DistributedOp):
     """Its cache values are the DTensors' layouts, in order, and then the rest of the call."""
 
     _states_shapes = True
+    #: The function of a user's rule, and whether numbers are operands.
+    _own: tuple[Describe, bool] | None = None
 
     def __init__(self, op_name: str) -> None:
         """The name selects the function, so a user's subclass is made like any other rule."""
-        if op_name not in _FUNCTIONS:
+        if not self._own and op_name not in _FUNCTIONS:
             raise ValueError(
-                f"no built-in rule is named {op_name!r}; a rule for a new operator subclasses DistributedOp"
+                f"no built-in rule is named {op_name!r}; for a new operator, use factor_rule or DistributedOp"
             )
         super().__init__(op_name)
-        self._describe, self._numbers = _FUNCTIONS[op_name]
+        self._describe, self._numbers = self._own or _FUNCTIONS[op_name]
         self._in_place = writes_in_place(op_name, {})
 
     def preprocess(self, args: Args, kwargs: Kwargs) -> tuple[Any, Kwargs, list[Any]]:
@@ -80,7 +83,7 @@ class FactorRule(DistributedOp):
         return solve(self, call, tuple([layout.sharding for layout in layouts]), grid)
 
     def _is_pure(self) -> bool:
-        return type(self) is FactorRule  # a subclass may do anything in any step
+        return type(self) is FactorRule or "_own" in vars(type(self))  # a subclass may do anything in any step
 
     def is_data(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether its factors for this call are the same on any mesh, and the operator itself is the kernel."""
@@ -134,7 +137,7 @@ def factor_rule(names: str, *, numbers: bool = False, kind: type[FactorRule] = F
 
     def register(describe: F) -> F:
         for name in names.split():
-            _FUNCTIONS[name] = describe, numbers
+            _FUNCTIONS[name] = with_patterns(describe), numbers
             SHAPE_FUNCTIONS[name] = partial(_shapes_of_call, kind(name))
         return describe
 
