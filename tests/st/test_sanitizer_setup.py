@@ -54,7 +54,7 @@ def test_without_triton_only_importing_it_is_an_error(plain_server):
         sanitizer.install(0)
         usual, sys.path = sys.path, [each for each in sys.path if Path(each) != installed]
         assert importlib.util.find_spec("triton") is None
-        with pytest.raises(ImportError, match="this kernel needs Triton: run `pip install"):
+        with pytest.raises(ImportError, match="this kernel needs Triton: run `hp-verify doctor"):
             importlib.import_module("triton")
         sys.path = usual
 

@@ -12,6 +12,7 @@ from mindspore import Tensor, communication, ops
 from mindspore.mint import distributed as dist
 
 from hyper_parallel import DTensor, Partial, init_device_mesh, mc2
+from hyper_parallel.platform.mindspore import fused
 from hyper_parallel.platform.mindspore.emulation import ascend_over_gloo
 from hyper_parallel.platform.mindspore.platform import PLATFORM
 from hyper_parallel.platform.rank_local import RankLocalDict
@@ -25,6 +26,7 @@ def on_ascend(like):
     with programs.mindspore_platform(), ascend_over_gloo() as emulator:
         yield init_device_mesh("npu", like.shape, mesh_dim_names=like.mesh_dim_names), emulator
     RankLocalDict("mindspore groups").clear()
+    fused._FIRST.clear()
 
 
 def fused_primitives(like, dtype, trans_x2, sizes):
@@ -34,6 +36,15 @@ def fused_primitives(like, dtype, trans_x2, sizes):
         programs.mlp(mesh, dtype, trans_x2, not trans_x2, sizes, mesh.get_group("tp"))
     served = [emulator.served[name] for name in ("AllGatherMatmul", "MatmulReduceScatter")]
     return served, sorted({str(each.message) for each in caught if "MindSpore's" in str(each.message)})
+
+
+def two_groups(like):
+    with on_ascend(like) as (mesh, emulator):
+        x, w = ops.ones((2, 256), ms.float16), ops.ones((256, 2), ms.float16)
+        fused.all_gather_matmul(x, w, fused.Peers(mesh.get_group(0)), False, False)
+        with pytest.warns(UserWarning, match="another came first"):
+            fused.all_gather_matmul(x, w, fused.Peers(mesh.get_group(1)), False, False)
+    return emulator.served["AllGatherMatmul"]
 
 
 def collectives(like):

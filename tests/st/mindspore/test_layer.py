@@ -88,6 +88,10 @@ def test_on_ascend_redistribution_uses_mindspores_collectives(on_ranks):
     assert on_ranks((2, 2), "ascend.collectives")[0] == [f"DistComm{name}" for name in names]
 
 
+def test_on_ascend_only_the_first_group_is_fused(on_ranks):
+    assert on_ranks((2, 2), "ascend.two_groups") == [1] * 4
+
+
 def test_mindspores_shape_inference_accepts_each_call_and_agrees(on_ranks):
     calls = on_ranks((2,), "ascend.shape_inference")[0]
     assert len(calls) == 4

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import gc
 import platform
 import sys
 from collections.abc import Collection, Generator, Mapping
@@ -121,6 +122,7 @@ def finish() -> None:
 def open_case(number: int) -> Steps[None]:
     yield Step(INPUTS)
     run = _Rank.run = CaseRun(_Rank.file, _Rank.cases[number - 1], _Rank.runtime, _Rank.heap)
+    gc.collect()  # pytree leaves the last case's tensors in cycles
     with run.watched():
         run.make_inputs(_seeded(number))
     yield from run.step(OPERATOR, run.prepare)
