@@ -180,6 +180,35 @@ def test_a_store_of_the_same_launch_needs_a_release(kinds, order, found):
     assert kinds("def golden(x): return x * 0\n" + text + SUPPLIED.format(order=order)) == found
 
 
+def test_a_barrier_needs_one_channel(kinds):
+    text = SYMMETRIC.format(allocate=WORKSPACE, after="handle.barrier(handle.rank)")
+    assert kinds(FROM_THE_LEFT + text + SUPPLIED.format(order="release")) == {"crash"}
+
+
+GET = "tl.store(inbox + at, tl.load(x + at)); shmem.barrier_all_block(); shmem.getmem_nbi_block(out, inbox, 64, right)"
+STAGED = "tl.store(stage + at, tl.load(x + at)); shmem.putmem_nbi_block(inbox, stage, 64, right); shmem.barrier_all()"
+
+
+@pytest.mark.parametrize(
+    ("body", "source", "found"),
+    [(GET + "; shmem.quiet()", "out", set()), (GET + "; shmem.fence()", "out", {"race"}), (STAGED, "inbox", set())],
+)
+def test_nvshmems_transfers_end_as_on_a_gpu(kinds, body, source, found):
+    kernel = f"""
+@triton.jit
+def exchange(x, inbox, stage, out, right):
+    at = tl.arange(0, 16)
+    {body}
+    tl.store(out + at, tl.load({source} + at))
+    shmem.barrier_all()
+buffers = nvshmem_create_tensor([16], DTYPE), nvshmem_create_tensor([16], DTYPE)
+def custom_op(x):
+    exchange[(1,)](x, *buffers, out := torch.empty_like(x), 1 - group.rank())
+    return out
+"""
+    assert kinds(FROM_THE_LEFT + NVSHMEM.format(comparison="GE") + kernel) == found
+
+
 def test_all_that_is_not_emulated_is_named_at_once(kinds):
     text = SYMMETRIC.format(allocate=WORKSPACE, after="").replace(
         "    left =", "    tid(0); dl.simt_exec_region()\n    left ="

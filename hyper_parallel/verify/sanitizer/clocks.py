@@ -47,7 +47,12 @@ class Access(NamedTuple):
 
     def lacks_fence(self, later: "Access", clock: Clock) -> bool:
         is_known = self.tick <= max(clock.get(self.thread | FENCED, 0), clock.get(self.rank, 0))
-        return self.needs_fence and not is_known and later.thread != self.thread and later.other_lane != self.thread
+        is_own_transfer = later.verb.startswith("read by non-blocking") and (later.rank, later.who) == (
+            self.rank,
+            self.who,
+        )
+        is_own = self.thread in (later.thread, later.other_lane) or is_own_transfer
+        return self.needs_fence and not is_known and not is_own
 
     def precedes(self, clock: Clock) -> bool:
         return self.tick <= clock.get(self.thread, 0) or self.tick <= clock.get(self.rank, 0)

@@ -1,8 +1,8 @@
 """What a rank does for an operator file: load it, check a case step by step, time it, and finish."""
 
+import gc
 import math
 import pickle
-import gc
 import platform
 import sys
 from collections.abc import Collection, Generator, Mapping

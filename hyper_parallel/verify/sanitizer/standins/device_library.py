@@ -46,7 +46,7 @@ __all__ = [
 ]  # fmt: skip
 __all__ += list(_CONSTANTS)
 
-_AUTO = ACLSHMEMTransport.AUTO
+_AUTO, _GETS = ACLSHMEMTransport.AUTO, "NVSHMEM's gets"
 _OPERATIONS = {"SET": "XCHG", "SWAP": "XCHG", "INC": "ADD"}
 
 
@@ -103,7 +103,7 @@ def putmem_nbi_lowlevel(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any 
 
 
 def getmem_nbi_lowlevel(dest: Any, source: Any, bytes: Any, pe: Any, qp_id: Any = None, *, transport: Any) -> None:
-    route = _route(source, pe, transport, qp_id)
+    route = (number(pe), _GETS, None) if npu.is_for_gpu() else _route(source, pe, transport, qp_id)
     memory.transfer_later(running(), *_ends(dest, on_peer(source, pe), bytes), "getmem", route)
 
 
@@ -171,7 +171,8 @@ def quiet() -> None:
 
 
 def fence() -> None:
-    complete(running())
+    """NVSHMEM's orders puts, and does not wait for gets."""
+    complete(running(), lambda each: each.queue is None and each.transport != _GETS)
 
 
 def quiet_lowlevel(pe: Any = None, *, transport: Any, qp_id: Any = None) -> None:

@@ -63,6 +63,10 @@ class Handle:
 
     def barrier(self, channel: int = 0, timeout_ms: int = 0) -> None:
         dist.barrier(self._group)
+        with bookkeeping():
+            dist.all_gather_object(channels := [channel] * self.world_size, channel, self._group)
+        if len(set(channels)) > 1:
+            raise RuntimeError(f"the ranks wait on the channels {channels}, and on a card would never meet")
 
     def __getattr__(self, name: str) -> NoReturn:
         raise absent(f"a symmetric memory handle's {name}")
