@@ -321,4 +321,4 @@ def test_the_extra_without_cann_breaks_nothing(job):
     env.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
     done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert all(part in done.stdout for part in ("2 processes met", "is CANN set up?", "libhccl", "Emulated NPU cpu"))
+    assert all(part in done.stdout for part in ("2 processes met", "set_env.sh", "Emulated NPU cpu"))
