@@ -80,7 +80,6 @@ class Report:
     #: Known findings that did not fail, though their subject was checked.
     stale: list[KnownFinding] = field(default_factory=list)
     limits: list[LimitCheck] = field(default_factory=list)
-    programs: list[ProgramCheck] = field(default_factory=list)
     #: The digest of each file that the verdict rests on.
     sources: dict[str, str] = field(default_factory=dict)
     #: By operator, the files of its "rule" and of its "kernel".
@@ -102,6 +101,7 @@ class Report:
     unaffected: list[dict[str, Any]] = field(default_factory=list)
     #: Makes the same run again, with some arguments changed. Known findings may need that.
     repeat: "partial[Report] | None" = field(default=None, repr=False, compare=False)
+    programs: list[ProgramCheck] = field(default_factory=list)
 
     def add(self, check: Check) -> None:
         getattr(self, next(name for name, kind in SECTIONS.items() if isinstance(check, kind))).append(check)

@@ -103,5 +103,5 @@ def test_a_mean_loss_over_an_axis_of_one_rank():
 
 
 def test_a_built_in_rules_class_takes_no_new_name():
-    with pytest.raises(ValueError, match=r"no built-in rule is named 'mine'.*subclasses DistributedOp"):
+    with pytest.raises(ValueError, match=r"no built-in rule is named 'mine'.*factor_rule or DistributedOp"):
         FactorRule("mine")

@@ -12,8 +12,7 @@ import sys
 from typing import Any
 
 import torch
-
-from .... import torch_versions
+import torch.distributed as dist
 
 OPERATORS = ("npu_all_gather_base_mm", "npu_mm_reduce_scatter_base")
 SHAPE_FUNCTIONS = "op_plugin/meta/_meta_registrations.py"
@@ -39,7 +38,7 @@ def load_rules(folder: pathlib.Path) -> None:
             shapes = _run(folder / SHAPE_FUNCTIONS, (name,), undecorated)
             torch.library.define(f"npu::{name}", schemas(folder)[name].removeprefix(name))
             torch.library.impl(f"npu::{name}", "Meta", shapes[f"{name}_meta"])
-        if not getattr(torch.ops.npu, name).default.has_kernel_for_dispatch_key(torch_versions.DispatchKey.CPU):
+        if not getattr(torch.ops.npu, name).default.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU):
             torch.library.impl(f"npu::{name}", "CPU", kernel)
     helpers = _run(folder / "distributed/tensor/_common.py", ("get_",), {})
     rules = _run(folder / "distributed/tensor/_matrix_ops.py", (*OPERATORS, "npu_comm_mm"), helpers)
@@ -64,13 +63,15 @@ def _run(path: pathlib.Path, words: tuple[str, ...], names: dict[str, Any]) -> d
 
 def _all_gather_mm(x1: Any, x2: Any, hcom: Any, size: int, *, gather_output: bool = True, **rest: Any) -> Any:
     whole = x1.new_empty(size * x1.shape[0], x1.shape[1])
-    torch_versions.all_gather_single(whole, x1.contiguous(), torch_versions.group_named(hcom))
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # standalone scripts get this code
+    gather(whole, x1.contiguous(), dist.distributed_c10d._resolve_process_group(hcom))
     return whole @ x2, whole if gather_output else x1.new_empty(0)
 
 
 def _mm_reduce_scatter(x1: Any, x2: Any, hcom: Any, size: int, **rest: Any) -> Any:
     own = x1.new_empty(x1.shape[0] // size, x2.shape[1])
-    torch_versions.reduce_scatter_single(own, x1 @ x2, group=torch_versions.group_named(hcom))
+    scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    scatter(own, x1 @ x2, group=dist.distributed_c10d._resolve_process_group(hcom))
     return own
 
 
