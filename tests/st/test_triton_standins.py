@@ -136,9 +136,9 @@ def test_the_seed_picks_an_autotuned_configuration_for_all_ranks(ranks):
         ("launcher", "a stream", UsageError, "torch.npu.Stream is not supported"),
         ("launcher", "a vendor operator", UsageError, "torch_npu.npu_rms_norm is not supported"),
         ("launcher", "a launcher call", UsageError, "shmem.aclshmem_malloc is not supported"),
-        ("launcher", "a module", UsageError, "triton_dist.kernels is not supported"),
+        ("launcher", "a module", UsageError, "triton_dist.layers.build is not supported"),
         ("launcher", "the driver", UsageError, "load_binary is not supported"),
-        ("launcher", "Ascend's language", UsageError, "tl.extract_slice is not supported"),
+        ("launcher", "Ascend's language", UsageError, "sync_block_all is not supported"),
         ("launcher", "a misspelling", AttributeError, "has no attribute 'lode'"),
         ("launcher", "another world", UsageError, "of 7, but this is rank 0 of 2"),
         ("launcher", "another place", UsageError, "has that place in no process group"),
@@ -175,7 +175,7 @@ def test_a_python_without_memfd_create_runs_kernels_too(triton_server):
 def test_another_version_of_triton_is_refused(triton_server):
     def body():
         sys.modules["triton"].__version__ = "3.2.0"
-        with pytest.raises(UsageError, match=r"Triton 3\.9.* 3\.2\.0 is installed; run `pip install"):
+        with pytest.raises(UsageError, match=r"Triton 3\.9.* 3\.2\.0 is installed; run `hp-verify doctor"):
             sanitizer.install(0)
 
     with ProcessRanks(triton_server, 1) as ranks:
@@ -204,4 +204,5 @@ def test_without_triton_a_command_says_how_to_install_it(job, tmp_path, command)
         env={**job.env, "PYTHONPATH": str(packages)}, cwd=ROOT, capture_output=True, text=True,
     )  # fmt: skip
     assert done.returncode == 2, done.stdout + done.stderr
-    assert "pip install 'hyper-parallel-verify[triton]'" in done.stderr and "Traceback" not in done.stderr
+    how = "pip install 'hyper-parallel-verify[triton]'" if "--backend" in command else "doctor --install-triton"
+    assert how in done.stderr and "Traceback" not in done.stderr
