@@ -308,6 +308,7 @@ GATHERS = [
         edited(GATHER, _WAIT, "    if rank != 3 or peer != 2:\n    " + _WAIT),
         COMMUNICATION,
     ),
+    ("quiet in place of the fence", Kind.SIGNAL, edited(GATHER, "shmem.fence()", "shmem.quiet()"), None),
     (
         "a tail sent without its mask",
         Kind.TAIL,

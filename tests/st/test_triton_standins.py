@@ -175,7 +175,7 @@ def test_a_python_without_memfd_create_runs_kernels_too(triton_server):
 def test_another_version_of_triton_is_refused(triton_server):
     def body():
         sys.modules["triton"].__version__ = "3.2.0"
-        with pytest.raises(UsageError, match=r"Triton 3\.9.* 3\.2\.0 is installed; run `hp-verify doctor"):
+        with pytest.raises(UsageError, match=r"to 3\.9.* 3\.2\.0 is installed; run `hp-verify doctor"):
             sanitizer.install(0)
 
     with ProcessRanks(triton_server, 1) as ranks:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hyper_parallel.core.shard.ops.factors.model import Factors, Flow, New, falling, linear, moves, rising
@@ -171,21 +171,16 @@ def _split(word: _Word, separator: str) -> list[_Word]:
     return parts
 
 
-def with_patterns(describe: Callable[..., Any]) -> Callable[..., Factors]:
+def as_factors(describe: Callable[..., Any], args: Any, kwargs: Any) -> Factors:
     """It may return a string, or a string and a kernel. The inputs are its tensors, in its signature's order."""
-
-    @wraps(describe)
-    def described(*args: Any, **kwargs: Any) -> Factors:
-        answer = describe(*args, **kwargs)
-        if isinstance(answer, Factors):
-            return answer
-        text, kernel = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, None)
-        if not isinstance(text, str):
-            raise TypeError(f"{describe.__name__} must return a rule's string, or that and a kernel, not {answer!r}")
-        bound = inspect.signature(describe).bind(*args, **kwargs)
-        return parse(text).factors(list(operands_in(bound.arguments)), kernel)
-
-    return described
+    answer = describe(*args, **kwargs)
+    if isinstance(answer, Factors):
+        return answer
+    text, kernel = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, None)
+    if not isinstance(text, str):
+        raise TypeError(f"{describe.__name__} must return a rule's string, or that and a kernel, not {answer!r}")
+    bound = inspect.signature(describe).bind(*args, **kwargs)
+    return parse(text).factors(list(operands_in(bound.arguments)), kernel)
 
 
 def operands_in(value: Any) -> Iterator[Operand]:

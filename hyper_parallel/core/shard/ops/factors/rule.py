@@ -13,7 +13,7 @@ from hyper_parallel.core.shard.cache import Frozen
 from hyper_parallel.core.shard.ops.factors.expand import Grid, Solution, expand, label_sizes, output_shapes
 from hyper_parallel.core.shard.ops.factors.model import Factors
 from hyper_parallel.core.shard.ops.factors.operands import Operand, restore, strip
-from hyper_parallel.core.shard.ops.factors.patterns import with_patterns
+from hyper_parallel.core.shard.ops.factors.patterns import as_factors
 from hyper_parallel.core.shard.ops.factors.site import Site
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
 from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
@@ -91,7 +91,7 @@ class FactorRule(DistributedOp):
         for operand in operands:
             operand.__class__ = _Unplaced
         try:
-            factors = self._describe(*args, **kwargs)
+            factors = as_factors(self._describe, args, kwargs)
         except (LookupError, TypeError, ValueError):
             return False
         return self._is_pure() and not (factors.kernel or factors.regroup or factors.grouped)
@@ -99,7 +99,7 @@ class FactorRule(DistributedOp):
     def factors(self, call: Frozen, shardings: Any, mesh_shape: Shape) -> Factors:
         args, kwargs, operands = restore(call, shardings, mesh_shape)
         try:
-            factors = self._describe(*args, **kwargs)
+            factors = as_factors(self._describe, args, kwargs)
         except TypeError:
             try:
                 inspect.signature(self._describe).bind(*args, **kwargs)
@@ -137,7 +137,7 @@ def factor_rule(names: str, *, numbers: bool = False, kind: type[FactorRule] = F
 
     def register(describe: F) -> F:
         for name in names.split():
-            _FUNCTIONS[name] = with_patterns(describe), numbers
+            _FUNCTIONS[name] = describe, numbers
             SHAPE_FUNCTIONS[name] = partial(_shapes_of_call, kind(name))
         return describe
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hyper_parallel.core.shard.ops.factors.patterns import operands_in, parse, with_patterns
+from hyper_parallel.core.shard.ops.factors.patterns import operands_in, parse
 from hyper_parallel.core.shard.ops.factors.rule import FactorRule
 
 
@@ -19,7 +19,7 @@ def factor_rule(name: str, rule: str | Callable[..., Any] | None = None) -> Any:
     module = sys._getframe(1).f_globals["__name__"]
 
     def register(describe: Callable[..., Any]) -> Callable[..., Any]:
-        members = {"__module__": module, "_own": (with_patterns(describe), False)}
+        members = {"__module__": module, "_own": (describe, False)}
         type(f"{name.title().replace('_', '')}Rule", (FactorRule,), members)(name)
         return describe
 
