@@ -139,7 +139,11 @@ def repeated_calls(draw: Draw, other: Draw) -> Iterator[Call]:
     for name in [
         name for name, own in before.reference_inputs[0].items() if name.endswith("_scale") and own is not None
     ]:
-        yield (before := before.changed(f"{name} updated in place", [name], lambda scale: scale / 2, manner=in_place))
+        yield (
+            before := before.changed(
+                f"{name} updated in place", [name], lambda scale: scale / 2, manner=in_place, exact=False, values=None
+            )
+        )
     yield replace(draw.exact("every input updated in place"), manner=in_place)
     for dim in () if draw.declared.shapes else draw.fusion.sizes:  # for whatever is cached by only some of the sizes
         yield replace(draw, sizes={**draw.sizes, dim: other.sizes[dim]}).exact(f"only {dim} is new")
