@@ -68,7 +68,7 @@ def stamp(given: dict[str, Any]) -> None:
     **DOCUMENT,
 )
 def scaffold(given: dict[str, Any]) -> None:
-    """Write starter files for a rule, a case document or a Triton file.
+    """Write starter files for a rule, a document or kernels.
 
     A rule gets its spec and a test. A document gets a pytest file and a report script.
     Triton kernels get an operator file.
@@ -106,7 +106,7 @@ def list_operators(given: dict[str, Any]) -> None:
     **shared("json"),
 )
 def doctor(given: dict[str, Any]) -> None:
-    """Say what this machine can run, and how to mend what it cannot."""
+    """Say what this machine can run, and how to mend it."""
     capabilities = load("doctor")(install_triton=given.get("install_triton", False))
     terminal.show_capabilities(capabilities)
     _write_rows(given.get("json"), "capabilities", capabilities)

@@ -78,7 +78,7 @@ def bench(given: dict[str, Any]) -> None:
     **OUTPUTS,
 )
 def program(given: dict[str, Any]) -> None:
-    """Check a whole distributed script against itself on one rank."""
+    """Check a whole script against itself on one rank."""
     verify("check_program", given, [given["script"], given.get("reference")])
 
 
