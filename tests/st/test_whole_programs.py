@@ -97,6 +97,12 @@ def test_in_its_own_dtypes_the_allowance_is_measured(write):
     assert check_program(write(BY_HAND), ["a little off"], own_dtypes=True).verdict == "FAILED"
 
 
+def test_a_wide_allowance_proves_nothing_but_hides_no_fault_beyond_it(write, monkeypatch):
+    monkeypatch.setattr("hyper_parallel.verify.checks.programs.check._LOOSEST_MEASURED", 0)
+    assert check_program(write(BY_HAND), own_dtypes=True).verdict == "INCOMPLETE"
+    assert check_program(write(BY_HAND), ["bias on every rank"], own_dtypes=True).verdict == "FAILED"
+
+
 def test_a_known_finding_excuses_no_other_fault(write, tmp_path):
     script, known = write(BY_HAND), tmp_path / "known.toml"
     write_known(check_program(script, ["shared gain not summed"]), known)

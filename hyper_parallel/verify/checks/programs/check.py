@@ -133,7 +133,7 @@ class _ProgramRun:
         self._context.advance(f"program: {check.op}, step {self._number}", 0.5**self._number)
         verdict = judge(both, is_first=self._number == 1)
         is_vague = judged and median(both.allowance(key).relative for key in judged) > _LOOSEST_MEASURED
-        if is_vague and not isinstance(verdict, NotComparable):
+        if is_vague and verdict is None:
             reason = "rounding in the program's dtypes would hide a fault"
             if check.steps:
                 account.not_owed(f"the steps after {check.steps}", reason)
