@@ -20,12 +20,13 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .... import torch_versions
+from ...numerics import trees
 from ...ranks.card_shapes import accept_card_shapes, keep_the_job
 from ...ranks.collective_log import RECORDER, entry_of_operator
 from .arithmetic import Arithmetic, poison_empty_modules, switch_dropout_off
 from .naming import Names, current_line
 from .records import GRADIENT, INPUT, LOOSE, OUTPUT, OUTPUT_GRADIENT, RANDOM, UPDATED, WEIGHT, Key, Place, Record, Step
-from .tensors import local_part, sketch_of, tensors_in
+from .tensors import local_part, sketch_of
 
 _script: list[greenlet] = []
 
@@ -131,7 +132,7 @@ class _Recording:
             self._stack.pop()
         if name not in self._lines:
             self._lines[name] = current_line()
-        for place, tensor in enumerate(tensors_in(result)):
+        for place, tensor in enumerate(trees.tensors(result)):
             key = Key(OUTPUT, name, call, place, self._is_inference)
             self._add(key, tensor)
             if tensor.requires_grad and not tensor.is_leaf:
@@ -146,7 +147,7 @@ class _Recording:
         for own, parameter in self._names.parameters():
             if Key(WEIGHT, own) not in self._step.records:
                 self._add(Key(WEIGHT, own), parameter)
-        for place, tensor in enumerate(tensors_in(arguments)):
+        for place, tensor in enumerate(trees.tensors(arguments)):
             if tensor.is_leaf:
                 self._add(Key(INPUT, name, 0, place, self._is_inference), tensor)
 
@@ -170,7 +171,7 @@ class _Recording:
             self._draws += 1
             self._names.places[f"{RANDOM} {self._draws}"] = Place("random numbers")
             self._lines[f"{RANDOM} {self._draws}"] = current_line()
-            return lambda result: self._add(Key(RANDOM, f"{RANDOM} {self._draws}"), next(tensors_in(result)))
+            return lambda result: self._add(Key(RANDOM, f"{RANDOM} {self._draws}"), trees.tensors(result)[0])
         return None
 
     def _of_optimizer(self, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, Tensor]]:

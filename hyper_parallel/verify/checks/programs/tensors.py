@@ -1,7 +1,5 @@
 """In a rank: from a tensor of any kind to its sketch."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -13,19 +11,6 @@ from .sketch import ROWS, Sketch
 _CHUNK = 1 << 16
 #: A larger value is a mask.
 _LARGEST = 1e30
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list) or (is_dataclass(value) and hasattr(value, "__dict__")):
-        members = (
-            value
-            if isinstance(value, tuple | list)
-            else (value if isinstance(value, Mapping) else vars(value)).values()
-        )
-        for member in members:
-            yield from tensors_in(member)
 
 
 def local_part(tensor: Any) -> Tensor:

@@ -142,7 +142,7 @@ def _of_gradient(both: Comparison, wrong: Sequence[Key], names: Sequence[str]) -
             after = ", or after it, where gradients are reduced, scaled or clipped" * is_own
             where = _module(both, source)
             details |= {"arises": f"in the backward of {where['module']}{after}", "line": where["line"]}
-    if (factor := _common_factor(both)) and len(wrong) > 1:
+    if len(wrong) > 1 and (factor := _common_factor(both)):
         details["arises"] = (
             f"every gradient is {factor:.7g} times its true value: in the loss's scale, a mean, or clipping"
         )
