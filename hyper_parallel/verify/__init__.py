@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .checks.tensor_files import compare_files
     from .commands.doctor import doctor
     from .commands.gating import gate, load_report, write_report
+    from .commands.inferring import infer_rule
     from .commands.limits import check_limits
     from .commands.scaffolding import scaffold, scaffold_document, scaffold_wrapper
     from .commands.tools import list_calls, list_operators
@@ -52,6 +53,7 @@ __all__ = [
     "compare_precision",
     "doctor",
     "gate",
+    "infer_rule",
     "list_calls",
     "list_operators",
     "load_report",
@@ -70,6 +72,7 @@ _HOMES = {
     "commands.gating": ("gate", "load_report", "write_report"),
     "gating.known.accepting": ("accept_known", "write_known"),
     "commands.limits": ("check_limits",),
+    "commands.inferring": ("infer_rule",),
     "commands.doctor": ("doctor",),
     "commands.tools": ("list_calls", "list_operators"),
     "commands.scaffolding": ("scaffold", "scaffold_document", "scaffold_wrapper"),

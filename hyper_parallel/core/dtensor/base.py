@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.placement_types import Placement
-from hyper_parallel.core.dtensor.sharding import Shape, Sharding, TensorMap, to_placements
+from hyper_parallel.core.dtensor.sharding import ANY_LENGTH, Shape, Sharding, TensorMap, to_placements
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -181,6 +181,8 @@ def wrap_local(local: Any, layout: Layout) -> Any:
     shape = layout.tensor_shape
     if shape is None:
         shape = assumed_shape(local.shape, layout)
+    elif ANY_LENGTH in shape:
+        shape = tuple([own if size == ANY_LENGTH else size for size, own in zip(shape, local.shape)])
     return wrapper._wrap(local, layout.bare_copy(), shape)
 
 

@@ -14,6 +14,9 @@ Shape = tuple[int, ...]
 Axes = tuple[int, ...]
 TensorMap = tuple[int | tuple[int, ...], ...]
 
+#: In a shape that a rule states: a whole dimension, which is as long as the kernel makes it.
+ANY_LENGTH = -1
+
 #: Reductions that commute with each other and with every linear operator.
 LINEAR = ("sum", "avg")
 
@@ -69,6 +72,13 @@ def chunk(length: int, count: int, index: int) -> tuple[int, int]:
 
 def chunk_sizes(length: int, count: int) -> list[int]:
     return [chunk(length, count, index)[1] for index in range(count)]
+
+
+def has_empty_shard(length: int, axes: Axes, mesh_shape: Shape) -> bool:
+    lengths = {length}
+    for axis in axes:
+        lengths = {part for each in lengths for part in chunk_sizes(each, mesh_shape[axis])}
+    return 0 in lengths
 
 
 def span(length: int, axes: Axes, mesh_shape: Shape, coordinate: Shape) -> tuple[int, int]:

@@ -111,8 +111,7 @@ def _op_info_spec(name: str, built_in: list[OpSpec]) -> OpSpec:
     infos = [info for info in examples.op_infos() if name in (info.name, info.name.removeprefix("nn.functional."))]
     if not infos:
         hint = suggestion(name, (spec.name for spec in built_in))
-        lacking = "" if examples.op_infos() else " PyTorch's OpInfo tests would add more, if expecttest were installed."
-        raise UsageError(f"{name!r} is neither a file nor an operator.{hint}{lacking}")
+        raise UsageError(f"{name!r} is neither a file nor an operator.{hint}")
     try:
         function = attrgetter(infos[0].name)(torch)
     except AttributeError:
@@ -171,7 +170,7 @@ def _derived_spec(name: str, overload: Any, built_in: list[OpSpec], path: Path, 
             ]
     samples, origin = (
         examples.samples_from(overload, calls),
-        "our specs" + " and PyTorch's OpInfo tests" * bool(calls and examples.op_infos()),
+        "our specs" + " and PyTorch's OpInfo tests" * bool(calls),
     )
     if not samples:
         samples, origin = (

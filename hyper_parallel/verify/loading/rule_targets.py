@@ -19,7 +19,7 @@ def rule_targets(
 ) -> Iterator[RuleTarget]:
     specs, classes = [*file.specs, *built_in], file.rule_classes()
     for found in (each for each in classes if not _is_base_class(each, classes, specs)):
-        spec, words = find_spec(_operator_name(found), specs), [word]
+        spec, words = find_spec(operator_name(found), specs), [word]
         is_named_for_one = spec is not None and found.cls.__name__.endswith(_SUFFIX)
         if not (found.registered_as or is_named_for_one) and any(other.registered_as for other in classes):
             note = f"{file.path}: {found.cls.__name__} was not checked, since the file never instantiates it"
@@ -34,7 +34,7 @@ def rule_targets(
             yield RuleTarget(tuple(words), each, rule, host, file.path, case_prefix(number))
 
 
-def _operator_name(found: RuleClass) -> str:
+def operator_name(found: RuleClass) -> str:
     return found.registered_as or found.cls.__name__.removesuffix(_SUFFIX)
 
 
@@ -43,16 +43,16 @@ def _is_base_class(found: RuleClass, classes: list[RuleClass], specs: list[OpSpe
     subclasses = [other for other in classes if found.cls in other.cls.__mro__[1:]]
     if found.registered_as or not subclasses:
         return False
-    spec = find_spec(_operator_name(found), specs)
+    spec = find_spec(operator_name(found), specs)
     return (
         spec is None
         or not found.cls.__name__.endswith(_SUFFIX)
-        or any(find_spec(_operator_name(each), specs) is spec for each in subclasses)
+        or any(find_spec(operator_name(each), specs) is spec for each in subclasses)
     )
 
 
 def _spec_from_option(found: RuleClass, file: UserFile, operator: str | None, specs: list[OpSpec]) -> OpSpec:
-    name, names = _operator_name(found), [spec.name for spec in specs]
+    name, names = operator_name(found), [spec.name for spec in specs]
     if operator is None:
         raise UsageError(
             f"{file.path}: {found.cls.__name__} is a rule for {name!r}, which has no spec. "

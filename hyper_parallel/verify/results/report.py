@@ -102,6 +102,8 @@ class Report:
     #: Makes the same run again, with some arguments changed. Known findings may need that.
     repeat: "partial[Report] | None" = field(default=None, repr=False, compare=False)
     programs: list[ProgramCheck] = field(default_factory=list)
+    #: Of ``infer``: the rule file, if it passed.
+    inferred: str | None = None
 
     def add(self, check: Check) -> None:
         getattr(self, next(name for name, kind in SECTIONS.items() if isinstance(check, kind))).append(check)
@@ -173,6 +175,7 @@ class Report:
             "borrowed": self.borrowed,
             "data": self.data,
             "code": self.code,
+            "inferred": self.inferred,
         }
 
     def to_json(self) -> str:

@@ -20,7 +20,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 MAX_SAMPLES = 12
 _MAX_CALLS = 200
-_MAX_ELEMENTS = 2000
+_MAX_ELEMENTS, _MAX_GIVEN_ELEMENTS = 2000, 8000
 _MAX_DIMS = 4
 _TRIAL_SIZES = (6, 4, 5, 7, 3, 2, 8, 9)
 
@@ -103,6 +103,27 @@ def samples_from(function: Callable[..., Any], calls: Iterable[Call]) -> list[Sa
     return ordered[: MAX_SAMPLES // 2] + _spread(ordered[MAX_SAMPLES // 2 :], MAX_SAMPLES // 2)
 
 
+def samples_as_given(function: Callable[..., Any], calls: Iterable[Call]) -> list[Sample]:
+    """An even spread of the calls, at their own sizes. A result may be NaN in places, or random."""
+    found: dict[str, Sample] = {}
+    for call in calls:
+        tensors = [own for own in leaves(call) if isinstance(own, Tensor)]
+        is_usable = all(0 < own.numel() <= _MAX_GIVEN_ELEMENTS and own.layout == torch.strided for own in tensors)
+        if not (tensors and is_usable and _is_writable(call)) or any(own.is_complex() for own in tensors):
+            continue
+        for values in ("real", "positive"):
+            args, kwargs = map_tensors(lambda own: _described(own, False, values), call)  # noqa: B023
+            with suppress(Exception), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                sample = Sample(*args, **kwargs)
+                args, kwargs = example(sample)
+                function(*args, **kwargs)
+                found.setdefault(_outline(sample), sample)
+                break
+    ordered = sorted(found.values(), key=lambda sample: sum(size > 1 for size in sample.shapes(())[0]) < 2)
+    return _spread(ordered, 3 * MAX_SAMPLES)
+
+
 def guessed_samples(overload: Any) -> list[Sample]:
     """Common shapes and small numbers, as far as the kernel takes them."""
     varied = ("Optional[Tensor]", *_VALUES)
@@ -141,18 +162,10 @@ def never_varied(overload: Any, samples: Sequence[Sample]) -> list[str]:
 
 @cache
 def op_infos() -> Sequence[Any]:
-    """Empty where PyTorch's test database, or the expecttest that it imports, is not installed."""
-    try:
-        # The import seeds torch and freezes its flags, which must not outlast it.
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.backends.__allow_nonbracketed_mutation(),
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore")
-            from torch.testing._internal.common_methods_invocations import op_db
-    except ImportError:
-        return ()
+    # The import seeds torch and freezes its flags, which must not outlast it.
+    with torch.random.fork_rng(devices=[]), torch.backends.__allow_nonbracketed_mutation(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_methods_invocations import op_db
     return op_db
 
 

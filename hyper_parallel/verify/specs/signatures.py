@@ -168,12 +168,11 @@ def _of_schemas(name: str) -> Iterator[Signature]:
     packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
     for schema in getattr(packet, "_schemas", {}).values():
         if not any(each.is_out for each in schema.arguments):
-            yield [
-                Parameter(
-                    "input" if each.name == "self" else each.name,
-                    _kind_in(str(each.type)),
-                    _default_of(each),
-                    each.kwarg_only,
-                )
-                for each in schema.arguments
-            ]
+            yield of_schema(schema)
+
+
+def of_schema(schema: Any) -> Signature:
+    return [
+        Parameter("input" if each.name == "self" else each.name, _kind_in(str(each.type)), _default_of(each), each.kwarg_only)
+        for each in schema.arguments
+    ]

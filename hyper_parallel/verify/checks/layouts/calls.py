@@ -64,7 +64,7 @@ def _works(subject: Subject, call: Derived, runner: GoldenRunner) -> bool:
     if runner.hangs >= _MOST_HANGS:
         subject.remarks[call.number] = f"derived calls after the golden has hung on {_MOST_HANGS}"
         return False
-    sizes = sizes_on_one_rank(spec, call)
+    sizes = sizes_on_one_rank(spec, call.number)
     if max(map(prod, call.shapes(sizes))) > (_MOST_STEERED_ELEMENTS if call.is_steered else _MOST_ELEMENTS):
         if call.is_steered:  # the rule may have a branch for it
             subject.remarks[call.number] = "derived calls that are too large to run"

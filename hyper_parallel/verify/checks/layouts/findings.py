@@ -20,7 +20,11 @@ from .calls import can_be_made
 from .case import Case
 from .causes import CACHE, UNCOMPUTABLE, Cause, cause_of, failure_signature, nearest, true_layout
 from .explain import explain, figure_of, picture_of
+from .goldens import GoldenFailure
+from .inference import templates
+from .inference.facts import Facts
 from .owed import name_of, order_of
+from .problems import ONE_RANK, Problem, sizes_on_one_rank
 from .replay import ReplayAborted, Replayer, Subject
 from .script import attach_script
 from .shrink import shortest_history, shrink
@@ -264,7 +268,7 @@ class FailureLog:
             )
         else:
             kind, title, details = explain(self._spec, case, outcome.problems[0], failure, cause, truth)
-        details |= self._what_is_unusual(case)
+        details |= self._what_is_unusual(case) | self._inferred(case)
         details = {name: details[name] for name in sorted(details, key=lambda name: name == "fix")}
         figure = figure_of(failure, truth)
         rest = {"figure": figure, "picture": picture_of(figure), "cases": group.count, "failing": group.failing}
@@ -272,6 +276,20 @@ class FailureLog:
         finding = Finding.tell(self._spec.name, kind, "layout", title, details, self._reproduce([case]), **rest)
         attach_script(finding, self._subject, [], outcome)
         return finding
+
+    def _inferred(self, case: Case) -> dict[str, str]:
+        """Beside a user's own rule. The failing case's sizes may be too small to show anything."""
+        subject, number = self._subject, case.combination.sample
+        call = self._spec.calls[number]
+        if not (subject.rule.make or subject.rule.label == str(subject.rule.source)) or call.has_group or self._spec.random:
+            return {}
+        sizes = sizes_on_one_rank(self._spec, number)
+        problem = Problem(self._spec, number, sizes, ONE_RANK, subject.seed, runner=subject.goldens)
+        try:
+            text = subject.goldens.run("inference", lambda: templates.exact(Facts(problem, is_random=False)))
+        except GoldenFailure:
+            return {}
+        return {"inferred": f'for this call, the golden allows "{text}"'} if text else {}
 
     def _find_what_is_unusual(self, case: Case) -> dict[str, str]:
         """If a plainer way to make the call is right, then that is the cause, and another layout is no fix."""

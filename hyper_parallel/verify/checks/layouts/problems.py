@@ -321,8 +321,9 @@ class Problem:
         return GlobalTensor(drawn.numpy(), unit, self._mesh, values, arg.dtype)
 
 
-def sizes_on_one_rank(spec: OpSpec, call: Derived) -> Shape:
-    return Case(ONE_RANK, combination_of(call.number, call, [(None,) * len(call.tensors)])).sizes(spec)
+def sizes_on_one_rank(spec: OpSpec, number: int) -> Shape:
+    call = spec.calls[number]
+    return Case(ONE_RANK, combination_of(number, call, [(None,) * len(call.tensors)])).sizes(spec)
 
 
 def is_judged_by_kernel(spec: OpSpec, call: Sample, runner: GoldenRunner) -> bool:
@@ -335,7 +336,7 @@ def is_judged_by_kernel(spec: OpSpec, call: Sample, runner: GoldenRunner) -> boo
     if not isinstance(call, Derived) or call.aspect not in ("dtype", "dimensions", "spelling"):
         return False
     if call.by_kernel is None:
-        sizes = sizes_on_one_rank(spec, call)
+        sizes = sizes_on_one_rank(spec, call.number)
         golden, kernel = (Problem(spec, call.number, sizes, ONE_RANK, 0, 0, runner, own) for own in (False, True))
         forms = [[(each.shape, each.dtype) for each in own.outputs] for own in (golden, kernel)]
         pairs = zip(golden.expected, kernel.expected)

@@ -23,6 +23,7 @@ app = typer.Typer(
 for command in (
     verifying.run,
     verifying.layouts,
+    verifying.infer,
     verifying.precision,
     verifying.bench,
     verifying.program,

@@ -3,13 +3,18 @@
 import os
 import re
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import typer
+
 from ...checks.options import Options
+from ...report import terminal
+from ...report.formats import write_formats
 from ...results.errors import UsageError
-from .options import DOCUMENT, OUTPUTS, REQUIRED, TOLERANCE, argument, option, repeatable, shared, switch, with_options
-from .running import format_paths, verify
+from .options import DOCUMENT, FORMATS, OUTPUTS, REQUIRED, TOLERANCE, argument, option, repeatable, shared, switch, with_options
+from .running import format_paths, guard_outputs, load, verify
 
 _REPLAY = shared("targets operator meshes effort mutants jobs")
 _PRECISION = shared("num_cards dtypes backend") | TOLERANCE | DOCUMENT | shared("save device")
@@ -36,6 +41,33 @@ def layouts(given: dict[str, Any]) -> None:
     if "scripts" in given and "host" not in given:
         raise UsageError("--scripts is for the findings on another host; add --host")
     verify("check_layouts", given | {"jobs": _jobs(given)}, given.get("targets", ()))
+
+
+@with_options(
+    target=argument("TARGET", "A file with a spec and no rule, or a function such as torch.roll."),
+    output=option("--output", "RULE.py", "Save the rule file, and do not print it.", Path),
+    layer=option("--for", "upstream|torch", "Write the rule for that layer."),
+    host=option("--host", "PATH", "With --for upstream: the checkout to replay it on."),
+    **shared("meshes effort jobs seed timeout"),
+    **FORMATS,
+)
+def infer(given: dict[str, Any]) -> None:
+    """Write a verified layout rule from a golden.
+
+    Without --output, the rule file goes to standard output, and the report to standard error.
+    """
+    guard_outputs(format_paths(given, "output"), [given["target"]])
+    arguments = {name: value for name, value in given.items() if name not in FORMATS} | {"jobs": _jobs(given)}
+    with redirect_stdout(sys.stdout if "output" in given else sys.stderr):
+        with terminal.progress_bar() as progress:
+            report = load("infer_rule")(**arguments, progress=progress)
+        try:
+            write_formats(report, format_paths(given))
+        finally:
+            terminal.show_report(report, given["verbose"])
+    if report.passed:
+        print(f"Wrote {given['output']}" if "output" in given else report.inferred.rstrip())
+    raise typer.Exit(0 if report.passed else 1)
 
 
 @with_options(**shared("targets operator cases"), **_PRECISION, **_COMMON)

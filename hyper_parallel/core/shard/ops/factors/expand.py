@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from hyper_parallel.core.dtensor.base import GradientHints
-from hyper_parallel.core.dtensor.sharding import LINEAR, Axes, Shape, Sharding, split_count
+from hyper_parallel.core.dtensor.sharding import ANY_LENGTH, LINEAR, Axes, Shape, Sharding, has_empty_shard, split_count
 from hyper_parallel.core.shard.ops.factors.model import Factors, Flow, Labels, New
 from hyper_parallel.core.shard.ops.factors.operands import Operand
 
@@ -116,8 +116,13 @@ def _solve(
     outputs = [
         (Sharding(dims, tuple(pending.output)), shape) for dims, shape in zip(placed, output_shapes(factors, sizes))
     ]
-    if factors.in_place and first is not None and (first.sharding is None or outputs[0] != (held[first], first.shape)):
-        raise ValueError(f"the result cannot be written in place, since {first} would change its shape or placements")
+    if factors.in_place and first is not None:
+        sharding, shape = outputs[0]
+        resized = len(shape) != first.ndim or any(new not in (old, ANY_LENGTH) for old, new in zip(first.shape, shape))
+        if first.sharding is None or sharding != held[first] or resized:
+            raise ValueError(
+                f"the result cannot be written in place, since {first} would change its shape or placements"
+            )
     hints = GradientHints(
         factors.differentiable, tuple(range(len(grid.shape))), pending.whole_gradient, same_graph=True
     )
@@ -143,6 +148,8 @@ def _label_axes(
                 raise ValueError(
                     f"dimension {dim} of {operand} is sharded, but it is broadcast, so every rank needs it"
                 )
+            if factors.nonempty and has_empty_shard(operand.shape[dim], axes, grid.shape):
+                raise ValueError(f"dimension {dim} of {operand} leaves a rank empty, which the operator cannot take")
             # A rank can cut its own shard finer, but cannot reach into another's.
             shorter, longer = sorted((axes, found.get(label, ())), key=len)
             if longer[: len(shorter)] != shorter:
@@ -181,6 +188,8 @@ class _Pending:
         factors, flows = self._factors, self._factors.flows
         if sharded_label and sharded_label[0] in factors.reduced:
             self._reduces = True
+            # A piece's share of such a gradient depends on the other ranks' pieces, which only a kernel can ask for.
+            self.whole_gradient &= factors.reduction in LINEAR or bool(factors.kernel) or self._grid.shape[axis] == 1
             if not partial:
                 self.output[axis] = factors.reduction
                 if factors.addend is not None:

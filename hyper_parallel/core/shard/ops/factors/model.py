@@ -85,3 +85,5 @@ class Factors:
     #: The first input is written to, and so cannot change its layout.
     in_place: bool = False
     differentiable: bool = True
+    #: The operator fails on an empty shard.
+    nonempty: bool = False

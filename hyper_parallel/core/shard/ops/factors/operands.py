@@ -1,7 +1,7 @@
 """A call with the data taken out: hashable for the cache, and rebuilt into ``Operand``s when a rule must think."""
 
 from cmath import isfinite
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,9 +113,9 @@ def strip(values: Iterable[Any], layouts: list[Any], numbers: bool) -> tuple[lis
 
 
 def restore(
-    call: Frozen, shardings: Iterable[Sharding | None], mesh_shape: Shape
+    call: Frozen, shardings: Iterable[Sharding | None], mesh_shape: Shape, parameters: Container[str]
 ) -> tuple[Args, Kwargs, list[Operand]]:
-    """The arguments for a rule's function, and the operands among them."""
+    """The arguments for a rule's function, which has these parameters, and the operands among them."""
     names, *entries = call
     count = len(entries) - len(names)
     operands: list[Operand] = []
@@ -123,7 +123,7 @@ def restore(
     values = [
         _restored(entry, (key,), supply, operands, mesh_shape) for key, entry in zip((*range(count), *names), entries)
     ]
-    kwargs = {_SPELLINGS.get(name, name): value for name, value in zip(names, values[count:])}
+    kwargs = dict(zip([name if name in parameters else _SPELLINGS.get(name, name) for name in names], values[count:]))
     if kwargs.pop("out", None) is not None:
         raise ValueError("out= is not supported")
     return tuple(values[:count]), kwargs, operands

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from hyper_parallel.core.dtensor.sharding import ANY_LENGTH
 from hyper_parallel.core.shard.ops.factors.model import Factors, Flow, New, falling, linear, moves, rising
 from hyper_parallel.core.shard.ops.factors.operands import Operand
 
-_BATCH, _WHOLE, _REDUCED = "...", "^", "+"
+_BATCH, _ANY, _WHOLE, _REDUCED = "...", "_", "^", "+"
 _FLOWS: dict[str, Callable[..., Flow]] = {"linear": linear, "moves": moves, "rising": rising, "falling": falling}
-_CLAUSES = (*_FLOWS, "added", "whole", "grouped", "reduce")
+_BY_NUMBER = ("whole", "resizes", "drops")
+_FLAGS = ("no_broadcast", "nonempty")
+_CLAUSES = (*_FLOWS, *_BY_NUMBER, *_FLAGS, "added", "grouped", "reduce")
 _REDUCTIONS = ("sum", "max", "min", "prod")
 
 
@@ -36,27 +39,37 @@ class Pattern:
     #: How many inputs must be given. The others are in brackets.
     required: int = 0
     whole: set[str] = field(default_factory=set)
-    reduced: set[str] = field(default_factory=set)
+    reduced: set[Hashable] = field(default_factory=set)
     clauses: list[tuple[str, list[Any]]] = field(default_factory=list)
 
     def given_to(self, clause: str) -> list[Any]:
         return [value for name, values in self.clauses if name == clause for value in values]
 
+    def has(self, clause: str) -> bool:
+        return any(name == clause for name, _ in self.clauses)
+
     def factors(self, operands: Sequence[Operand], kernel: Callable[..., Any] | None = None) -> Factors:
         if not self.required <= len(operands) <= len(self.inputs):
             raise ValueError(f"the rule is for {len(self.inputs)} tensors, and the call has {len(operands)}")
         inputs = {operand: _labels(operand, dims) for operand, dims in zip(operands, self.inputs)}
-        sizes: dict[Hashable, int] = {}
+        whole, resized, dropped = (self._by_number(clause, inputs) - {_ANY} for clause in _BY_NUMBER)
+        whole |= self.whole
+        reduced = (self.reduced | (resized | dropped if self.has("reduce") else set())) - whole
+        batch = sorted({label for labels in inputs.values() for label in labels if isinstance(label, int)})
+        # Such a dimension may have another length in each input.
+        apart = {_ANY, *resized, *dropped} - reduced
         for operand, labels in inputs.items():
-            sizes |= {label: size for label, size in zip(labels, operand.shape) if sizes.get(label, 1) == 1}
-        first = operands[0]
-        whole = {*self.whole, *(inputs[first][first.label(dim)] for dim in self.given_to("whole") if first.ndim)}
-        batch = sorted(label for label in sizes if isinstance(label, int))
+            labels[:] = [(operand, dim) if label in apart else label for dim, label in enumerate(labels)]
+        sizes = self._sizes(inputs)
 
         def output(dims: list[str]) -> Iterator[Hashable]:
             for label in (label for dim in dims for label in (batch if dim == _BATCH else [dim])):
-                is_number = isinstance(label, str) and label.isdecimal()
-                yield New(int(str(label))) if is_number else New(sizes[label]) if label in whole else label
+                if isinstance(label, str) and label.isdecimal():
+                    yield New(int(label))
+                elif label == _ANY or label in resized:
+                    yield New(ANY_LENGTH)
+                elif label not in dropped:
+                    yield New(sizes[label]) if label in whole else label
 
         def given(places: list[int]) -> list[Operand]:
             return [operands[place] for place in places if place < len(operands)]
@@ -64,13 +77,31 @@ class Pattern:
         return Factors(
             inputs,
             [list(output(dims)) for dims in self.outputs],
-            reduced=self.reduced - whole,
+            reduced=reduced,
             reduction=(self.given_to("reduce") or ["sum"])[0],
             addend=next(iter(given(self.given_to("added"))), None),
             flows=[_FLOWS[name](*given(places)) for name, places in self.clauses if name in _FLOWS and given(places)],
             kernel=kernel,
             grouped=self.given_to("grouped"),
+            nonempty=self.has("nonempty"),
         )
+
+    def _by_number(self, clause: str, inputs: dict[Operand, list[Hashable]]) -> set[Hashable]:
+        dims, first = self.given_to(clause), next(iter(inputs))
+        if clause != "whole" and self.has(clause) and not dims:
+            raise ValueError("no dimension is named, which means all to some operators and none to others")
+        if None in dims or (self.has(clause) and not dims):
+            return {label for labels in inputs.values() for label in labels}
+        return {inputs[first][label] for label in map(first.label, dims) if first.ndim}
+
+    def _sizes(self, inputs: dict[Operand, list[Hashable]]) -> dict[Hashable, int]:
+        sizes: dict[Hashable, int] = {}
+        for operand, labels in inputs.items():
+            for label, size in zip(labels, operand.shape):
+                if sizes.setdefault(label, size) != size and self.has("no_broadcast"):
+                    raise ValueError(f"{operand} has a length of {size} where another input has {sizes[label]}")
+                sizes[label] = size if sizes[label] == 1 else sizes[label]
+        return sizes
 
 
 def _labels(operand: Operand, dims: list[str]) -> list[Hashable]:
@@ -103,7 +134,7 @@ class _Parser:
         for operand in _split(sides[1], ","):
             self.pattern.outputs.append(self._dims(operand, is_output=True))
         # As in einsum, what two inputs share and the output lacks is summed.
-        counts = Counter(dim for dims in self.pattern.inputs for dim in dims if dim.isidentifier())
+        counts = Counter(dim for dims in self.pattern.inputs for dim in dims if _is_name(dim))
         kept = {dim for dims in self.pattern.outputs for dim in dims}
         self.pattern.reduced |= {dim for dim, count in counts.items() if count > 1 and dim not in kept}
         for clause in clauses:
@@ -120,18 +151,16 @@ class _Parser:
     def _dims(self, operand: _Word, is_output: bool) -> list[str]:
         pattern, dims = self.pattern, list[str]()
         for found in re.finditer(r"\S+", operand.text):
-            word, problem = re.fullmatch(r"(\.\.\.|[0-9]+)|([^\W\d]\w*)([+^]?)", found[0]), ""
+            word, problem = re.fullmatch(r"(\.\.\.|_|[0-9]+)|(?!_\W)([^\W\d]\w*)([+^]?)", found[0]), ""
             name, mark = (word[1] or word[2], word[3]) if word else ("", "")
             if not word:
-                problem = "a dimension is a name, which may end in ^ or +; a number; or ..."
-            elif name in dims and not name.isdecimal() and _WHOLE not in (mark, _WHOLE * (name in pattern.whole)):
+                problem = "a dimension is a name, which may end in ^ or +; a number; _; or ..."
+            elif name == _ANY or name.isdecimal():
+                pass
+            elif name in dims and _WHOLE not in (mark, _WHOLE * (name in pattern.whole)):
                 problem = f"{name} comes twice" + f"; mark it {name}^, since it cannot be sharded" * (name != _BATCH)
-            elif (
-                is_output
-                and not name.isdecimal()
-                and not any(name in own for own in pattern.inputs[: pattern.required])
-            ):
-                problem = f"no input that is always given has {name}; for a new dimension, give its length"
+            elif is_output and not any(name in own for own in pattern.inputs[: pattern.required]):
+                problem = f"no input that is always given has {name}; write a new dimension as _ or as its length"
             elif is_output and (mark == _REDUCED or name in pattern.reduced):
                 problem = f"{name} is reduced, so no output has it"
             if problem:
@@ -142,25 +171,31 @@ class _Parser:
         return dims
 
     def _clause(self, clause: _Word) -> None:
-        found = re.fullmatch(r"\s*(\w+)\((.*)\)\s*", clause.text)
-        if not found or found[1] not in _CLAUSES:
+        found = re.fullmatch(r"\s*(\w+)(?:\((.*)\))?\s*", clause.text)
+        if not found or found[1] not in _CLAUSES or (found[1] in _FLAGS) != (found[2] is None):
             place = clause.place + len(clause.text) - len(clause.text.lstrip())
-            raise PatternError(self._text, place, f"a clause is one of {', '.join(_CLAUSES)}, as in linear(0)")
+            raise PatternError(self._text, place, f"a clause is one of {', '.join(_CLAUSES)}, as in linear(0) or nonempty")
         name, inputs, values = found[1], self.pattern.inputs, list[Any]()
         allowed = {
             "reduce": _REDUCTIONS,
-            "grouped": sorted({dim for dims in inputs for dim in dims if dim.isidentifier()}),
+            "grouped": sorted({dim for dims in inputs for dim in dims if _is_name(dim)}),
         }
         choices = allowed.get(name, [str(place) for place in range(len(inputs))])
-        for word in (each for each in _split(_Word(found[2], clause.place + found.start(2)), ",") if each.text.strip()):
+        # An f-string may have put a tuple or a list of dimensions there.
+        listed = re.sub(r"[][()]", " ", found[2]) if name in _BY_NUMBER else found[2] or ""
+        for word in (each for each in _split(_Word(listed, clause.place + found.start(2)), ",") if each.text.strip()):
             value, place = word.text.strip(), word.place + len(word.text) - len(word.text.lstrip())
-            if not (re.fullmatch(r"-?[0-9]+", value) if name == "whole" else value in choices):
-                what = "dimensions of the first input, by number" if name == "whole" else " or ".join(choices)
+            if not (re.fullmatch(r"-?[0-9]+|None", value) if name in _BY_NUMBER else value in choices):
+                what = "dimensions of the first input, by number" if name in _BY_NUMBER else " or ".join(choices)
                 raise PatternError(self._text, place, f"{name} takes {what}")
             if values and name in ("rising", "falling", "added", "reduce"):
                 raise PatternError(self._text, place, f"{name} takes only one")
-            values.append(value if name in allowed else int(value))
+            values.append(value if name in allowed else None if value == "None" else int(value))
         self.pattern.clauses.append((name, values))
+
+
+def _is_name(dim: str) -> bool:
+    return dim.isidentifier() and dim != _ANY
 
 
 def _split(word: _Word, separator: str) -> list[_Word]:

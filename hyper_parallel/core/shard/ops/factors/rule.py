@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import repeat
 from typing import Any, TypeVar
 
 from hyper_parallel.core.dtensor.base import Args, GradientHints, Kwargs, writes_in_place
 from hyper_parallel.core.dtensor.layout import Layout
-from hyper_parallel.core.dtensor.sharding import Shape, Sharding
+from hyper_parallel.core.dtensor.sharding import ANY_LENGTH, Shape, Sharding
 from hyper_parallel.core.shard.cache import Frozen
 from hyper_parallel.core.shard.ops.factors.expand import Grid, Solution, expand, label_sizes, output_shapes
 from hyper_parallel.core.shard.ops.factors.model import Factors
@@ -82,22 +82,26 @@ class FactorRule(DistributedOp):
         grid = Grid(layouts[0].mesh.mesh_shape, layouts[0].mesh.axis_names)
         return solve(self, call, tuple([layout.sharding for layout in layouts]), grid)
 
+    @cached_property
+    def _parameters(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self._describe).parameters)
+
     def _is_pure(self) -> bool:
         return type(self) is FactorRule or "_own" in vars(type(self))  # a subclass may do anything in any step
 
     def is_data(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether its factors for this call are the same on any mesh, and the operator itself is the kernel."""
-        args, kwargs, operands = restore(self.preprocess(args, kwargs)[2][-1], repeat(None), ())
+        args, kwargs, operands = restore(self.preprocess(args, kwargs)[2][-1], repeat(None), (), self._parameters)
         for operand in operands:
             operand.__class__ = _Unplaced
         try:
             factors = as_factors(self._describe, args, kwargs)
         except (LookupError, TypeError, ValueError):
             return False
-        return self._is_pure() and not (factors.kernel or factors.regroup or factors.grouped)
+        return self._is_pure() and not (factors.kernel or factors.regroup or factors.grouped or factors.nonempty)
 
     def factors(self, call: Frozen, shardings: Any, mesh_shape: Shape) -> Factors:
-        args, kwargs, operands = restore(call, shardings, mesh_shape)
+        args, kwargs, operands = restore(call, shardings, mesh_shape, self._parameters)
         try:
             factors = as_factors(self._describe, args, kwargs)
         except TypeError:
@@ -123,7 +127,8 @@ def solve(rule: FactorRule, call: Frozen, shardings: tuple[Sharding, ...], grid:
 def _shapes(rule: FactorRule, call: Frozen) -> list[Shape | None] | None:
     try:
         factors = rule.factors(call, repeat(None), ())
-        return list(output_shapes(factors, label_sizes(factors)))
+        shapes = output_shapes(factors, label_sizes(factors))
+        return None if any(ANY_LENGTH in shape for shape in shapes) else list(shapes)
     except ValueError:  # another rule for this operator may take what this one does not
         return None
 
