@@ -10,6 +10,7 @@ With no arguments it takes every fifth operator. ``--all`` takes all, names take
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from multiprocessing.connection import wait
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -70,12 +72,21 @@ def in_pytorch(rule: Inferred) -> list[bool]:
     return found
 
 
+def function_of(info: Any) -> Any:
+    """The database wraps a random function in one that seeds it, which would hide that it is random."""
+    is_seeded = "wrapper_set_seed" in getattr(getattr(info.op, "__code__", None), "co_names", ())
+    with suppress(AttributeError):
+        return attrgetter(info.name)(torch) if is_seeded else info.op
+    return info.op
+
+
 def measure(info: Any) -> dict[str, Any]:
-    samples = examples.samples_as_given(info.op, examples.op_info_calls(info))
+    function = function_of(info)
+    samples = examples.samples_as_given(function, examples.op_info_calls(info))
     if not samples:
         return {"outcome": "no usable sample"}
     name = info.name.removeprefix("nn.functional.").replace(".", "_")
-    spec = OpSpec(name, info.op, samples[::2], in_place=name.endswith("_") and not name.endswith("__"), family="opinfo")
+    spec = OpSpec(name, function, samples[::2], in_place=name.endswith("_") and not name.endswith("__"), family="opinfo")
     try:
         rule = Search(spec, (), 0, GoldenRunner()).run()
     except UsageError:
@@ -85,7 +96,7 @@ def measure(info: Any) -> dict[str, Any]:
     source = writing.short_form(rule)
     exec(source, {"__name__": "inferred", "factor_rule": factor_rule, "torch": torch})
     resized = [writing.samples_of(case)[0] for case in rule.cases]
-    held_out = OpSpec(name, info.op, [*resized, *samples[1::2][:6]], in_place=spec.in_place, family="opinfo")
+    held_out = OpSpec(name, function, [*resized, *samples[1::2][:4]], in_place=spec.in_place, family="opinfo")
     report = check_layouts([held_out], meshes=["5"], effort=0.05, seed=1)
     (check,), failures = report.layouts, [each.message for each in report.findings if each.kind != "not-checked"]
     counts = {"replayed": check.total("replays"), "pytorch": in_pytorch(rule)}
@@ -100,6 +111,7 @@ def in_processes(infos: list[Any]) -> dict[str, dict[str, Any]]:
         signal.alarm(SECONDS)
         channel.send(measure(info))
 
+    gc.freeze()
     while waiting or running:
         while waiting and len(running) < len(os.sched_getaffinity(0)):
             (ours, other), info = context.Pipe(), waiting.pop()

@@ -150,7 +150,7 @@ def _spellings(call: Sample, signature: Signature) -> Iterator[Derived]:
     for split in sorted(splits) if of else range(most, -1, -1):
         args = [arguments.get(each.name, each.default) for each in positional[:split]]
         kwargs = {key: value for key, value in arguments.items() if key not in [e.name for e in positional[:split]]}
-        if any(each is REQUIRED for each in args):
+        if any(each is REQUIRED for each in args) or not operands:
             continue
         how = f"{', '.join(kwargs)} by keyword" if kwargs else "all arguments by position"
         spelled = _made(call, "spelling", of + how, args, kwargs)

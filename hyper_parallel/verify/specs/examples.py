@@ -111,6 +111,8 @@ def samples_as_given(function: Callable[..., Any], calls: Iterable[Call]) -> lis
         is_usable = all(0 < own.numel() <= _MAX_GIVEN_ELEMENTS and own.layout == torch.strided for own in tensors)
         if not (tensors and is_usable and _is_writable(call)) or any(own.is_complex() for own in tensors):
             continue
+        if any(not own.is_floating_point() and own.max() > _MAX_GIVEN_ELEMENTS for own in tensors):
+            continue
         for values in ("real", "positive"):
             args, kwargs = map_tensors(lambda own: _described(own, False, values), call)  # noqa: B023
             with suppress(Exception), warnings.catch_warnings():

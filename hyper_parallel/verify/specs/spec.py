@@ -73,7 +73,7 @@ class Sample:
     #: Made from a list of shapes, with names for its sizes. It is dropped if the golden takes no other sizes.
     is_resized = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors = tuple(tensors_in((*args, *kwargs.values())))
         names = [dim for arg in self.tensors for dim in arg.dims]

@@ -22,7 +22,7 @@ from .facts import Facts
 
 _MOST_ELEMENTS, _MOST_STEERED_ELEMENTS = 1 << 14, 1 << 20
 #: With each one's successor, these are the integers from -2 to 3.
-_SMALL = (-2, 0, 2)
+_SMALL, _LONG = (-2, 0, 2), 11
 _LITERALS = (bool, int, float, str, type(None), torch.dtype)
 
 
@@ -59,6 +59,15 @@ class Evidence:
         """Around calls that a rule is about to accept."""
         self._add_some([self._changed(each.call) for each in trials], 2, most)
 
+    def lengthen(self, trial: Trial, dims: Sequence[Any]) -> None:
+        """A few values may agree by luck. ``dims`` has a dimension of each tensor, or something else."""
+        tensors = [
+            replace(each, dims=(*each.dims[:dim], _LONG, *each.dims[dim + 1 :])) if isinstance(dim, int) else each
+            for each, dim in zip(trial.call.tensors, dims)
+        ]
+        args, kwargs = trial.call.bind(tensors)
+        self._add(Sample(*args, **kwargs), 2)
+
     def _add_some(self, streams: Sequence[Iterable[tuple[Hashable, Sample]]], distance: int, most: int) -> None:
         """Each kind of change is made once before any is made again."""
         offered, turns = [each for stream in streams for each in stream], dict[Hashable, list[Sample]]()
@@ -74,8 +83,10 @@ class Evidence:
 
     def _derived(self, sample: Sample, constants: Sequence[Any], steered: bool = False) -> Iterator[tuple[str, Sample]]:
         for call in derive(self.spec, sample, constants) if constants or not steered else ():
+            if call.aspect == "spelling":  # these come last
+                break
             is_narrow = any(each.dtype or each.values in ("huge", "pending") for each in call.tensors)
-            if not (call.aspect == "spelling" or is_narrow or (call.aspect == "size" and not call.is_steered)):
+            if not (is_narrow or (call.aspect == "size" and not call.is_steered)):
                 yield call.change, call
 
     def _changed(self, call: Sample) -> Iterator[tuple[Hashable, Sample]]:
@@ -150,7 +161,9 @@ def _other_values(value: Any) -> Iterator[Any]:
             yield from (kind([*items[:place], new, *items[place + 1 :]]) for new in (-1, 0, 1, 2, 3))
         yield items[0]
     elif type(value) in (list, tuple) and value and all(isinstance(each, TensorArg) for each in value):
-        yield from ([*value, value[0]], value[1:] or value)
+        yield from ([*value, value[0]], value[1:] or value, value[0])
+    elif isinstance(value, TensorArg):
+        yield [value]
 
 
 def _other_tensors(tensors: Sequence[TensorArg]) -> Iterator[tuple[Hashable, list[TensorArg]]]:

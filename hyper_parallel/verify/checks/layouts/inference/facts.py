@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, reduce
 from itertools import combinations, islice, product
 from math import prod
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .....torch_versions import run_backward
 from ....numerics.geometry import Role
 from ....numerics.values import Values
 from ....specs.spec import REAL_KINDS
@@ -66,8 +68,24 @@ class Facts:
             length = split.length
             cuts = [size for size in (1, min(2, length - 1), length - 3) if size > 0]
             holds = length == 1 or self._holds(split, cuts)
+            if holds and isinstance(split.outputs[0], str):
+                holds = self._reduces_other_values(split)
             self._known[split] = FAILS if not holds else HOLDS if self._holds(split, [length, 0]) else UNLESS_EMPTY
         return self._known[split]
+
+    def backward_needs_values(self, split: Split) -> bool:
+        """Whether an empty shard fails only in backward."""
+
+        def works(length: int) -> bool:
+            parts = self._part(split.inputs, 0, length)
+            with torch.enable_grad(), suppress(Exception):
+                outputs = self._run([each.detach().requires_grad_(each.is_floating_point()) for each in parts])
+                roots = [each for each in outputs or () if each.requires_grad]
+                run_backward(tuple(roots), tuple(map(torch.ones_like, roots)), False, False, (), True, accumulate_grad=True)
+                return True
+            return False
+
+        return works(split.length) and not works(0)
 
     def flows(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Every flow that could be claimed, the plainest first. ``passes`` says which are true."""
@@ -123,6 +141,22 @@ class Facts:
                     return False
         return self._combines(parts, split.outputs, self.outputs or [])
 
+    def _reduces_other_values(self, split: Split) -> bool:
+        """On few values, one reduction may pass for another. So the dimension is joined with itself, and its negative."""
+        for sign in (1, -1):
+            other = [
+                x.flip(role) * (sign if kind == "real" else 1) if isinstance(role, int) and kind != "bool" else x
+                for x, role, kind in zip(self._part(split.inputs, 0, split.length), split.inputs, self._kinds)
+            ]
+            both = [
+                torch.cat(pair, role) if isinstance(role, int) else pair[0]
+                for role, *pair in zip(split.inputs, self._inputs, other)
+            ]
+            other = [x * 0 if role == "sum" else x for x, role in zip(other, split.inputs)]
+            if (expected := self._run(both)) and not self._combines([self.outputs, self._run(other)], split.outputs, expected):
+                return False
+        return True
+
     def _part(self, roles: Sequence[Role], start: int, length: int) -> list[Tensor]:
         return [
             each.narrow(role, start, length) if isinstance(role, int) else each * 0 if role and start else each
@@ -153,7 +187,7 @@ class Facts:
                 continue
             if not (whole.is_floating_point() or whole.is_complex()):
                 return False
-            bound = max(self._rounding, 4 * torch.finfo(whole.dtype).eps) * float(whole.abs().nan_to_num(0, 0).max())
+            bound = max(self._rounding, 4 * torch.finfo(whole.dtype).eps) * float(whole.detach().abs().nan_to_num(0, 0).max())
             if not torch.allclose(own, whole, 0, bound, equal_nan=True):
                 return False
         return True
@@ -164,17 +198,19 @@ class Facts:
         return torch.finfo(dtype).eps * {torch.float64: 2**12, torch.float32: 32}.get(dtype, 2)
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        copies = [each.clone(memory_format=torch.contiguous_format) for each in tensors]
+        copies = [  # an empty shard may have any strides
+            x.clone(memory_format=torch.contiguous_format) if x.numel() else x.as_strided(x.shape, [0] * x.ndim)
+            for x in tensors
+        ]
         args, kwargs = self._problem.sample.bind(copies)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with warnings.catch_warnings(record=True):
                 result: Any = self._problem.spec.golden(*args, **kwargs)
         except Exception:  # the parts do not fit together
             return None
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         is_plain = all(isinstance(each, Tensor) and each.layout == torch.strided for each in outputs)
-        return [each.detach() for each in outputs] if is_plain else None
+        return outputs if is_plain else None
 
 
 def _reduction(split: Split) -> Any:

@@ -12,14 +12,15 @@ def read_rule(rule: str, shapes: Sequence[Sequence[int]]) -> tuple[list[Any], li
     is sharded, the name of a pending reduction, or None. Raises ValueError for shapes that the rule refuses.
     """
     head, *rest = rule.split(";")
-    clauses = [(each.split("(")[0].strip(), re.findall(r"-?\w+", each.partition("(")[2])) for each in rest]
-    named, (left, right) = dict(clauses), head.replace("+", "").split("->")
+    left, right = head.replace("+", "").split("->")
     terms, inputs = [term.split() for term in left.split(",")], list[list[Any]]()
     for term, shape in zip(terms, shapes, strict=True):
         spare = len(shape) - len(term) + ("..." in term)
         if spare < 0 or (spare and "..." not in term):
             raise ValueError(f"a tensor of shape {tuple(shape)} does not fit {' '.join(term)!r}")
         inputs.append([label for word in term for label in (range(-spare, 0) if word == "..." else [word])])
+    clauses = [(each.split("(")[0].strip(), re.findall(r"-?\w+", each.partition("(")[2])) for each in rest]
+    named = dict(clauses)
 
     def by_number(clause: str) -> set[Any]:
         dims, count = named.get(clause, []), max(len(inputs[0]), 1)

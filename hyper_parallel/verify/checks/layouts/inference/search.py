@@ -14,11 +14,11 @@ from ..goldens import GoldenFailure, GoldenRunner
 from . import templates
 from .evidence import Evidence, Trial
 from .facts import FAILS, UNLESS_EMPTY, Split
-from .guards import Guard, Guards
+from .guards import Guard, Guards, features_of
 from .reading import read_rule
 
-_FIRST_TRIALS, _TRIALS_A_ROUND, _ROUNDS = 60, 50, 2
-_MOST_CASES, _MOST_SUGGESTING = 8, 24
+_FIRST_TRIALS, _TRIALS_A_ROUND, _ROUNDS, _MOST_ROUNDS_TO_CONFIRM = 50, 40, 2, 4
+_MOST_CASES, _MOST_SUGGESTING = 6, 10
 #: A case that no sample needs must serve this many trials.
 _LEAST_SERVED = 3
 
@@ -62,6 +62,7 @@ class Search:
         self._evidence, self._runner = Evidence(spec, constants, seed, runner), runner
         self._scores: dict[str, tuple[int, _Score]] = {}
         self._suggested: dict[Trial, list[str]] = {}
+        self._confirmed: set[tuple[Any, ...]] = set()
         #: A user's samples are the calls that matter. torch's are made to be odd.
         self._serves_samples = spec.family == "user"
 
@@ -76,7 +77,10 @@ class Search:
             for _ in range(_ROUNDS):
                 for choice in self._runner.run("search", self._choices):
                     served = self._members(choice.served)
-                    evidence.vary(served[:1] + served[1 :: max(len(served) // 3, 1)], _TRIALS_A_ROUND)
+                    evidence.vary(served[:1] + served[1 :: max(len(served) // 2, 1)], _TRIALS_A_ROUND)
+            for _ in range(_MOST_ROUNDS_TO_CONFIRM):
+                if not self._confirm_more(self._runner.run("search", self._choices)):
+                    break
             cases = self._runner.run("search", lambda: self._cases(with_flows))
         except GoldenFailure as failure:
             raise UsageError(f"the golden of {evidence.spec.name} cannot be run on parts: {failure}") from failure
@@ -87,6 +91,21 @@ class Search:
             )
         return Inferred(evidence.spec, evidence.signature, cases)
 
+    def _confirm_more(self, choices: Sequence[_Choice]) -> bool:
+        """Each value that a guard lets in is tried with every dimension long. Returns whether any was still to try."""
+        count = len(self._confirmed)
+        for choice in choices:
+            for trial in self._members(choice.served):
+                own = {(choice.text, *each) for each in features_of(trial).items() if each[0] in choice.guard}
+                own.add((choice.text, len(trial.facts.shapes[0])))
+                if not own <= self._confirmed:
+                    self._confirmed |= own
+                    splits = [each.inputs for each in splits_of(choice.text, trial)]
+                    whole = set(range(len(trial.facts.shapes[0]))) - {each[0] for each in splits}
+                    for dims in (*splits, *((dim, *[None] * len(trial.facts.shapes)) for dim in whole)):
+                        self._evidence.lengthen(trial, dims)
+        return len(self._confirmed) > count
+
     def _cases(self, with_flows: bool) -> list[RuleCase]:
         guards, cases, taken = Guards(self._evidence.trials), [], 0
         for choice in self._choices():
@@ -96,7 +115,9 @@ class Search:
                 own.sort(key=lambda each: (-min(_count(text, each), 2), each.distance, len(each.call.tensors[0].dims)))
                 if own:
                     conditions = guards.source(guard, SourceWriter())
-                    cases.append(RuleCase(conditions, text + "; nonempty" * bool(served & score.nonempty), own))
+                    splits = ((each, split) for each in own[:2] for split in splits_of(text, each))
+                    nonempty = served & score.nonempty or any(each.facts.backward_needs_values(x) for each, x in splits)
+                    cases.append(RuleCase(conditions, text + "; nonempty" * bool(nonempty), own))
                     taken |= guards.passing(guard)
         return cases
 
