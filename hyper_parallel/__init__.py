@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from hyper_parallel.core.dtensor.dtensor import DTensor, SkipDTensorDispatch, distribute_tensor
     from hyper_parallel.core.dtensor.layout import Layout
     from hyper_parallel.core.dtensor.placement_types import Partial, Placement, Replicate, Shard, StridedShard
-    from hyper_parallel.core.dtensor.random import manual_seed
+    from hyper_parallel.core.dtensor.random import get_rng_state, manual_seed, set_rng_state
     from hyper_parallel.core.shard._op_dispatch import distributed_operator
     from hyper_parallel.core.shard.errors import NoRuleError, RefusalError, RuleError
+    from hyper_parallel.core.shard.moves import auto_redistribute
     from hyper_parallel.core.shard.ops.factors.short import factor_rule
     from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
     from hyper_parallel.platform import get_platform
@@ -35,12 +36,15 @@ __all__ = [
     "Shard",
     "SkipDTensorDispatch",
     "StridedShard",
+    "auto_redistribute",
     "distribute_tensor",
     "distributed_operator",
     "factor_rule",
     "get_platform",
+    "get_rng_state",
     "init_device_mesh",
     "manual_seed",
+    "set_rng_state",
 ]
 
 _HOMES = {
@@ -48,7 +52,8 @@ _HOMES = {
     "core.dtensor.dtensor": ("DTensor", "SkipDTensorDispatch", "distribute_tensor"),
     "core.dtensor.layout": ("Layout",),
     "core.dtensor.placement_types": ("Partial", "Placement", "Replicate", "Shard", "StridedShard"),
-    "core.dtensor.random": ("manual_seed",),
+    "core.dtensor.random": ("get_rng_state", "manual_seed", "set_rng_state"),
+    "core.shard.moves": ("auto_redistribute",),
     "core.shard._op_dispatch": ("distributed_operator",),
     "core.shard.errors": ("NoRuleError", "RefusalError", "RuleError"),
     "core.shard.ops.parallel_ops": ("DistributedOp",),

@@ -120,6 +120,22 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 
 
+def version_of(tensor: torch.Tensor) -> int | None:
+    """It counts the writes to the tensor's memory. Inference mode keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Without the Python that prepares for functorch, which takes as long as the node."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+class QuickDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first use takes seconds, to import the compiler
+
+
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 

@@ -10,23 +10,40 @@ from torch import Tensor, nn
 
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.dtensor import DTensor
-from hyper_parallel.core.dtensor.placement_types import Replicate
+from hyper_parallel.core.dtensor.placement_types import Replicate, Shard
+from hyper_parallel.core.shard.moves import moved
+from hyper_parallel.mc2 import whole_model
+from hyper_parallel.mc2.asking import ModelState
 from hyper_parallel.mc2.backends import check_name
+from hyper_parallel.mc2.experts import ParallelExperts
 from hyper_parallel.mc2.modules import Axis, ColumnParallelLinear, RowParallelLinear
 
 Model = TypeVar("Model", bound=nn.Module)
 #: A style's name, alone or with keyword arguments for its layer.
 Style = str | tuple[str, Mapping[str, Any]]
+Styles = dict[str, tuple[str, Mapping[str, Any]]]
 
-_LAYERS = {"column": ColumnParallelLinear, "row": RowParallelLinear}
-_BOUNDARIES = ("scatter", "gather")
-_SYNONYMS = {"colwise": "column", "rowwise": "row"}  # as in the plans that come with transformers' models
+_LAYERS: dict[str, Any] = {"column": ColumnParallelLinear, "row": RowParallelLinear, "experts": ParallelExperts}
+_OTHERS = ("scatter", "gather", "vocabulary", "replicate")
+#: As in the plans that come with transformers' models.
+_SYNONYMS: dict[str, tuple[str, Mapping[str, Any]]] = {
+    "colwise": ("column", {}),
+    "colwise_gather_output": ("column", {"gather_output": True}),
+    "packed_colwise": ("column", {"parts": 2}),
+    "rowwise": ("row", {}),
+    "rowwise_split_input": ("row", {}),
+    "embedding_rowwise": ("vocabulary", {}),
+    "ep_dispatch_experts": ("experts", {}),
+    "replicated_with_grad_allreduce": ("replicate", {}),
+}
+#: It is given to the weights of experts, whose module has a style too.
+_OF_EXPERT_WEIGHTS = "grouped_gemm"
 
 
 def parallelize(
     model: Model,
     mesh: DeviceMesh,
-    plan: Mapping[str, Style],
+    plan: Mapping[str, Style] | None = None,
     axis: str | None = None,
     *,
     sequence_parallel: bool = True,
@@ -36,15 +53,15 @@ def parallelize(
 ) -> Model:
     """Change ``model`` in place, and return it. Every rank must hold the same weights; make the optimizer afterwards.
 
-    ``plan`` maps module names, in which ``*`` stands for one level, to "column" or "row" for a linear layer, or to
-    "scatter" or "gather", which shard a module's output along the sequence or make it whole. All other parameters are
-    replicated. With ``reduce_gradients``, backward carries out each parameter's pending sum.
+    ``plan`` maps module names, in which ``*`` stands for one level, to [styles](../models.md#plans). By default it is
+    the ``tp_plan`` and the ``ep_plan`` of a transformers model. All other parameters are replicated. With
+    ``reduce_gradients``, backward carries out each parameter's pending sum.
     """
     along = Axis(mesh, axis, sequence_dim, reduce_gradients)
     if backend is not None:
         check_name(backend)
     modules = dict(model.named_modules(remove_duplicate=False))
-    styles = _matched(plan, [name for name in modules if name])
+    styles = _matched(_own_plan(model) if plan is None else plan, [name for name in modules if name])
     if any(isinstance(each, DTensor) for each in model.parameters()):
         raise ValueError("the model has DTensor parameters already; give one call the whole plan")
 
@@ -52,14 +69,17 @@ def parallelize(
     layers: dict[str, nn.Module] = {}
     made: dict[nn.Parameter, Any] = {}
     for name, (style, options) in styles.items():
-        if style in _LAYERS:
-            shared = {"sequence_dim": sequence_dim, "reduce_gradients": reduce_gradients, "backend": backend}
-            shared |= {"sequence_parallel": sequence_parallel} if style == "row" else {}
-            try:
-                layers[name] = _LAYERS[style](modules[name], mesh, axis, **(shared | dict(options)))
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"{name} cannot be {style}-parallel: {error}") from error
-            _keep_ties(name, modules[name], layers[name], made)
+        shared: dict[str, Any] = {"axis": axis, "reduce_gradients": reduce_gradients, "backend": backend}
+        shared |= {"sequence_dim": sequence_dim} if style != "experts" else {}
+        shared |= {"sequence_parallel": sequence_parallel} if style == "row" else {}
+        try:
+            if style in _LAYERS:
+                layers[name] = _LAYERS[style](modules[name], mesh, **(shared | dict(options)))
+            rows = _rows_of(modules[name], along) if style == "vocabulary" else None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} cannot be {style}-parallel: {error}") from error
+        if name in layers or rows is not None:
+            _keep_ties(name, modules[name], layers.get(name, rows), made)
     for name, module in modules.items():
         for attribute, whole in module.named_parameters(recurse=False):
             if name not in layers and whole in made and made[whole].shape != whole.shape:
@@ -71,32 +91,42 @@ def parallelize(
     for name, layer in layers.items():
         _keep_hooks(modules[name], layer)
         model.set_submodule(name, layer)
+        if _cuts_a_head(layer, modules[name.rpartition(".")[0]]):
+            layer.register_forward_hook(_whole_heads)
     for module in model.modules():
         for attribute, whole in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, attribute, made.get(whole, whole))
     for name, (style, _) in styles.items():
+        style = {"vocabulary": "scatter" if sequence_parallel else "gather"}.get(style, style)
         if style == "gather" or (style == "scatter" and sequence_parallel):
             modules[name].register_forward_hook(partial(_move_sequence, along, style))
+    ModelState(mesh).install(model)
+    whole_model.install(model)
     return model
 
 
-def _matched(plan: Mapping[str, Style], names: list[str]) -> dict[str, tuple[str, Mapping[str, Any]]]:
+def _own_plan(model: nn.Module) -> dict[str, Style]:
+    plan = {**(getattr(model, "tp_plan", None) or {}), **(getattr(model, "ep_plan", None) or {})}
+    if not plan:
+        raise ValueError(f"{type(model).__name__} has no tp_plan of its own; pass a plan")
+    return plan
+
+
+def _matched(plan: Mapping[str, Style], names: list[str]) -> Styles:
     if not isinstance(plan, Mapping):
         raise TypeError(f"the plan must map module names to styles, not be a {type(plan).__name__}")
-    found: dict[str, tuple[str, Mapping[str, Any]]] = {}
+    found: Styles = {}
     for pattern, given in plan.items():
+        if given == _OF_EXPERT_WEIGHTS and pattern.rpartition(".")[0] in plan:
+            continue
         style, options = given if isinstance(given, tuple) and len(given) == 2 else (given, {})
-        style = _SYNONYMS.get(style, style) if isinstance(style, str) else style
-        if (
-            style not in (*_LAYERS, *_BOUNDARIES)
-            or not isinstance(options, Mapping)
-            or (options and style not in _LAYERS)
-        ):
+        style, implied = _SYNONYMS.get(style, (style, {})) if isinstance(style, str) else (style, {})
+        if style not in (*_LAYERS, *_OTHERS) or not isinstance(options, Mapping) or (options and style not in _LAYERS):
             raise ValueError(
-                f"the style of {pattern!r} must be 'column' or 'row', alone or paired with a dict of options, "
-                f"or 'scatter' or 'gather'; not {given!r}"
+                f"the style of {pattern!r} must be 'column' or 'row' or 'experts', alone or paired with a dict of "
+                f"options, or one of {', '.join((*_OTHERS, *_SYNONYMS))}; not {given!r}"
             )
-        levels = pattern.split(".")
+        levels, options = pattern.split("."), {**implied, **options}
         matches = [
             name
             for name in names
@@ -113,9 +143,17 @@ def _matched(plan: Mapping[str, Style], names: list[str]) -> dict[str, tuple[str
     return found
 
 
-def _keep_ties(name: str, source: nn.Module, layer: nn.Module, made: dict[nn.Parameter, Any]) -> None:
+def _rows_of(embedding: nn.Module, axis: Axis) -> nn.Module:
+    """Holds the weight that the embedding will get."""
+    if not isinstance(embedding, nn.Embedding) or embedding.max_norm is not None or embedding.sparse:
+        raise TypeError(f"expected an nn.Embedding without max_norm or sparse, not {embedding}")
+    return nn.ParameterDict({"weight": axis.parameter(embedding.weight, Shard(0))})
+
+
+def _keep_ties(name: str, source: nn.Module, layer: Any, made: dict[nn.Parameter, Any]) -> None:
     for attribute, whole in source.named_parameters(recurse=False):
-        own = getattr(layer, attribute)
+        if (own := getattr(layer, attribute, None)) is None:
+            continue
         first = made.setdefault(whole, own)
         if (first.shape, first.placements) != (own.shape, own.placements):
             raise ValueError(f"{name}.{attribute} is tied to a parameter that the plan shards another way")
@@ -124,6 +162,18 @@ def _keep_ties(name: str, source: nn.Module, layer: nn.Module, made: dict[nn.Par
 
 def _keep_hooks(source: nn.Module, layer: nn.Module) -> None:
     vars(layer).update({name: value for name, value in vars(source).items() if "hook" in name})
+
+
+def _cuts_a_head(layer: nn.Module, attention: nn.Module) -> bool:
+    """As with more ranks than heads of keys and values."""
+    width = getattr(attention, "head_dim", None)
+    if not isinstance(layer, ColumnParallelLinear) or type(width) is not int or layer.gather_output or layer.parts > 1:
+        return False
+    return layer.out_features % width == 0 and layer.out_features // width % layer.axis.size != 0
+
+
+def _whole_heads(layer: Any, inputs: Any, output: DTensor) -> DTensor:
+    return moved("heads", output, output.layout.sharding.with_dim(output.ndim - 1, ()))
 
 
 def _move_sequence(axis: Axis, style: str, module: nn.Module, inputs: Any, output: Any) -> Any:

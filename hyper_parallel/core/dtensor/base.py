@@ -30,6 +30,10 @@ class GradientRefusal(NotImplementedError):
     """A gradient that cannot be had without communication that the program did not ask for."""
 
 
+class NotLocal(Exception):
+    """Why an operator that has no rule cannot simply run on each rank's replicas."""
+
+
 @dataclass(frozen=True)
 class GradientHints:
     """What a rule knows about its backward beyond the layouts. The defaults are right for every rule.
@@ -77,11 +81,18 @@ class DTensorBase:
     #: Under Partial("weighted"), the weight of this rank's piece.
     _weight: Any = None
     _foreign: ForeignPart | None = None
+    #: One device would have given a view of a tensor, and this is a view of a moved copy: that tensor's part, and its
+    #: version then.
+    _copy_of: tuple[Any, Any] | None = None
 
     #: A module of the framework's local computations, for rules' kernels.
     _kernels: ClassVar[Any]
     #: Installed by the dispatcher: ``(operator, args, kwargs) -> result``.
     _dispatch: ClassVar[Callable[[Any, Args, Kwargs], Any]]
+    #: Likewise: ``(operator's name, tensor, sharding)`` to the moved tensor, or to None if nobody has asked for moves.
+    _moved_if_asked: ClassVar[Callable[[str, Any, Sharding], Any]]
+    #: By operator, a function that does without a large move. See ``by_parts``.
+    _by_parts: ClassVar[Mapping[str, Callable[..., Any]]] = {}
     #: Each framework's tensor class, and the distributed tensor that wraps it.
     _wrappers: ClassVar[dict[type, type["DTensorBase"]]] = {}
 
@@ -136,6 +147,29 @@ class DTensorBase:
         if self._weight is not None:
             made._weight = self._weight
         return made
+
+    def _note_if_view_of(self, copy: "DTensorBase", original: "DTensorBase", is_named_a_view: bool) -> None:
+        """``copy`` stands for ``original``. A framework that cannot tell views apart goes by the operator's name."""
+        if is_named_a_view:
+            self._layout  # noqa: B018  (made from the signature)
+            self._copy_of, self._signature = original._copy_of or (original._local, None), None
+
+    def _require_current(self) -> None:
+        """Raises if the tensor that ``_copy_of`` names has been written to since."""
+
+    @staticmethod
+    def _parts_to_call(tensors: Sequence[Any], has_plain_backward: bool) -> Sequence[Any] | None:
+        """For a shortcut: what the kernel gets, or None if the call must take the full path."""
+        return None if tensors[0]._needs_history(tuple(tensors), {}) else [each._local for each in tensors]
+
+    @staticmethod
+    def _has_no_history(plain: Any) -> bool:
+        """False where that cannot be told at a glance."""
+        return False
+
+    @staticmethod
+    def _run_on_replicas(operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Any, GradientHints]:
+        raise NotLocal("")
 
     @abstractmethod
     def _placeholder(self, sharding: Sharding) -> "DTensorBase":

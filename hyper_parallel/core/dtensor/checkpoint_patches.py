@@ -1,10 +1,11 @@
-"""The places where ``torch.distributed.checkpoint`` has no protocol, and knows only torch's own DTensor.
+"""The places where ``torch.distributed.checkpoint`` and safetensors have no protocol for a tensor of ours.
 
 Each patch takes torch's function first, and changes nothing for a call that has none of our DTensors.
 """
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
 from math import prod
 from types import ModuleType
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from hyper_parallel.core.dtensor import checkpoint, gradients
 from hyper_parallel.core.dtensor.base import DTensorBase
+from hyper_parallel.core.dtensor.rendezvous import every_rank
 from hyper_parallel.platform.importing import when_imported
 from hyper_parallel.torch_versions import pytree
 
@@ -58,7 +60,26 @@ def _save(original: Function, *args: Any, **kwargs: Any) -> Any:
                 f"one rank alone would save only its part of a tensor with placements {list(tensor.placements)} on "
                 f"mesh {tensor.device_mesh}; save on every rank together, or save full_tensor() of each tensor"
             )
-    return original(*args, **kwargs)
+    with _together(_ours(given["state_dict"]) * given.get("use_collectives", True), "torch.distributed.checkpoint.save"):
+        return original(*args, **kwargs)
+
+
+def _together(tensors: list[Any], call: str) -> AbstractContextManager[None]:
+    split = next((each for each in tensors if each._is_split()), None)
+    return nullcontext() if split is None else every_rank(split.device_mesh, call)
+
+
+def _whole_only(original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """safetensors reads a tensor's memory by its shape."""
+    if isinstance(tensors, dict) and _ours(tensors):
+        for name, tensor in tensors.items():
+            if isinstance(tensor, DTensorBase) and tensor._is_split():
+                raise ValueError(
+                    f"this rank holds only a part of {name}, which has placements {list(tensor.placements)}; on every "
+                    "rank, call its full_tensor() or hyper_parallel.mc2.full_state_dict(model), and save that"
+                )
+        tensors = pytree.tree_map_only(DTensorBase, lambda each: each._local.reshape(checkpoint.stored_shape(each)), tensors)
+    return original(tensors, *args, **kwargs)
 
 
 class _Destination:
@@ -122,8 +143,9 @@ def _gathered(original: Function, state_dict: State, **options: Any) -> State:
         full = gradients.detach(tensor).full_tensor().reshape(checkpoint.stored_shape(tensor))
         return original({"": full}, **options).get("")
 
-    if _ours(state_dict):
-        state_dict = pytree.tree_map_only(DTensorBase, whole, state_dict)
+    if ours := _ours(state_dict):
+        with _together(ours, "get_state_dict, get_model_state_dict or get_optimizer_state_dict"):
+            state_dict = pytree.tree_map_only(DTensorBase, whole, state_dict)
     return original(state_dict, **options)
 
 
@@ -170,3 +192,4 @@ def install() -> None:
     for module, patches in _PATCHES.items():
         for path, patch in patches.items():
             when_imported(f"torch.distributed.{module}", partial(_apply, path, patch))
+    when_imported("safetensors.torch", partial(_apply, "_flatten_as_ptr", _whole_only))

@@ -50,6 +50,8 @@ class DeviceMesh:
         self.root_mesh: DeviceMesh | None = None
         #: The dispatcher's cache. It lives here because its entries belong to this mesh and this rank.
         self.dispatch_cache: dict[Any, Any] = {}
+        #: Set for a mesh that has a model on it: finds the one that is running and has asked for moves, if any is.
+        self.find_asker: Any = None
         self._coordinate = self._coordinate_of(self.rank) if self.rank in self.rank_list else None
         # This mesh stacked with the ones that other ranks build in the same call: all make their groups together.
         self._siblings = self._ranks[np.newaxis] if _siblings is None else _siblings

@@ -1,6 +1,7 @@
 """The distributed torch tensor."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -8,10 +9,13 @@ from torch import Tensor
 
 from hyper_parallel import torch_versions
 from hyper_parallel.core.dtensor import (
+    by_parts,
+    chaining,
     checkpoint,
     checkpoint_patches,
     gradients,
     recording,
+    replicas,
     torch_kernels,
     torch_protocol,
 )
@@ -19,7 +23,6 @@ from hyper_parallel.core.dtensor.base import (
     Args,
     DTensorBase,
     Kwargs,
-    Signature,
     SkipDTensorDispatch,
     assumed_shape,
     find_dtensors,
@@ -39,7 +42,7 @@ __all__ = ["DTensor", "SkipDTensorDispatch", "distribute_tensor"]
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 _any_requires_grad = torch_versions.any_requires_grad
 _STRIDED, _WRITES = torch.strided, gradients.Writes
-_NOT_STORED = ("_local", "_epoch", "_wrote_after", "_signature", "_foreign")
+_NOT_STORED = "_local _epoch _wrote_after _signature _foreign _copy_of _live _live_version _is_bypassed _retained".split()
 
 
 class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as upstream's is
@@ -49,8 +52,10 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     the fused operators do. Gradients are DTensors; ``gradients`` explains their layouts.
     """
 
-    _local: Tensor
     _epoch: float
+    #: See ``chaining``.
+    _live: Tensor | None = None
+    _is_bypassed = False
     _reduces_gradient = False
     #: The first of two dimensions that a checkpoint stores as one. Results of the same shape inherit it.
     _packed: int | None = None
@@ -60,6 +65,12 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """``__new__`` has done the work."""
+
+    @cached_property
+    def _local(self) -> Tensor:  # type: ignore[override]
+        """Set when the tensor is made, except by a call that torch records by itself."""
+        assert self._live is not None
+        return self._live.detach()
 
     @staticmethod
     @untraced
@@ -100,6 +111,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         A gradient that comes back is taken to be the same on all replicas. If ranks compute different
         things from a replicated part, pass ``grad_placements`` with ``Partial()`` on that axis.
         """
+        self._require_current()
         if not gradients.is_tracked(self) or self._foreign is not None:
             return self._local
         declared = None if grad_placements is None else _build_layout(self.device_mesh, grad_placements, self.ndim)
@@ -130,6 +142,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         self.requires_grad_(trains)
 
     def _redistribute(self, mesh: DeviceMesh, sharding: Sharding) -> "DTensor":
+        self._require_current()
         if mesh == self.device_mesh and sharding == self._layout.sharding:
             return self
         return gradients.redistribute(self, mesh, sharding)
@@ -185,11 +198,16 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         made.__dict__ = {"_local": local, "_layout": layout, "_shape": shape, "_epoch": _WRITES.epoch}
         return made
 
-    @classmethod
-    def _wrap_signed(cls, local: Tensor, signature: Signature) -> "DTensor":
-        made = _make_wrapper(cls, signature.shape, None, None, None, local.dtype, _STRIDED, local.device)
-        made.__dict__ = {"_local": local, "_signature": signature, "_shape": signature.shape, "_epoch": _WRITES.epoch}
-        return made
+    def _note_if_view_of(self, copy: DTensorBase, original: DTensorBase, is_named_a_view: bool) -> None:
+        if torch_versions.is_alias_of(self._local, copy._local):
+            super()._note_if_view_of(copy, original, True)
+            self._copy_of = original._copy_of or (original._local, torch_versions.version_of(original._local))
+
+    def _require_current(self) -> None:
+        if self._copy_of is not None and torch_versions.version_of(self._copy_of[0]) != self._copy_of[1]:
+            raise RuntimeError(
+                "this DTensor is a view of a moved copy, and the original has been written to since; take the view again"
+            )
 
     def _placeholder(self, sharding: Sharding) -> "DTensor":
         mesh = self.device_mesh
@@ -204,7 +222,15 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
                 _WRITES.check(tensor)
         return _any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
 
+    @staticmethod
+    def _has_no_history(plain: Tensor) -> bool:
+        return not plain.requires_grad
+
     _record = staticmethod(recording.record)
+    _parts_to_call = staticmethod(chaining.parts_to_call)
+    _wrap_signed: Any = classmethod(chaining.wrap_signed)  # type: ignore[arg-type]
+    _run_on_replicas = staticmethod(replicas.run_on_replicas)
+    _by_parts: ClassVar[Any] = by_parts.BY_PARTS
     _kernels: ClassVar[Any] = torch_kernels
     _trace_shapes = staticmethod(torch_protocol.trace_shapes)
 

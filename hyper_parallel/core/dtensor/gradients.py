@@ -156,6 +156,8 @@ def is_tracked(tensor: Any) -> bool:
 def detach(tensor: D, for_good: bool = True) -> D:
     """``for_good`` says that no later write to its memory can give it a history."""
     detached: Any = tensor._holding(tensor._local.detach(), tensor._layout.bare_copy())
+    if tensor._copy_of is not None:
+        detached._copy_of = tensor._copy_of
     if for_good:
         detached._epoch = inf
     return detached

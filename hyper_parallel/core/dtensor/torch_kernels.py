@@ -16,6 +16,7 @@ from hyper_parallel.core.dtensor.assignment import assign as assign
 from hyper_parallel.core.dtensor.redistribution import redistribute_local as redistribute_local
 
 Groups = Callable[[], Sequence[Any]]
+stack = torch.stack
 
 
 def padded(x: Tensor, dims: Sequence[int], identity: float) -> Tensor:
@@ -109,6 +110,15 @@ def causal_mask(query: Tensor, key: Tensor, first_query: int) -> Tensor:
     return torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril(first_query)
 
 
+def heads_for(shared: Tensor, first: int, count: int, all_heads: int) -> Tensor:
+    """Of whole keys or values, the heads that ``count`` heads of queries use, from ``first`` on."""
+    group = all_heads // shared.shape[-3]
+    start, end = first // group, -(-(first + count) // group)
+    if count and (end - start == 1 or not (first % group or count % group)):
+        return shared.narrow(-3, start, end - start)
+    return shared.index_select(-3, torch.arange(first, first + count, device=shared.device) // group)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -159,13 +169,16 @@ def name_random_call() -> tuple[int, bool]:
     return int(torch.randint(1 << 62, (), device="cpu")), torch_versions.is_in_backward()
 
 
+def default_generator(like: Tensor) -> torch.Generator:
+    if like.is_cpu or like.is_meta:
+        return torch.default_generator
+    return getattr(torch, like.device.type).default_generators[like.device.index]
+
+
 @contextmanager
 def seeded(seed: int, like: Tensor) -> Iterator[None]:
     """Draw from this seed on the tensor's device, and leave the program's generator as it was."""
-    if like.is_cpu:
-        generator = torch.default_generator
-    else:
-        generator = getattr(torch, like.device.type).default_generators[like.device.index]
+    generator = default_generator(like)
     state = generator.get_state()
     generator.manual_seed(seed)
     try:

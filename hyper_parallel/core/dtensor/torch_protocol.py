@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hyper_parallel.core.dtensor import foreach, gradients, indexing
+from hyper_parallel.core.dtensor import chaining, foreach, gradients, indexing
 from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, Kwargs, map_dtensors
 from hyper_parallel.core.dtensor.layout import Layout
-from hyper_parallel.core.dtensor.sharding import Shape
+from hyper_parallel.core.dtensor.sharding import Shape, Sharding
 from hyper_parallel.core.dtensor.torch_kernels import is_packed
 from hyper_parallel.core.dtensor.untraced import untraced
 from hyper_parallel.torch_versions import DisableTorchFunctionSubclass, redispatch_function
@@ -53,7 +53,13 @@ def _on_local(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _read_values(func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, mesh = args[0], args[0].device_mesh
+    tensor._require_current()
     if tensor._is_split() and not SKIP_DISPATCH.get():
+        whole = DTensorBase._moved_if_asked(
+            func.__name__, gradients.detach(tensor), Sharding.replicated(tensor.ndim, mesh.ndim)
+        )
+        if whole is not None:
+            return _on_local(func, (whole, *args[1:]), kwargs)
         raise ValueError(
             f"{func.__name__} needs the whole tensor, but it has shape {tensor._shape} and placements "
             f"{list(tensor.placements)} on mesh {mesh}; call full_tensor() first, or "
@@ -87,6 +93,21 @@ def _get_property(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return tensor.transpose(-2, -1)
     if name == "data":
         return gradients.detach(tensor)
+    if name == "grad_fn":  # whoever asks may put a hook on it
+        chaining.bypassed(tensor)
+    return (name == "retains_grad" and "_retained" in vars(tensor)) or _on_wrapper(func, args, kwargs)
+
+
+def _watch_gradient(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if (found := chaining.bypassed(args[0])) is None:
+        return _on_wrapper(func, args, kwargs)
+    if func.__name__ == "retain_grad":
+        return chaining.retain_grad(args[0], *found)
+    return chaining.register_hook(*found, *args[1:], *kwargs.values())
+
+
+def _detach_in_place(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    chaining.stop_chaining(args[0])
     return _on_wrapper(func, args, kwargs)
 
 
@@ -105,7 +126,8 @@ def _become(tensor: Any, other: Any) -> None:
     if tensor._shape != other._shape:
         tensor._packed = None
     tensor._local, tensor._layout, tensor._shape = other._local, other._layout, other._shape
-    tensor._signature, tensor._foreign, tensor._weight = None, None, other._weight
+    tensor._signature = tensor._foreign = tensor._live = tensor._copy_of = None
+    tensor._weight = other._weight
 
 
 def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -127,7 +149,19 @@ def _run_engine(func: Any, args: Args, kwargs: Kwargs) -> Any:
             _constant(root, 1) if isinstance(root, DTensorBase) and prod(root._shape) == 1 else None for root in roots
         ]
         kwargs = {**kwargs, keyword: grad_outputs}
-    return redispatch_function(func, (), args, kwargs)
+    wanted = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+    listed = [wanted] if isinstance(wanted, Tensor) else list(wanted.values() if isinstance(wanted, dict) else wanted or ())
+    found = list(map(chaining.bypassed, listed))
+    if not any(found):
+        return redispatch_function(func, (), args, kwargs)
+    if func is torch.autograd.grad:
+        results = chaining.gradients_of(listed, lambda own: redispatch_function(func, (), (args[0], own), kwargs))
+        return dict(zip(wanted, results)) if isinstance(wanted, dict) else results
+    for tensor, own in zip(listed, found):
+        if own:
+            chaining.retain_grad(tensor, *own)
+    inputs = [own[0] if own else tensor for tensor, own in zip(listed, found)]
+    return redispatch_function(func, (), args, {**kwargs, "inputs": inputs})
 
 
 def _constant(like: Any, value: int) -> Any:
@@ -146,15 +180,17 @@ _HANDLERS: dict[str, _Handler] = {
         _on_wrapper,
         "size dim ndimension numel nelement element_size is_floating_point is_complex is_signed get_device stride "
         "storage_offset is_inference is_conj is_neg is_same_size result_type __len__ __hash__ __dir__ _is_view "
-        "retain_grad register_hook register_post_accumulate_grad_hook detach_ "
-        "_has_compatible_shallow_copy_type __delete__",
+        "register_post_accumulate_grad_hook _has_compatible_shallow_copy_type __delete__",
     ),
     **_named(_on_local, "data_ptr untyped_storage is_pinned is_shared"),
     **_named(_read_values, "item tolist numpy __array__ __bool__ __float__ __int__ __index__ __complex__"),
     **_named(_backward, "backward grad"),
     **_named(_composite, "multi_head_attention_forward normalize constant_ normal_ uniform_ kaiming_uniform_"),
     **_named(foreach.one_by_one, foreach.FOREACH),
-    **_named(foreach.refuse_fused_step, foreach.FUSED_STEPS),
+    **_named(foreach.fused_step, foreach.FUSED_STEPS),
+    **_named(_watch_gradient, "retain_grad register_hook"),
+    "_amp_foreach_non_finite_check_and_unscale_": foreach.unscale,
+    "detach_": _detach_in_place,
     "requires_grad_": _requires_grad,
     "__getitem__": indexing.get_item,
     "__setitem__": indexing.set_item,

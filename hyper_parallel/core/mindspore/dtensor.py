@@ -115,8 +115,11 @@ class DTensor(DTensorBase, Tensor):
     def redistribute(self, device_mesh: DeviceMesh | None = None, placements: Placements | None = None) -> "DTensor":
         """The same tensor under other placements, on this mesh or another arrangement of its ranks."""
         layout = target_layout(self, device_mesh, placements)
-        same = layout.mesh == self.device_mesh and layout.sharding == self._layout.sharding
-        return self if same else self._copy_under(layout.mesh, layout.sharding)
+        return self._redistribute(layout.mesh, layout.sharding)
+
+    def _redistribute(self, mesh: DeviceMesh, sharding: Sharding) -> "DTensor":
+        same = mesh == self.device_mesh and sharding == self._layout.sharding
+        return self if same else self._copy_under(mesh, sharding)
 
     def reduce_partial(self) -> "DTensor":
         """Carry out the pending reductions, and keep the shards."""

@@ -1,7 +1,10 @@
-"""Runs an operator on distributed tensors: rule, cache, local kernel, wrapping. It never communicates."""
+"""Runs an operator on distributed tensors: rule, cache, local kernel, wrapping.
+
+It communicates only where the user has asked for moves.
+"""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -14,13 +17,17 @@ from hyper_parallel.core.dtensor.base import (
     DTensorBase,
     GradientHints,
     Kwargs,
+    NotLocal,
     assumed_shape,
     find_dtensors,
+    framework_of,
     map_dtensors,
     writes_in_place,
 )
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
-from hyper_parallel.core.shard import advice, shortcut
+from hyper_parallel.core.dtensor.placement_types import Replicate
+from hyper_parallel.core.shard import advice, automatic, moves, shortcut
+from hyper_parallel.core.shard.alternatives import replicas
 from hyper_parallel.core.shard.cache import LayoutCacheManager, Uncacheable, freeze, remember
 from hyper_parallel.core.shard.errors import NoRuleError, RefusalError
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
@@ -28,6 +35,7 @@ from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS
 from hyper_parallel.core.shard.plan import Layouts, Plan, Shaped, confirmed, decide, prepare, with_shapes
 
 Operator = Callable[..., Any]
+_NO_MOVE = object()
 
 
 @dataclass
@@ -66,33 +74,156 @@ class OpDispatcher:
             with overriding(replace(overrides, around=None)):
                 return overrides.around(op_call, args, kwargs)
         rule = overrides.rules.get(name) or _DISTRIBUTED_OPS.get(name)
-        if (
-            not (kwargs or overrides.on_plan)
-            and isinstance(args[0], DTensorBase)
-            and not args[0]._needs_history(args, kwargs)
-        ):
-            result = shortcut.take(rule, op_call, args)
+        if rule is not None and rule._is_of_factors and overrides.on_plan is None:  # a watcher must see every call
+            result = shortcut.take(rule, op_call, args, kwargs)
             if result is not None:
                 return result
-        operands = find_dtensors(args, kwargs)
+        return _Call(rule, op_call, overrides).dispatch(args, kwargs)
+
+
+class _Refused(Exception):
+    """The rule's own error is its cause."""
+
+
+@dataclass
+class _Call:
+    rule: DistributedOp | None
+    operator: Operator
+    overrides: Overrides
+
+    def dispatch(self, args: Args, kwargs: Kwargs) -> Any:
+        name, operands = self.operator.__name__, find_dtensors(args, kwargs)
         if not operands:
             raise NoRuleError(f"{name} got a DTensor inside a container other than a list or a tuple")
-        first = operands[0]
-        mesh = first._layout.mesh  # another rank's part is refused here, and needs no other advice
-        if rule is None:
-            raise NoRuleError(
-                f"{name} has no layout rule, and got {advice.describe((), args, kwargs)}. "
-                + advice.without_rule(name, args, kwargs)
-            )
-        for other in operands:
-            if other._layout.mesh is not mesh and other._layout.mesh != mesh:
+        mesh, stand_ins = operands[0]._layout.mesh, []  # another rank's part is refused here, and needs no other advice
+        for each in operands:
+            if each._layout.mesh is not mesh and each._layout.mesh != mesh:
                 raise RefusalError(
-                    f"{name} refuses {advice.describe(rule.operand_names, args, kwargs)}: the meshes differ. "
+                    f"{name} refuses {advice.describe(self._names, args, kwargs)}: the meshes differ. "
                     + advice.across_meshes(name, args, kwargs)
                 )
-        if first._needs_history(_flattened((*args, *kwargs.values())), {}):
-            return first._record(name, partial(_run, rule, op_call, mesh, overrides), args, kwargs)
-        return _run(rule, op_call, mesh, overrides, args, kwargs)[0]
+            if each._copy_of is not None:
+                each._require_current()
+                stand_ins.append(each)
+        if stand_ins and any(getattr(each, "_copy_of", None) for each in advice.written_by(name, args, kwargs)):
+            raise RefusalError(
+                f"{name} would write to a view of a moved copy, and the original would not change. "
+                "Assign to an index of the tensor itself, as in x[i] = y, or clone() the view"
+            )
+        try:
+            result = self._by_rule(args, kwargs)
+        except _Refused as refused:
+            result = self._otherwise(args, kwargs, refused.__cause__)
+        for stand_in in stand_ins:
+            for output in find_dtensors([result]):
+                output._note_if_view_of(stand_in, stand_in, name in advice.VIEWS)
+        if mesh.find_asker is not None and _may_be_an_optimizers(name, result):
+            return automatic.for_optimizer(name, operands[0], result)
+        return result
+
+    @property
+    def _names(self) -> Sequence[str]:
+        return self.rule.operand_names if self.rule else ()
+
+    def _by_rule(self, args: Args, kwargs: Kwargs) -> Any:
+        if self.rule is None:
+            raise _Refused
+        return self._recorded(partial(_run, self.rule, self.operator, self.overrides), args, kwargs)
+
+    def _on_replicas(self, args: Args, kwargs: Kwargs) -> Any:
+        written = advice.written_by(self.operator.__name__, args, kwargs)
+        if written and not isinstance(written[0], DTensorBase):  # its history, too, is a plain tensor's
+            args, kwargs = map_dtensors(lambda tensor: tensor.to_local(), (args, kwargs))
+            return self.operator(*args, **kwargs)
+        return self._recorded(partial(find_dtensors(args, kwargs)[0]._run_on_replicas, self.operator), args, kwargs)
+
+    def _recorded(self, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], args: Args, kwargs: Kwargs) -> Any:
+        first, values = find_dtensors(args, kwargs)[0], _flattened((*args, *kwargs.values()))
+        if not first._needs_history(values, {}):
+            return run(args, kwargs)[0]
+        if any(map(_is_plain_with_history, values)) and moves.lists_for(first.device_mesh):
+            args, kwargs = map_dtensors(partial(_as_replica, first), (args, kwargs), type(first._local))
+        return first._record(self.operator.__name__, run, args, kwargs)
+
+    def _otherwise(self, args: Args, kwargs: Kwargs, why: BaseException | None) -> Any:
+        """The rule has refused, or there is none."""
+        name, rule, operands = self.operator.__name__, self.rule, find_dtensors(args, kwargs)
+        lists = moves.lists_for(operands[0].device_mesh)
+        may_run_whole = rule is None or rule._yields_to_operator(is_automatic=bool(lists))
+        reason = ""
+        try:
+            if may_run_whole and not (any(each._is_split() for each in operands) or (rule and self.overrides.on_plan)):
+                return self._on_replicas(args, kwargs)
+            if lists and (result := self._with_moves(args, kwargs, lists, may_run_whole)) is not _NO_MOVE:
+                return result
+        except NotLocal as error:
+            reason = f"It cannot run on each rank's replicas, since {error}. " * bool(str(error))
+        except Exception:
+            if rule is None or lists:
+                raise
+        if rule is None:
+            described = advice.describe((), args, kwargs)
+            raise NoRuleError(
+                f"{name} has no layout rule, and got {described}. {reason}" + advice.without_rule(name, args, kwargs)
+            )
+        raise self._refusal(args, kwargs, why) from why
+
+    def _with_moves(self, args: Args, kwargs: Kwargs, lists: Any, may_run_whole: bool) -> Any:
+        name, rule, operands = self.operator.__name__, self.rule, find_dtensors(args, kwargs)
+
+        def settled(tensor: Any) -> Any:
+            is_ours = isinstance(tensor, DTensorBase)
+            return moves.moved(name, tensor, tensor._layout.sharding.reduced(), lists) if is_ours else tensor
+
+        by_parts = operands[0]._by_parts.get(name) if may_run_whole else None
+        if by_parts and (result := by_parts(settled, *args, **kwargs)) is not None:
+            return result
+        written = find_dtensors(advice.written_by(name, args, kwargs))
+        keeps_first = bool(written) and written[0] is operands[0]
+        if rule is not None and len(written) == keeps_first:
+            targets = automatic.chosen((rule, self.operator), self._accepts, args, kwargs, keeps_first, rule._is_of_factors)
+            if targets is not None:
+                return automatic.call_moved(self._by_rule, name, args, kwargs, targets, lists)
+        if not may_run_whole or any(each._is_split() for each in written):
+            return _NO_MOVE
+        stays = [any(each is own for own in written) for each in operands]
+        targets = [x._layout.sharding if own else new for x, new, own in zip(operands, replicas(operands), stays)]
+        return automatic.call_moved(self._on_replicas, name, args, kwargs, targets, lists)
+
+    def _accepts(self, args: Args, kwargs: Kwargs) -> bool:
+        assert self.rule is not None
+        try:
+            mesh = find_dtensors(args, kwargs)[0].device_mesh
+            plan = decide(self.rule, self.operator, prepare(self.rule, args, kwargs)[2], mesh)
+            with_shapes(plan, self.operator, args, kwargs)
+        except Exception:  # a trial layout that crashes the rule is no way out either
+            return False
+        return True
+
+    def _refusal(self, args: Args, kwargs: Kwargs, why: BaseException | None) -> RefusalError:
+        if not self.overrides.advise:
+            return RefusalError(why)
+        name, reason = self.operator.__name__, " ".join(str(why).split()).rstrip(".")
+        if name in ("stack", "linalg_vector_norm") and "Partial status (norm" in reason:  # as in torch's clipping
+            reason += ". To clip gradients, call hyper_parallel.mc2.clip_grad_norm_"
+        return RefusalError(
+            f"{name} refuses {advice.describe(self._names, args, kwargs)}: {reason}. "
+            f"{advice.redistribution(name, self._accepts, self._names, args, kwargs)}."
+        )
+
+
+def _may_be_an_optimizers(name: str, result: Any) -> bool:
+    return name == "new_zeros" or (isinstance(result, DTensorBase) and result._layout.is_partial())
+
+
+def _is_plain_with_history(value: Any) -> bool:
+    return not isinstance(value, DTensorBase) and getattr(value, "requires_grad", False) and bool(framework_of(value))
+
+
+def _as_replica(like: Any, tensor: Any) -> Any:
+    if not _is_plain_with_history(tensor):
+        return tensor
+    return like.from_local(tensor, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
 
 
 def _flattened(values: Any) -> Args:
@@ -104,8 +235,10 @@ def _flattened(values: Any) -> Args:
 
 
 def _run(
-    rule: DistributedOp, operator: Operator, mesh: DeviceMesh, overrides: Overrides, args: Args, kwargs: Kwargs
+    rule: DistributedOp, operator: Operator, overrides: Overrides, args: Args, kwargs: Kwargs
 ) -> tuple[Any, GradientHints]:
+    operands = find_dtensors(args, kwargs)
+    mesh = operands[0]._layout.mesh
     try:
         local_args, local_kwargs, values = prepare(rule, args, kwargs)
         plan = _plan(rule, operator, values, mesh)
@@ -113,7 +246,7 @@ def _run(
         if not (rule._states_shapes and plan.states_shapes):
             layouts, provisional = _shaped(plan, operator, args, kwargs)
     except (ValueError, NotImplementedError) as error:
-        raise _refusal(rule, operator, mesh, overrides.advise, args, kwargs, error) from error
+        raise _Refused from error
     wraps_plainly = type(rule).wrap_output is DistributedOp.wrap_output
     if overrides.on_plan is not None:
         is_plain = plan.kernel is None and wraps_plainly
@@ -127,13 +260,14 @@ def _run(
     else:
         result = _wrap_with_shapes(rule, local_result, layouts)
     if plan.weighted:
-        _inherit_weight(result, find_dtensors(args, kwargs))
+        _inherit_weight(result, operands)
+    # Only from a plan's second use: most plans that are used once never are again.
+    repeats = plan.used and not (plan.weighted or overrides.on_plan) and rule._is_pure()
     if writes_in_place(operator.__name__, kwargs) and _is_first_argument(result, args):
-        args[0]._layout = result._layout
-        return args[0], plan.hints
-    # Only from a plan's second use: most plans that are used once never are again. A watcher must see every call.
-    if plan.used and not (kwargs or plan.weighted or overrides.on_plan) and rule._is_pure():
-        shortcut.record(rule, operator, args, plan.kernel or operator, result)
+        repeats = repeats and args[0]._layout == result._layout
+        args[0]._layout, result = result._layout, args[0]
+    if repeats and not (mesh.find_asker and _may_be_an_optimizers(operator.__name__, result)):
+        shortcut.record(rule, operator, args, kwargs, plan.kernel or operator, result, plan.hints)
     plan.used = True
     return result, plan.hints
 
@@ -188,30 +322,6 @@ def _is_first_argument(result: Any, args: Args) -> bool:
     return isinstance(result, DTensorBase) and isinstance(first, DTensorBase) and result._local is first._local
 
 
-def _refusal(
-    rule: DistributedOp, operator: Operator, mesh: DeviceMesh, advise: bool, args: Args, kwargs: Kwargs, why: Exception
-) -> RefusalError:
-    def accepts(trial_args: Args, trial_kwargs: Kwargs) -> bool:
-        try:
-            plan = decide(rule, operator, prepare(rule, trial_args, trial_kwargs)[2], mesh)
-            with_shapes(plan, operator, trial_args, trial_kwargs)
-        except Exception:  # a trial layout that crashes the rule is no advice either
-            return False
-        return True
-
-    if not advise:
-        return RefusalError(why)
-    reason = " ".join(str(why).split()).rstrip(".")
-    if (
-        operator.__name__ in ("stack", "linalg_vector_norm") and "Partial status (norm" in reason
-    ):  # as in torch's clipping
-        reason += ". To clip gradients, call hyper_parallel.mc2.clip_grad_norm_"
-    return RefusalError(
-        f"{operator.__name__} refuses {advice.describe(rule.operand_names, args, kwargs)}: {reason}. "
-        f"{advice.redistribution(operator.__name__, accepts, rule.operand_names, args, kwargs)}."
-    )
-
-
 def distributed_operator(name: str) -> Callable[[Operator], Operator]:
     """Make a function of plain tensors an operator: given DTensors, it goes through the rule registered as ``name``."""
 
@@ -234,3 +344,4 @@ def distributed_operator(name: str) -> Callable[[Operator], Operator]:
 
 _OP_DISPATCHER = OpDispatcher()
 DTensorBase._dispatch = _OP_DISPATCHER.dispatch
+DTensorBase._moved_if_asked = moves.moved_if_asked

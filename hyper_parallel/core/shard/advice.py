@@ -1,22 +1,19 @@
 """One-line messages for calls that cannot go ahead, with the smallest ``redistribute`` that would let them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice, product
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hyper_parallel.core.dtensor.base import Args, DTensorBase, Kwargs, find_dtensors, map_dtensors, writes_in_place
+from hyper_parallel.core.dtensor.base import Args, DTensorBase, Kwargs, find_dtensors, writes_in_place
 from hyper_parallel.core.dtensor.sharding import Sharding, to_placements
-
-#: Layouts to offer a rule before falling back to all-replicated inputs.
-_MAX_TRIALS = 4000
+from hyper_parallel.core.shard.alternatives import Accepts, cheapest_accepted
 
 _VIEW_NAMES = """__getitem__ adjoint as_strided broadcast_to chunk conj diagonal dsplit expand expand_as flatten hsplit
 imag linalg_diagonal moveaxis movedim narrow permute ravel real reshape reshape_as select slice_inverse split
 split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unfold unsqueeze view
 view_as view_as_complex view_as_real vsplit atleast_1d atleast_2d atleast_3d DiagonalView"""
 #: Operators whose result shares its input's memory, so that a program may write through it.
-_VIEWS = frozenset(_VIEW_NAMES.split()) | {"align_to", "refine_names", "rename"}  # those are in an older torch
+VIEWS = frozenset(_VIEW_NAMES.split()) | {"align_to", "refine_names", "rename"}  # those are in an older torch
 _NO_VIEW = (
     ". That makes a copy, and a write to a view of it is lost. To write, assign to an index of the tensor itself, "
     "which needs no redistribute, as in x[i] = y"
@@ -41,9 +38,9 @@ def describe(names: Sequence[str], args: Args, kwargs: Kwargs) -> str:
 
 
 def without_rule(name: str, args: Args, kwargs: Kwargs) -> str:
-    operands, written = _named_operands((), args, kwargs), _written(name, args, kwargs)
+    operands, written = _named_operands((), args, kwargs), written_by(name, args, kwargs)
     start = "Register a DistributedOp for it, or call it on plain tensors: "
-    if not written and name not in _VIEWS:
+    if not written and name not in VIEWS:
         fixes = [f"{label}.redistribute(mesh, {_everywhere(tensor)}).to_local()" for label, tensor in operands]
         return start + " and ".join(fixes)
     copies = " and ".join(f"{_copy_name(label)} = {label}.full_tensor()" for label, _ in operands)
@@ -66,52 +63,43 @@ def across_meshes(name: str, args: Args, kwargs: Kwargs) -> str:
         )
     moved = "redistribute moves a tensor to another mesh of the same ranks."
     return moved + " It makes a copy, so leave the one that is written to where it is." * bool(
-        _written(name, args, kwargs)
+        written_by(name, args, kwargs)
     )
 
 
-def redistribution(
-    name: str, accepts: Callable[[Args, Kwargs], bool], names: Sequence[str], args: Args, kwargs: Kwargs
-) -> str:
-    """Ask the rule itself, so that the advice holds for anyone's rule.
-
-    ``redistribute`` makes a copy. So a tensor that the call writes to stays where it is, if any trial allows that.
-    """
-    operands, written = _named_operands(names, args, kwargs), _written(name, args, kwargs)
+def redistribution(name: str, accepts: Accepts, names: Sequence[str], args: Args, kwargs: Kwargs) -> str:
+    """``redistribute`` makes a copy. So a tensor that the call writes to stays where it is, if that is possible."""
+    operands, written = _named_operands(names, args, kwargs), written_by(name, args, kwargs)
     if kwargs.get("out") is not None:
         return "Call it without out=, and write the result with out.copy_(result)"
     if written and not isinstance(written[0], DTensorBase):
         wholes = " and ".join(f"{label}.full_tensor()" for label, _ in operands)
         return f"It writes to a plain tensor, which every rank holds whole, so pass {wholes}"
-    current = [tensor._layout.sharding for _, tensor in operands]
-    replicated = tuple(Sharding.replicated(len(sharding.dims), len(sharding.partial)) for sharding in current)
-    is_target = [bool(written) and tensor is written[0] for _, tensor in operands]
+    tensors, (label, first) = [tensor for _, tensor in operands], operands[0]
     # The same tensor may also be a later argument, and there a copy will do.
-    is_target = [target and not any(is_target[:place]) for place, target in enumerate(is_target)]
-    nearest = list(islice(_nearest_first(current), _MAX_TRIALS))
-    others_replicated = tuple(old if target else new for old, new, target in zip(current, replicated, is_target))
-
-    def moves_target(trial: Sequence[Sharding]) -> bool:
-        return any(target and old != new for target, old, new in zip(is_target, current, trial))
-
-    for trial in sorted((*nearest, others_replicated, replicated), key=moves_target):
-        stand_ins = (tensor._placeholder(sharding) for (_, tensor), sharding in zip(operands, trial))
-        if not accepts(*map_dtensors(lambda _, source=stand_ins: next(source), (args, kwargs))):  # type: ignore[misc]
+    writes_first = bool(written) and first is written[0]
+    for keeps_first in dict.fromkeys((writes_first, False)):
+        if (trial := cheapest_accepted(accepts, args, kwargs, tensors, _axes_changed, keeps_first)) is None:
             continue
         fixes = [
-            f"{_copy_name(label)} = " * target + f"{label}.redistribute(mesh, {_placed(tensor, new)})"
-            for (label, tensor), old, new, target in zip(operands, current, trial, is_target)
-            if new != old
+            f"{own}.redistribute(mesh, {_placed(tensor, new)})"
+            for (own, tensor), new in zip(operands, trial)
+            if new != tensor._layout.sharding
         ]
-        label, first = operands[0]
-        if moves_target(trial):
-            back = f"{label}.copy_({_copy_name(label)}.redistribute(mesh, {_placed(first, current[0].reduced())}))"
-            return f"Call it on {' and '.join(fixes)}. That makes a copy, so bring the result back with {back}"
-        return f"It is valid after {' and '.join(fixes)}" + _NO_VIEW * (name in _VIEWS and trial[0] != current[0])
+        moves_first = trial[0] != first._layout.sharding
+        if writes_first and moves_first:
+            copy, home = _copy_name(label), _placed(first, first._layout.sharding.reduced())
+            back = f"{label}.copy_({copy}.redistribute(mesh, {home}))"
+            return f"Call it on {copy} = {' and '.join(fixes)}. That makes a copy, so bring the result back with {back}"
+        return f"It is valid after {' and '.join(fixes)}" + _NO_VIEW * (name in VIEWS and moves_first)
     return "No redistribute was found that makes this call valid"
 
 
-def _written(name: str, args: Args, kwargs: Kwargs) -> list[Any]:
+def _axes_changed(tensor: DTensorBase, sharding: Sharding, distance: int) -> int:
+    return distance
+
+
+def written_by(name: str, args: Args, kwargs: Kwargs) -> list[Any]:
     """The arguments that a call writes to. Where that cannot be told, all that it may write to."""
     if name in _WRITERS or name.startswith(_WRITING_PRIMITIVES):
         return find_dtensors(args, kwargs)
@@ -145,37 +133,3 @@ def _within(label: str, value: Any) -> Iterator[tuple[str, DTensorBase]]:
     elif isinstance(value, list | tuple):
         for position, item in enumerate(value):
             yield from _within(f"{label}[{position}]", item)
-
-
-def _nearest_first(current: list[Sharding]) -> Iterator[tuple[Sharding, ...]]:
-    """Other shardings of the operands, by the number of axes moved, fewest first."""
-    rings = [[[sharding]] for sharding in current]  # rings[operand][distance]
-    seen = [{sharding} for sharding in current]
-    reach = len(current[0].partial)
-    for total in range(1, reach * len(current) + 1):
-        for own, known in zip(rings, seen):
-            if len(own) <= reach:
-                own.append([*dict.fromkeys(new for old in own[-1] for new in _moves(old) if new not in known)])
-                known.update(own[-1])
-        for distances in _splits(total, len(current), reach):
-            yield from product(*[own[distance] for own, distance in zip(rings, distances)])
-
-
-def _splits(total: int, parts: int, most: int) -> Iterator[tuple[int, ...]]:
-    if parts == 0:
-        yield ()
-        return
-    for first in range(min(total, most), max(0, total - most * (parts - 1)) - 1, -1):
-        for rest in _splits(total - first, parts - 1, most):
-            yield (first, *rest)
-
-
-def _moves(sharding: Sharding) -> Iterator[Sharding]:
-    """Every way to give one axis another role, other than Partial."""
-    for axis in range(len(sharding.partial)):
-        dims = tuple(tuple(other for other in axes if other != axis) for axes in sharding.dims)
-        free = Sharding(dims, sharding.partial).with_partial(axis, None)
-        yield free
-        for dim, axes in enumerate(dims):
-            for position in range(len(axes), -1, -1):
-                yield free.with_dim(dim, (*axes[:position], axis, *axes[position:]))

@@ -70,8 +70,7 @@ class LayoutCacheManager:
         return cls._instance
 
     def store(self, mesh: DeviceMesh, key: Hashable, plan: Any) -> None:
-        if not mesh.dispatch_cache:
-            self._meshes[id(mesh)] = mesh
+        self._meshes[id(mesh)] = mesh
         remember(mesh.dispatch_cache, key, plan)
 
     def clear_cache(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...torch_versions import TorchDispatchMode, dispatch_modes, set_dispatch_modes
+from ...torch_versions import QuickDispatchMode, dispatch_modes, set_dispatch_modes
 from ..hosts.shmem import in_bookkeeping
 from .buffers import bytes_of, is_plain, span_of
 from .clocks import READ, WRITE, Site
@@ -35,24 +35,11 @@ _COLLECTIVES = ("c10d", "_c10d_functional")
 _NOT_OURS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "shmem"))
 
 
-class TorchAccessMode(TorchDispatchMode):
+class TorchAccessMode(QuickDispatchMode):
     def __init__(self, watcher: Watcher) -> None:
         super().__init__()
         self._watcher = watcher
         self.collectives = Collectives(watcher, self.access, caller)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator imports it, which takes seconds
-
-    def attach(self) -> None:
-        """Go below any other mode: Triton may be imported inside one, which then expects to be on top when it ends."""
-        modes = dispatch_modes()
-        if self not in modes:
-            set_dispatch_modes([self, *modes])
-
-    def detach(self) -> None:
-        set_dispatch_modes([mode for mode in dispatch_modes() if mode is not self])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

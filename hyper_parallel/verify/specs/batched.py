@@ -26,7 +26,7 @@ SPECS = [
     *_along("take_along_dim", Sample(X, _COLUMNS, 1), Sample(X, _ROWS, dim=0)),
     *_along("one_hot", Sample(tensor("a b", "index", below=3), 3), differentiable=False),
     *_along("roll", Sample(X, 1, 1), Sample(X3, (1, -2), (0, 2)), Sample(X, 3)),
-    *_along("diff", Sample(X), Sample(X3, 2, 0)),
+    *_along("diff", Sample(X), Sample(X3, 2, 0), Sample(X, prepend=tensor("a 1"))),
     *_along(
         "isin",
         Sample(TIES, tensor("2", "ties")),

@@ -169,7 +169,7 @@ def test_the_advice_knows_every_view_of_torchs():
     # No layout is refused by the first three. The others are for sparse tensors, or copy whenever they do anything.
     others = "contiguous detach positive to cpu cuda pin_memory resolve_conj resolve_neg coalesce"
     others += " values indices ccol_indices col_indices crow_indices row_indices"
-    assert set(filter(is_view, methods)) - set(others.split()) - advice._VIEWS == set()
+    assert set(filter(is_view, methods)) - set(others.split()) - advice.VIEWS == set()
 
 
 def test_a_sharded_mask():
@@ -249,7 +249,8 @@ def test_advice_that_names_another_call():
         assert "mc2.clip_grad_norm_" in message_of(torch.nn.utils.clip_grad_norm_, [parameter], 1.0)
         mc2.clip_grad_norm_([parameter], 1.0)
         torch.nn.utils.clip_grad_norm_([plain], 1.0)
-        assert "pass foreach=True" in message_of(torch.optim.SGD([parameter], fused=True).step)
+        parameter.grad = parameter.grad.redistribute(mesh, [P])
+        assert "reduce_partial() first" in message_of(torch.optim.SGD([parameter], fused=True).step)
         torch.optim.SGD([parameter], foreach=True).step()
         torch.optim.SGD([plain]).step()
         torch.testing.assert_close(parameter.full_tensor(), plain)

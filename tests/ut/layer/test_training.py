@@ -71,10 +71,12 @@ def test_clipping_equals_one_devices(order, reduced):
 
 def test_what_cannot_work_names_its_cause():
     def body(mesh, single, whole, x):
-        with pytest.raises(RefusalError, match=r"mc2\.clip_grad_norm_"):
-            trained(planned(single, mesh), x, optim.SGD, partial(nn.utils.clip_grad_norm_, max_norm=1))
-        with pytest.raises(NotImplementedError, match="fused=True"):
-            trained(planned(single, mesh), x, partial(optim.AdamW, fused=True))
+        with pytest.raises(RefusalError, match=r"mc2\.clip_grad_norm_"):  # layers alone ask for no moves
+            trained(direct(single, mesh), x, optim.SGD, partial(nn.utils.clip_grad_norm_, max_norm=1))
+        with pytest.raises(ValueError, match=r"under auto_redistribute"):
+            scaler, model = torch.amp.GradScaler("cpu"), direct(single, mesh)
+            scaler.scale(model(x).sum()).backward()
+            scaler.unscale_(optim.SGD(model.parameters()))
         with pytest.raises(ValueError, match="sequence_dim is 5"):
             planned(single, mesh, sequence_dim=5)(x)
         for make in (partial(planned, single), partial(RowParallelLinear, single[1])):

@@ -49,9 +49,10 @@ def _roll(input: Operand, shifts: Any, dims: Any = None) -> str:
 
 
 @factor_rule("diff")
-def _diff(input: Operand, n: int = 1, dim: int = -1) -> str:
-    length = max(input.shape[input.label(dim)] - n, 0) if input.ndim else 0
-    return _along(dim, {input: "i^"}, str(length)) + "; linear(0)" * input.is_float
+def _diff(input: Operand, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> str:
+    count = 1 + (prepend is not None) + (append is not None)
+    flow = f"; linear({', '.join(map(str, range(count)))})" * input.is_float
+    return f"{', '.join(['...'] * count)} -> ...; resizes({dim}); no_broadcast{flow}"
 
 
 @factor_rule("isin")

@@ -33,6 +33,8 @@ class DistributedOp:
     _allow_partial_inputs = False
     #: The rule checks the arguments' shapes and states every output's, so the dispatcher need do neither.
     _states_shapes = False
+    #: It slices a replicated operand to match the others, and a repeated call may have a shortcut.
+    _is_of_factors = False
 
     def __init__(self, op_name: str) -> None:
         self.op_name = op_name
@@ -69,6 +71,10 @@ class DistributedOp:
 
     def _is_pure(self) -> bool:
         """Whether a repeated call may skip the five steps."""
+        return False
+
+    def _yields_to_operator(self, is_automatic: bool) -> bool:
+        """Whether a call that it refuses may run on replicas, as if there were no rule."""
         return False
 
     def _check_partial_inputs(self, layouts: Iterable[Layout | None]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....torch_versions import TorchDispatchMode
+from ....torch_versions import QuickDispatchMode
 from ...numerics import trees
 from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates, weight_at
 from ...numerics.values import Values
@@ -121,16 +121,12 @@ def _split(total: np.ndarray, kind: str, count: int, unit: float, spread: int, r
     return np.where(decides, (total * count if kind == "avg" else total) - noise.sum(axis=0), noise)
 
 
-class FloatTypes(TorchDispatchMode):
+class FloatTypes(QuickDispatchMode):
     """Sees the dtype of every result, also beneath a distributed tensor and in backward."""
 
     def __init__(self) -> None:
         super().__init__()
         self.seen = {torch.float64}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or its first use takes seconds, to import the compiler
 
     @property
     def narrowest(self) -> torch.dtype:

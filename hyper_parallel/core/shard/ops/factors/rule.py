@@ -34,7 +34,7 @@ class _Unplaced(Operand):
 class FactorRule(DistributedOp):
     """Its cache values are the DTensors' layouts, in order, and then the rest of the call."""
 
-    _states_shapes = True
+    _states_shapes = _is_of_factors = True
     #: The function of a user's rule, and whether numbers are operands.
     _own: tuple[Describe, bool] | None = None
 
@@ -88,6 +88,9 @@ class FactorRule(DistributedOp):
 
     def _is_pure(self) -> bool:
         return type(self) is FactorRule or "_own" in vars(type(self))  # a subclass may do anything in any step
+
+    def _yields_to_operator(self, is_automatic: bool) -> bool:
+        return is_automatic and self._own is None
 
     def is_data(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether its factors for this call are the same on any mesh, and the operator itself is the kernel."""
