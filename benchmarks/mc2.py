@@ -75,8 +75,17 @@ def seconds(step: Step) -> float:
     dist.barrier()
     start = time.perf_counter()
     for result in step():
-        result.to_local().view(-1)[0].item()  # waits for any collective that is still under way
+        local = result.to_local() if hasattr(result, "to_local") else result
+        local.view(-1)[0].item()  # waits for any collective that is still under way
     return on_worse_rank(time.perf_counter() - start)
+
+
+def alternating(sides: dict[str, Step]) -> dict[str, float]:
+    rounds: list[dict[str, float]] = []
+    while len(rounds) < 3 or (len(rounds) < STEPS and sum(sum(each.values()) for each in rounds) < SECONDS):
+        rounds.append({name: seconds(sides[name]) for name in sorted(sides, reverse=len(rounds) % 2 == 0)})
+    figures = {f"{name}_ms": statistics.median(each[name] for each in rounds) * 1e3 for name in sides}
+    return figures | {"ratio": figures["torch_ms"] / figures["ours_ms"]}
 
 
 def peak_megabytes(step: Step) -> float:
@@ -94,11 +103,7 @@ def measure(sizes: tuple[int, ...], dtype: torch.dtype) -> dict[str, float]:
         torch.testing.assert_close(
             got, expected, rtol=0, atol=max(1e-5, 4 * torch.finfo(dtype).eps) * expected.abs().max()
         )
-    rounds: list[dict[str, float]] = []
-    while len(rounds) < 3 or (len(rounds) < STEPS and sum(sum(each.values()) for each in rounds) < SECONDS):
-        rounds.append({name: seconds(sides[name]) for name in sorted(sides, reverse=len(rounds) % 2 == 0)})
-    figures = {f"{name}_ms": statistics.median(each[name] for each in rounds) * 1e3 for name in sides}
-    figures["ratio"] = figures["torch_ms"] / figures["ours_ms"]
+    figures = alternating(sides)
     # The record misses a tensor that gloo's own thread happens to free, so the least of three is the truest.
     figures |= {f"{name}_mb": min(peak_megabytes(step) for _ in range(3)) for name, step in sides.items()}
     return {name: round(value, 3) for name, value in figures.items()}

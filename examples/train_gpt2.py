@@ -8,13 +8,12 @@ It needs transformers, downloads the model (350 MB), and starts four local ranks
 
 import argparse
 import copy
-from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hyper_parallel import Replicate, Shard, distribute_tensor, init_device_mesh
-from hyper_parallel.mc2 import parallelize, portable, record_backends
+from hyper_parallel import Replicate, Shard, collectives, distribute_tensor, init_device_mesh
+from hyper_parallel.mc2 import parallelize, record_backends, register_backend
 from hyper_parallel.verify import CheckFailure, checking, run_on_ranks
 
 PLAN = {
@@ -78,15 +77,19 @@ def train(single, tokens, steps=20):
 class StaleTail:
     """A back end with the seeded fault: for the MLP's long k only, its reduce-scatter leaves out the last column."""
 
-    all_gather_matmul = staticmethod(portable.all_gather_matmul)
+    @staticmethod
+    def all_gather_matmul(x1, x2, group):
+        gathered = collectives.all_gather(x1, group)
+        return gathered @ x2, gathered
 
     @staticmethod
     def matmul_reduce_scatter(x1, x2, group, addend):
         k = len(x2) - (len(x2) > x2.shape[1])
-        return portable.matmul_reduce_scatter(x1[:, :k], x2[:k], group, addend)
+        return collectives.reduce_scatter(x1[:, :k] @ x2[:k] + (0 if addend is None else addend), group)
 
 
 def find_fault(single, tokens):
+    register_backend("faulty", StaleTail)
     model, batch = distributed(single, tokens, backend="faulty")
     try:
         with checking(gradients=False):
@@ -99,8 +102,7 @@ def find_fault(single, tokens):
 def on_rank(name, fault):
     single = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()  # no dropout: the two must match
     tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[0, :32].view(2, 16)
-    with mock.patch.dict("hyper_parallel.mc2.backends.LOADERS", faulty=lambda: StaleTail):
-        return find_fault(single, tokens) if fault else train(single, tokens)
+    return find_fault(single, tokens) if fault else train(single, tokens)
 
 
 def main():

@@ -136,6 +136,14 @@ class QuickDispatchMode(TorchDispatchMode):
         return False  # or its first use takes seconds, to import the compiler
 
 
+def halves_that_the_cpu_multiplies() -> set[torch.dtype]:
+    """Those whose matmul torch hands to oneDNN, which accumulates in fp32."""
+    if not torch.backends.mkldnn.is_available():
+        return set()
+    asks = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
+    return {dtype for dtype, name in asks.items() if getattr(torch.ops.mkldnn, name)()}
+
+
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 

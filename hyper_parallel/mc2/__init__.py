@@ -1,7 +1,7 @@
 """Operators that fuse a collective with the work beside it (MC2), on DTensors or on each rank's plain tensors."""
 
 from hyper_parallel.mc2.asking import moves_of
-from hyper_parallel.mc2.backends import BackendFallbackWarning, record_backends
+from hyper_parallel.mc2.backends import BackendFallbackWarning, record_backends, register_backend
 from hyper_parallel.mc2.calling import OPERATORS as _OPERATORS
 from hyper_parallel.mc2.clipping import clip_grad_norm_
 from hyper_parallel.mc2.experts import ParallelExperts
@@ -26,5 +26,6 @@ __all__ = [
     "moves_of",
     "parallelize",
     "record_backends",
+    "register_backend",
 ]
 __all__ += sorted({each.function.__name__ for each in _OPERATORS.values()})

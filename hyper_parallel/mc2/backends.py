@@ -37,6 +37,7 @@ LOADERS: dict[str, Callable[[], Any]] = {
     "triton": _triton,
     "torch_npu": _torch_npu,
 }
+_BUILT_IN = tuple(LOADERS)
 #: The back end of a call that names none, by device type.
 DEVICE_DEFAULTS: dict[str, str] = {"npu": "torch_npu"}
 
@@ -65,6 +66,17 @@ def record_backends() -> Iterator[list[KernelRun]]:
         yield log
     finally:
         _LOGS.reset(token)
+
+
+def register_backend(name: str, kernels: Any) -> None:
+    """Make kernels of your own a ``backend`` that calls and layers can name.
+
+    ``kernels`` has a function for each operator that it implements, with that name and [its
+    arguments](../fused-operators.md#back-ends). Backward runs on the portable back end where it lacks one.
+    """
+    if not isinstance(name, str) or name in _BUILT_IN:
+        raise ValueError(f"a back end's name must be a string other than {', '.join(map(repr, _BUILT_IN))}")
+    LOADERS[name] = lambda: kernels
 
 
 def check_name(name: str) -> None:

@@ -7,6 +7,7 @@ from hyper_parallel import collectives, torch_versions
 from hyper_parallel.mc2.kernels import Group, Pair, Quantised
 
 _HALVES = (torch.float16, torch.bfloat16)
+_CPU_MULTIPLIES = torch_versions.halves_that_the_cpu_multiplies()
 _TILE, _DEPTH = 256, 128
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -19,7 +20,7 @@ def matmul(x1: Tensor, x2: Tensor) -> Tensor:
             return matmul(x1, x2)
     # A second derivative records this product, and torch.compile traces it: both want it in one piece.
     whole = type(x1) is not Tensor or (torch.is_grad_enabled() and (x1.requires_grad or x2.requires_grad))
-    if x1.is_cpu and x1.dtype in _HALVES and not whole:
+    if _is_widened(x1) and not whole:
         return _by_tiles(x1, x2)
     return (for_matmul(x1) @ for_matmul(x2)).to(x1.dtype)
 
@@ -44,8 +45,13 @@ def is_autocasting(device_type: str) -> bool:
 
 
 def for_matmul(factor: Tensor) -> Tensor:
-    """On a CPU, fp32 gives the same accumulation as torch's half-precision matmul, up to a hundred times faster."""
-    return factor.float() if factor.is_cpu and factor.dtype in _HALVES else factor
+    return factor.float() if _is_widened(factor) else factor
+
+
+def _is_widened(factor: Tensor) -> bool:
+    """Where a CPU lacks the instructions, fp32 accumulates as torch's half-precision matmul does, and is up to a
+    hundred times faster."""
+    return factor.is_cpu and factor.dtype in _HALVES and factor.dtype not in _CPU_MULTIPLIES
 
 
 def size_of(group: Group) -> int:

@@ -35,7 +35,7 @@ from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS
 from hyper_parallel.core.shard.plan import Layouts, Plan, Shaped, confirmed, decide, prepare, with_shapes
 
 Operator = Callable[..., Any]
-_NO_MOVE = object()
+_NO_RESULT = object()
 
 
 @dataclass
@@ -113,7 +113,10 @@ class _Call:
         try:
             result = self._by_rule(args, kwargs)
         except _Refused as refused:
-            result = self._otherwise(args, kwargs, refused.__cause__)
+            result, why = _NO_RESULT, refused.__cause__
+        if result is _NO_RESULT:
+            result = self._otherwise(args, kwargs, why)
+            del why  # its traceback holds this frame
         for stand_in in stand_ins:
             for output in find_dtensors([result]):
                 output._note_if_view_of(stand_in, stand_in, name in advice.VIEWS)
@@ -154,7 +157,7 @@ class _Call:
         try:
             if may_run_whole and not (any(each._is_split() for each in operands) or (rule and self.overrides.on_plan)):
                 return self._on_replicas(args, kwargs)
-            if lists and (result := self._with_moves(args, kwargs, lists, may_run_whole)) is not _NO_MOVE:
+            if lists and (result := self._with_moves(args, kwargs, lists, may_run_whole)) is not _NO_RESULT:
                 return result
         except NotLocal as error:
             reason = f"It cannot run on each rank's replicas, since {error}. " * bool(str(error))
@@ -180,12 +183,12 @@ class _Call:
             return result
         written = find_dtensors(advice.written_by(name, args, kwargs))
         keeps_first = bool(written) and written[0] is operands[0]
-        if rule is not None and len(written) == keeps_first:
+        if rule is not None and rule._allows_moves(kwargs) and len(written) == keeps_first:
             targets = automatic.chosen((rule, self.operator), self._accepts, args, kwargs, keeps_first, rule._is_of_factors)
             if targets is not None:
                 return automatic.call_moved(self._by_rule, name, args, kwargs, targets, lists)
         if not may_run_whole or any(each._is_split() for each in written):
-            return _NO_MOVE
+            return _NO_RESULT
         stays = [any(each is own for own in written) for each in operands]
         targets = [x._layout.sharding if own else new for x, new, own in zip(operands, replicas(operands), stays)]
         return automatic.call_moved(self._on_replicas, name, args, kwargs, targets, lists)

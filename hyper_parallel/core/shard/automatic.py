@@ -32,12 +32,14 @@ def chosen(
 
 def _price(slices_itself: bool, tensor: DTensorBase, target: Sharding, distance: int) -> int | None:
     source, sizes = tensor._layout.sharding, tensor.device_mesh.mesh_shape
+    sent = bytes_sent(tensor, target)
+    if slices_itself and distance and not sent:
+        return None
     for length, old, new in zip(tensor._shape, source.dims, target.dims):
-        added = set(new) - set(old)
         # Few bytes would reach the empty ranks, and the others would have all the work.
-        if added and (has_empty_shard(length, new, sizes) or (slices_itself and any(map(source.is_replicated_on, added)))):
+        if set(new) - set(old) and has_empty_shard(length, new, sizes):
             return None
-    return bytes_sent(tensor, target) * _PRICE_OF_A_BYTE + distance
+    return sent * _PRICE_OF_A_BYTE + distance
 
 
 def call_moved(

@@ -16,6 +16,9 @@ Meshes = Sequence[str | Sequence[int]]
 #: By operator, the cases of its known findings.
 Recheck = Mapping[str, Sequence[str]]
 
+#: Any other host is a folder.
+NAMED_HOSTS = ("torch", "auto")
+
 _MAX_EFFORT, _MAX_RUNS = 1000, 1_000_000
 _REPEATABLE = {"meshes": "mesh", "cases": "case", "dtypes": "dtype", "shapes": "shape", "num_cards": "num-cards"}
 _FLAGS = {"operator": "as", "language": "lang", **_REPEATABLE}
@@ -144,7 +147,7 @@ class Options:
         """A command that checks a target again, less any options that choose cases."""
         command = ["hp-verify", subcommand, *words]
         if self.host is not None:
-            is_ambiguous = str(self.host).startswith("-") or (self.host != "torch" and str(self.host) == "torch")
+            is_ambiguous = str(self.host).startswith("-") or (self.host not in NAMED_HOSTS and str(self.host) in NAMED_HOSTS)
             command += ["--host", os.path.join(os.curdir, self.host) if is_ambiguous else os.fspath(self.host)]
         on_ranks = subcommand != "layouts"
         command += ["--device", self.device] * (on_ranks and self.device != "cpu")

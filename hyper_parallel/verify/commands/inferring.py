@@ -95,7 +95,7 @@ def infer_rule(
 def _host(layer: str | None, host: PathLike | None) -> PathLike | None:
     if layer not in (None, *_LAYERS):
         raise UsageError(f"--for must be {' or '.join(_LAYERS)}, not {layer!r}")
-    if host is not None and layer != ("torch" if host == "torch" else "upstream"):
+    if host == "auto" or (host is not None and layer != ("torch" if host == "torch" else "upstream")):
         raise UsageError("--host PATH goes with --for upstream, and --host torch with --for torch")
     return "torch" if layer == "torch" else host
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checks.job import Progress
-from ..checks.options import Meshes, Options, PathLike, Recheck
+from ..checks.options import NAMED_HOSTS, Meshes, Options, PathLike, Recheck
 from ..files.record import recorded
 from ..files.sources import parsed
 from ..files.writing import require_writable, write_atomically
@@ -84,7 +84,8 @@ def check_layouts(
 ) -> Report:
     """Replay the targets' layout rules on simulated ranks: in this process, or in ``jobs`` forked ones.
 
-    ``host`` is "torch" for PyTorch's DTensor, or the path of an upstream checkout. The default is this project's layer.
+    ``host`` is "torch" for PyTorch's DTensor, or the path of an upstream checkout. The default is this project's layer,
+    and "auto" is that under ``auto_redistribute``.
     """
     return _verify("layouts", options={}, **locals())
 
@@ -237,6 +238,6 @@ def _verify(command: str, targets: Any, options: dict[str, Any], progress: Progr
         raise TypeError(f"got an unexpected keyword argument {name!r}")
     is_several = isinstance(targets, Iterable) and not isinstance(targets, str)
     given, checked = list(targets) if is_several else [targets], Options(command=command, **keywords, **options)
-    if checked.host not in (None, "torch"):
+    if checked.host not in (None, *NAMED_HOSTS):
         return run_in_checkout(given, checked, progress)
     return run_pipeline(given, checked, progress)

@@ -15,12 +15,13 @@ from hyper_parallel.core.dtensor.dtensor import DTensor
 from hyper_parallel.core.dtensor.layout import Layout as TheirLayout
 from hyper_parallel.core.dtensor.sharding import Sharding
 from hyper_parallel.core.shard._op_dispatch import _OP_DISPATCHER, _OVERRIDES, overriding
+from hyper_parallel.core.shard.moves import users_line
 from hyper_parallel.mc2.calling import AROUND
 
 from ..numerics.geometry import Layout, Mesh, Shape
 from .host import Held
 
-__all__ = ["PACKAGE", "LiveCall", "LocalCall", "intercepting", "is_distributed", "observe", "replica_groups"]
+__all__ = ["PACKAGE", "LiveCall", "LocalCall", "intercepting", "is_distributed", "observe", "replica_groups", "users_line"]
 
 PACKAGE = Path(hyper_parallel.__file__).parent
 

@@ -33,13 +33,13 @@ class NativeHost(Host):
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> Iterator[Rank]:
         if device_mesh.platform.platform_type is PlatformType.MINDSPORE:
             raise UsageError("rules are replayed on torch tensors: unset HYPER_PARALLEL_PLATFORM, or use hp-verify")
-        rank = _NativeRank(mesh, spec, rule or get_distributed_op(spec.name))
+        rank = NativeRank(mesh, spec, rule or get_distributed_op(spec.name))
         rules = {} if rule is None else {spec.name: rule}
         with overriding(Overrides(rules, advise=False, on_plan=rank.on_plan)):
             yield rank
 
     def is_data(self, layer: Rank, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        assert isinstance(layer, _NativeRank)
+        assert isinstance(layer, NativeRank)
         return layer.is_data(args, kwargs)
 
     def rule_files(self, operator: str, rule: Rule) -> dict[str, list[Path]]:
@@ -50,7 +50,7 @@ class _Answered(BaseException):
     """Ends a probe. Not an Exception, so that no handler in the operator under test can swallow it."""
 
 
-class _NativeRank:
+class NativeRank:
     def __init__(self, mesh: Mesh, spec: OpSpec, rule: Any) -> None:
         # Most rules never communicate, and then a thousand ranks need not each make sixty groups.
         ranks = mesh.members if mesh.placement else None

@@ -23,9 +23,10 @@ _KERNELS = kernel_specs()
 
 
 class NativeLoader(Loader):
-    def __init__(self, report: Report, operator: str | None = None) -> None:
+    def __init__(self, report: Report, operator: str | None = None, host: NativeHost | None = None) -> None:
         super().__init__(report, operator)
-        self._specs, self._host = built_in_specs(), NativeHost()
+        self._specs, self._host = built_in_specs(), host or NativeHost()
+        self.identity, report.host = self._host.name, self._host.title or None
 
     def all_names(self) -> Iterable[str]:
         return [*(spec.name for spec in self._specs), *(spec.name for spec in _KERNELS)]

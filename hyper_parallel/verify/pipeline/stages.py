@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import cast
 
 from ..checks.job import Context, Job, Progress
-from ..checks.options import Options
+from ..checks.options import NAMED_HOSTS, Options
 from ..files.fingerprints import names_of
 from ..files.record import Recording
 from ..loading.loader import Given, Loader
@@ -78,9 +78,10 @@ def _loader(report: Report, options: Options) -> Loader:
         from ..loading.pytorch import PyTorchLoader
 
         return PyTorchLoader(report, options.operator)
+    from ..hosts.automatic import AutomaticHost
     from ..loading.native import NativeLoader
 
-    return NativeLoader(report, options.operator)
+    return NativeLoader(report, options.operator, AutomaticHost() if options.host == "auto" else None)
 
 
 def _load(loader: Loader, given: Given, options: Options) -> list[Target]:
@@ -169,7 +170,7 @@ def _run(job: Job, context: Context) -> Iterable[Check]:
 
 def _report(check: Check, report: Report, options: Options) -> None:
     is_absent = isinstance(check, LayoutCheck) and [each.kind for each in check.findings] == ["nothing-checked"]
-    if is_absent and options.survey and options.host == "torch":  # that PyTorch lacks one of our operators is no fault
+    if is_absent and options.survey and options.host is not None and check.host in NAMED_HOSTS:  # they need not have each operator
         report.not_replayed[check.subject] = check.findings[0].details["true"]
     else:
         report.add(check)

@@ -49,7 +49,7 @@ def test_gpt2_matches_one_device_in_logits_gradients_and_twenty_steps():
 
 def test_the_checking_mode_names_the_seeded_fault_in_gpt2():
     single = gpt2()
-    with mock.patch.dict(backends.LOADERS, faulty=lambda: train_gpt2.StaleTail):
+    with mock.patch.dict(backends.LOADERS):
         failures = run_on_ranks(train_gpt2.find_fault, 4, single, TOKENS)
     assert len({str(failure) for failure in failures}) == 1
     assert failures[0].module == "transformer.h.0.mlp.c_proj (RowParallelLinear)"

@@ -43,7 +43,7 @@ def test_a_built_in_rule_does_not_pass_without_its_backward(monkeypatch):
         raise GradientRefusal("not implemented")
 
     assert check_layouts(["sin"], meshes=["2"], effort=0.01).passed
-    monkeypatch.setattr("hyper_parallel.verify.hosts.native._NativeRank.gradients", refuse)
+    monkeypatch.setattr("hyper_parallel.verify.hosts.native.NativeRank.gradients", refuse)
     (finding,) = check_layouts(["sin"], meshes=["2"], effort=0.01).findings
     assert finding.kind == "not-checked" and "refuses every backward" in finding.title
 

@@ -144,6 +144,10 @@ class FusedRule(DistributedOp):
                 raise ValueError(f"{name} has Partial status, which {self.op_name} cannot take")
         return self.outputs(call), None
 
+    def _allows_moves(self, kwargs: Kwargs) -> bool:
+        """Rows are routed from the rank that holds them, and a scale may have an entry for each shard."""
+        return not (self.rank_local or kwargs.keys() & {"num_experts", "block_size"})
+
     def group_dim(self, call: Call) -> int:
         """The dimension of the first operand whose innermost axis is the group, if none is given."""
         return 0

@@ -77,6 +77,10 @@ class DistributedOp:
         """Whether a call that it refuses may run on replicas, as if there were no rule."""
         return False
 
+    def _allows_moves(self, kwargs: Kwargs) -> bool:
+        """False if what a call means depends on where its operands lie."""
+        return True
+
     def _check_partial_inputs(self, layouts: Iterable[Layout | None]) -> None:
         for position, layout in enumerate(layouts):
             if layout is not None and layout.is_partial():

@@ -24,7 +24,7 @@ _MOST_RESTARTS, _LATER_TIMEOUT = 64, 10
 
 def plan(targets: Sequence[RuleTarget], options: Options) -> list[Job]:
     if options.missed and targets[0].host.redistributes:
-        raise UsageError("--missed is for rules that refuse; PyTorch redistributes instead, and the report says how")
+        raise UsageError("--missed is for rules that refuse; this host redistributes instead, and the report says how")
     meshes_for(targets[0].host, options)  # a bad mesh is reported before anything runs
     return [Job(partial(_check_rules, targets, options), weight=len(targets))]
 

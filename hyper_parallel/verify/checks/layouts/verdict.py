@@ -200,7 +200,8 @@ def _call_for_gradients(case: Case, problem: Problem, traces: Sequence[Trace]) -
     raised = [trace.raised for trace in traces]
     if all(error and error.kind == "refused" for error in raised) or (is_unusual(problem.sample) and _is_loud(raised)):
         return None, False
-    failure = _errors(raised) or _outputs(case.mesh, problem, traces)[0]
+    if (failure := _errors(raised)) is None:
+        failure, problem = _outputs(case.mesh, problem, traces)
     if failure is None:
         return _gradients(case, problem, traces)
     symptom = "error" if failure.raised else failure.symptom

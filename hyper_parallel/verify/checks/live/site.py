@@ -3,15 +3,11 @@
 import linecache
 import sys
 import traceback
-from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
-from ...hosts.live import PACKAGE
-
-_LIBRARY_FOLDERS = PACKAGE, Path(torch.__file__).parent
+from ...hosts.live import users_line
 
 
 class Site(NamedTuple):
@@ -31,15 +27,7 @@ def current_site() -> Site:
     frames = list(traceback.walk_stack(sys._getframe()))
     selves = [frame.f_locals.get("self") for frame, _ in frames if frame.f_code.co_name in ("forward", "_call_impl")]
     modules = [each for each in selves if isinstance(each, nn.Module)]
-    file, line = next(
-        (
-            (frame.f_code.co_filename, line)
-            for frame, line in frames
-            if not any(Path(frame.f_code.co_filename).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
-        ),
-        ("?", 0),
-    )
-    return Site(_name(modules[0], modules[-1]) if modules else "", file, line)
+    return Site(_name(modules[0], modules[-1]) if modules else "", *users_line())
 
 
 def _name(inner: nn.Module, outer: nn.Module) -> str:

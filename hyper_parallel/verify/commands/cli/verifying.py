@@ -30,7 +30,7 @@ def run(given: dict[str, Any]) -> None:
 
 @with_options(
     **_REPLAY,
-    host=option("--host", "PATH|torch", "Check an upstream checkout, or PyTorch's DTensor."),
+    host=option("--host", "PATH|torch|auto", "Check an upstream checkout, PyTorch's DTensor, or auto_redistribute."),
     scripts=option("--scripts", "FOLDER", "With --host: write a standalone script for each finding.", Path),
     **shared("cases"),
     missed=switch("--missed", "List refused inputs that have a valid output layout."),
@@ -38,7 +38,7 @@ def run(given: dict[str, Any]) -> None:
 )
 def layouts(given: dict[str, Any]) -> None:
     """Replay layout rules on simulated ranks."""
-    if "scripts" in given and "host" not in given:
+    if "scripts" in given and given.get("host", "auto") == "auto":
         raise UsageError("--scripts is for the findings on another host; add --host")
     verify("check_layouts", given | {"jobs": _jobs(given)}, given.get("targets", ()))
 

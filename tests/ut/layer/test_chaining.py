@@ -1,0 +1,144 @@
+"""Repeated calls, which torch records on the local tensors, in all the ways that a program asks for a gradient."""
+
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from hyper_parallel import DTensor, distribute_tensor
+from tests.helpers import S0, R, mesh_of, numbers, on_mesh
+
+
+class Doubles(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+class DoublesInPlace(Doubles):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.add_(1)
+
+
+def finish(y, z, w):
+    return (y.sin() + z * w).sum()
+
+
+def hooked(early, change):
+    def use(y, w):
+        seen = []
+        hook = lambda gradient: seen.append(gradient.clone()) or change(gradient)  # noqa: E731
+        early and y.register_hook(hook)
+        loss = finish(y, Doubles.apply(y), w)
+        early or y.register_hook(hook)
+        loss.backward()
+        return seen
+
+    return use
+
+
+def retained(y, w):
+    loss = finish(y, y.cos(), w)
+    y.retain_grad()
+    y.retain_grad()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert y.retains_grad
+    return y.grad
+
+
+def of_inputs(y, w):
+    finish(y, y.cos(), w).backward(inputs=[y])
+    return y.grad
+
+
+def written(write):
+    def use(y, w):
+        z = y * 3
+        before = z + 1
+        write(z)
+        finish(before, z, w).backward()
+
+    return use
+
+
+def stored(y, w):
+    finish(y, y, w).backward()
+    return pickle.loads(pickle.dumps(y.detach()))
+
+
+USES = {
+    "backward": lambda y, w: finish(y, y, w).backward(),
+    "custom function": lambda y, w: finish(y, Doubles.apply(y), w).backward(),
+    "grad of an activation": lambda y, w: torch.autograd.grad(finish(y, Doubles.apply(y), w), [y, w]),
+    "early hook": hooked(True, lambda gradient: None),
+    "late hook": hooked(False, lambda gradient: None),
+    "late hook that changes it": hooked(False, lambda gradient: -gradient),
+    "retain_grad": retained,
+    "inputs": of_inputs,
+    "in place": written(lambda z: z.mul_(2)),
+    "in place, unrecorded": written(torch.no_grad()(lambda z: z.mul_(2))),
+    "in place in a custom function": written(DoublesInPlace.apply),
+    "detach_": written(lambda z: z.detach_()),
+    "checkpoint": lambda y, w: checkpoint(finish, y, y, w, use_reentrant=False).backward(),
+    "reentrant checkpoint": lambda y, w: checkpoint(finish, y, y, w, use_reentrant=True).backward(),
+    "pickle": stored,
+}
+
+
+def plain(tree):
+    if isinstance(tree, list | tuple):
+        return list(map(plain, tree))
+    return tree.detach().full_tensor() if isinstance(tree, DTensor) else tree
+
+
+@pytest.mark.parametrize("name", USES)
+def test_gradients_are_one_devices(name):
+    def run(spread):
+        x, w = spread(numbers(4, 3) / 9, S0).requires_grad_(), spread(numbers(3) / 4, R).requires_grad_()
+        y = x * w
+        chained = getattr(y, "_live", None) is not None
+        return chained, plain([USES[name](y, w), x.grad, w.grad])
+
+    def body(mesh):
+        return [run(lambda whole, own: distribute_tensor(whole, mesh, [own])) for _ in range(3)]
+
+    runs = on_mesh((2,), body)[1]
+    assert runs[-1][0]
+    assert_close([found for _, found in runs], [run(lambda whole, own: whole)[1]] * 3)
+
+
+def test_a_chain_holds_no_leaf_once_its_results_are_gone_and_has_no_second_derivative():
+    x = distribute_tensor(numbers(4, 3), mesh_of(2), [S0]).requires_grad_()
+    results = [x.sin().sin() for _ in range(3)]
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        torch.autograd.grad(results[-1], [x], results[-1].detach(), create_graph=True)
+    gc.collect()
+    gc.disable()
+    try:
+        part = weakref.ref(x._local)
+        del x, results
+        gc.collect(0)
+        assert part() is None
+    finally:
+        gc.enable()
+
+
+def test_a_shortcut_tells_apart_what_the_rule_would():
+    def body(mesh):
+        x = distribute_tensor(numbers(4, 4), mesh, [S0])
+        calls = [
+            lambda x: x.sum(0), lambda x: x.sum(dim=1), lambda x: x.sum((0, 1)), lambda x: x.sum(1, True),
+            lambda x: x[:, 1:], lambda x: x[:, :1], lambda x: x[:, None], lambda x: x.amax(0) * 2.0,
+            lambda x: x.amax(0) * -2.0, lambda x: x + numbers(4), lambda x: x + numbers(4, 1), lambda x: x.to(torch.int32),
+            lambda x: x.clone().add_(x, alpha=0.5), lambda x: x.clone().add_(x, alpha=2.5), lambda x: torch.cat([x, x], 1),
+        ]  # fmt: skip
+        for call in calls * 3:
+            assert_close(call(x).full_tensor(), call(numbers(4, 4)))
+
+    on_mesh((2,), body)
