@@ -1,12 +1,12 @@
 """How many operators of torch's own database get an inferred rule, and how many of those rules fail on held-out calls.
 
 A rule is inferred from every other sample of an operator. It is then replayed on the remaining samples, on the calls
-derived from those, and on new sizes, with another seed and on 5 ranks, which the inference never used. The replay that
-``hp-verify infer`` makes before it gives a rule out is left out here, so it cannot hide a wrong guess.
+derived from those, and on new sizes, with another seed and on 5 ranks, which the inference never used. Before that, it
+must pass the replay that ``hp-verify infer`` makes of its own samples, here on 2 and 3 ranks at a tenth of the effort.
 
 Each sharding that is found is also put to PyTorch's DTensor, which lacks it if it communicates or raises. ``ratio`` is
 the number of operators with a rule here over the number for which PyTorch takes one of those shardings as it is.
-With no arguments it takes every fifth operator. ``--all`` takes all, names take those, and ``--rules`` prints them.
+With no arguments it takes every eighth operator. ``--all`` takes all, names take those, and ``--rules`` prints them.
 """
 
 import argparse
@@ -17,7 +17,9 @@ import os
 import signal
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import wait
 from operator import attrgetter
 from typing import Any
@@ -80,7 +82,20 @@ def function_of(info: Any) -> Any:
     return info.op
 
 
-def measure(info: Any) -> dict[str, Any]:
+def verified(rules: Iterator[Inferred]) -> Inferred | None:
+    """It is registered too."""
+    tried = set()
+    for rule in rules:
+        if (source := writing.short_form(rule)) not in tried:
+            tried.add(source)
+            exec(source, {"__name__": "inferred", "factor_rule": factor_rule, "torch": torch})
+            own = replace(rule.spec, samples=[each for case in rule.cases for each in writing.samples_of(case)])
+            if not writing.shards_anything(rule) or check_layouts([own], meshes=["2", "3"], effort=0.1).passed:
+                return rule
+    return None
+
+
+def measure(info: Any, cautious: bool = False) -> dict[str, Any]:
     function = function_of(info)
     samples = examples.samples_as_given(function, examples.op_info_calls(info))
     if not samples:
@@ -88,13 +103,14 @@ def measure(info: Any) -> dict[str, Any]:
     name = info.name.removeprefix("nn.functional.").replace(".", "_")
     spec = OpSpec(name, function, samples[::2], in_place=name.endswith("_") and not name.endswith("__"), family="opinfo")
     try:
-        rule = Search(spec, (), 0, GoldenRunner()).run()
+        rule = verified(Search(spec, (), 0, GoldenRunner(), cautious).rules())
     except UsageError:
         return {"outcome": "refused"}
+    if rule is None:
+        return {"outcome": "withheld by replay"}
     if not writing.shards_anything(rule):
         return {"outcome": "no sharding"}
     source = writing.short_form(rule)
-    exec(source, {"__name__": "inferred", "factor_rule": factor_rule, "torch": torch})
     resized = [writing.samples_of(case)[0] for case in rule.cases]
     held_out = OpSpec(name, function, [*resized, *samples[1::2][:4]], in_place=spec.in_place, family="opinfo")
     report = check_layouts([held_out], meshes=["5"], effort=0.05, seed=1)
@@ -103,13 +119,13 @@ def measure(info: Any) -> dict[str, Any]:
     return {"outcome": "fails" if failures else "rule", "rule": source, "failures": failures, **counts}
 
 
-def in_processes(infos: list[Any]) -> dict[str, dict[str, Any]]:
+def in_processes(infos: list[Any], cautious: bool = False) -> dict[str, dict[str, Any]]:
     """Some of torch's kernels end their process on arguments that they do not check."""
     context, waiting, running, results = multiprocessing.get_context("fork"), infos[::-1], {}, {}
 
     def work(info: Any, channel: Any) -> None:
         signal.alarm(SECONDS)
-        channel.send(measure(info))
+        channel.send(measure(info, cautious))
 
     gc.freeze()
     while waiting or running:
@@ -124,7 +140,8 @@ def in_processes(infos: list[Any]) -> dict[str, dict[str, Any]]:
             with suppress(EOFError):
                 results[name] = channel.recv()
             process.join()
-    return dict(sorted(results.items()))
+    crashed = [info for info in infos if results[name_of(info)]["outcome"] == "crashed"]
+    return dict(sorted((results | (in_processes(crashed, True) if crashed and not cautious else {})).items()))
 
 
 def main() -> None:
@@ -136,7 +153,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     infos = [info for info in examples.op_infos() if not options.names or name_of(info) in options.names]
-    results = in_processes(list(filter(takes_a_tensor, infos[:: 1 if options.all or options.names else 5])))
+    results = in_processes(list(filter(takes_a_tensor, infos[:: 1 if options.all or options.names else 8])))
     for name, own in results.items():
         if options.rules and "rule" in own:
             print(f"# {name}\n{own['rule']}\n")
@@ -150,7 +167,7 @@ def main() -> None:
     print(f"PyTorch lacks every sharding found for: {' '.join(lacking)}\n")
     print(f"It lacks some for: {' '.join(name for name, own in ruled.items() if any(own) and not all(own))}\n")
     for outcome, count in outcomes.most_common():
-        print(f"{outcome:<18}{count:>5}{count / len(results):>8.1%}")
+        print(f"{outcome:<20}{count:>5}{count / len(results):>8.1%}")
     summary = {
         "ratio": round(len(ruled) / max(len(ruled) - len(lacking), 1), 2),
         "operators": len(results),

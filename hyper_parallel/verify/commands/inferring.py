@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ..checks.job import Progress
 from ..checks.layouts.goldens import GoldenRunner
 from ..checks.layouts.inference import writing
 from ..checks.layouts.inference.search import Inferred, Search
+from ..checks.layouts.workers import ends_its_process
 from ..checks.options import Meshes, Options, PathLike
 from ..files.fingerprints import name_of
 from ..files.text import read_text
@@ -59,18 +60,13 @@ def infer_rule(
         require_writable(Path(output))
     given = [spec_of_function(name)] if path is None else specs_without_rule(path)
     specs = [_for_pytorch(each, path) for each in given] if layer == "torch" else given
-    searches = [
-        Search(spec, UserCode(spec.golden, path).constants if path else (), seed, GoldenRunner(timeout if path else None))
-        for spec in specs
-    ]
+    searches = [_rules_for(spec, path, options) for spec in specs]
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "inferred_rule.py")
-        # A flow that holds on all the evidence may still fail on a value that replay draws, or in backward.
-        for with_flows in (True, False):
-            rules = [each.run(with_flows) for each in searches]
+        for rules in zip(*searches):
             source = _source(rules, given, name, path, layer)
             if draft.exists() and draft.read_text(encoding="utf-8") == source:
-                break
+                continue
             write_atomically(draft, source)
             if path is not None and str(path.resolve().parent) not in sys.path:
                 sys.path.append(str(path.resolve().parent))
@@ -90,6 +86,15 @@ def infer_rule(
     if output is not None:
         write_atomically(Path(output), source)
     return report
+
+
+def _rules_for(spec: OpSpec, path: Path | None, options: Options) -> Iterator[Inferred]:
+    constants = UserCode(spec.golden, path).constants if path else ()
+
+    def rules(cautious: bool) -> Iterator[Inferred]:
+        return Search(spec, constants, options.seed, GoldenRunner(options.timeout if path else None), cautious).rules()
+
+    return rules(cautious=bool(options.jobs) and ends_its_process(lambda: next(rules(False))))
 
 
 def _host(layer: str | None, host: PathLike | None) -> PathLike | None:

@@ -286,7 +286,7 @@ class FailureLog:
         sizes = sizes_on_one_rank(self._spec, number)
         problem = Problem(self._spec, number, sizes, ONE_RANK, subject.seed, runner=subject.goldens)
         try:
-            text = subject.goldens.run("inference", lambda: templates.exact(Facts(problem, is_random=False)))
+            text = subject.goldens.run("inference", lambda: templates.exact(Facts(problem, is_random=False, cautious=True)))
         except GoldenFailure:
             return {}
         return {"inferred": f'for this call, the golden allows "{text}"'} if text else {}

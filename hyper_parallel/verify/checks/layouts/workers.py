@@ -87,6 +87,20 @@ def run_in_workers(
     return [results[index] for index in range(len(tasks))]
 
 
+def ends_its_process(function: Callable[[], object]) -> bool:
+    """Tried in a fork, with its output thrown away."""
+    sys.stdout.flush()
+    if (pid := os.fork()) == 0:
+        try:
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            torch.set_num_threads(1)
+            function()
+        finally:
+            os._exit(0)
+    return os.waitpid(pid, 0)[1] != 0
+
+
 def _work(
     tasks: Sequence[Task], runs: Sequence[Run], channel: Connection, parent_pipe: int, begun: mmap.mmap
 ) -> NoReturn:

@@ -38,11 +38,11 @@ class Trial:
 
 
 class Evidence:
-    def __init__(self, spec: OpSpec, constants: Sequence[Any], seed: int, runner: GoldenRunner) -> None:
+    def __init__(self, spec: OpSpec, constants: Sequence[Any], seed: int, runner: GoldenRunner, cautious: bool) -> None:
         """``constants`` are those in the golden's code."""
         self.spec, self._constants, self._seed, self._runner = replace(spec), constants, seed, runner
         self.signature, self.trials = _signature_for(spec), list[Trial]()
-        self._tried, self._random = set[str](), random.Random(seed)
+        self._tried, self._random, self._cautious = set[str](), random.Random(seed), cautious
         #: Why the last call that the golden rejected was rejected.
         self.error = ""
 
@@ -59,14 +59,16 @@ class Evidence:
         """Around calls that a rule is about to accept."""
         self._add_some([self._changed(each.call) for each in trials], 2, most)
 
-    def lengthen(self, trial: Trial, dims: Sequence[Any]) -> None:
-        """A few values may agree by luck. ``dims`` has a dimension of each tensor, or something else."""
-        tensors = [
-            replace(each, dims=(*each.dims[:dim], _LONG, *each.dims[dim + 1 :])) if isinstance(dim, int) else each
-            for each, dim in zip(trial.call.tensors, dims)
-        ]
-        args, kwargs = trial.call.bind(tensors)
-        self._add(Sample(*args, **kwargs), 2)
+    def resize(self, trial: Trial, dims: Sequence[Any]) -> None:
+        """A few values may agree by luck, and a length of 1 may mean something else. ``dims`` has a dimension of each
+        tensor, or something else."""
+        for length in (_LONG, 1):
+            tensors = [
+                replace(each, dims=(*each.dims[:dim], length, *each.dims[dim + 1 :])) if isinstance(dim, int) else each
+                for each, dim in zip(trial.call.tensors, dims)
+            ]
+            args, kwargs = trial.call.bind(tensors)
+            self._add(Sample(*args, **kwargs), 2)
 
     def _add_some(self, streams: Sequence[Iterable[tuple[Hashable, Sample]]], distance: int, most: int) -> None:
         """Each kind of change is made once before any is made again."""
@@ -86,7 +88,8 @@ class Evidence:
             if call.aspect == "spelling":  # these come last
                 break
             is_narrow = any(each.dtype or each.values in ("huge", "pending") for each in call.tensors)
-            if not (is_narrow or (call.aspect == "size" and not call.is_steered)):
+            is_risky = self._cautious and "tensor" in call.change
+            if not (is_narrow or is_risky or (call.aspect == "size" and not call.is_steered)):
                 yield call.change, call
 
     def _changed(self, call: Sample) -> Iterator[tuple[Hashable, Sample]]:
@@ -99,7 +102,7 @@ class Evidence:
                 named = {} if name in names[: len(args)] else {name: other}
                 with suppress(UsageError):  # no tensor is left
                     yield (name, repr(other)), Sample(*args, **call.kwargs | named)
-        for change, tensors in _other_tensors(call.tensors):
+        for change, tensors in _other_tensors(call.tensors, self._cautious):
             args, kwargs = call.bind(tensors)
             yield change, Sample(*args, **kwargs)
 
@@ -117,14 +120,14 @@ class Evidence:
         self._tried.add(text)
         number, state = len(self.spec.calls), torch.get_rng_state()
         self.spec.calls[number] = fixed
-        problem = Problem(self.spec, number, (), ONE_RANK, self._seed, runner=self._runner)
-        is_random = not torch.equal(state, torch.get_rng_state())
-        self.error = str(problem.undefined or self.error)
-        with suppress(GoldenFailure, TypeError):
+        with suppress(GoldenFailure, TypeError):  # numpy cannot hold some results
+            problem = Problem(self.spec, number, (), ONE_RANK, self._seed, runner=self._runner)
+            is_random = not torch.equal(state, torch.get_rng_state())
+            self.error = str(problem.undefined or self.error)
             if any(np.isfinite(each).any() for each in problem.expected):
                 arguments = self.signature.bind(*fixed.args, **fixed.kwargs)
                 arguments.apply_defaults()
-                facts = self._runner.run("parts", lambda: Facts(problem, is_random))
+                facts = self._runner.run("parts", lambda: Facts(problem, is_random, self._cautious, distance < 2))
                 self.trials.append(Trial(fixed, dict(arguments.arguments), facts, distance))
         return True
 
@@ -163,21 +166,24 @@ def _other_values(value: Any) -> Iterator[Any]:
     elif type(value) in (list, tuple) and value and all(isinstance(each, TensorArg) for each in value):
         yield from ([*value, value[0]], value[1:] or value, value[0])
     elif isinstance(value, TensorArg):
-        yield [value]
+        yield from ([value], None)
 
 
-def _other_tensors(tensors: Sequence[TensorArg]) -> Iterator[tuple[Hashable, list[TensorArg]]]:
+def _other_tensors(tensors: Sequence[TensorArg], cautious: bool) -> Iterator[tuple[Hashable, list[TensorArg]]]:
     """Another length for one dimension: alone, or with those of the other tensors that may correspond to it."""
     shapes: list[Any] = [each.dims for each in tensors]
     places = [(n, dim) for n, shape in enumerate(shapes) for dim in range(len(shape))]
     for n, dim in places:
         alike = [(other, own) for other, own in places if shapes[other][own] == shapes[n][dim]]
         from_end = [(other, own) for other, own in alike if own - len(shapes[other]) == dim - len(shapes[n])]
-        for how, chosen in enumerate(([(n, dim)], alike, from_end, [each for each in alike if each[1] == dim])):
+        ways = [alike, [(n, dim)], from_end, [each for each in alike if each[1] == dim]]
+        for how, chosen in enumerate(ways[:1] if cautious else ways):
             for size in (1, 3, 2 * shapes[n][dim], shapes[n][dim] + 1):
                 dims = [[size if (m, d) in chosen else old for d, old in enumerate(own)] for m, own in enumerate(shapes)]
                 yield (how, dim, min(size, 4)), [replace(each, dims=tuple(own)) for each, own in zip(tensors, dims)]
     yield "a last dimension", [replace(each, dims=(*each.dims, 3)) if each.dims == shapes[0] else each for each in tensors]
+    yield "ties", [replace(each, values="ties") if each.values == "real" else each for each in tensors]
+    yield "wider", [replace(each, below=3 * each.below) if type(each.below) is int else each for each in tensors]
     yield "signed", [replace(each, values="real") if each.values == "positive" else each for each in tensors]
 
 

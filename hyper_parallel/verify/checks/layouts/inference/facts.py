@@ -45,8 +45,11 @@ class Split(NamedTuple):
 
 
 class Facts:
-    def __init__(self, problem: Problem, is_random: bool) -> None:
+    def __init__(self, problem: Problem, is_random: bool, cautious: bool, with_gradients: bool = False) -> None:
+        """``cautious`` gives the golden no empty part, and no lengths that differ where they were equal. Some of
+        torch's kernels do not check, and end the process."""
         self._problem, self.shapes = problem, problem.shapes
+        self._cautious, self._with_gradients = cautious, with_gradients and problem.spec.differentiable
         self._inputs = [whole.tensor() for whole in problem.inputs]
         self._known: dict[Split, int] = {}
         self._kinds = [each.values for each in problem.sample.tensors]
@@ -70,22 +73,18 @@ class Facts:
             holds = length == 1 or self._holds(split, cuts)
             if holds and isinstance(split.outputs[0], str):
                 holds = self._reduces_other_values(split)
-            self._known[split] = FAILS if not holds else HOLDS if self._holds(split, [length, 0]) else UNLESS_EMPTY
+            if holds and length > 1 and self._with_gradients and split.outputs[0] not in ("max", "min", "prod"):
+                holds = self._same_gradients(split, cuts)
+            takes_empty = holds and not self._cautious and self._holds(split, [length, 0])
+            self._known[split] = HOLDS if takes_empty else UNLESS_EMPTY if holds else FAILS
         return self._known[split]
 
     def backward_needs_values(self, split: Split) -> bool:
-        """Whether an empty shard fails only in backward."""
-
-        def works(length: int) -> bool:
-            parts = self._part(split.inputs, 0, length)
-            with torch.enable_grad(), suppress(Exception):
-                outputs = self._run([each.detach().requires_grad_(each.is_floating_point()) for each in parts])
-                roots = [each for each in outputs or () if each.requires_grad]
-                run_backward(tuple(roots), tuple(map(torch.ones_like, roots)), False, False, (), True, accumulate_grad=True)
-                return True
+        """Whether an empty shard fails in backward, or leaves an input without its gradient."""
+        if self._cautious:
             return False
-
-        return works(split.length) and not works(0)
+        whole, empty = (self._gradients(split, [length]) for length in (split.length, 0))
+        return whole is not None and (empty is None or any((a is None) != (b is None) for a, b in zip(whole, empty)))
 
     def flows(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Every flow that could be claimed, the plainest first. ``passes`` says which are true."""
@@ -115,8 +114,11 @@ class Facts:
 
     def _true_splits(self) -> Iterator[Split]:
         for length in sorted({size for shape in self.shapes for size in shape if size > 1}) if self.outputs else ():
-            choices = [[None, *(dim for dim, size in enumerate(shape) if size == length)] for shape in self.shapes]
-            for inputs in list(product(*choices))[1:] if prod(map(len, choices)) <= _MOST_CANDIDATES else ():
+            dims: list[list[Any]] = [[dim for dim, size in enumerate(shape) if size == length] for shape in self.shapes]
+            choices = [own if own and self._cautious else [None, *own] for own in dims]
+            for inputs in product(*choices) if prod(map(len, choices)) <= _MOST_CANDIDATES else ():
+                if inputs.count(None) == len(inputs):
+                    continue
                 yield from islice((each for each in self._candidates(inputs, length) if self.test(each) != FAILS), 1)
 
     def _candidates(self, inputs: tuple[Role, ...], length: int) -> Iterator[Split]:
@@ -141,6 +143,25 @@ class Facts:
                     return False
         return self._combines(parts, split.outputs, self.outputs or [])
 
+    def _same_gradients(self, split: Split, cuts: Sequence[int]) -> bool:
+        whole = self._gradients(split, [split.length])
+        parts = whole and self._gradients(split, cuts)
+        if whole is None or parts is None:
+            return whole is None
+        pairs = [(a, b) for a, b in zip(parts, whole) if b is not None]
+        return all(a is not None for a, _ in pairs) and self._equal([a for a, _ in pairs], [b for _, b in pairs])  # type: ignore[misc]
+
+    def _gradients(self, split: Split, cuts: Sequence[int]) -> Sequence[Tensor | None] | None:
+        """Of the parts' results, put together. None if there is no backward."""
+        leaves = [each.detach().requires_grad_(each.is_floating_point()) for each in self._inputs]
+        with torch.enable_grad(), suppress(Exception):
+            parts: Any = [self._run(self._part(split.inputs, sum(cuts[:n]), size, leaves)) for n, size in enumerate(cuts)]
+            roots = [_joined(pieces, role) for pieces, role in zip(zip(*parts), split.outputs) if pieces[0].requires_grad]
+            starts = [torch.arange(each.numel()).cos().view(each.shape).to(each.dtype) for each in roots]
+            wanted = tuple(each for each in leaves if each.requires_grad)
+            return run_backward(tuple(roots), tuple(starts), False, False, wanted, True, accumulate_grad=False) if roots else None
+        return None
+
     def _reduces_other_values(self, split: Split) -> bool:
         """On few values, one reduction may pass for another. So the dimension is joined with itself, and its negative."""
         for sign in (1, -1):
@@ -157,10 +178,10 @@ class Facts:
                 return False
         return True
 
-    def _part(self, roles: Sequence[Role], start: int, length: int) -> list[Tensor]:
+    def _part(self, roles: Sequence[Role], start: int, length: int, inputs: Sequence[Tensor] = ()) -> list[Tensor]:
         return [
             each.narrow(role, start, length) if isinstance(role, int) else each * 0 if role and start else each
-            for each, role in zip(self._inputs, roles)
+            for each, role in zip(inputs or self._inputs, roles)
         ]
 
     def _combines(self, parts: Sequence[list[Tensor] | None], roles: Sequence[Role], expected: list[Tensor]) -> bool:
@@ -176,7 +197,7 @@ class Facts:
                     return False
             if (whole.is_complex() and role in ("max", "min")) or (whole.dtype == torch.bool and role == "sum"):
                 return False
-            joined.append(torch.cat(pieces, role) if isinstance(role, int) else reduce(_COMBINE[role], pieces))
+            joined.append(_joined(pieces, role))
         return self._equal(joined, expected)
 
     def _equal(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
@@ -211,6 +232,10 @@ class Facts:
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         is_plain = all(isinstance(each, Tensor) and each.layout == torch.strided for each in outputs)
         return outputs if is_plain else None
+
+
+def _joined(pieces: Sequence[Tensor], role: Role) -> Tensor:
+    return torch.cat(list(pieces), role) if isinstance(role, int) else reduce(_COMBINE[role], pieces)
 
 
 def _reduction(split: Split) -> Any:

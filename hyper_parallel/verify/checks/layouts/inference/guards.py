@@ -72,7 +72,7 @@ class Guards:
         for feature in [each for each in guard if each not in pinned]:
             if not self.passing(_less(guard, feature)) & wrong and (feature[1] != "kind" or not _is_asked(guard, feature)):
                 guard = _less(guard, feature)
-        return self._established(guard, own, right, lost)
+        return self._established(_near_seed(guard, own), own, right, lost)
 
     def _without(self, feature: Feature, own: dict[Feature, Hashable], guard: Guard, right: int, wrong: int) -> Guard:
         """The seed's value, and each other that brings in only what is right."""
@@ -121,6 +121,16 @@ class Guards:
                 if values := guard.get((name, what)):
                     conditions.append(_among(text, values, writer))
         return conditions
+
+
+def _near_seed(guard: Guard, seed: dict[Feature, Hashable]) -> Guard:
+    """Where a number decides, it does so together with the others and with the dimensions. So only one may vary."""
+    deciding = [feature for feature in guard if feature[1] == "value"]
+    if not deciding:
+        return guard
+    free = max(deciding, key=lambda feature: len(guard[feature]))
+    pinned = {feature: {value} for feature, value in seed.items()}
+    return pinned | {free: guard[free]}
 
 
 def _less(guard: Guard, feature: Feature) -> Guard:

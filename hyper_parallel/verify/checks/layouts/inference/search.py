@@ -1,10 +1,10 @@
 """From the evidence to a rule: a short list of strings, each with the guard under which no trial contradicts it."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial, reduce
 from operator import or_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ....results.errors import UsageError
 from ....specs import OpSpec
@@ -17,7 +17,9 @@ from .facts import FAILS, UNLESS_EMPTY, Split
 from .guards import Guard, Guards, features_of
 from .reading import read_rule
 
-_FIRST_TRIALS, _TRIALS_A_ROUND, _ROUNDS, _MOST_ROUNDS_TO_CONFIRM = 50, 40, 2, 4
+T = TypeVar("T")
+
+_FIRST_TRIALS, _TRIALS_A_ROUND, _TRIALS_TO_CONFIRM, _MOST_ROUNDS = 50, 30, 80, 5
 _MOST_CASES, _MOST_SUGGESTING = 6, 10
 #: A case that no sample needs must serve this many trials.
 _LEAST_SERVED = 3
@@ -55,46 +57,55 @@ class _Choice(NamedTuple):
 
 
 class Search:
-    def __init__(self, spec: OpSpec, constants: Sequence[Any], seed: int, runner: GoldenRunner) -> None:
+    def __init__(self, spec: OpSpec, constants: Sequence[Any], seed: int, runner: GoldenRunner, cautious: bool = False) -> None:
         if spec.random or any(sample.has_group for sample in spec.samples):
             why = "draws random numbers" if spec.random else "communicates"
             raise UsageError(f"{spec.name} {why}, so running its golden on parts shows nothing; write its rule")
-        self._evidence, self._runner = Evidence(spec, constants, seed, runner), runner
+        self._evidence, self._runner = Evidence(spec, constants, seed, runner, cautious), runner
         self._scores: dict[str, tuple[int, _Score]] = {}
         self._suggested: dict[Trial, list[str]] = {}
         self._confirmed: set[tuple[Any, ...]] = set()
         #: A user's samples are the calls that matter. torch's are made to be odd.
         self._serves_samples = spec.family == "user"
 
-    def run(self, with_flows: bool = True) -> Inferred:
+    def rules(self) -> Iterator[Inferred]:
+        """The most permissive first. The others are for when replay finds a value or a gradient that refutes it."""
         evidence = self._evidence
-        if not evidence.trials:
-            evidence.gather(_FIRST_TRIALS)
+        evidence.gather(_FIRST_TRIALS)
         if not evidence.trials:
             why = evidence.error or "it gives nothing finite"
             raise UsageError(f"the golden of {evidence.spec.name} works on none of its samples: {why}")
+        for choice in self._guarded(self._choices):
+            served = self._members(choice.served)
+            evidence.vary(served[:1] + served[1 :: max(len(served) // 2, 1)], _TRIALS_A_ROUND)
+        for _ in range(_MOST_ROUNDS):
+            if not self._confirm_more(self._guarded(self._choices)):
+                break
+        for with_flows, most in ((True, None), (False, None), (False, 1)):
+            if not (cases := self._guarded(partial(self._cases, with_flows))):
+                raise UsageError(
+                    f"no short rule describes {evidence.spec.name}: it may draw random numbers, write to an input, or "
+                    "return what is no tensor, or as many tensors as a length says"
+                )
+            yield Inferred(evidence.spec, evidence.signature, cases[:most])
+
+    def _guarded(self, step: Callable[[], T]) -> T:
         try:
-            for _ in range(_ROUNDS):
-                for choice in self._runner.run("search", self._choices):
-                    served = self._members(choice.served)
-                    evidence.vary(served[:1] + served[1 :: max(len(served) // 2, 1)], _TRIALS_A_ROUND)
-            for _ in range(_MOST_ROUNDS_TO_CONFIRM):
-                if not self._confirm_more(self._runner.run("search", self._choices)):
-                    break
-            cases = self._runner.run("search", lambda: self._cases(with_flows))
+            return self._runner.run("search", step)
         except GoldenFailure as failure:
-            raise UsageError(f"the golden of {evidence.spec.name} cannot be run on parts: {failure}") from failure
-        if not cases:
-            raise UsageError(
-                f"no short rule describes {evidence.spec.name}: it may draw random numbers, write to an input, or "
-                "return what is no tensor, or as many tensors as a length says"
-            )
-        return Inferred(evidence.spec, evidence.signature, cases)
+            raise UsageError(f"the golden of {self._evidence.spec.name} cannot be run on parts: {failure}") from failure
 
     def _confirm_more(self, choices: Sequence[_Choice]) -> bool:
-        """Each value that a guard lets in is tried with every dimension long. Returns whether any was still to try."""
+        """Each string gets every change to one call, and each value that its guard lets in is tried at other lengths.
+
+        Returns whether any was still to try.
+        """
         count = len(self._confirmed)
         for choice in choices:
+            if (choice.text,) not in self._confirmed:
+                self._confirmed.add((choice.text,))
+                best = max(self._members(choice.served), key=lambda each: min(_count(choice.text, each), 2))  # noqa: B023
+                self._evidence.vary([best], _TRIALS_TO_CONFIRM)
             for trial in self._members(choice.served):
                 own = {(choice.text, *each) for each in features_of(trial).items() if each[0] in choice.guard}
                 own.add((choice.text, len(trial.facts.shapes[0])))
@@ -103,7 +114,7 @@ class Search:
                     splits = [each.inputs for each in splits_of(choice.text, trial)]
                     whole = set(range(len(trial.facts.shapes[0]))) - {each[0] for each in splits}
                     for dims in (*splits, *((dim, *[None] * len(trial.facts.shapes)) for dim in whole)):
-                        self._evidence.lengthen(trial, dims)
+                        self._evidence.resize(trial, dims)
         return len(self._confirmed) > count
 
     def _cases(self, with_flows: bool) -> list[RuleCase]:

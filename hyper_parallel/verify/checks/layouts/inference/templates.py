@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, product
 from string import ascii_lowercase
 
-from .facts import UNLESS_EMPTY, Facts, Split
+from .facts import Facts, Split
 
 _MOST_INPUTS_TO_VARY = 4
 Terms = list[list[str]]
@@ -15,8 +15,7 @@ def exact(facts: Facts) -> str:
     if not facts.outputs:
         return ""
     splits, flows = facts.splits(), [each for each in facts.flows() if facts.passes(*each)]
-    nonempty = "; nonempty" * any(facts.test(each) == UNLESS_EMPTY for each in splits)
-    return _written(*_labelled(facts, splits), _reductions(splits) + clauses_of(flows) + nonempty)
+    return _written(*_labelled(facts, splits), _reductions(splits) + clauses_of(flows))
 
 
 def suggested(facts: Facts, dim_arguments: Sequence[str]) -> Iterator[str]:
