@@ -1,11 +1,12 @@
 """The time that a DTensor adds to a small matmul, ours beside PyTorch's, with a warm cache and a cold one.
 
 Both run as rank 0 of a fake process group of 8, on layouts that need no communication. A cold call has a
-shape that neither has seen. The "grad" rows are the cached call on inputs that require grad.
+shape that neither has seen. The "grad" rows are the cached call on leaves that require grad, such as weights. The
+"chained" rows multiply two results of that call element by element, as most calls in a training step take activations.
 
-Our built-in rules take a shortcut past ``preprocess`` once a call is cached, and a user's rule does not, so the calls
-are timed with each. PyTorch has one path for both. ``ratio`` is PyTorch's added time over ours when cached, with the
-built-in rule, and ``user_rule_ratio`` the same with a user's; each on the less favourable mesh.
+Rules in the short form take a shortcut past ``preprocess`` once a call is cached, and a user's ``DistributedOp`` does
+not, so the calls are timed with each. PyTorch has one path for both. ``ratio`` is PyTorch's added time over ours when
+cached, with the built-in rule, and ``user_rule_ratio`` the same with a user's class; each on the less favourable mesh.
 """
 
 import json
@@ -64,9 +65,9 @@ def microseconds(call: Callable[..., Any], arguments: list[Any], calls: int) -> 
     return (time.perf_counter() - start) / calls * 1e6
 
 
-def added_time(subjects: dict[str, list[Any]], label: str) -> dict[str, float]:
+def added_time(subjects: dict[str, list[Any]], label: str, call: Any = torch.mm) -> dict[str, float]:
     """Interleaved, so that a busy moment slows all three alike."""
-    rounds = [{name: microseconds(torch.mm, pair, BATCH) for name, pair in subjects.items()} for _ in range(ROUNDS)]
+    rounds = [{name: microseconds(call, pair, BATCH) for name, pair in subjects.items()} for _ in range(ROUNDS)]
     return {f"{name}_{label}_us": statistics.median(r[name] - r["plain"] for r in rounds) for name in ("torch", "ours")}
 
 
@@ -77,9 +78,11 @@ def measure(mesh_shape: tuple[int, ...], new_rows: Iterator[int]) -> dict[str, f
     assert results[0].shape == results[1].shape and torch.equal(results[0].to_local(), results[1].to_local())
 
     figures = added_time(subjects, "cached")
-    figures |= added_time(
-        {name: [x.detach().requires_grad_() for x in pair] for name, pair in subjects.items()}, "grad"
-    )
+    leaves = {name: [x.detach().requires_grad_() for x in pair] for name, pair in subjects.items()}
+    figures |= added_time(leaves, "grad")
+    products = {name: [torch.mm(*pair), torch.mm(*pair)] for name, pair in leaves.items()}
+    if not any(each.is_partial() for each in results[1].placements):
+        figures |= added_time(products, "chained", torch.mul)
     for name, layer in (("torch", theirs), ("ours", ours)):
         fresh = [operands(layer, mesh_shape, rows) for rows in islice(new_rows, COLD_CALLS)]
         figures[f"{name}_miss_us"] = statistics.median(microseconds(torch.mm, pair, 1) for pair in fresh)
@@ -91,14 +94,20 @@ def main() -> None:
     dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
     new_rows, figures = count(5), {}
     with scratch_registry():
-        for rule in ("built-in", "user's"):
+        # Each replaces the rule before it.
+        rules = {
+            "built-in": lambda: None,
+            "string": lambda: ours.factor_rule("mm", "m k, k n -> m n"),
+            "user's": lambda: UsersMm("mm"),
+        }
+        for rule, register in rules.items():
+            register()
             figures[rule] = {"x".join(map(str, shape)): measure(shape, new_rows) for shape in LAYOUTS}
-            UsersMm("mm")  # it replaces the built-in rule
     print(f"{'rule':<10}{'mesh':<7}{'cache':<8}{'PyTorch, us':>13}{'ours, us':>10}{'ratio':>8}")
     ratios: dict[tuple[str, str], list[float]] = {}
     for rule, meshes in figures.items():
         for mesh, own in meshes.items():
-            for cache in ("cached", "grad", "miss"):
+            for cache in (each for each in ("cached", "grad", "chained", "miss") if f"ours_{each}_us" in own):
                 peer, mine = own[f"torch_{cache}_us"], own[f"ours_{cache}_us"]
                 ratios.setdefault((rule, cache), []).append(round(peer / mine, 2))
                 print(f"{rule:<10}{mesh:<7}{cache:<8}{peer:>13.1f}{mine:>10.1f}{peer / mine:>8.2f}")
@@ -106,6 +115,7 @@ def main() -> None:
         "ratio": min(ratios["built-in", "cached"]),
         "user_rule_ratio": min(ratios["user's", "cached"]),
         "grad_ratio": min(ratios["built-in", "grad"]),
+        "chained_ratio": min(ratios["built-in", "chained"]),
         "miss_ratio": min(ratios["built-in", "miss"]),
     }
     print(json.dumps({**summary, "rules": figures}))

@@ -59,9 +59,7 @@ def in_pytorch(rule: Inferred) -> list[bool]:
     for case in rule.cases:
         trial = case.trials[0]
         for split in (each for each in splits_of(case.text, trial) if each.length > 1):
-            placements = [
-                theirs.Shard(role) if isinstance(role, int) else theirs.Replicate() for role in split.inputs
-            ]
+            placements = [theirs.Shard(role) if isinstance(role, int) else theirs.Replicate() for role in split.inputs]
             given = [
                 theirs.distribute_tensor(whole, mesh, [own], src_data_rank=None)
                 for whole, own in zip(tensors(examples.example(trial.call)), placements)
@@ -101,7 +99,9 @@ def measure(info: Any, cautious: bool = False) -> dict[str, Any]:
     if not samples:
         return {"outcome": "no usable sample"}
     name = info.name.removeprefix("nn.functional.").replace(".", "_")
-    spec = OpSpec(name, function, samples[::2], in_place=name.endswith("_") and not name.endswith("__"), family="opinfo")
+    spec = OpSpec(
+        name, function, samples[::2], in_place=name.endswith("_") and not name.endswith("__"), family="opinfo"
+    )
     try:
         rule = verified(Search(spec, (), 0, GoldenRunner(), cautious).rules())
     except UsageError:

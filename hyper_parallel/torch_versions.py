@@ -4,6 +4,7 @@ Two parts are about torch's internals by their nature, and have their own: simul
 """
 
 import inspect
+import traceback
 import zlib
 from collections.abc import Callable
 from functools import cache, partial
@@ -142,6 +143,12 @@ def halves_that_the_cpu_multiplies() -> set[torch.dtype]:
         return set()
     asks = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
     return {dtype for dtype, name in asks.items() if getattr(torch.ops.mkldnn, name)()}
+
+
+def weight_of_l1_loss() -> Any:
+    """F.l1_loss leaves it out when it calls ``__torch_function__``, so it is read from that call's frame."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is torch.nn.functional.l1_loss.__code__)
+    return next((frame.f_locals.get("weight") for frame in frames), None)
 
 
 def is_in_backward() -> bool:

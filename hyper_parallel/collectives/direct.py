@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-_LEAST_BYTES, _MOST_MESSAGES = 1 << 18, 32
+_LEAST_BYTES = 1 << 18
 _TAG = 0x4850  # apart from a program's own messages
 
 
@@ -23,12 +23,19 @@ def pays(like: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int]) -> b
         like.is_cpu
         and like.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
         and prod(others) * sum(sizes) * like.itemsize >= _LEAST_BYTES
-        and 0 < prod(like.shape[:dim]) * (len(sizes) - 1) <= _MOST_MESSAGES
+        and len(sizes) > 1
         and dist.get_backend(group) == "gloo"
     )
 
 
+def _is_scattered(like: Tensor, dim: int, sizes: Sequence[int]) -> bool:
+    """Whether a block lies in short stretches, so that copying them together costs less than a message for each."""
+    return prod(like.shape[:dim]) > 1 and prod(like.shape[dim:][1:]) * max(sizes) * like.itemsize < _LEAST_BYTES
+
+
 def all_gather(piece: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int]) -> Tensor:
+    if _is_scattered(piece, dim, sizes):
+        return all_gather(piece.movedim(dim, 0), group, 0, sizes).movedim(0, dim).contiguous()
     shape, piece = list(piece.shape), piece.contiguous()
     shape[dim] = sum(sizes)
     whole = piece.new_empty(shape)
@@ -41,6 +48,8 @@ def all_gather(piece: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int
 
 
 def reduce_scatter(whole: Tensor, group: ProcessGroup, dim: int, sizes: Sequence[int]) -> Tensor:
+    if _is_scattered(whole, dim, sizes):
+        return reduce_scatter(whole.movedim(dim, 0), group, 0, sizes).movedim(0, dim).contiguous()
     blocks = whole.contiguous().split_with_sizes(list(sizes), dim)
     own = blocks[group.rank()]
     shares = [own if peer == group.rank() else own.new_empty(own.shape) for peer in range(len(sizes))]

@@ -1,5 +1,6 @@
 """Column- and row-parallel linear layers. Between a row layer and the next column layer, the sequence is sharded."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from hyper_parallel.core.dtensor.checkpoint import stored_shape
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, distribute_tensor
 from hyper_parallel.core.dtensor.placement_types import Placement, Replicate, Shard
-from hyper_parallel.mc2.backends import check_name
+from hyper_parallel.mc2.backends import DEVICE_DEFAULTS, PORTABLE, check_name
 from hyper_parallel.mc2.operators.all_reduce import matmul_all_reduce
 from hyper_parallel.mc2.operators.gather_scatter import all_gather_matmul, matmul_reduce_scatter
+from hyper_parallel.mc2.steps import is_autocasting
+from hyper_parallel.torch_versions import version_of
 
 
 class Axis:
@@ -78,6 +81,36 @@ class Parts(tuple[DTensor, ...]):
         return self.split([self[0].shape[-1]] * chunks, dim)
 
 
+class SharedGather:
+    """Within one forward of their parent, column layers such as q, k and v gather a common input once."""
+
+    def __init__(self, parent: nn.Module) -> None:
+        self._is_open = False
+        self._last: tuple[DTensor, Any, DTensor] | None = None
+        parent.register_forward_pre_hook(partial(self._reset, True))
+        parent.register_forward_hook(partial(self._reset, False), always_call=True)
+
+    def _reset(self, is_open: bool, *_: Any) -> None:
+        self._is_open, self._last = is_open, None
+
+    def serves(self, x: DTensor, backend: str | None) -> bool:
+        """Only the portable kernel can add the gathered input's gradient to its own."""
+        is_portable = (backend or DEVICE_DEFAULTS.get(x.device.type, PORTABLE)) == PORTABLE
+        return self._is_open and is_portable and not (torch.compiler.is_compiling() or x.is_inference())
+
+    def keep(self, x: DTensor, gathered: DTensor) -> None:
+        self._last = x, self._state(x), gathered
+
+    def gathered(self, x: DTensor) -> DTensor | None:
+        return self._last[2] if self._last and self._last[0] is x and self._last[1] == self._state(x) else None
+
+    @staticmethod
+    def _state(x: DTensor) -> tuple[Any, ...]:
+        device = x.device.type
+        casting = is_autocasting(device) and torch.get_autocast_dtype(device)
+        return version_of(x._local), x.requires_grad and torch.is_grad_enabled(), casting
+
+
 class _ParallelLinear(nn.Module):
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -112,6 +145,8 @@ class ColumnParallelLinear(_ParallelLinear):
     With ``parts``, the output packs that many equal tensors, and the parameters gain a dimension for them.
     """
 
+    _shared: SharedGather | None = None
+
     def __init__(
         self,
         linear: nn.Module,
@@ -144,12 +179,17 @@ class ColumnParallelLinear(_ParallelLinear):
         axis, x = self.axis, self.axis.distributed(input)
         weight = self._by_rank(self.weight, self._out_dim)
         bias = None if self.bias is None else self._by_rank(self.bias, 0)
+        shared = self._shared if self._shared and self._shared.serves(x, self.backend) else None
+        if shared and (gathered := shared.gathered(x)) is not None:
+            x = gathered
         shard = None if x.placements[axis.index].is_replicate() else axis.sequence_shard(x)
         if shard is None:
             y = F.linear(axis.place(x, Replicate()), weight.t() if self._out_dim else weight, bias)
         else:
-            options: dict[str, Any] = self._options(bias) | {"sequence_dim": shard.dim, "gather_output": False}
-            y, _ = all_gather_matmul(axis.place(x, shard), weight, axis.name, **options)
+            options: dict[str, Any] = self._options(bias) | {"sequence_dim": shard.dim, "gather_output": bool(shared)}
+            y, gathered = all_gather_matmul(axis.place(x, shard), weight, axis.name, **options)
+            if shared:
+                shared.keep(x, gathered)
         outputs: Any = [y]
         if self.parts > 1:
             outputs = [part.flatten(-2) for part in y.unflatten(-1, (axis.size, self.parts, -1)).unbind(-2)]

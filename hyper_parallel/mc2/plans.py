@@ -16,7 +16,7 @@ from hyper_parallel.mc2 import whole_model
 from hyper_parallel.mc2.asking import ModelState
 from hyper_parallel.mc2.backends import check_name
 from hyper_parallel.mc2.experts import ParallelExperts
-from hyper_parallel.mc2.modules import Axis, ColumnParallelLinear, RowParallelLinear
+from hyper_parallel.mc2.modules import Axis, ColumnParallelLinear, RowParallelLinear, SharedGather
 
 Model = TypeVar("Model", bound=nn.Module)
 #: A style's name, alone or with keyword arguments for its layer.
@@ -94,6 +94,10 @@ def parallelize(
         if _cuts_a_head(layer, modules[name.rpartition(".")[0]]):
             layer.register_forward_hook(_whole_heads)
     for module in model.modules():
+        columns = [each for each in module.children() if isinstance(each, ColumnParallelLinear)]
+        gather = SharedGather(module) if len(columns) > 1 else None
+        for each in columns:
+            each._shared = gather
         for attribute, whole in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, attribute, made.get(whole, whole))
     for name, (style, _) in styles.items():

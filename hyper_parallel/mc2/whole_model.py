@@ -1,4 +1,4 @@
-"""Calls that take a parallelised model as a whole, and so need every rank: its full state, saving it, and generating."""
+"""Calls that take a parallelised model as a whole, and so need every rank: its full state, saving, generating."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +31,7 @@ def install(model: nn.Module) -> None:
             vars(model)[name] = partial(method, model)
 
 
+@torch.no_grad()
 def _gathered(model: nn.Module, state: dict[str, Any] | None, keeps: bool) -> dict[str, Any]:
     """Tied weights stay one tensor. They are known by the parameter, since an empty part has no address."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -40,14 +41,16 @@ def _gathered(model: nn.Module, state: dict[str, Any] | None, keeps: bool) -> di
         if isinstance(value, DTensor):
             key = id(parameters.get(name, value))
             if key not in wholes:
-                whole = value.detach().full_tensor().reshape(stored_shape(value))
+                whole = value.full_tensor().reshape(stored_shape(value))
                 wholes[key] = whole.cpu() if keeps else whole.new_empty(0)
             value = wholes[key]
         gathered[name] = value.cpu() if isinstance(value, Tensor) else value
     return gathered
 
 
-def _save_pretrained(model: Any, save_directory: Any, is_main_process: bool = True, state_dict: Any = None, *args: Any, **kwargs: Any) -> None:
+def _save_pretrained(
+    model: Any, save_directory: Any, is_main_process: bool = True, state_dict: Any = None, *args: Any, **kwargs: Any
+) -> None:
     mesh, failure = state_of(model).mesh, None
     writes = mesh.rank == mesh.rank_list[0]
     with every_rank(mesh, "model.save_pretrained(...)"):
@@ -92,4 +95,6 @@ def _drawing_alike(mesh: DeviceMesh, like: Tensor) -> Iterator[None]:
 
 
 def _from_first_rank(value: Tensor, mesh: DeviceMesh, device: torch.device) -> Tensor:
-    return DTensor.from_local(value.to(device)[None], mesh, [Shard(0)] * mesh.ndim).full_tensor()[0].to("cpu", copy=True)
+    return (
+        DTensor.from_local(value.to(device)[None], mesh, [Shard(0)] * mesh.ndim).full_tensor()[0].to("cpu", copy=True)
+    )

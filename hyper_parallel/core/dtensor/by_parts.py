@@ -27,10 +27,16 @@ def cross_entropy(
     rows = (*input.shape[:dim], *input.shape[dim + 1 :])
     if not (isinstance(input, DTensorBase) and input._shape and input._layout.sharding.dims[dim]):
         return None
-    if (size_average, reduce) != (None, None) or reduction not in ("none", "sum", "mean") or not 0 <= label_smoothing <= 1:
+    if (
+        (size_average, reduce) != (None, None)
+        or reduction not in ("none", "sum", "mean")
+        or not 0 <= label_smoothing <= 1
+    ):
         return None
     classes, device = input._shape[dim], input._local.device
-    if tuple(target.shape) != (rows if is_index else input._shape) or (weight is not None and weight.shape != (classes,)):
+    if tuple(target.shape) != (rows if is_index else input._shape) or (
+        weight is not None and weight.shape != (classes,)
+    ):
         return None
     wide = torch.promote_types(input._local.dtype, torch.float32)
     dtype = wide if torch.is_autocast_enabled(device.type) else input._local.dtype

@@ -11,6 +11,7 @@ piece's is whole, and a replica's is a piece of a sum. Such a result keeps its l
 
 import weakref
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from hyper_parallel.core.dtensor.sharding import Sharding, from_tensor_map
 
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 _STRIDED, _is_grad_enabled = torch.strided, torch.is_grad_enabled
+_local_of, _signature_of = attrgetter("_local"), attrgetter("_signature")
 
 
 def parts_to_call(tensors: Sequence[Any], has_plain_backward: bool) -> list[Tensor] | None:
@@ -35,7 +37,7 @@ def parts_to_call(tensors: Sequence[Any], has_plain_backward: bool) -> list[Tens
                 Writes.check(tensor)
         if requires_grad(*tensors):
             return _with_history(tensors) if has_plain_backward else None
-    return [tensor._local for tensor in tensors]
+    return [*map(_local_of, tensors)]
 
 
 def _with_history(tensors: Sequence[Any]) -> list[Tensor]:
@@ -52,11 +54,10 @@ def _with_history(tensors: Sequence[Any]) -> list[Tensor]:
         parts.append(live)
     if not closed:
         return parts
-    opened = _open(*closed)
+    opened = [*_open(*closed)]
     if len(closed) == len(parts):
         return opened
-    supply = iter(opened)
-    return [next(supply) if each is None else each for each in parts]
+    return [opened.pop(0) if each is None else each for each in parts]
 
 
 def wrap_signed(kind: type, local: Tensor, signature: Signature) -> Any:
@@ -70,9 +71,9 @@ def wrap_signed(kind: type, local: Tensor, signature: Signature) -> Any:
 class _Open(Function):
     @staticmethod
     def forward(ctx: Any, *tensors: Any) -> tuple[Tensor, ...]:
-        ctx.signatures = [each._signature for each in tensors]
+        ctx.signatures = [*map(_signature_of, tensors)]
         ctx.set_materialize_grads(False)
-        return tuple([each._local.detach() for each in tensors])
+        return (*map(Tensor.detach, map(_local_of, tensors)),)
 
     @staticmethod
     def backward(ctx: Any, *pieces: Tensor | None) -> tuple[Any, ...]:
@@ -153,7 +154,9 @@ def retain_grad(tensor: Any, live: Tensor, signature: Signature) -> None:
 
     def keep(gradient: Any) -> None:
         if gradient is not None and (own := owner()) is not None:
-            own.grad = own._retained = gradient.clone() if own._retained is None or own.grad is None else own.grad + gradient
+            own.grad = own._retained = (
+                gradient.clone() if own._retained is None or own.grad is None else own.grad + gradient
+            )
 
     if "_retained" not in vars(tensor):
         tensor._retained = None

@@ -60,7 +60,9 @@ def _save(original: Function, *args: Any, **kwargs: Any) -> Any:
                 f"one rank alone would save only its part of a tensor with placements {list(tensor.placements)} on "
                 f"mesh {tensor.device_mesh}; save on every rank together, or save full_tensor() of each tensor"
             )
-    with _together(_ours(given["state_dict"]) * given.get("use_collectives", True), "torch.distributed.checkpoint.save"):
+    with _together(
+        _ours(given["state_dict"]) * given.get("use_collectives", True), "torch.distributed.checkpoint.save"
+    ):
         return original(*args, **kwargs)
 
 
@@ -78,7 +80,9 @@ def _whole_only(original: Function, tensors: Any, *args: Any, **kwargs: Any) -> 
                     f"this rank holds only a part of {name}, which has placements {list(tensor.placements)}; on every "
                     "rank, call its full_tensor() or hyper_parallel.mc2.full_state_dict(model), and save that"
                 )
-        tensors = pytree.tree_map_only(DTensorBase, lambda each: each._local.reshape(checkpoint.stored_shape(each)), tensors)
+        tensors = pytree.tree_map_only(
+            DTensorBase, lambda each: each._local.reshape(checkpoint.stored_shape(each)), tensors
+        )
     return original(tensors, *args, **kwargs)
 
 

@@ -42,7 +42,10 @@ __all__ = ["DTensor", "SkipDTensorDispatch", "distribute_tensor"]
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 _any_requires_grad = torch_versions.any_requires_grad
 _STRIDED, _WRITES = torch.strided, gradients.Writes
-_NOT_STORED = "_local _epoch _wrote_after _signature _foreign _copy_of _live _live_version _is_bypassed _retained".split()
+_NOT_STORED = (
+    "_local", "_epoch", "_wrote_after", "_signature", "_foreign", "_copy_of", "_live", "_live_version", "_is_bypassed",
+    "_retained",
+)  # fmt: skip
 
 
 class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as upstream's is
@@ -67,7 +70,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         """``__new__`` has done the work."""
 
     @cached_property
-    def _local(self) -> Tensor:  # type: ignore[override]
+    def _local(self) -> Tensor:
         """Set when the tensor is made, except by a call that torch records by itself."""
         assert self._live is not None
         return self._live.detach()
@@ -206,7 +209,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     def _require_current(self) -> None:
         if self._copy_of is not None and torch_versions.version_of(self._copy_of[0]) != self._copy_of[1]:
             raise RuntimeError(
-                "this DTensor is a view of a moved copy, and the original has been written to since; take the view again"
+                "this DTensor is a view of a moved copy, whose original has since been written to; take the view again"
             )
 
     def _placeholder(self, sharding: Sharding) -> "DTensor":
@@ -228,7 +231,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
     _record = staticmethod(recording.record)
     _parts_to_call = staticmethod(chaining.parts_to_call)
-    _wrap_signed: Any = classmethod(chaining.wrap_signed)  # type: ignore[arg-type]
+    _wrap_signed: Any = classmethod(chaining.wrap_signed)
     _run_on_replicas = staticmethod(replicas.run_on_replicas)
     _by_parts: ClassVar[Any] = by_parts.BY_PARTS
     _kernels: ClassVar[Any] = torch_kernels

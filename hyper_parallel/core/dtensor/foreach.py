@@ -53,7 +53,7 @@ def fused_step(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
             is_step_count = each is not gradients[place] and not isinstance(each, DTensorBase) and not each.ndim
             if not is_step_count and (getattr(each, "_layout", None) != layout or (layout and layout.is_partial())):
                 raise ValueError(
-                    f"{func.__name__} needs a parameter, its gradient and its state to lie alike, with nothing pending; "
+                    f"{func.__name__} needs a parameter, its gradient and its state to lie alike, nothing pending; "
                     f"those of shape {tuple(parameter.shape)} do not. Say p.grad = p.grad.reduce_partial() first"
                 )
     local_args, local_kwargs = map_dtensors(lambda tensor: tensor._local, ((parameters, gradients, *state), kwargs))

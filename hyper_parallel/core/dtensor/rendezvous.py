@@ -47,5 +47,7 @@ def _meet(mesh: DeviceMesh, call: str, advice: str) -> None:
     except RuntimeError as error:
         raise RuntimeError(f"{advice}; the rank that keeps the job's store has ended") from error
     if arrived < size:
-        raise RuntimeError(f"{advice}; {arrived} of {size} had after {seconds:g} s. If the others are slow, raise {_TIMEOUT}")
+        raise RuntimeError(
+            f"{advice}; {arrived} of {size} had after {seconds:g} s. If the others are slow, raise {_TIMEOUT}"
+        )
     _MET[mesh, call] = turn + 1

@@ -50,7 +50,9 @@ def run_on_replicas(operator: Callable[..., Any], args: Args, kwargs: Kwargs) ->
         raise NotLocal(_RANDOM)
     if any(tuple(each._local.shape) != tuple(each._shape) for each in operands):
         raise NotLocal("it has resized its output; give it one of the right shape")
-    written = {id(part): own for own, part, old in zip(operands, parts, versions) if old is None or version_of(part) != old}
+    written = {
+        id(part): own for own, part, old in zip(operands, parts, versions) if old is None or version_of(part) != old
+    }
     plain: list[Tensor] = []
     map_dtensors(plain.append, (args, kwargs), Tensor)
 

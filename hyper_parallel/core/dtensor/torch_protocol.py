@@ -19,7 +19,7 @@ from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Shape, Sharding
 from hyper_parallel.core.dtensor.torch_kernels import is_packed
 from hyper_parallel.core.dtensor.untraced import untraced
-from hyper_parallel.torch_versions import DisableTorchFunctionSubclass, redispatch_function
+from hyper_parallel.torch_versions import DisableTorchFunctionSubclass, redispatch_function, weight_of_l1_loss
 
 aten = torch.ops.aten
 _Handler = Callable[[Any, Args, Kwargs], Any]
@@ -79,6 +79,11 @@ def _composite(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if inspect.isfunction(func):
         return redispatch_function(func, (), args, kwargs)
     return DTensorBase._dispatch(func, args, kwargs)
+
+
+def _l1_loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    weight = weight_of_l1_loss()
+    return DTensorBase._dispatch(func, args, kwargs if weight is None else kwargs | {"weight": weight})
 
 
 def _format(func: Any, args: Args, kwargs: Kwargs) -> str:
@@ -150,7 +155,9 @@ def _run_engine(func: Any, args: Args, kwargs: Kwargs) -> Any:
         ]
         kwargs = {**kwargs, keyword: grad_outputs}
     wanted = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
-    listed = [wanted] if isinstance(wanted, Tensor) else list(wanted.values() if isinstance(wanted, dict) else wanted or ())
+    listed = (
+        [wanted] if isinstance(wanted, Tensor) else list(wanted.values() if isinstance(wanted, dict) else wanted or ())
+    )
     found = list(map(chaining.bypassed, listed))
     if not any(found):
         return redispatch_function(func, (), args, kwargs)
@@ -190,6 +197,7 @@ _HANDLERS: dict[str, _Handler] = {
     **_named(foreach.fused_step, foreach.FUSED_STEPS),
     **_named(_watch_gradient, "retain_grad register_hook"),
     "_amp_foreach_non_finite_check_and_unscale_": foreach.unscale,
+    "l1_loss": _l1_loss,
     "detach_": _detach_in_place,
     "requires_grad_": _requires_grad,
     "__getitem__": indexing.get_item,

@@ -152,7 +152,7 @@ class _Call:
         """The rule has refused, or there is none."""
         name, rule, operands = self.operator.__name__, self.rule, find_dtensors(args, kwargs)
         lists = moves.lists_for(operands[0].device_mesh)
-        may_run_whole = rule is None or rule._yields_to_operator(is_automatic=bool(lists))
+        may_run_whole = rule is None or rule._yields_to_operator()
         reason = ""
         try:
             if may_run_whole and not (any(each._is_split() for each in operands) or (rule and self.overrides.on_plan)):
@@ -184,7 +184,9 @@ class _Call:
         written = find_dtensors(advice.written_by(name, args, kwargs))
         keeps_first = bool(written) and written[0] is operands[0]
         if rule is not None and rule._allows_moves(kwargs) and len(written) == keeps_first:
-            targets = automatic.chosen((rule, self.operator), self._accepts, args, kwargs, keeps_first, rule._is_of_factors)
+            targets = automatic.chosen(
+                (rule, self.operator), self._accepts, args, kwargs, keeps_first, rule._is_of_factors
+            )
             if targets is not None:
                 return automatic.call_moved(self._by_rule, name, args, kwargs, targets, lists)
         if not may_run_whole or any(each._is_split() for each in written):

@@ -93,7 +93,9 @@ def _elements_sent(shape: Shape, source: Sharding, target: Sharding, mesh_shape:
     for action, axis, before, _ in plan(source, target):
         held, ranks = prod(before.local_shape(shape, mesh_shape, (0,) * len(mesh_shape))), mesh_shape[axis]
         others_share = -(-held * (ranks - 1) // ranks)
-        if action is Action.ALL_GATHER or (action is Action.ALL_REDUCE and before.partial[axis] not in (*LINEAR, "weighted")):
+        if action is Action.ALL_GATHER or (
+            action is Action.ALL_REDUCE and before.partial[axis] not in (*LINEAR, "weighted")
+        ):
             total += held * (ranks - 1)
         elif action is Action.ALL_REDUCE or before.partial[axis] == "avg":
             total += 2 * others_share

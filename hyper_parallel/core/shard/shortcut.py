@@ -62,7 +62,9 @@ def record(
         only_sums = all(kind in (None, "sum") for each in (*tensors, result) for kind in each._layout._partial)
         in_place = result is tensors[0]
         is_plain = is_known and only_sums and hints.differentiable and not in_place
-        entry = Shortcut(kernel, None if in_place else _signed(result), places if len(places) == len(tensors) else None, is_plain)
+        entry = Shortcut(
+            kernel, None if in_place else _signed(result), places if len(places) == len(tensors) else None, is_plain
+        )
         remember(mesh.dispatch_cache, tuple(key), entry)
 
 

@@ -147,7 +147,9 @@ class Options:
         """A command that checks a target again, less any options that choose cases."""
         command = ["hp-verify", subcommand, *words]
         if self.host is not None:
-            is_ambiguous = str(self.host).startswith("-") or (self.host not in NAMED_HOSTS and str(self.host) in NAMED_HOSTS)
+            is_ambiguous = str(self.host).startswith("-") or (
+                self.host not in NAMED_HOSTS and str(self.host) in NAMED_HOSTS
+            )
             command += ["--host", os.path.join(os.curdir, self.host) if is_ambiguous else os.fspath(self.host)]
         on_ranks = subcommand != "layouts"
         command += ["--device", self.device] * (on_ranks and self.device != "cpu")

@@ -142,7 +142,7 @@ def _new_operator(rule: Inferred, golden: str, writer: SourceWriter) -> str:
     words = []
     for each in rule.signature.parameters.values():
         values = [own.arguments[each.name] for own in sorted(trials, key=lambda own: own.distance)]
-        first = next((value for value in (*values, 0.0) if value is not None))
+        first = next(value for value in (*values, 0.0) if value is not None)
         if type(first) not in _TYPES or (isinstance(first, list | tuple) and not all(type(x) is int for x in first)):
             raise UsageError(f"{name}: make it a torch.library.custom_op, since the type of {each.name} is not plain")
         default = "" if each.default is each.empty else f"={json.dumps(each.default)}"

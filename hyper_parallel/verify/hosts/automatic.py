@@ -24,7 +24,10 @@ class AutomaticHost(NativeHost):
 
     @contextmanager
     def join(self, mesh: Mesh, spec: OpSpec, rule: Any) -> Iterator[Rank]:
-        with overriding(Overrides({} if rule is None else {spec.name: rule}, advise=False)), auto_redistribute() as moves:
+        with (
+            overriding(Overrides({} if rule is None else {spec.name: rule}, advise=False)),
+            auto_redistribute() as moves,
+        ):
             yield _AutomaticRank(mesh, spec, rule, moves)
 
 

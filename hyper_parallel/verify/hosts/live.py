@@ -21,7 +21,16 @@ from hyper_parallel.mc2.calling import AROUND
 from ..numerics.geometry import Layout, Mesh, Shape
 from .host import Held
 
-__all__ = ["PACKAGE", "LiveCall", "LocalCall", "intercepting", "is_distributed", "observe", "replica_groups", "users_line"]
+__all__ = [
+    "PACKAGE",
+    "LiveCall",
+    "LocalCall",
+    "intercepting",
+    "is_distributed",
+    "observe",
+    "replica_groups",
+    "users_line",
+]
 
 PACKAGE = Path(hyper_parallel.__file__).parent
 

@@ -169,8 +169,9 @@ def _run(job: Job, context: Context) -> Iterable[Check]:
 
 
 def _report(check: Check, report: Report, options: Options) -> None:
-    is_absent = isinstance(check, LayoutCheck) and [each.kind for each in check.findings] == ["nothing-checked"]
-    if is_absent and options.survey and options.host is not None and check.host in NAMED_HOSTS:  # they need not have each operator
+    is_absent = [each.kind for each in check.findings] == ["nothing-checked"]
+    is_named = isinstance(check, LayoutCheck) and options.host is not None and check.host in NAMED_HOSTS
+    if is_absent and is_named and options.survey:  # such a host need not have each operator
         report.not_replayed[check.subject] = check.findings[0].details["true"]
     else:
         report.add(check)

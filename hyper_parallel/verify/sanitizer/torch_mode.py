@@ -41,6 +41,15 @@ class TorchAccessMode(QuickDispatchMode):
         self._watcher = watcher
         self.collectives = Collectives(watcher, self.access, caller)
 
+    def attach(self) -> None:
+        """Go below any other mode: Triton may be imported inside one, which then expects to be on top when it ends."""
+        modes = dispatch_modes()
+        if self not in modes:
+            set_dispatch_modes([self, *modes])
+
+    def detach(self) -> None:
+        set_dispatch_modes([mode for mode in dispatch_modes() if mode is not self])
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         silent, collective = not self._watcher.observing or in_bookkeeping(), func.namespace in _COLLECTIVES

@@ -45,5 +45,8 @@ SPECS = [
         Sample(tensor("n 2 3 4"), tensor("3 2 2 2")),
         Sample(tensor("n 1 4 4"), tensor("2 1 3 3"), padding="same"),
     ),
+    *_along("conv3d conv_transpose3d", Sample(tensor("n 2 2 3 2"), tensor("2 2 1 2 2"))),
+    *_along("conv_transpose1d", Sample(tensor("n 2 3"), tensor("2 3 2"), tensor("3"), 2)),
+    *_along("conv_transpose2d", Sample(tensor("n 2 3 2"), tensor("2 1 2 2"), groups=2)),
     *specs("indexing", "kl_div", *(Sample(X, _LIKELY, reduction=each) for each in ("batchmean", "sum", "none"))),
 ]

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from . import batched, elementwise, layers, mc2, mc2_experts, products, reductions, views
+from . import batched, elementwise, layers, mc2, mc2_experts, products, reductions, table, views
 from .spec import OpSpec
 
 
 def built_in_specs() -> list[OpSpec]:
-    families = (mc2, mc2_experts, products, elementwise, reductions, views, layers, batched)
+    families = (mc2, mc2_experts, products, elementwise, reductions, views, layers, batched, table)
     return [spec for family in families for spec in family.SPECS]
 
 

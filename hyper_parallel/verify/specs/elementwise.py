@@ -68,6 +68,12 @@ _UNARY = [
     *_elementwise("leaky_relu", Sample(X, 0.25)),
     *_elementwise("hardtanh", Sample(X, -1.0, 2.0)),
     *_elementwise("log_sigmoid", Sample(X), call=F.logsigmoid),
+    *_elementwise(
+        "i0 sinc sgn angle isreal deg2rad rad2deg special_i0e special_i1 special_i1e special_ndtr", Sample(X)
+    ),
+    *_elementwise("digamma lgamma special_entr special_erfcx special_log_ndtr special_ndtri", Sample(_POSITIVE)),
+    *_elementwise("polygamma", Sample(1, _POSITIVE)),
+    *_elementwise("mvlgamma", Sample(_POSITIVE, 1)),
 ]
 
 _BINARY = [
@@ -89,6 +95,12 @@ _BINARY = [
     *_elementwise(
         "logaddexp isclose fmax fmin copysign hypot xlogy greater less subtract multiply divide", Sample(X, _ROW)
     ),
+    *_elementwise("logaddexp2 ldexp nextafter polar complex", Sample(X, _ROW)),
+    *_elementwise("float_power special_xlog1py", Sample(_POSITIVE, tensor("b", "positive"))),
+    *_elementwise(
+        "heaviside igamma igammac special_zeta", Sample(_POSITIVE, tensor("b", "positive")), differentiable=False
+    ),
+    *_elementwise("gcd lcm bitwise_left_shift bitwise_right_shift", Sample(INTEGERS, tensor("b", "index", below=4))),
     *_with_in_place("clamp_min clamp_max", Sample(X, 0.5), Sample(X, _ROW)),
     *_with_in_place("clamp clip", Sample(X, -1, 2), Sample(X, max=0.5), Sample(X, _ROW, _COLUMN)),
     *_with_in_place("addcmul addcdiv", Sample(X, X, _ROW, value=-2)),

@@ -71,7 +71,10 @@ SPECS = [
         call=_with_class_weights(F.cross_entropy),
     ),
     *_layer("nll_loss", *_CLASS_LOSSES, Sample(_SCORES, _CLASSES, weighted=True), call=_with_class_weights(F.nll_loss)),
-    *_layer("mse_loss", Sample(X, X), Sample(X, X, reduction="sum"), Sample(X, X, reduction="none")),
+    *_layer(
+        "mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy_with_logits",
+        *(Sample(X, X, reduction=each) for each in ("mean", "sum", "none")),
+    ),
     *_layer(
         "scaled_dot_product_attention",
         Sample(_Q, _K, _V),

@@ -173,6 +173,8 @@ def _of_schemas(name: str) -> Iterator[Signature]:
 
 def of_schema(schema: Any) -> Signature:
     return [
-        Parameter("input" if each.name == "self" else each.name, _kind_in(str(each.type)), _default_of(each), each.kwarg_only)
+        Parameter(
+            "input" if each.name == "self" else each.name, _kind_in(str(each.type)), _default_of(each), each.kwarg_only
+        )
         for each in schema.arguments
     ]

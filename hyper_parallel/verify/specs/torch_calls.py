@@ -18,8 +18,9 @@ INTEGERS = tensor("a b", "integer")
 
 def torch_function(name: str) -> Callable[..., Any]:
     """The public function that dispatches under this name; failing that, the method."""
-    if name.startswith("linalg_"):
-        return getattr(torch.linalg, name.removeprefix("linalg_"))
+    module, _, rest = name.partition("_")
+    if module in ("linalg", "fft", "special"):
+        return getattr(getattr(torch, module), rest)
     function = getattr(F, name, None) or getattr(torch, name, None)
     if name.endswith("_") or not callable(function) or isinstance(function, type):
         return lambda first, *args, **kwargs: getattr(first, name)(*args, **kwargs)

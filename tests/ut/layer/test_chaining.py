@@ -135,8 +135,9 @@ def test_a_shortcut_tells_apart_what_the_rule_would():
         calls = [
             lambda x: x.sum(0), lambda x: x.sum(dim=1), lambda x: x.sum((0, 1)), lambda x: x.sum(1, True),
             lambda x: x[:, 1:], lambda x: x[:, :1], lambda x: x[:, None], lambda x: x.amax(0) * 2.0,
-            lambda x: x.amax(0) * -2.0, lambda x: x + numbers(4), lambda x: x + numbers(4, 1), lambda x: x.to(torch.int32),
-            lambda x: x.clone().add_(x, alpha=0.5), lambda x: x.clone().add_(x, alpha=2.5), lambda x: torch.cat([x, x], 1),
+            lambda x: x.amax(0) * -2.0, lambda x: x + numbers(4), lambda x: x + numbers(4, 1),
+            lambda x: x.clone().add_(x, alpha=0.5), lambda x: x.clone().add_(x, alpha=2.5),
+            lambda x: x.to(torch.int32), lambda x: torch.cat([x, x], 1),
         ]  # fmt: skip
         for call in calls * 3:
             assert_close(call(x).full_tensor(), call(numbers(4, 4)))

@@ -105,7 +105,9 @@ def test_other_heads_meshes_and_options(name, config, shape, options, batch):
 
 def test_mixtral_runs_on_its_tp_plan_alone_and_with_its_experts_through_the_fused_operators():
     model = single("Mixtral")
-    assert_one_step(model, BATCHES["plain"], (2, 2), lambda _, mesh: parallelize(copy.deepcopy(model), mesh, model.tp_plan))
+    assert_one_step(
+        model, BATCHES["plain"], (2, 2), lambda _, mesh: parallelize(copy.deepcopy(model), mesh, model.tp_plan)
+    )
 
     def kernels(mesh):
         parallel = spread(model, mesh)
@@ -256,7 +258,9 @@ def resumed_losses(model, folder):
         return [each.item() for each in found]
 
     def state(parallel, optimizer):
-        return dict(zip(("model", "optimizer"), get_state_dict(parallel, optimizer)), rng=hyper_parallel.get_rng_state())
+        return dict(
+            zip(("model", "optimizer"), get_state_dict(parallel, optimizer)), rng=hyper_parallel.get_rng_state()
+        )
 
     first = start()
     losses(*first)

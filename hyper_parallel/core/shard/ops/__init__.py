@@ -20,4 +20,5 @@ from hyper_parallel.core.shard.ops import (  # noqa: F401
     parallel_reshape,
     parallel_rowwise,
     parallel_slice,
+    parallel_table,
 )

@@ -30,7 +30,9 @@ def _attention(
     }
     grouped = enable_gqa and any(operand.shape[-3:-2] not in ((1,), query.shape[-3:-2]) for operand in (key, value))
     # With fewer of their heads than ranks, keys and values are whole, and each rank picks the heads that it needs.
-    picks = grouped and _splits_heads(query) and min(key.ndim, value.ndim) > 2 and not any(map(_splits_heads, (key, value)))
+    picks = (
+        grouped and _splits_heads(query) and min(key.ndim, value.ndim) > 2 and not any(map(_splits_heads, (key, value)))
+    )
     for operand in (key, value) if picks else ():
         if not operand.shape[-3] or query.shape[-3] % operand.shape[-3]:
             raise ValueError(f"the {operand.shape[-3]} heads of {operand} do not divide the query's")
@@ -46,7 +48,9 @@ def _attention(
             return site.kernels.attention(q, k, v, mask, dropout_p, causal, scale, enable_gqa, site.local_shape())
 
     output = (*batch, "queries", "width")
-    return Factors(inputs, [output], flows=[linear(value)], kernel=kernel, grouped=[-3] if grouped and not picks else ())
+    return Factors(
+        inputs, [output], flows=[linear(value)], kernel=kernel, grouped=[-3] if grouped and not picks else ()
+    )
 
 
 def _splits_heads(operand: Operand) -> bool:

@@ -1,6 +1,5 @@
 """Operators that scatter, shift or convolve along some dimensions, and treat the others as a batch."""
 
-from math import prod
 from typing import Any
 
 from hyper_parallel.core.shard.ops.factors import Operand, Site, factor_rule
@@ -71,42 +70,8 @@ def _view_as_complex(input: Operand) -> Any:
     return "... 2 -> ...", kernel
 
 
-@factor_rule("conv1d conv2d")
-def _convolution(
-    input: Operand, weight: Operand, bias: Operand | None = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
-    groups: int = 1,
-) -> str:  # fmt: skip
+@factor_rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+def _convolution(input: Operand, weight: Operand, bias: Operand | None = None, *settings: Any, **options: Any) -> str:
     """Only the batch: torch refuses a shard of channels that is empty."""
-    count = weight.ndim - 2
-    if count < 1 or input.ndim < count + 1:
-        raise ValueError(f"a weight of shape {weight.shape} does not fit an input of shape {input.shape}")
-    settings = (stride, 0 if isinstance(padding, str) else padding, dilation)
-    each_dim = (
-        list(each) * (count // len(each)) if isinstance(each, list | tuple) else [each] * count for each in settings
-    )
-    lengths = [
-        size if padding == "same" else max((size + 2 * pad - spread * (width - 1) - 1) // step + 1, 0)
-        for size, width, step, pad, spread in zip(input.shape[-count:], weight.shape[2:], *each_dim)
-    ]
-    given, kernel, made = (" ".join(map(str, own)) for own in (input.shape[-count - 1 :], weight.shape, lengths))
-    return f"... {given}, {kernel}, [{weight.shape[0]}] -> ... {weight.shape[0]} {made}; linear(0, 2); linear(1, 2)"
-
-
-@factor_rule("kl_div")
-def _kl_div(
-    input: Operand, target: Operand, size_average: Any = None, reduce: Any = None, reduction: str = "mean",
-    log_target: bool = False,
-) -> Any:  # fmt: skip
-    if (size_average, reduce) != (None, None) or input.shape != target.shape:
-        raise ValueError("give reduction=, and an input and a target of one shape")
-    if reduction == "none":
-        return "..., ... -> ..."
-    count = {"sum": 1, "batchmean": prod(input.shape[:1]), "mean": prod(input.shape)}.get(reduction)
-    if count is None:
-        raise ValueError(f"{reduction!r} is no reduction")
-
-    def kernel(site: Site, x: Any, y: Any) -> Any:
-        return site.apply(x, y, reduction="sum", log_target=log_target) / count
-
-    dims = " ".join(f"d{at}+" for at in range(input.ndim))
-    return f"{dims}, {dims} ->", kernel
+    image = "_ " * (weight.ndim - 1)
+    return f"... {image}, _ {image}, [_] -> ... {image}; linear(0, 2); linear(1, 2)"

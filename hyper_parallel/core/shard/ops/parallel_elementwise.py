@@ -40,7 +40,10 @@ def _scaled(member: Operand, sign: int) -> list[Flow]:
     "nan_to_num celu _threshold tanhshrink softshrink hardshrink elu_ "
     "isnan isinf isfinite gelu silu mish hardswish hardsigmoid leaky_relu elu selu softplus softsign log_sigmoid "
     "__invert__ __eq__ __and__ __or__ __xor__ __iand__ __ior__ __ixor__ __floordiv__ __rfloordiv__ __rmod__ __rpow__ "
-    "__rdiv__",
+    "__rdiv__ digamma lgamma polygamma mvlgamma igamma igammac i0 sinc sgn angle isreal deg2rad rad2deg gcd lcm "
+    "bitwise_left_shift bitwise_right_shift ldexp float_power heaviside nextafter polar complex special_entr "
+    "special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtr special_ndtri special_xlog1py "
+    "special_zeta",
 )
 def _nonlinear(*operands: Any, inplace: Any = False, **options: Any) -> Factors:
     return pointwise([*operands, *options.values()], inplace=inplace)
@@ -125,7 +128,7 @@ def _clamp(input: Operand, min: Operand | None = None, max: Operand | None = Non
     return pointwise([input, min, max], [rising(operand) for operand in (input, min, max) if operand])
 
 
-@_rule("", also="logaddexp")
+@_rule("", also="logaddexp logaddexp2")
 def _logaddexp(input: Operand, other: Operand) -> Factors:
     return pointwise([input, other], [rising(input), rising(other)])
 

@@ -64,24 +64,21 @@ def _class_loss(
     return Factors(inputs, [()], batch, "weighted" if weighted else "sum", kernel=mean)
 
 
-@factor_rule("mse_loss")
-def _mse_loss(
-    input: Operand,
-    target: Operand,
-    size_average: Any = None,
-    reduce: Any = None,
-    reduction: str = "mean",
-    weight: Any = None,
-) -> Factors:
-    _check_reduction(reduction, size_average, reduce, weight)
+@factor_rule("mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy_with_logits kl_div")
+def _pointwise_loss(input: Operand, target: Operand, *, reduction: str = "mean", **options: Any) -> Factors:
+    """torch.nn.functional passes every setting by name."""
+    counts = {"none": 1, "sum": 1, "mean": prod(input.shape), "batchmean": prod(input.shape[:1])}
+    _check_reduction(reduction.removeprefix("batch"), *map(options.get, ("size_average", "reduce", "weight")))
     if input.shape != target.shape:
         raise ValueError(f"the input {input.shape} and the target {target.shape} differ in shape")
 
     def mean(site: Site, *local: Any) -> Any:
-        own, count = prod(local[0].shape), prod(input.shape)
-        return site.call(*local) * (own / count) if own else site.apply(*local, reduction="sum") / count
+        own = prod(local[0].shape[: 1 if reduction == "batchmean" else None]) * bool(prod(local[0].shape))
+        if own:
+            return site.call(*local) * (own / counts[reduction])
+        return site.apply(*local, reduction="sum", **options) / counts[reduction]
 
     inputs = {input: input.labels, target: input.labels}
     if reduction == "none":
         return Factors(inputs, [input.labels])
-    return Factors(inputs, [()], input.labels, kernel=mean if reduction == "mean" else None)
+    return Factors(inputs, [()], input.labels, kernel=None if reduction == "sum" else mean)

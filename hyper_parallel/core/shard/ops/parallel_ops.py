@@ -73,7 +73,7 @@ class DistributedOp:
         """Whether a repeated call may skip the five steps."""
         return False
 
-    def _yields_to_operator(self, is_automatic: bool) -> bool:
+    def _yields_to_operator(self) -> bool:
         """Whether a call that it refuses may run on replicas, as if there were no rule."""
         return False
 

@@ -281,12 +281,18 @@ class FailureLog:
         """Beside a user's own rule. The failing case's sizes may be too small to show anything."""
         subject, number = self._subject, case.combination.sample
         call = self._spec.calls[number]
-        if not (subject.rule.make or subject.rule.label == str(subject.rule.source)) or call.has_group or self._spec.random:
+        if (
+            not (subject.rule.make or subject.rule.label == str(subject.rule.source))
+            or call.has_group
+            or self._spec.random
+        ):
             return {}
         sizes = sizes_on_one_rank(self._spec, number)
         problem = Problem(self._spec, number, sizes, ONE_RANK, subject.seed, runner=subject.goldens)
         try:
-            text = subject.goldens.run("inference", lambda: templates.exact(Facts(problem, is_random=False, cautious=True)))
+            text = subject.goldens.run(
+                "inference", lambda: templates.exact(Facts(problem, is_random=False, cautious=True))
+            )
         except GoldenFailure:
             return {}
         return {"inferred": f'for this call, the golden allows "{text}"'} if text else {}

@@ -13,7 +13,19 @@ from ...checks.options import Options
 from ...report import terminal
 from ...report.formats import write_formats
 from ...results.errors import UsageError
-from .options import DOCUMENT, FORMATS, OUTPUTS, REQUIRED, TOLERANCE, argument, option, repeatable, shared, switch, with_options
+from .options import (
+    DOCUMENT,
+    FORMATS,
+    OUTPUTS,
+    REQUIRED,
+    TOLERANCE,
+    argument,
+    option,
+    repeatable,
+    shared,
+    switch,
+    with_options,
+)
 from .running import format_paths, guard_outputs, load, verify
 
 _REPLAY = shared("targets operator meshes effort mutants jobs")

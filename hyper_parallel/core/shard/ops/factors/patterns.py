@@ -174,7 +174,9 @@ class _Parser:
         found = re.fullmatch(r"\s*(\w+)(?:\((.*)\))?\s*", clause.text)
         if not found or found[1] not in _CLAUSES or (found[1] in _FLAGS) != (found[2] is None):
             place = clause.place + len(clause.text) - len(clause.text.lstrip())
-            raise PatternError(self._text, place, f"a clause is one of {', '.join(_CLAUSES)}, as in linear(0) or nonempty")
+            raise PatternError(
+                self._text, place, f"a clause is one of {', '.join(_CLAUSES)}, as in linear(0) or nonempty"
+            )
         name, inputs, values = found[1], self.pattern.inputs, list[Any]()
         allowed = {
             "reduce": _REDUCTIONS,

@@ -89,8 +89,8 @@ class FactorRule(DistributedOp):
     def _is_pure(self) -> bool:
         return type(self) is FactorRule or "_own" in vars(type(self))  # a subclass may do anything in any step
 
-    def _yields_to_operator(self, is_automatic: bool) -> bool:
-        return is_automatic and self._own is None
+    def _yields_to_operator(self) -> bool:
+        return self._own is None and self._is_pure()
 
     def is_data(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether its factors for this call are the same on any mesh, and the operator itself is the kernel."""

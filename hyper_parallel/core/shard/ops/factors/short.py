@@ -23,19 +23,25 @@ def factor_rule(name: str, rule: str | Callable[..., Any] | None = None) -> Any:
         type(f"{name.title().replace('_', '')}Rule", (FactorRule,), members)(name)
         return describe
 
+    if rule is None:
+        return register
+    register(described_by(rule))
+    return None
+
+
+def described_by(rule: str | Callable[..., Any]) -> Callable[..., Any]:
+    if callable(rule):
+        return rule
+    count = len(parse(rule).inputs)  # a mistake shows now, and not at the first call
+
     def constant(*args: Any, **kwargs: Any) -> Any:
         if len(list(operands_in(kwargs))) > 1:
             raise ValueError(
                 "a string gives the tensors no names; pass them by position, or write the rule as a function"
             )
         has_number = any(type(each) in (int, float) and each for each in (*args, *kwargs.values()))
-        if has_number and len(list(operands_in((args, kwargs)))) < len(parse(str(rule)).inputs):
+        if has_number and len(list(operands_in((args, kwargs)))) < count:
             raise ValueError("a number may stand for a tensor here; pass a tensor, or write the rule as a function")
         return rule
 
-    if rule is None:
-        return register
-    if not callable(rule):
-        parse(rule)  # a mistake shows now, and not at the first call
-    register(rule if callable(rule) else constant)
-    return None
+    return constant

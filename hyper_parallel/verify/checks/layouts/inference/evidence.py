@@ -98,7 +98,7 @@ class Evidence:
         given.apply_defaults()
         for name, value in given.arguments.items():
             for other in _other_values(value) if name != "inplace" else ():
-                args = [other if own == name else old for own, old in zip(names, call.args)]
+                args: Any = [other if own == name else old for own, old in zip(names, call.args)]
                 named = {} if name in names[: len(args)] else {name: other}
                 with suppress(UsageError):  # no tensor is left
                     yield (name, repr(other)), Sample(*args, **call.kwargs | named)
@@ -179,9 +179,14 @@ def _other_tensors(tensors: Sequence[TensorArg], cautious: bool) -> Iterator[tup
         ways = [alike, [(n, dim)], from_end, [each for each in alike if each[1] == dim]]
         for how, chosen in enumerate(ways[:1] if cautious else ways):
             for size in (1, 3, 2 * shapes[n][dim], shapes[n][dim] + 1):
-                dims = [[size if (m, d) in chosen else old for d, old in enumerate(own)] for m, own in enumerate(shapes)]
+                dims = [
+                    [size if (m, d) in chosen else old for d, old in enumerate(own)] for m, own in enumerate(shapes)
+                ]
                 yield (how, dim, min(size, 4)), [replace(each, dims=tuple(own)) for each, own in zip(tensors, dims)]
-    yield "a last dimension", [replace(each, dims=(*each.dims, 3)) if each.dims == shapes[0] else each for each in tensors]
+    yield (
+        "a last dimension",
+        [replace(each, dims=(*each.dims, 3)) if each.dims == shapes[0] else each for each in tensors],
+    )
     yield "ties", [replace(each, values="ties") if each.values == "real" else each for each in tensors]
     yield "wider", [replace(each, below=3 * each.below) if type(each.below) is int else each for each in tensors]
     yield "signed", [replace(each, values="real") if each.values == "positive" else each for each in tensors]
@@ -190,7 +195,9 @@ def _other_tensors(tensors: Sequence[TensorArg], cautious: bool) -> Iterator[tup
 def _signature_for(spec: OpSpec) -> inspect.Signature:
     """One that takes every sample, though torch may have several. It has the names of the one that fits the most."""
     known = [of_schema(schema_of(spec.golden))] if isinstance(spec.golden, OpOverload) else signatures(spec)
-    best = max(known, key=lambda own: (sum(bound(own, each) is not None for each in spec.samples), len(own)), default=())
+    best = max(
+        known, key=lambda own: (sum(bound(own, each) is not None for each in spec.samples), len(own)), default=()
+    )
     parameters = {each.name: each for each in best}
     for place in range(sum(not each.keyword_only for each in best), max(len(each.args) for each in spec.samples)):
         parameters[f"arg{place}"] = Parameter(f"arg{place}")

@@ -98,8 +98,21 @@ class Facts:
         """With a ``turn``, at only one of the scales."""
         if any(self._kinds[place] in ("bool", "index") for place in members):
             return False
+        if name in ("moves", "linear") and not self._is_linear_at_zero(members):
+            return False
         scales = _SCALES if turn is None else [_SCALES[turn % len(_SCALES)]]
         return all(self._commutes(members, *pair, scale) for scale in scales for pair in FLOWS[name])
+
+    def _is_linear_at_zero(self, members: tuple[int, ...]) -> bool:
+        """Rounding would hide a tiny constant. The gradient there is the same as anywhere."""
+        zeros = [x * 0 if n in members else x for n, x in enumerate(self._inputs)]
+        if any(each.nan_to_num(0).any() for each in self._run(zeros) or ()):
+            return False
+        whole = Split((None,) * len(zeros), ("sum",) * len(self.outputs or ()), 1)
+        both = [self._gradients(whole, [1], each) for each in (zeros, self._inputs) if self._with_gradients]
+        floats = [n for n, each in enumerate(zeros) if each.is_floating_point()]
+        pairs = zip(floats, *both) if both and all(both) else ()  # type: ignore[arg-type]
+        return all(a is None or b is None or self._equal([a], [b]) for n, a, b in pairs if n in members)
 
     def _commutes(self, members: tuple[int, ...], before: str, after: str, scale: float) -> bool:
         values = Values(members, before, scale, self.shapes)
@@ -108,6 +121,8 @@ class Facts:
             return (values.normal(like.shape) * (scale if like.is_floating_point() else 12)).to(like.dtype)
 
         first, second = ([drawn(x) if n in members else x for n, x in enumerate(self._inputs)] for _ in range(2))
+        if before == "sum" and scale == _SCALES[1] and (own := first[members[0]]).is_floating_point():
+            own[(0,) * own.ndim] = torch.nan  # an operator that skips it would still count the other ranks' parts
         whole = [_COMBINE[before](a, b) if n in members else a for n, (a, b) in enumerate(zip(first, second))]
         expected, *parts = map(self._run, (whole, first, second))
         return expected is not None and self._combines(parts, (after,) * len(expected), expected)
@@ -149,32 +164,47 @@ class Facts:
         if whole is None or parts is None:
             return whole is None
         pairs = [(a, b) for a, b in zip(parts, whole) if b is not None]
-        return all(a is not None for a, _ in pairs) and self._equal([a for a, _ in pairs], [b for _, b in pairs])  # type: ignore[misc]
+        return all(a is not None for a, _ in pairs) and self._equal([a for a, _ in pairs], [b for _, b in pairs])
 
-    def _gradients(self, split: Split, cuts: Sequence[int]) -> Sequence[Tensor | None] | None:
+    def _gradients(self, split: Split, cuts: Sequence[int], at: Sequence[Tensor] = ()) -> Sequence[Any] | None:
         """Of the parts' results, put together. None if there is no backward."""
-        leaves = [each.detach().requires_grad_(each.is_floating_point()) for each in self._inputs]
+        leaves = [each.detach().requires_grad_(each.is_floating_point()) for each in at or self._inputs]
         with torch.enable_grad(), suppress(Exception):
-            parts: Any = [self._run(self._part(split.inputs, sum(cuts[:n]), size, leaves)) for n, size in enumerate(cuts)]
-            roots = [_joined(pieces, role) for pieces, role in zip(zip(*parts), split.outputs) if pieces[0].requires_grad]
+            parts: Any = [
+                self._run(self._part(split.inputs, sum(cuts[:n]), size, leaves)) for n, size in enumerate(cuts)
+            ]
+            roots = [
+                _joined(pieces, role) for pieces, role in zip(zip(*parts), split.outputs) if pieces[0].requires_grad
+            ]
             starts = [torch.arange(each.numel()).cos().view(each.shape).to(each.dtype) for each in roots]
             wanted = tuple(each for each in leaves if each.requires_grad)
-            return run_backward(tuple(roots), tuple(starts), False, False, wanted, True, accumulate_grad=False) if roots else None
+            return (
+                run_backward(tuple(roots), tuple(starts), False, False, wanted, True, accumulate_grad=False)
+                if roots
+                else None
+            )
         return None
 
     def _reduces_other_values(self, split: Split) -> bool:
-        """On few values, one reduction may pass for another. So the dimension is joined with itself, and its negative."""
-        for sign in (1, -1):
+        """On few values, one reduction may pass for another. So the dimension is joined with other values."""
+        for sign in (1, -1, 0):
             other = [
                 x.flip(role) * (sign if kind == "real" else 1) if isinstance(role, int) and kind != "bool" else x
                 for x, role, kind in zip(self._part(split.inputs, 0, split.length), split.inputs, self._kinds)
             ]
+            if sign < 0 and not self._cautious:  # a length may depend on the largest index
+                other = [
+                    x + 99 if kind == "index" and isinstance(role, int) else x
+                    for x, role, kind in zip(other, split.inputs, self._kinds)
+                ]
             both = [
-                torch.cat(pair, role) if isinstance(role, int) else pair[0]
+                torch.cat(pair if sign else pair[::-1], role) if isinstance(role, int) else pair[0]
                 for role, *pair in zip(split.inputs, self._inputs, other)
             ]
             other = [x * 0 if role == "sum" else x for x, role in zip(other, split.inputs)]
-            if (expected := self._run(both)) and not self._combines([self.outputs, self._run(other)], split.outputs, expected):
+            if (expected := self._run(both)) and not self._combines(
+                [self.outputs, self._run(other)], split.outputs, expected
+            ):
                 return False
         return True
 
@@ -188,7 +218,7 @@ class Facts:
         if any(part is None or len(part) != len(expected) for part in parts):
             return False
         joined = []
-        for pieces, role, whole in zip(zip(*parts), roles, expected):  # type: ignore[misc]
+        for pieces, role, whole in zip(zip(*parts), roles, expected):
             shape = list(whole.shape)
             for piece in pieces:
                 if isinstance(role, int):
@@ -208,7 +238,9 @@ class Facts:
                 continue
             if not (whole.is_floating_point() or whole.is_complex()):
                 return False
-            bound = max(self._rounding, 4 * torch.finfo(whole.dtype).eps) * float(whole.detach().abs().nan_to_num(0, 0).max())
+            bound = max(self._rounding, 4 * torch.finfo(whole.dtype).eps) * float(
+                whole.detach().abs().nan_to_num(0, 0).max()
+            )
             if not torch.allclose(own, whole, 0, bound, equal_nan=True):
                 return False
         return True

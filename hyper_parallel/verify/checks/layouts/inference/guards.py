@@ -17,7 +17,7 @@ _TENSOR, _TENSORS, _LIST, _OTHER = "a tensor", "tensors", "a list", "something e
 def features_of(trial: Trial) -> dict[Feature, Hashable]:
     found: dict[Feature, Hashable] = {}
     for name, value in trial.arguments.items():
-        own: dict[str, Hashable]
+        own: dict[str, Any]
         if isinstance(value, TensorArg):
             own = {"kind": _TENSOR, "ndim": len(value.dims)}
         elif type(value) in (list, tuple) and value and all(isinstance(each, TensorArg) for each in value):
@@ -70,16 +70,24 @@ class Guards:
                 return None
             guard |= max(useful, key=lambda option: self._merit(guard | option, right, wrong, option))
         for feature in [each for each in guard if each not in pinned]:
-            if not self.passing(_less(guard, feature)) & wrong and (feature[1] != "kind" or not _is_asked(guard, feature)):
+            if not self.passing(_less(guard, feature)) & wrong and (
+                feature[1] != "kind" or not _is_asked(guard, feature)
+            ):
                 guard = _less(guard, feature)
         return self._established(_near_seed(guard, own), own, right, lost)
 
     def _without(self, feature: Feature, own: dict[Feature, Hashable], guard: Guard, right: int, wrong: int) -> Guard:
         """The seed's value, and each other that brings in only what is right."""
         passed = self.passing(guard)
-        values = {value for value, mask in self._having[feature].items() if not mask & passed & wrong and mask & passed & right}
+        values = {
+            value
+            for value, mask in self._having[feature].items()
+            if not mask & passed & wrong and mask & passed & right
+        }
         kind = feature[0], "kind"
-        return {kind: {own[kind]}, feature: values | {own[feature]}} if feature != kind else {kind: values | {own[kind]}}
+        return (
+            {kind: {own[kind]}, feature: values | {own[feature]}} if feature != kind else {kind: values | {own[kind]}}
+        )
 
     def _merit(self, guard: Guard, right: int, wrong: int, option: Guard) -> float:
         """A list of numbers says less about the operator than a kind or a number of dimensions does."""
@@ -95,13 +103,26 @@ class Guards:
 
         for feature, value in own.items():
             values, kinds = seen(feature), seen((feature[0], "kind"))
-            if feature[1] == "kind" or feature in guard:
-                guard[feature] = values
-            elif len(kinds) == 1 and (
-                (feature[1] == "value" and values == {value})
-                or (feature[1] == "ndim" and self.passing(guard) & lost & ~self.passing({feature: values}))
+            if (
+                feature[1] == "kind"
+                or feature in guard
+                or (
+                    len(kinds) == 1
+                    and (
+                        (feature[1] == "value" and values == {value})
+                        or (feature[1] == "ndim" and self.passing(guard) & lost & ~self.passing({feature: values}))
+                    )
+                )
             ):
                 guard[feature] = values
+        first = next(feature for feature in own if feature[1] == "ndim")
+        members = [each for place, each in enumerate(self.features) if shown >> place & 1]
+        for feature in (each for each in own if each not in guard):
+            if _is_one_dimension([(each.get(feature), each.get(first)) for each in members]) and feature[1] == "value":
+                guard |= {
+                    first: {own[first]},
+                    feature: {each[feature] for each in members if each[first] == own[first]},
+                }
         return guard
 
     def source(self, guard: Guard, writer: SourceWriter) -> list[str]:
@@ -133,6 +154,14 @@ def _near_seed(guard: Guard, seed: dict[Feature, Hashable]) -> Guard:
     return pinned | {free: guard[free]}
 
 
+def _is_one_dimension(numbers: Sequence[tuple[Any, Any]]) -> bool:
+    """Whether these integers, each with its number of dimensions, may all name the same one. Nothing then shows that
+    another would do."""
+    if not all(type(dim) is int and type(ndim) is int and -ndim <= dim < ndim for dim, ndim in numbers):
+        return False
+    return any(len({dim % ndim - ndim * from_end for dim, ndim in numbers}) == 1 for from_end in (False, True))
+
+
 def _less(guard: Guard, feature: Feature) -> Guard:
     return {each: values for each, values in guard.items() if each != feature}
 
@@ -148,7 +177,9 @@ def _among(text: str, values: set[Any], writer: SourceWriter) -> str:
 
 def _of_kind(name: str, kinds: set[Any], writer: SourceWriter) -> str:
     literals = [kind[0] for kind in kinds if isinstance(kind, tuple)]
-    types = ["int"] * (int in kinds) + ["float"] * (float in kinds) + ["list", "tuple"] * bool(kinds & {_LIST, _TENSORS})
+    types = (
+        ["int"] * (int in kinds) + ["float"] * (float in kinds) + ["list", "tuple"] * bool(kinds & {_LIST, _TENSORS})
+    )
     words = {each for each in literals if not isinstance(each, bool | None)}
     words |= {None} if words and None in literals else set()
     tests = [f"{name} is {each}" for each in (None, False, True) if each in literals and each not in words]

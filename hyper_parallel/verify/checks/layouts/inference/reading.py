@@ -41,7 +41,9 @@ def read_rule(rule: str, shapes: Sequence[Sequence[int]]) -> tuple[list[Any], li
         raise ValueError(f"the shapes {[tuple(shape) for shape in shapes]} do not match")
     sizes = {label: max(own - {1}, default=1) for label, own in lengths.items()}
     batch = sorted({label for labels in inputs for label in labels if isinstance(label, int)})
-    words = [[each for word in term.split() for each in (batch if word == "..." else [word])] for term in right.split(",")]
+    words = [
+        [each for word in term.split() for each in (batch if word == "..." else [word])] for term in right.split(",")
+    ]
     outputs = [["_" if each in resized else each for each in labels if each not in dropped] for labels in words]
 
     columns, kind = list[Any](), named.get("reduce", ["sum"])[0]

@@ -57,7 +57,9 @@ class _Choice(NamedTuple):
 
 
 class Search:
-    def __init__(self, spec: OpSpec, constants: Sequence[Any], seed: int, runner: GoldenRunner, cautious: bool = False) -> None:
+    def __init__(
+        self, spec: OpSpec, constants: Sequence[Any], seed: int, runner: GoldenRunner, cautious: bool = False
+    ) -> None:
         if spec.random or any(sample.has_group for sample in spec.samples):
             why = "draws random numbers" if spec.random else "communicates"
             raise UsageError(f"{spec.name} {why}, so running its golden on parts shows nothing; write its rule")
@@ -104,10 +106,12 @@ class Search:
         for choice in choices:
             if (choice.text,) not in self._confirmed:
                 self._confirmed.add((choice.text,))
-                best = max(self._members(choice.served), key=lambda each: min(_count(choice.text, each), 2))  # noqa: B023
+                best = max(self._members(choice.served), key=lambda each: min(_count(choice.text, each), 2))
                 self._evidence.vary([best], _TRIALS_TO_CONFIRM)
             for trial in self._members(choice.served):
-                own = {(choice.text, *each) for each in features_of(trial).items() if each[0] in choice.guard}
+                own: set[tuple[Any, ...]] = {
+                    (choice.text, *each) for each in features_of(trial).items() if each[0] in choice.guard
+                }
                 own.add((choice.text, len(trial.facts.shapes[0])))
                 if not own <= self._confirmed:
                     self._confirmed |= own
@@ -170,13 +174,7 @@ class Search:
                 if score.right & bit and (is_owed or _level(score, bit))
                 for option in _variants(text, score, seed, guards, shardable)
             ]
-
-            def merit(choice: _Choice) -> tuple[float, ...]:
-                gain = sum((level & choice.served & ~taken).bit_count() for level in choice.score.levels)  # noqa: B023
-                odd = any(what == "value" and len(values) > 1 for (_, what), values in choice.guard.items())
-                return is_owed * _level(choice.score, bit), gain / (1 + odd), choice.served.bit_count(), -choice.text.count("..."), -len(choice.text)  # noqa: B023
-
-            best = max(options, key=merit, default=None)
+            best = max(options, key=partial(_merit, bit * is_owed, taken), default=None)
             now = next((_level(each.score, bit) for each in chosen if each.served & bit), -1)
             if best and is_owed and _level(best.score, bit) > now:
                 chosen.insert(0 if taken & bit else len(chosen), best)
@@ -241,6 +239,13 @@ def _variants(text: str, score: _Score, seed: int, guards: Guards, shardable: in
             if clause or not is_shared or served & score.broadcasting:
                 found.append(_Choice(text + clause, guard, served, own))
     return found
+
+
+def _merit(owed: int, taken: int, choice: _Choice) -> tuple[float, ...]:
+    gain = sum((level & choice.served & ~taken).bit_count() for level in choice.score.levels)
+    odd = any(what == "value" and len(values) > 1 for (_, what), values in choice.guard.items())
+    plainness = -choice.text.count("..."), -len(choice.text)
+    return _level(choice.score, owed), gain / (1 + odd), choice.served.bit_count(), *plainness
 
 
 def _form(trial: Trial) -> list[Any]:

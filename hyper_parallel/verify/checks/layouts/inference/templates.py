@@ -28,7 +28,10 @@ def suggested(facts: Facts, dim_arguments: Sequence[str]) -> Iterator[str]:
     for start, end in combinations(range(len(first) + 1), 2):
         if "_" not in (run := first[start:end]):
             for anyway in (False, True):
-                terms = [_with_batch(term, run, anyway and place < len(inputs)) for place, term in enumerate(inputs + outputs)]
+                terms = [
+                    _with_batch(term, run, anyway and place < len(inputs))
+                    for place, term in enumerate(inputs + outputs)
+                ]
                 yield _written(terms[: len(inputs)], terms[len(inputs) :], reductions)
     if not splits:
         return
@@ -85,5 +88,7 @@ def _written(inputs: Terms, outputs: Terms, clauses: str) -> str:
     """With the letters in the order of their first use, so that equal rules are equal strings."""
     used = dict.fromkeys(label for term in inputs for label in term if label[0].isalpha())
     letters = {old: new + old[1:] for old, new in zip(used, ascii_lowercase)}
-    sides = (", ".join(" ".join(letters.get(label, label) for label in term) for term in side) for side in (inputs, outputs))
+    sides = (
+        ", ".join(" ".join(letters.get(label, label) for label in term) for term in side) for side in (inputs, outputs)
+    )
     return " -> ".join(sides).rstrip() + clauses
