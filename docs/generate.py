@@ -40,7 +40,7 @@ PUBLIC_MODULES = (
     "operator_api",
 )
 #: The classes whose methods users call.
-WITH_METHODS = ("DTensor", "DeviceMesh", "SymmetricHeap", "PrepareContext", "RuntimeContext")
+WITH_METHODS = ("DTensor", "DeviceMesh", "Layout", "SymmetricHeap", "PrepareContext", "RuntimeContext")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

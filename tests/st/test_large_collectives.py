@@ -17,6 +17,7 @@ def exchange():
         (torch.float32, 0, [1, 1, 0]),
         (torch.bfloat16, 1, [2, 0, 1]),
         (torch.float64, -2, [1] * 3),
+        (torch.float32, -1, [1 << 14, 0, 1 << 14]),
     ]:
         wholes = torch.randint(-40, 40, (3, 2, 3, 1 << 15), generator=torch.Generator().manual_seed(0)).to(dtype)
         piece = wholes[0].split(sizes, dim)[rank].requires_grad_()
@@ -29,4 +30,4 @@ def exchange():
 
 
 def test_uneven_and_empty_blocks_of_any_dimension_arrive_in_the_groups_order():
-    assert run_on_ranks(exchange, 3, real=True) == [12] * 3
+    assert run_on_ranks(exchange, 3, real=True) == [16] * 3

@@ -22,7 +22,8 @@ class Layout:
 
     ``tensor_map`` has an entry for each tensor dimension: -1 if it is whole, else the mesh axis that splits
     it, *counted from the last*; a tuple is joint sharding, major axis first. ``partial`` has an entry for
-    each mesh axis, in mesh order. On (dp, tp), ``layout(("dp", "tp"), "None")`` has tensor_map ``((1, 0), -1)``.
+    each mesh axis, in mesh order. Calling a layout makes a new one on its mesh, with nothing pending: on (dp, tp),
+    ``layout(("dp", "tp"), "None")`` has tensor_map ``((1, 0), -1)``.
     """
 
     # Defaults on the class keep copies cheap: every DTensor gets a layout of its own.
@@ -93,34 +94,42 @@ class Layout:
 
     @property
     def mesh_shape(self) -> Shape:
+        """The size of each mesh axis."""
         return self.mesh.mesh_shape
 
     @property
     def alias_name(self) -> tuple[str, ...]:
+        """The name of each mesh axis."""
         return self.mesh.axis_names
 
     @property
     def rank_list(self) -> tuple[int, ...]:
+        """The mesh's ranks, in row-major order."""
         return self.mesh.rank_list
 
     def get_comm_group_by_axis(self, axis: MeshDim) -> Any:
+        """This rank's process group along a mesh axis, for a kernel's collective."""
         return self.mesh.get_group(axis)
 
     def get_devices_for_axis(self, axis: MeshDim, rank: int) -> list[int]:
+        """The ranks in a line with ``rank`` along a mesh axis."""
         return self.mesh.get_devices_for_axis(axis, rank)
 
     # Three spellings of the sharding
 
     @property
     def tensor_map(self) -> TensorMap | None:
+        """For each dimension: -1, a mesh axis counted from the last, or a tuple of those."""
         return self._tensor_map
 
     def set_tensor_map(self, tensor_map: Sequence[Any]) -> None:
+        """Say how each dimension is sharded. The pending reductions stay."""
         self._tensor_map = tuple(tuple(entry) if isinstance(entry, list) else entry for entry in tensor_map)
         self._placements = self._alias_tensor_map = None
 
     @property
     def placements(self) -> tuple[Placement, ...] | None:
+        """A placement for each mesh axis."""
         if self._placements is not None or self._tensor_map is None:
             return self._placements
         return shardings.to_placements(self.sharding, self.mesh_shape)
@@ -145,6 +154,7 @@ class Layout:
 
     @property
     def alias_tensor_map(self) -> AliasMap | None:
+        """For each dimension: ``"None"``, a mesh axis's name, or a tuple of names, major first."""
         if self._alias_tensor_map is not None or self._tensor_map is None:
             return self._alias_tensor_map
         return self._build_readable_tensor_map()
@@ -165,15 +175,19 @@ class Layout:
 
     @property
     def partial(self) -> list[str | None]:
+        """For each mesh axis: None, or the pending reduction, such as ``"sum"``."""
         return self._partial
 
     def is_partial(self) -> bool:
+        """Whether any reduction is pending."""
         return any(self._partial)
 
     def get_partial_by_dev_id(self, axis: MeshDim) -> str | None:
+        """The reduction that is pending on a mesh axis, or None."""
         return self._partial[self.mesh.axis_index(axis)]
 
     def set_partial_by_dev_axis(self, axis: MeshDim, op: str | None) -> None:
+        """Leave a reduction pending on a mesh axis. Raises ValueError if that axis shards a dimension."""
         op = op and checked_reduce_op(op)
         if op and self._tensor_map is not None and self.is_dev_axis_apply_shard(axis):
             raise ValueError(f"Partial dim must be replicate. Axis {axis!r} already shards {self.alias_tensor_map}")
@@ -182,6 +196,7 @@ class Layout:
             self._placements = None
 
     def reset_partial(self) -> None:
+        """Leave no reduction pending."""
         for axis in range(self.mesh.ndim):
             self.set_partial_by_dev_axis(axis, None)
 
@@ -192,9 +207,11 @@ class Layout:
         return self.sharding.dim_of(self.mesh.axis_index(axis))
 
     def is_dev_axis_apply_shard(self, axis: MeshDim) -> bool:
+        """Whether a mesh axis splits any dimension."""
         return self.get_dev_axis_apply_shard_axis(axis) is not None
 
     def get_dim_split_num(self, dim: int) -> int:
+        """Into how many blocks a dimension is cut."""
         return shardings.split_count(self.sharding.dims[dim], self.mesh_shape)
 
     def get_split_id(self, dim: int) -> int:
@@ -209,6 +226,7 @@ class Layout:
         return self.mesh.size() // shardings.split_count(sum(self.sharding.dims, ()), self.mesh_shape)
 
     def get_global_shape(self, slice_shape: Sequence[int]) -> Shape:
+        """The stated shape, or else the one that even shards of ``slice_shape`` make."""
         even = self.mesh.get_global_shape(slice_shape, shardings.to_tensor_map(self.sharding))
         return even if self.tensor_shape is None else self.tensor_shape
 
@@ -229,6 +247,7 @@ class Layout:
 
     @property
     def compact_str(self) -> str:
+        """Equal for equal layouts, and so fit for a cache key."""
         return str((*self.mesh.to_hash(), self._tensor_map, self._partial))
 
     def update_compact_str(self) -> None:

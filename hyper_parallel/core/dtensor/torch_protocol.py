@@ -28,11 +28,22 @@ _Handler = Callable[[Any, Args, Kwargs], Any]
 @untraced
 def torch_function(cls: Any, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     result = _HANDLERS.get(func.__name__, DTensorBase._dispatch)(func, args, kwargs or {})
-    # So a packed weight's copies, gradient and optimizer state are stored as it is.
     first: Any = args[0] if args else None
-    if type(first) is cls and first._packed is not None and type(result) is cls and result._shape == first._shape:
-        result._packed = first._packed
+    if type(first) is cls and first._packed is not None and type(result) is cls:
+        _follow_packing(first, result)
     return result
+
+
+def _follow_packing(packed: Any, result: Any) -> None:
+    """So a packed weight's copies, gradient and optimizer state are stored as it is."""
+    find_asker = packed.device_mesh.find_asker
+    if result._shape == packed._shape:
+        result._packed = packed._packed
+    elif prod(result._shape) > 1 and (asker := find_asker and find_asker()) and asker.is_optimizer:
+        raise NotImplementedError(
+            "this optimizer works along a weight's rows or columns, and a layer with parts has them in two dimensions; "
+            "give that layer the style 'colwise_gather_output', or use an optimizer that works element by element"
+        )
 
 
 def _on_wrapper(func: Any, args: Args, kwargs: Kwargs) -> Any:

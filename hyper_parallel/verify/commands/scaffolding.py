@@ -31,7 +31,7 @@ def scaffold(name: str, directory: PathLike = ".") -> tuple[Path, Path]:
     templates = _read(_RULE_TEMPLATES)
     # The function is named apart where the plain name would clash with Python's or with the files' own.
     taken = keyword.iskeyword(snake) or hasattr(builtins, snake) or snake in re.findall(r"\w+", "".join(templates))
-    fields = {"name": snake, "function": snake + "_op" * taken, "Name": snake.title().replace("_", "")}
+    fields = {"name": snake, "function": snake + "_op" * taken}
     return _write((Path(directory, f"{snake}_rule.py"), Path(directory, f"test_{snake}.py")), templates, fields)
 
 

@@ -206,3 +206,15 @@ def test_a_mesh_with_a_model_still_refuses_other_calls():
     assert isinstance(model[0].weight, DTensor)
     with pytest.raises(RefusalError):
         model[0].weight.softmax(0)
+
+
+def test_the_weight_of_l1_loss_counts_though_torch_does_not_pass_it_on():
+    x, y, weight = (numbers(4, 2, seed=seed).abs() for seed in range(3))
+
+    def body(mesh):
+        replicas, shards = ([distribute_tensor(each, mesh, [own]) for each in (x, y, weight)] for own in (R, S0))
+        assert_close(F.l1_loss(*replicas[:2], weight=replicas[2]).to_local(), F.l1_loss(x, y, weight=weight))
+        with pytest.raises(RefusalError):
+            F.l1_loss(*shards[:2], weight=shards[2])
+
+    on_mesh((2,), body)

@@ -222,6 +222,17 @@ def test_optimizers_and_torchs_own_clipping(make):
     assert not matrices or make.func is transformers.Adafactor  # its state is plain, and so whole
 
 
+@pytest.mark.parametrize("make", [optim.Adafactor, transformers.Adafactor])
+def test_an_optimizer_that_factors_a_weight_refuses_one_in_parts(make):
+    def body(mesh):
+        model = parallelize(nn.Sequential(nn.Linear(4, 8)), mesh, {"0": ("column", {"parts": 2})})
+        sum(model(torch.ones(2, 4))).sum().backward()
+        with pytest.raises(NotImplementedError, match="a layer with parts"):
+            make(model.parameters()).step()
+
+    on_mesh((2,), body)
+
+
 @pytest.mark.parametrize("make", [partial(optim.SGD, lr=0.1), partial(optim.SGD, lr=0.1, fused=True)])
 def test_under_autocast_an_overflow_on_one_rank_makes_all_skip_the_step(make):
     model, batch, scaler = single("Qwen2"), BATCHES["plain"], partial(torch.amp.GradScaler, "cpu", init_scale=256)

@@ -1,6 +1,8 @@
 """``parallelize``, the parallel layers and gradient clipping, on the smallest models that show each case."""
 
 import copy
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch.testing import assert_close
 
 from hyper_parallel import distribute_tensor, mc2
 from hyper_parallel.mc2 import ColumnParallelLinear, RowParallelLinear, parallelize
-from tests.helpers import S0, R, mesh_of, numbers, on_mesh
+from tests.helpers import S0, S1, R, mesh_of, numbers, on_mesh
 
 PLAN = {"0": "column", "1": "row"}
 
@@ -117,3 +119,61 @@ def test_a_parameter_that_is_given_no_gradient_keeps_none():
     weight = parallelize(mlp(), mesh_of(2), PLAN)[0].weight
     Ignores.apply(weight).backward()
     assert weight.grad is None
+
+
+class Siblings(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.second, self.between = nn.Linear(4, 6), nn.Linear(4, 6), between
+
+    def forward(self, x):
+        x = x * 1
+        with torch.set_grad_enabled(self.between != "no grad"):
+            first = self.first(x).detach() if self.between == "write" else self.first(x)
+        if self.between == "write":
+            x.mul_(2)
+        return first * self.second(x + 1 if self.between == "another" else x)
+
+
+@pytest.mark.parametrize(("between", "gathers"), [("nothing", 1), ("write", 2), ("no grad", 2), ("another", 2)])
+def test_sibling_columns_share_a_gather_only_of_the_same_values_with_the_same_history(between, gathers):
+    single, whole = Siblings(between).double(), numbers(2, 4, 4).requires_grad_()
+    expected = single(whole)
+    (of_whole,) = torch.autograd.grad(expected.sum(), whole)
+
+    def body(mesh):
+        model = parallelize(copy.deepcopy(single), mesh, {"first": "column", "second": "column"})
+        x = distribute_tensor(whole.detach(), mesh, [S1]).requires_grad_()
+        for _ in range(3):
+            with mc2.record_backends() as log:
+                y = model(x)
+            assert len(log) == gathers
+            assert_close((y.full_tensor(), torch.autograd.grad(y.sum(), x)[0].full_tensor()), (expected, of_whole))
+
+    on_mesh((2,), body)
+
+
+def test_a_registered_back_end_runs_its_kernels_and_the_portable_one_does_the_rest():
+    mc2.register_backend("mine", SimpleNamespace(all_gather_matmul=mc2.portable.all_gather_matmul))
+
+    def body(mesh):
+        x, weight = (distribute_tensor(numbers(4, 4), mesh, [own]).requires_grad_() for own in (S0, S1))
+        with mc2.record_backends() as log, warnings.catch_warnings(record=True):
+            mc2.all_gather_matmul(x, weight, backend="mine")[0].sum().backward()
+        return [each.backend for each in log]
+
+    try:
+        assert on_mesh((2,), body)[0] == ["mine", "portable"]
+    finally:
+        del mc2.backends.LOADERS["mine"]
+    with pytest.raises(ValueError, match="other than 'portable'"):
+        mc2.register_backend("ring", None)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cpu_with_instructions_for_a_half_type_multiplies_in_it_and_stays_accurate(dtype, monkeypatch):
+    monkeypatch.setattr(mc2.steps, "_CPU_MULTIPLIES", {dtype})
+    assert mc2.steps.for_matmul(torch.ones(1, dtype=dtype)).dtype == dtype
+    x1, x2 = (numbers(*shape).div(2000).to(dtype) for shape in ((3, 2048), (2048, 3)))
+    exact = x1.double() @ x2.double()
+    assert_close(mc2.steps.matmul(x1, x2).double(), exact, rtol=torch.finfo(dtype).eps, atol=0)
