@@ -116,8 +116,8 @@ def test_out_is_written_to():
         out.copy_(torch.add(x, x))
         assert torch.equal(out.full_tensor(), 2 * numbers(4, 4))
         followed(torch.fliplr, (x,), {}, mesh)
-        followed(torch.cumprod, (x, 0), {"out": out}, mesh)
-        assert torch.equal(out.full_tensor(), numbers(4, 4).cumprod(0))
+        followed(torch.renorm, (x, 2, 0, 1), {"out": out}, mesh)
+        assert torch.equal(out.full_tensor(), numbers(4, 4).renorm(2, 0, 1))
 
     on_two(body)
 
@@ -251,6 +251,7 @@ def test_advice_that_names_another_call():
         torch.nn.utils.clip_grad_norm_([plain], 1.0)
         parameter.grad = parameter.grad.redistribute(mesh, [P])
         assert "reduce_partial() first" in message_of(torch.optim.SGD([parameter], fused=True).step)
+        parameter.grad = parameter.grad.reduce_partial()
         torch.optim.SGD([parameter], foreach=True).step()
         torch.optim.SGD([plain]).step()
         torch.testing.assert_close(parameter.full_tensor(), plain)

@@ -91,7 +91,7 @@ def test_no_write_goes_to_a_copy_and_no_view_goes_stale():
             picked.zero_()  # one device makes a copy there too
             x[1] = 7
             for use in (row.sum, tail.full_tensor, lambda: tail + 1):
-                with pytest.raises(RuntimeError, match="has been written to since"):
+                with pytest.raises(RuntimeError, match="has since been written to"):
                     use()
             assert x[1].tolist() == [7] * 6 and bool(x.sum() != 0)
 

@@ -31,7 +31,7 @@ AFFINE = "lambda x, w, b=None: x @ w + (0 if b is None else b)", [[(4, 6), (6, 8
         ("m n+ -> m 1", "m n+ -> m 1; reduce(max)", "lambda x: x.sum(-1, keepdim=True)", [[(4, 6)]]),
         ("m n -> m; rising(0)", "m n -> m; falling(0)", "lambda x: x[:, 0].detach() * 2", [[(4, 6)]]),
         ("m _ -> m _", "_ n -> _ n", "lambda x: x[:, 1:]", [[(4, 6)]]),
-        ("... -> ...; resizes(1)", "... -> ...; resizes(0)", "lambda x: x.diff()", [[(4, 6)]]),
+        ("... -> ...; resizes(-1)", "... -> ...; resizes(0)", "lambda x: x.diff()", [[(4, 6)]]),
         ("... -> ...; drops((0, 2))", "... -> ...; drops(1, 2)", "lambda x: x.mean((0, 2))", [[(4, 6, 2)]]),
         ("... -> ...; drops(None); reduce(sum)", "... -> ...; drops(None); reduce(max)", "torch.sum", [[(4, 6)]]),
         ("m _ -> m; nonempty", "m _ -> m", "lambda x: x.view(len(x), -1).sum(1)", [[(4, 6)]]),

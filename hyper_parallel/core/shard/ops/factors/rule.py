@@ -90,7 +90,7 @@ class FactorRule(DistributedOp):
         return type(self) is FactorRule or "_own" in vars(type(self))  # a subclass may do anything in any step
 
     def _yields_to_operator(self) -> bool:
-        return self._own is None and self._is_pure()
+        return self._own is None
 
     def is_data(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether its factors for this call are the same on any mesh, and the operator itself is the kernel."""
