@@ -13,6 +13,7 @@ from torch import nn
 
 from hyper_parallel.core.dtensor.base import DTensorBase
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
+from hyper_parallel.core.dtensor.dtensor import DTensor, distribute_tensor
 from hyper_parallel.core.shard.moves import Asker, Move, moved
 
 _ATTRIBUTE, _MOST_MOVES = "_parallel_state", 10_000
@@ -28,6 +29,7 @@ class ModelState:
     def install(self, model: nn.Module) -> None:
         for module in model.modules():
             vars(module)[_ATTRIBUTE] = self
+            module.register_load_state_dict_pre_hook(_distribute_assigned)
         model.register_forward_pre_hook(self._begin)
         model.register_forward_hook(self._end)
         self._claim_mesh()
@@ -69,6 +71,14 @@ class ModelState:
         sharding = value._layout.sharding
         whole = moved("output", value, sharding.replicated(len(value._shape), len(sharding.partial)))
         return whole.to_local() if self.is_generating else whole
+
+
+def _distribute_assigned(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
+    """With ``assign=True``, a one-device tensor would take a parameter's place as it is."""
+    for name, own in module.named_parameters(recurse=False) if metadata.get("assign_to_params_buffers") else ():
+        given: Any = state.get(prefix + name)
+        if isinstance(own, DTensor) and type(given) in (torch.Tensor, nn.Parameter) and given.shape == own.shape:
+            state[prefix + name] = distribute_tensor(given.detach(), own.device_mesh, own.placements)
 
 
 def state_of(model: nn.Module) -> ModelState:

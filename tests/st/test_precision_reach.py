@@ -60,3 +60,22 @@ def test_a_kernel_need_not_run_on_three_ranks_unless_they_are_asked_for(write):
     assert not result.findings and row.status == "skipped" and "a power of two" in row.note
     result, rows = by_default(write)
     assert not result.findings and [row.status for row in rows] == ["passed"] * 3
+
+
+ENDLESS = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def count(steps):
+    done = 0
+    while done != steps:
+        done += 2
+        tl.sum(tl.exp(tl.zeros((1 << 18,), tl.float32)))
+"""
+
+
+def test_a_triton_kernel_that_never_ends_at_one_small_size_does_not_pass(write):
+    path = write(source(GATHER, before="count[(1,)](1 if x1.shape[1] == 129 else 2)") + ENDLESS)
+    report = check_precision([path], num_cards=2, dtypes="bf16", cases=["k=128", "k=129"], timeout=10)
+    assert not report.passed and "k=129" in report.findings[0].message  # a hang, if its own line is on top

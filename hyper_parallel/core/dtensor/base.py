@@ -168,7 +168,9 @@ class DTensorBase:
         return False
 
     @staticmethod
-    def _run_on_replicas(operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Any, GradientHints]:
+    def _run_on_replicas(
+        operator: Callable[..., Any], copies: Sequence[int], args: Args, kwargs: Kwargs
+    ) -> tuple[Any, GradientHints]:
         raise NotLocal("")
 
     @abstractmethod

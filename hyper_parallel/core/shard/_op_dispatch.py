@@ -133,12 +133,13 @@ class _Call:
             raise _Refused
         return self._recorded(partial(_run, self.rule, self.operator, self.overrides), args, kwargs)
 
-    def _on_replicas(self, args: Args, kwargs: Kwargs) -> Any:
+    def _on_replicas(self, args: Args, kwargs: Kwargs, copies: Sequence[int] = ()) -> Any:
         written = advice.written_by(self.operator.__name__, args, kwargs)
         if written and not isinstance(written[0], DTensorBase):  # its history, too, is a plain tensor's
             args, kwargs = map_dtensors(lambda tensor: tensor.to_local(), (args, kwargs))
             return self.operator(*args, **kwargs)
-        return self._recorded(partial(find_dtensors(args, kwargs)[0]._run_on_replicas, self.operator), args, kwargs)
+        run = partial(find_dtensors(args, kwargs)[0]._run_on_replicas, self.operator, copies)
+        return self._recorded(run, args, kwargs)
 
     def _recorded(self, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], args: Args, kwargs: Kwargs) -> Any:
         first, values = find_dtensors(args, kwargs)[0], _flattened((*args, *kwargs.values()))
@@ -193,7 +194,8 @@ class _Call:
             return _NO_RESULT
         stays = [any(each is own for own in written) for each in operands]
         targets = [x._layout.sharding if own else new for x, new, own in zip(operands, replicas(operands), stays)]
-        return automatic.call_moved(self._on_replicas, name, args, kwargs, targets, lists)
+        copies = [place for place, each in enumerate(operands) if each._layout.sharding != targets[place]]
+        return automatic.call_moved(partial(self._on_replicas, copies=copies), name, args, kwargs, targets, lists)
 
     def _accepts(self, args: Args, kwargs: Kwargs) -> bool:
         assert self.rule is not None

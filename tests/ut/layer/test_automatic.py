@@ -218,3 +218,17 @@ def test_the_weight_of_l1_loss_counts_though_torch_does_not_pass_it_on():
             F.l1_loss(*shards[:2], weight=shards[2])
 
     on_mesh((2,), body)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_call_that_turns_out_to_write_to_a_moved_input_is_refused(mode):
+    append = distributed_operator("append")(lambda x, cache: cache[1:].add_(x).sum())
+
+    def body(mesh):
+        table = distribute_tensor(numbers(4, 4), mesh, [S0])
+        for call in (lambda: F.embedding(torch.tensor([0, 3]), table, max_norm=1.0), lambda: append(1, table)):
+            with mode(), auto_redistribute(), pytest.raises((RefusalError, NoRuleError)):
+                call()
+        assert torch.equal(table.full_tensor(), numbers(4, 4))
+
+    on_mesh((2,), body)

@@ -177,3 +177,15 @@ def test_a_cpu_with_instructions_for_a_half_type_multiplies_in_it_and_stays_accu
     x1, x2 = (numbers(*shape).div(2000).to(dtype) for shape in ((3, 2048), (2048, 3)))
     exact = x1.double() @ x2.double()
     assert_close(mc2.steps.matmul(x1, x2).double(), exact, rtol=torch.finfo(dtype).eps, atol=0)
+
+
+def test_a_one_device_state_may_be_assigned():
+    single, x = mlp(), numbers(2, 4)
+
+    def body(mesh):
+        model = parallelize(mlp(), mesh, PLAN)
+        model.load_state_dict(single.state_dict(), assign=True)
+        assert model[0].weight.placements == (S0,)
+        assert_close(model(x).full_tensor(), single(x))
+
+    on_mesh((2,), body)

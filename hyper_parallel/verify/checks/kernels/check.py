@@ -120,9 +120,10 @@ class KernelCheck(Run[Task]):
             return Outcome.not_owed(f"outside the vendor's limits on {chip}")
         if not trial.is_slow and (excuse := self._excuses.after(case, trial)) is not None:
             return Outcome.not_owed(excuse)
-        if trial.is_slow:  # like a hang, it is not waited for again and again
-            outcome = Outcome.not_owed(_SLOW) if case.case.is_derived else Outcome.not_checked(_SLOW, "raise --timeout")
-            return Outcome(outcome.entry, failure=None if case.case.is_derived else trial.failure)
+        if trial.is_slow and self._derivation.may_be_slow:
+            return Outcome.not_owed(_SLOW)
+        if trial.is_slow:  # it may never end; like a hang, it is not waited for again and again
+            return Outcome(Outcome.not_checked(_SLOW, "raise --timeout").entry, failure=trial.failure)
         if not trial.failed:
             self._note_reach(case, trial)
             self._derivation.passed[case] = sum(each.seconds for each in trial.responses)

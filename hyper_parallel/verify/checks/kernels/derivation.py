@@ -31,6 +31,8 @@ class Derivation:
         #: By dimension: a length that has run, and the seconds that each rank took; for the array, and for one alone.
         self._paces: list[dict[str, tuple[int, float]]] = [{}, {}]
         self.was_slow = False
+        #: Whether the task that is out is long, and not known to be quick. No other has cause to be slow.
+        self.may_be_slow = False
         #: For the check to fill: the seconds of each task that passes.
         self.passed: dict[Task, float] = {}
 
@@ -78,10 +80,12 @@ class Derivation:
         return dim, length, row.size * seconds * length / reached
 
     def _timed(self, row: Row, pace: dict[str, tuple[int, float]]) -> Iterator[Task]:
-        dim, length, _ = self._expected(row, pace)
+        dim, length, expected = self._expected(row, pace)
         seconds = 0.0
         for task in self._tasks(row):
+            self.may_be_slow = length > _SHORTEST * 2 and not 0 < expected <= _SECONDS_ALONE
             yield task
+            self.may_be_slow = False
             seconds += self.passed.get(task, 0)
         if seconds and length > max(_SHORTEST * 2, pace.get(dim, (0, 0))[0] // 2):
             pace[dim] = length, seconds / row.size
