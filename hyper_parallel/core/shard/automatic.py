@@ -73,7 +73,7 @@ def _together(
     for tensor, target in zip(operands, targets):
         if not tensor._shape and tensor._weight is None and tensor._layout.sharding != target:
             alike.setdefault((tensor._layout.sharding, target, tensor._local.dtype), []).append(tensor)
-    copies: dict[int, Any] = {}
+    copies: dict[tuple[int, Sharding], Any] = {}
     for (_, target, _), tensors in alike.items():
         if len(tensors) > 2 and hasattr(tensors[0]._kernels, "stack"):
             whole = moved(op, tensors[0]._kernels.stack(tensors), Sharding(((),), target.partial), lists)

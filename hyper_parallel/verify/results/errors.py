@@ -65,7 +65,8 @@ def failed_to_load(path: Path, error: BaseException) -> UsageError:
         where = f"{error.filename or path}{f', line {error.lineno}' if error.lineno else ''}"
         return UsageError(f"{where}: syntax error: {error.msg}")
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    why = str(error) if isinstance(error, UsageError) else f"cannot be loaded: {one_line(error)}"
+    points = str(error).endswith("^")  # at a place in the line above
+    why = str(error) if points or isinstance(error, UsageError) else f"cannot be loaded: {one_line(error)}"
     if isinstance(error, ModuleNotFoundError) and error.name == "mindspore":
         why = f"cannot be loaded: MindSpore is not installed: {INSTALL_MINDSPORE}"
     return UsageError(f"{path}{f', line {lines[-1]}' if lines else ''}: {why}")

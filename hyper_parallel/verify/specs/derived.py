@@ -76,7 +76,7 @@ def derive(spec: OpSpec, sample: Sample, constants: Sequence[Any]) -> Iterator[D
     yield from _sizes(sample, integers)
     yield from _numbers_for_tensors(sample)
     yield from _dimensions(sample)
-    yield from _dtypes_and_values(sample, spec.exact)
+    yield from _dtypes_and_values(sample, spec)
     yield from _sequences(sample)
     for call in (sample, *changed):
         for signature, _ in fitting:
@@ -208,7 +208,7 @@ def _dimensions(sample: Sample) -> Iterator[Derived]:
             yield from changed(words, [place], lambda terms: (*terms[:dim], (1,), *terms[dim + 1 :]))  # noqa: B023
 
 
-def _dtypes_and_values(sample: Sample, is_exact: bool) -> Iterator[Derived]:
+def _dtypes_and_values(sample: Sample, spec: OpSpec) -> Iterator[Derived]:
     floats = [place for place, each in enumerate(sample.tensors) if each.values in REAL_KINDS]
     reals = [place for place in floats if sample.tensors[place].values == "real"]
     integers = [place for place, each in enumerate(sample.tensors) if each.values == "integer"]
@@ -227,7 +227,9 @@ def _dtypes_and_values(sample: Sample, is_exact: bool) -> Iterator[Derived]:
     yield from changed("dtype", "integer inputs", reals, values="integer")
     yield from changed("values", "integers too large for a float", [*reals, *integers], values="huge")
     yield from changed("values", "a pending norm or weighted mean", reals, values="pending")
-    for values in () if is_exact else ("large", "very negative"):
+    if spec.family == "user":  # torch's own operators have samples with ties
+        yield from changed("values", "repeated values", reals, values="repeated")
+    for values in () if spec.exact else ("large", "very negative"):
         yield from changed("values", f"{values} values", reals[:1], values=values)
 
 

@@ -14,7 +14,7 @@ from ..results.errors import UsageError
 from .fusion import Blocks, Fusion, Result
 
 VALUE_KINDS = ("real", "positive", "ties", "non-finite", "integer", "bool", "index")
-#: Drawn as floats. Derived calls also have "large", "very negative" and "pending" ones, and "huge" integers.
+#: Drawn as floats. Derived calls add "large", "very negative", "repeated" and "pending" ones, and "huge" integers.
 REAL_KINDS = ("real", "positive", "ties", "non-finite")
 
 

@@ -6,7 +6,7 @@ import torch
 from hyper_parallel import Partial, RefusalError, distribute_tensor, distributed_operator, factor_rule
 from hyper_parallel.core.shard.ops.factors.patterns import PatternError
 from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op, scratch_registry
-from hyper_parallel.verify import check_layouts, run_on_ranks
+from hyper_parallel.verify import UsageError, check_layouts, run_on_ranks
 from hyper_parallel.verify.loading.declarations import declarations_of
 from tests.helpers import ROOT, S0, S1, R, mesh_of
 
@@ -30,6 +30,7 @@ AFFINE = "lambda x, w, b=None: x @ w + (0 if b is None else b)", [[(4, 6), (6, 8
         ("... -> ...; whole(0)", "... -> ...; whole(1)", "lambda x: x.cumsum(0)", [[(4, 6)]]),
         ("m n+ -> m 1", "m n+ -> m 1; reduce(max)", "lambda x: x.sum(-1, keepdim=True)", [[(4, 6)]]),
         ("m n -> m; rising(0)", "m n -> m; falling(0)", "lambda x: x[:, 0].detach() * 2", [[(4, 6)]]),
+        ("m+ n -> m n, n", "m+ n -> m n, n; reduce(max)", "lambda x: (x.sin(), x.cos().sum(0))", [[(4, 6)]]),
         ("m _ -> m _", "_ n -> _ n", "lambda x: x[:, 1:]", [[(4, 6)]]),
         ("... -> ...; resizes(-1)", "... -> ...; resizes(0)", "lambda x: x.diff()", [[(4, 6)]]),
         ("... -> ...; drops((0, 2))", "... -> ...; drops(1, 2)", "lambda x: x.mean((0, 2))", [[(4, 6, 2)]]),
@@ -57,7 +58,7 @@ def test_each_mark_is_right_where_it_belongs_and_caught_elsewhere(right, wrong, 
         ("m, [n] -> @n", "always given"),
         ("m k+ -> m @k", "is reduced"),
         ("[m],@ n -> n", "come last"),
-        ("m -> m; @lineer(0)", "a clause is"),
+        ("m -> m; @lineer(0)", "is no clause"),
         ("m -> m; linear(@1)", "takes 0"),
         ("m -> m; whole(0, @m)", "by number"),
         ("m, m -> m; rising(0, @1)", "only one"),
@@ -98,3 +99,55 @@ def test_the_examples_pass_and_the_gate_sees_their_rules():
     names = {"rotary", "grouped_attention", "token_loss"}
     assert report.passed and {check.op for check in report.layouts} == names
     assert {each.operator for each in declarations_of(path).registrations if each.is_own_class} == names
+
+
+def test_a_files_mistake_keeps_its_lines(write):
+    with pytest.raises(UsageError, match=r"line 5: 'linaer.0.' is no clause") as caught:
+        check_layouts([write(FILE.format(rule="m -> m; linaer(0)", golden="abs", shapes=[[(4,)]]))])
+    *_, text, caret = str(caught.value).splitlines()
+    assert text[caret.index("^") :] == "linaer(0)"
+
+
+WITH_A_KERNEL = """
+import torch
+import torch.nn.functional as F
+from hyper_parallel import collectives, factor_rule
+from hyper_parallel.verify import OpSpec
+
+def joined(site, x):
+    for group in site.groups(["v"]):
+        x = collectives.all_reduce(x, group)
+    return x
+
+def golden(x, idx=0):
+    return {golden}
+
+@factor_rule("mine")
+def rule(x, idx=0):
+    width = x.shape[-1]
+
+    def kernel(site, x):
+        start = site.start("v")
+        x = joined(site, F.pad(x, (start, width - start - x.shape[-1])))
+        return {kernel}
+
+    return "n v+ -> n _; reduce(max)", kernel
+
+OpSpec("mine", golden, [[(4, 6)]], differentiable=False)
+"""
+ARGMAX, TOPK = "x.argmax(-1, True)", "x.topk(min(2, x.shape[-1])).indices"
+
+
+@pytest.mark.parametrize(
+    ("golden", "kernel", "verdict"),
+    [
+        (ARGMAX, ARGMAX, "PASSED"),
+        (ARGMAX, "((x == x.amax(-1, True)) * torch.arange(width)).sum(-1, True)", "FAILED"),
+        (TOPK, "width - 1 - " + TOPK.replace("x.topk", "x.flip(-1).topk"), "PASSED"),
+        ("x[:, [idx]]", "x[:, [idx]]", "PASSED"),
+        ("x[:, [idx]]", "(x * (torch.arange(width) == idx)).sum(-1, True)", "FAILED"),
+    ],
+)
+def test_ties_count_where_their_order_is_promised_and_an_index_may_be_negative(golden, kernel, verdict, write):
+    path = write(WITH_A_KERNEL.format(golden=golden, kernel=kernel))
+    assert check_layouts([path], meshes=["2"]).verdict == verdict

@@ -1,6 +1,8 @@
 """``infer``: what it finds, what it must not claim, and that its files run on each layer."""
 
+import contextlib
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from hyper_parallel.verify.checks.layouts.goldens import GoldenRunner
 from hyper_parallel.verify.checks.layouts.inference import writing
 from hyper_parallel.verify.checks.layouts.inference.reading import read_rule
 from hyper_parallel.verify.checks.layouts.inference.search import Search
+from hyper_parallel.verify.loading.goldens import spec_of_function
 from tests.helpers import ROOT, S0, hp_verify, numbers, on_mesh
 
 X = tensor("a b")
@@ -49,6 +52,7 @@ def claims(golden, sample):
         (lambda x: x.sin().amax(1), Sample(X), {(0, 0), (1, "max")}),
         (lambda x: x.sin().mean(1), Sample(X), {(0, 0)}),
         (lambda x: x.nanmean(1), Sample(X), {(0, 0)}),
+        (lambda x: x.sin().where(x.isfinite().all(), 0), Sample(X), set()),
         (lambda x: x.sin() + x.sin().sum(), Sample(X), set()),
         (lambda x: torch.where(x > 1e6, -x, x + 1e-300), Sample(X), {(0, 0), (1, 1)}),
         (lambda x: torch.bincount(x, minlength=9), Sample(tensor("n", "index", below=3)), set()),
@@ -150,3 +154,16 @@ def test_the_command_prints_only_the_rule_file_on_stdout():
 def test_rules_for_torchs_functions_hold_on_other_ranks_and_values(name, tmp_path):
     assert infer_rule(f"torch.{name}", output=tmp_path / "rule.py", **QUICK).passed
     assert check_layouts([tmp_path / "rule.py"], meshes=["5"], effort=0.03, seed=1).passed
+
+
+def test_a_guard_lets_in_no_numbers_of_dimensions_that_were_only_right_apart():
+    namespace = {"factor_rule": lambda name: lambda function: function}
+    exec(writing.short_form(next(Search(spec_of_function("torch.kron"), (), 0, GoldenRunner()).rules())), namespace)
+    accepted = 0
+    for counts in itertools.product(range(5), repeat=2):
+        operands = [torch.ones([2] * count) for count in counts]
+        with contextlib.suppress(ValueError):
+            (claimed,), _ = read_rule(namespace["kron_rule"](*operands), [each.shape for each in operands])
+            assert all(size in (None, own) for size, own in zip(claimed, torch.kron(*operands).shape)), counts
+            accepted += 1
+    assert accepted > 10

@@ -1,12 +1,13 @@
 """The calls that a rule is asked besides its spec's samples: those derived from them that the golden accepts."""
 
 from collections.abc import Iterator
+from itertools import product
 from math import prod
 
 import numpy as np
 import torch
 
-from ...specs import Sample, moves
+from ...specs import OpSpec, Sample, moves
 from ...specs.derived import Derived, derive, in_pairs, root_of
 from .goldens import GoldenRunner
 from .problems import ONE_RANK, Problem, is_judged_by_kernel, sizes_on_one_rank
@@ -79,12 +80,23 @@ def _works(subject: Subject, call: Derived, runner: GoldenRunner) -> bool:
         return False
     if any(arg.values == "huge" for arg in call.tensors) and not _stays_exact(problem):
         return False
+    if any(arg.values == "repeated" for arg in call.tensors) and not _has_one_answer(spec, call, sizes, runner):
+        return False
     finite = [np.isfinite(each) for each in problem.expected]
     if not any(map(np.any, finite)) or (call.aspect in ("values", "dtype") and not all(map(np.all, finite))):
         return False
     if is_judged_by_kernel(spec, call, runner):
         subject.remarks[call.number] = "the golden, on derived calls where the kernel differs from it on one device"
     return True
+
+
+def _has_one_answer(spec: OpSpec, call: Derived, sizes: tuple[int, ...], runner: GoldenRunner) -> bool:
+    """The golden and the kernel both settle ties by place, as argmax does. topk does so only on a few values."""
+    longer = [(*sizes[:place], 8 * size, *sizes[place + 1 :]) for place, size in enumerate(sizes)]
+    tries = product([sizes, *longer], range(2), (False, True))
+    made = (Problem(spec, call.number, own, ONE_RANK, seed, 0, runner, by_kernel) for own, seed, by_kernel in tries)
+    problems = [each for each in made if not each.undefined]  # the kernel may communicate
+    return any(all(each.breaks_ties_by_place(sign) for each in problems) for sign in (1, -1))
 
 
 def _stays_exact(problem: Problem) -> bool:

@@ -16,7 +16,7 @@ SIZINGS = ("even", "unit", "uneven", "empty", "nested", "short", "tail", "single
 
 INTEGER_KINDS = ("integer", "index", "choices", "huge")
 
-_EXTREME = ("large", "very negative", "huge")
+_EXTREME = ("large", "very negative", "huge", "repeated")
 
 #: Elements of one case, over all ranks. Only large meshes come near it.
 MAX_ELEMENTS = 1 << 23
@@ -179,7 +179,7 @@ def reductions(arg: TensorArg) -> tuple[str, ...]:
     """The Partial kinds whose pieces can hold this argument's values exactly."""
     if arg.values == "bool":
         return ("all",)
-    if arg.values in ("huge", "pending"):
+    if arg.values in ("huge", "pending", "repeated"):
         return ("norm2", "weighted") if arg.values == "pending" else ()
     return ("sum", "max", "min") if arg.values in INTEGER_KINDS else ("sum", "avg", "max", "min", "prod")
 

@@ -182,7 +182,7 @@ def _fix_without_layout(spec: OpSpec, case: Case, problem: Problem, failure: Fai
         return f"the inputs are jointly sharded in different orders: compare the orders too, and {refuse}"
     if sharded and sharded.dtype == torch.int64:
         return f"an index into a rank's shard is not an index into the whole tensor: {refuse}"
-    return f"{refuse}, or make the local kernel right for them in get_expand_impl"
+    return f"{refuse}, or give the rule a local kernel that is right for them"
 
 
 def _repeats_a_term(case: Case, problem: Problem, sharded: ShardedResult, claim: Layout, actual: np.ndarray) -> bool:

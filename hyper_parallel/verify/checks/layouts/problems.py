@@ -227,6 +227,22 @@ class Problem:
         except GoldenFailure:
             return []
 
+    def breaks_ties_by_place(self, sign: int) -> bool:
+        """Whether the results stay as they are when repeated values are made to rise, or fall, with their place."""
+
+        def tilted(x: Tensor, arg: TensorArg) -> Tensor:
+            return (
+                x + sign * 1e-9 * torch.arange(x.numel(), dtype=x.dtype).view(x.shape)
+                if arg.values == "repeated"
+                else x
+            )
+
+        with suppress(GoldenFailure, ValueError):
+            inputs = list(map(tilted, self._copies(), self.sample.tensors))
+            found = map(as_array, self._runner.run(self._key, partial(self._golden, inputs)))
+            return all(np.allclose(*pair, 1e-4, 1e-4) for pair in zip(found, self.expected, strict=True))
+        return False
+
     def in_fp32(self) -> "Problem":
         """For a kernel that computes in fp32 and casts back."""
         narrowed = copy(self)
@@ -295,6 +311,8 @@ class Problem:
             drawn = values.choices(shape[0], shape[1], odds)
         elif arg.values == "ties":
             drawn = values.integers(shape, -1, 1)
+        elif arg.values == "repeated":
+            drawn = values.integers(shape, -1, 1) + 0.25
         elif arg.values == "integer":
             drawn = values.distinct(shape)
         elif arg.values == "huge":

@@ -113,8 +113,16 @@ def _solve(
         placed = [factors.regroup(held[first].dims, grid.shape)]
     else:
         placed = [tuple([axes.get(label, ()) for label in labels]) for labels in factors.outputs]
+    # An output that keeps a label has nothing pending where another reduces it.
     outputs = [
-        (Sharding(dims, tuple(pending.output)), shape) for dims, shape in zip(placed, output_shapes(factors, sizes))
+        (
+            Sharding(
+                dims,
+                tuple(None if any(axis in own for own in dims) else kind for axis, kind in enumerate(pending.output)),
+            ),
+            shape,
+        )
+        for dims, shape in zip(placed, output_shapes(factors, sizes))
     ]
     if factors.in_place and first is not None:
         sharding, shape = outputs[0]

@@ -68,7 +68,7 @@ class Factors:
 
     inputs: Mapping[Any, Labels]  # by Operand; an absent optional argument, None, is passed over
     outputs: Sequence[Labels]
-    #: Labels that the operator combines away. Sharding one leaves the output Partial with ``reduction``.
+    #: Labels that the operator combines away. Sharding one leaves each output that lacks it Partial with ``reduction``.
     reduced: Collection[Hashable] = ()
     reduction: str = "sum"
     #: Added after that reduction, as a bias is, and so to be counted once.

@@ -24,7 +24,7 @@ class PatternError(Exception):
     """A mistake in a rule's string. It is no ValueError, which would pass for the refusal of a call."""
 
     def __init__(self, text: str, place: int, problem: str) -> None:
-        super().__init__(f"{problem}\n    {text}\n    {' ' * place}^")
+        super().__init__(f"{problem}, at column {place + 1}:\n    {text}\n    {' ' * place}^")
 
 
 class _Word(NamedTuple):
@@ -129,6 +129,7 @@ class _Parser:
         if len(sides) != 2:
             place = sides[2].place - 2 if sides[2:] else len(head.text)
             raise PatternError(text, place, "a rule has one ->, between its inputs and its outputs")
+        self._has_several = "," in sides[1].text
         for operand in _split(sides[0], ","):
             self._input(operand)
         for operand in _split(sides[1], ","):
@@ -158,11 +159,13 @@ class _Parser:
             elif name == _ANY or name.isdecimal():
                 pass
             elif name in dims and _WHOLE not in (mark, _WHOLE * (name in pattern.whole)):
-                problem = f"{name} comes twice" + f"; mark it {name}^, since it cannot be sharded" * (name != _BATCH)
+                problem = f"{name} comes twice" + f". If no comma is missing, mark it {name}^: it cannot be sharded" * (
+                    name != _BATCH
+                )
             elif is_output and not any(name in own for own in pattern.inputs[: pattern.required]):
                 problem = f"no input that is always given has {name}; write a new dimension as _ or as its length"
-            elif is_output and (mark == _REDUCED or name in pattern.reduced):
-                problem = f"{name} is reduced, so no output has it"
+            elif is_output and (mark == _REDUCED or (name in pattern.reduced and not self._has_several)):
+                problem = f"{name} is reduced, so the output lacks it"
             if problem:
                 raise PatternError(self._text, operand.place + found.start(), problem)
             pattern.whole |= {name} if mark == _WHOLE else set()
@@ -175,7 +178,9 @@ class _Parser:
         if not found or found[1] not in _CLAUSES or (found[1] in _FLAGS) != (found[2] is None):
             place = clause.place + len(clause.text) - len(clause.text.lstrip())
             raise PatternError(
-                self._text, place, f"a clause is one of {', '.join(_CLAUSES)}, as in linear(0) or nonempty"
+                self._text,
+                place,
+                f"{clause.text.strip()!r} is no clause. They are {', '.join(_CLAUSES)}, as in linear(0) or nonempty",
             )
         name, inputs, values = found[1], self.pattern.inputs, list[Any]()
         allowed = {

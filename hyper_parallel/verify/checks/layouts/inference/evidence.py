@@ -70,6 +70,16 @@ class Evidence:
             args, kwargs = trial.call.bind(tensors)
             self._add(Sample(*args, **kwargs), 2)
 
+    def give_dimensions(self, trial: Trial, counts: Sequence[int]) -> None:
+        """So many to each tensor: with its own last lengths, and with equal ones, which fit any string."""
+        tensors = trial.call.tensors
+        is_safe = not self._cautious and all(each.below is None for each in tensors)
+        for keeps in (True, False)[: 1 + is_safe]:
+            longer = [(*[2] * count, *each.dims * keeps) for each, count in zip(tensors, counts)]
+            own = [replace(x, dims=dims[len(dims) - count :]) for x, dims, count in zip(tensors, longer, counts)]
+            args, kwargs = trial.call.bind(own)
+            self._add(Sample(*args, **kwargs), 2)
+
     def _add_some(self, streams: Sequence[Iterable[tuple[Hashable, Sample]]], distance: int, most: int) -> None:
         """Each kind of change is made once before any is made again."""
         offered, turns = [each for stream in streams for each in stream], dict[Hashable, list[Sample]]()
@@ -87,7 +97,7 @@ class Evidence:
         for call in derive(self.spec, sample, constants) if constants or not steered else ():
             if call.aspect == "spelling":  # these come last
                 break
-            is_narrow = any(each.dtype or each.values in ("huge", "pending") for each in call.tensors)
+            is_narrow = any(each.dtype or each.values in ("huge", "pending", "repeated") for each in call.tensors)
             is_risky = self._cautious and "tensor" in call.change
             if not (is_narrow or is_risky or (call.aspect == "size" and not call.is_steered)):
                 yield call.change, call

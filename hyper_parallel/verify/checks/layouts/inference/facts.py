@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property, reduce
 from itertools import combinations, islice, product
 from math import prod
@@ -73,11 +74,26 @@ class Facts:
             holds = length == 1 or self._holds(split, cuts)
             if holds and isinstance(split.outputs[0], str):
                 holds = self._reduces_other_values(split)
+            holds = holds and (length == 1 or all(each._holds(split, cuts) for each in self._with_odd_values))
             if holds and length > 1 and self._with_gradients and split.outputs[0] not in ("max", "min", "prod"):
                 holds = self._same_gradients(split, cuts)
             takes_empty = holds and not self._cautious and self._holds(split, [length, 0])
             self._known[split] = HOLDS if takes_empty else UNLESS_EMPTY if holds else FAILS
         return self._known[split]
+
+    @cached_property
+    def _with_odd_values(self) -> list["Facts"]:
+        """For a user's golden: with no positive value, and with one infinity, as a check for overflow would see it."""
+        found = []
+        for place in (
+            n for n, kind in enumerate(self._kinds) if kind == "real" and self._problem.spec.family == "user"
+        ):
+            own = self._inputs[place]
+            for odd in (-own.abs(), own.flatten().index_fill(0, torch.tensor(0), torch.inf).view(own.shape)):
+                found.append(other := copy(self))
+                other._inputs = [*self._inputs[:place], odd, *self._inputs[place + 1 :]]
+                other.outputs = self._run(other._inputs)
+        return [each for each in found if each.outputs]
 
     def backward_needs_values(self, split: Split) -> bool:
         """Whether an empty shard fails in backward, or leaves an input without its gradient."""
@@ -111,7 +127,7 @@ class Facts:
         whole = Split((None,) * len(zeros), ("sum",) * len(self.outputs or ()), 1)
         both = [self._gradients(whole, [1], each) for each in (zeros, self._inputs) if self._with_gradients]
         floats = [n for n, each in enumerate(zeros) if each.is_floating_point()]
-        pairs = zip(floats, *both) if both and all(both) else ()  # type: ignore[arg-type]
+        pairs = zip(floats, both[0] or (), both[1] or ()) if both else ()
         return all(a is None or b is None or self._equal([a], [b]) for n, a, b in pairs if n in members)
 
     def _commutes(self, members: tuple[int, ...], before: str, after: str, scale: float) -> bool:
@@ -189,7 +205,9 @@ class Facts:
         """On few values, one reduction may pass for another. So the dimension is joined with other values."""
         for sign in (1, -1, 0):
             other = [
-                x.flip(role) * (sign if kind == "real" else 1) if isinstance(role, int) and kind != "bool" else x
+                x.flip(role) * (sign if kind == "real" else bool(sign) if kind == "bool" else 1)
+                if isinstance(role, int)
+                else x
                 for x, role, kind in zip(self._part(split.inputs, 0, split.length), split.inputs, self._kinds)
             ]
             if sign < 0 and not self._cautious:  # a length may depend on the largest index
@@ -201,7 +219,7 @@ class Facts:
                 torch.cat(pair if sign else pair[::-1], role) if isinstance(role, int) else pair[0]
                 for role, *pair in zip(split.inputs, self._inputs, other)
             ]
-            other = [x * 0 if role == "sum" else x for x, role in zip(other, split.inputs)]
+            other = [torch.zeros_like(x) if role == "sum" else x for x, role in zip(other, split.inputs)]
             if (expected := self._run(both)) and not self._combines(
                 [self.outputs, self._run(other)], split.outputs, expected
             ):
@@ -210,7 +228,11 @@ class Facts:
 
     def _part(self, roles: Sequence[Role], start: int, length: int, inputs: Sequence[Tensor] = ()) -> list[Tensor]:
         return [
-            each.narrow(role, start, length) if isinstance(role, int) else each * 0 if role and start else each
+            each.narrow(role, start, length)
+            if isinstance(role, int)
+            else each.where(torch.tensor(not (role and start)), 0)
+            if role
+            else each
             for each, role in zip(inputs or self._inputs, roles)
         ]
 

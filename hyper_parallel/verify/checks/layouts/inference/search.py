@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial, reduce
+from itertools import islice, product
 from operator import or_
 from typing import Any, NamedTuple, TypeVar
 
 from ....results.errors import UsageError
-from ....specs import OpSpec
+from ....specs import OpSpec, TensorArg
 from ....specs.source import SourceWriter
 from ....specs.spec import VALUE_KINDS, tensors_in
 from ..goldens import GoldenFailure, GoldenRunner
@@ -19,8 +20,8 @@ from .reading import read_rule
 
 T = TypeVar("T")
 
-_FIRST_TRIALS, _TRIALS_A_ROUND, _TRIALS_TO_CONFIRM, _MOST_ROUNDS = 50, 30, 80, 5
-_MOST_CASES, _MOST_SUGGESTING = 6, 10
+_FIRST_TRIALS, _TRIALS_A_ROUND, _TRIALS_TO_CONFIRM, _MOST_ROUNDS = 50, 30, 80, 40
+_MOST_CASES, _MOST_SUGGESTING, _MOST_COMBINATIONS = 6, 10, 30
 #: A case that no sample needs must serve this many trials.
 _LEAST_SERVED = 3
 
@@ -80,9 +81,8 @@ class Search:
         for choice in self._guarded(self._choices):
             served = self._members(choice.served)
             evidence.vary(served[:1] + served[1 :: max(len(served) // 2, 1)], _TRIALS_A_ROUND)
-        for _ in range(_MOST_ROUNDS):
-            if not self._confirm_more(self._guarded(self._choices)):
-                break
+        if all(self._confirm_more(self._guarded(self._choices)) for _ in range(_MOST_ROUNDS)):
+            raise UsageError(f"no short rule describes {evidence.spec.name}: each new call refutes the last guess")
         for with_flows, most in ((True, None), (False, None), (False, 1)):
             if not (cases := self._guarded(partial(self._cases, with_flows))):
                 raise UsageError(
@@ -108,6 +108,7 @@ class Search:
                 self._confirmed.add((choice.text,))
                 best = max(self._members(choice.served), key=lambda each: min(_count(choice.text, each), 2))
                 self._evidence.vary([best], _TRIALS_TO_CONFIRM)
+            self._try_dimensions(choice)
             for trial in self._members(choice.served):
                 own: set[tuple[Any, ...]] = {
                     (choice.text, *each) for each in features_of(trial).items() if each[0] in choice.guard
@@ -120,6 +121,19 @@ class Search:
                     for dims in (*splits, *((dim, *[None] * len(trial.facts.shapes)) for dim in whole)):
                         self._evidence.resize(trial, dims)
         return len(self._confirmed) > count
+
+    def _try_dimensions(self, choice: _Choice) -> None:
+        """A guard lists each tensor's numbers of dimensions by themselves, and so lets in every combination."""
+        served = self._members(choice.served)
+        trial = max(served, key=lambda each: _count(choice.text, each))
+        tensors = [name for name, value in trial.arguments.items() if isinstance(value, TensorArg)]
+        if len(tensors) == len(trial.call.tensors) > 1 and any(what == "ndim" for _, what in choice.guard):
+            every = product(*(sorted(choice.guard.get((name, "ndim"), range(5))) for name in tensors))
+            seen = {tuple(map(len, each.facts.shapes)) for each in served}
+            for counts in islice((each for each in every if each not in seen), _MOST_COMBINATIONS):
+                if (choice.text, counts) not in self._confirmed:
+                    self._confirmed.add((choice.text, counts))
+                    self._evidence.give_dimensions(trial, counts)
 
     def _cases(self, with_flows: bool) -> list[RuleCase]:
         guards, cases, taken = Guards(self._evidence.trials), [], 0
