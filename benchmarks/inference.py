@@ -100,10 +100,14 @@ def measure(info: Any, cautious: bool = False) -> dict[str, Any]:
         return {"outcome": "no usable sample"}
     name = info.name.removeprefix("nn.functional.").replace(".", "_")
     spec = OpSpec(
-        name, function, samples[::2], in_place=name.endswith("_") and not name.endswith("__"), family="opinfo"
+        name,
+        function,
+        samples[1::2] or samples,
+        in_place=name.endswith("_") and not name.endswith("__"),
+        family="opinfo",
     )
     try:
-        rule = verified(Search(spec, (), 0, GoldenRunner(), cautious).rules())
+        rule = verified(Search(spec, (), 2, GoldenRunner(), cautious).rules())
     except UsageError:
         return {"outcome": "refused"}
     if rule is None:
@@ -112,8 +116,8 @@ def measure(info: Any, cautious: bool = False) -> dict[str, Any]:
         return {"outcome": "no sharding"}
     source = writing.short_form(rule)
     resized = [writing.samples_of(case)[0] for case in rule.cases]
-    held_out = OpSpec(name, function, [*resized, *samples[1::2][:4]], in_place=spec.in_place, family="opinfo")
-    report = check_layouts([held_out], meshes=["5"], effort=0.05, seed=1)
+    held_out = OpSpec(name, function, [*resized, *samples[::2][:4]], in_place=spec.in_place, family="opinfo")
+    report = check_layouts([held_out], meshes=["5"], effort=0.05, seed=3)
     (check,), failures = report.layouts, [each.message for each in report.findings if each.kind != "not-checked"]
     counts = {"replayed": check.total("replays"), "pytorch": in_pytorch(rule)}
     return {"outcome": "fails" if failures else "rule", "rule": source, "failures": failures, **counts}

@@ -5,6 +5,7 @@ import random
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from math import prod
 from typing import Any
 
@@ -72,13 +73,30 @@ class Evidence:
 
     def give_dimensions(self, trial: Trial, counts: Sequence[int]) -> None:
         """So many to each tensor: with its own last lengths, and with equal ones, which fit any string."""
-        tensors = trial.call.tensors
-        is_safe = not self._cautious and all(each.below is None for each in tensors)
-        for keeps in (True, False)[: 1 + is_safe]:
-            longer = [(*[2] * count, *each.dims * keeps) for each, count in zip(tensors, counts)]
-            own = [replace(x, dims=dims[len(dims) - count :]) for x, dims, count in zip(tensors, longer, counts)]
-            args, kwargs = trial.call.bind(own)
+        for size in (None,) if self._cautious else (None, 2, 1):
+            tensors = []
+            for each, count in zip(trial.call.tensors, counts):
+                dims = (size,) * count if size else (*[2] * count, *each.dims)[len(each.dims) :]
+                tensors.append(replace(each, dims=dims, below=each.below and (size or each.below)))
+            args, kwargs = trial.call.bind(tensors)
             self._add(Sample(*args, **kwargs), 2)
+
+    def cross(self, trials: Sequence[Trial], refuted: Sequence[Trial], most: int) -> None:
+        """Arguments that are each harmless may do something together. So these calls get several of another's."""
+        unruly = [each for each in self.trials if each.facts.outputs is None]
+        for donors in islice(cycle(filter(None, [self.trials, refuted, unruly])), most):
+            call, donor = self._random.choice(trials).call, self._random.choice(donors)
+            own = self.signature.bind(*call.args, **call.kwargs).arguments
+            for name, other in donor.arguments.items():
+                chance = 0.9 if type(other) in (bool, float) else 0.5  # an integer may have to fit the shapes
+                if is_literal(other) and is_literal(own.get(name)) and self._random.random() < chance:
+                    call = self._with_argument(call, name, other)
+            self._add(call, 2)
+
+    def _with_argument(self, call: Sample, name: str, value: Any) -> Sample:
+        names = list(self.signature.parameters)[: len(call.args)]
+        args = [value if own == name else old for own, old in zip(names, call.args)]
+        return Sample(*args, **call.kwargs | ({} if name in names else {name: value}))
 
     def _add_some(self, streams: Sequence[Iterable[tuple[Hashable, Sample]]], distance: int, most: int) -> None:
         """Each kind of change is made once before any is made again."""
@@ -104,14 +122,12 @@ class Evidence:
 
     def _changed(self, call: Sample) -> Iterator[tuple[Hashable, Sample]]:
         yield from (each for each in self._derived(call, _SMALL) if each[1].aspect != "values")  # type: ignore[attr-defined]
-        names, given = list(self.signature.parameters), self.signature.bind(*call.args, **call.kwargs)
+        given = self.signature.bind(*call.args, **call.kwargs)
         given.apply_defaults()
         for name, value in given.arguments.items():
             for other in _other_values(value) if name != "inplace" else ():
-                args: Any = [other if own == name else old for own, old in zip(names, call.args)]
-                named = {} if name in names[: len(args)] else {name: other}
                 with suppress(UsageError):  # no tensor is left
-                    yield (name, repr(other)), Sample(*args, **call.kwargs | named)
+                    yield (name, repr(other)), self._with_argument(call, name, other)
         for change, tensors in _other_tensors(call.tensors, self._cautious):
             args, kwargs = call.bind(tensors)
             yield change, Sample(*args, **kwargs)

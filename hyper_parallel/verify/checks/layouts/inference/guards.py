@@ -103,17 +103,10 @@ class Guards:
 
         for feature, value in own.items():
             values, kinds = seen(feature), seen((feature[0], "kind"))
-            if (
-                feature[1] == "kind"
-                or feature in guard
-                or (
-                    len(kinds) == 1
-                    and (
-                        (feature[1] == "value" and values == {value})
-                        or (feature[1] == "ndim" and self.passing(guard) & lost & ~self.passing({feature: values}))
-                    )
-                )
-            ):
+            is_unvaried = feature[1] == "value" and values == {value}
+            is_costly = feature[1] == "ndim" and self.passing(guard) & lost & ~self.passing({feature: values})
+            is_of_one_kind = len(kinds) == 1 and (is_unvaried or is_costly or feature[1] == "length")
+            if feature[1] == "kind" or feature in guard or is_of_one_kind:
                 guard[feature] = values
         first = next(feature for feature in own if feature[1] == "ndim")
         members = [each for place, each in enumerate(self.features) if shown >> place & 1]

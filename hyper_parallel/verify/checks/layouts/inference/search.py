@@ -108,6 +108,7 @@ class Search:
                 self._confirmed.add((choice.text,))
                 best = max(self._members(choice.served), key=lambda each: min(_count(choice.text, each), 2))
                 self._evidence.vary([best], _TRIALS_TO_CONFIRM)
+                self._evidence.cross(self._members(choice.served), self._members(choice.score.wrong), _TRIALS_A_ROUND)
             self._try_dimensions(choice)
             for trial in self._members(choice.served):
                 own: set[tuple[Any, ...]] = {
@@ -124,13 +125,15 @@ class Search:
 
     def _try_dimensions(self, choice: _Choice) -> None:
         """A guard lists each tensor's numbers of dimensions by themselves, and so lets in every combination."""
-        served = self._members(choice.served)
-        trial = max(served, key=lambda each: _count(choice.text, each))
-        tensors = [name for name, value in trial.arguments.items() if isinstance(value, TensorArg)]
-        if len(tensors) == len(trial.call.tensors) > 1 and any(what == "ndim" for _, what in choice.guard):
-            every = product(*(sorted(choice.guard.get((name, "ndim"), range(5))) for name in tensors))
-            seen = {tuple(map(len, each.facts.shapes)) for each in served}
-            for counts in islice((each for each in every if each not in seen), _MOST_COMBINATIONS):
+        trial = max(self._members(choice.served), key=lambda each: _count(choice.text, each))
+        options: list[Any] = []
+        for name, value in trial.arguments.items():
+            if isinstance(value, TensorArg):
+                options.append(sorted(choice.guard.get((name, "ndim"), range(4))))
+            else:
+                options += [[len(each.dims)] for each in tensors_in([value])]
+        if len(options) > 1:
+            for counts in islice(product(*options), _MOST_COMBINATIONS):
                 if (choice.text, counts) not in self._confirmed:
                     self._confirmed.add((choice.text, counts))
                     self._evidence.give_dimensions(trial, counts)
@@ -187,6 +190,8 @@ class Search:
                 for text, score in scores.items()
                 if score.right & bit and (is_owed or _level(score, bit))
                 for option in _variants(text, score, seed, guards, shardable)
+                # A made-up number may mean nothing, to a kernel that does not check it.
+                if trial.distance < 2 or all(what != "value" for _, what in option.guard)
             ]
             best = max(options, key=partial(_merit, bit * is_owed, taken), default=None)
             now = next((_level(each.score, bit) for each in chosen if each.served & bit), -1)
