@@ -53,6 +53,7 @@ def claims(golden, sample):
         (lambda x: x.sin().mean(1), Sample(X), {(0, 0)}),
         (lambda x: x.nanmean(1), Sample(X), {(0, 0)}),
         (lambda x: x.sin().where(x.isfinite().all(), 0), Sample(X), set()),
+        (torch.nn.functional.one_hot, Sample(tensor("8 9", "index", below=3)), set()),
         (lambda x: x.sin() + x.sin().sum(), Sample(X), set()),
         (lambda x: torch.where(x > 1e6, -x, x + 1e-300), Sample(X), {(0, 0), (1, 1)}),
         (lambda x: torch.bincount(x, minlength=9), Sample(tensor("n", "index", below=3)), set()),
@@ -150,7 +151,7 @@ def test_the_command_prints_only_the_rule_file_on_stdout():
     assert compile(done.stdout, "rule.py", "exec") and '@factor_rule("gated_mix")' in done.stdout
 
 
-@pytest.mark.parametrize("name", ["roll", "cat", "addmv", "unflatten"])
+@pytest.mark.parametrize("name", ["roll", "cat", "addmv", "isin", "log"])
 def test_rules_for_torchs_functions_hold_on_other_ranks_and_values(name, tmp_path):
     assert infer_rule(f"torch.{name}", output=tmp_path / "rule.py", **QUICK).passed
     assert check_layouts([tmp_path / "rule.py"], meshes=["5"], effort=0.03, seed=1).passed

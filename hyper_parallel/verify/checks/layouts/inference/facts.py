@@ -83,16 +83,19 @@ class Facts:
 
     @cached_property
     def _with_odd_values(self) -> list["Facts"]:
-        """For a user's golden: with no positive value, and with one infinity, as a check for overflow would see it."""
-        found = []
-        for place in (
-            n for n, kind in enumerate(self._kinds) if kind == "real" and self._problem.spec.family == "user"
-        ):
-            own = self._inputs[place]
-            for odd in (-own.abs(), own.flatten().index_fill(0, torch.tensor(0), torch.inf).view(own.shape)):
-                found.append(other := copy(self))
-                other._inputs = [*self._inputs[:place], odd, *self._inputs[place + 1 :]]
-                other.outputs = self._run(other._inputs)
+        """With values that match one another, and with the largest index in one place only. For a user's golden, also
+        with no positive value, and with one infinity, as a check for overflow would see it."""
+        odd = [[x.sign() if kind == "real" else x for x, kind in zip(self._inputs, self._kinds)]]
+        odd *= any(not each.is_floating_point() for each in self.outputs or ()) and self._kinds.count("real") > 1
+        for place, (own, kind) in enumerate(zip(self._inputs, self._kinds)):
+            is_first = torch.arange(own.numel()).view(own.shape) == 0
+            others = [own.max() * is_first] if kind == "index" and not self._cautious else []
+            if kind == "real" and self._problem.spec.family == "user":
+                others = [-own.abs(), own.masked_fill(is_first, torch.inf)]
+            odd += [[*self._inputs[:place], other, *self._inputs[place + 1 :]] for other in others]
+        found = [copy(self) for _ in odd]
+        for facts, inputs in zip(found, odd):
+            facts._inputs, facts.outputs = inputs, self._run(inputs)
         return [each for each in found if each.outputs]
 
     def backward_needs_values(self, split: Split) -> bool:

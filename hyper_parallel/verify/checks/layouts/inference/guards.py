@@ -124,7 +124,8 @@ class Guards:
         for name in dict.fromkeys(name for name, _ in self._having):
             kinds, every = guard[name, "kind"], set(self._having[name, "kind"])
             has_words = any(isinstance(kind, tuple) and not isinstance(kind[0], bool | None) for kind in kinds)
-            if kinds != every or has_words or (len(kinds) == 1 and isinstance(next(iter(kinds)), tuple)):
+            has_length = kinds == {_LIST} and _is_asked(guard, (name, "kind"))
+            if kinds != every or has_words or has_length or (len(kinds) == 1 and isinstance(next(iter(kinds)), tuple)):
                 conditions.append(_of_kind(name, kinds, writer))
             asked = {"length": f"len({name})", "ndim": f"{name}.ndim", "value": name}
             if kinds == {_LIST}:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from string import Template, ascii_lowercase
 from typing import Any
 
@@ -87,6 +88,8 @@ def spec_source(inferred: Inferred, golden: str, **options: Any) -> str:
 def samples_of(case: RuleCase) -> list[Sample]:
     samples, nearest = [], min(each.distance for each in case.trials)
     others = [each for each in case.trials[1:] if each.distance == nearest]
+    if any(own.isnan().any() for each in case.trials for own in each.facts.outputs or ()):
+        others = [each for each in others if prod(each.facts.shapes[0]) > 8]  # a few values may all give NaN
     for trial in [case.trials[0], *others[:: len(others) // 2 or 1][:3]]:
         dims = [list(each.dims) for each in trial.call.tensors]
         for letter, split in zip(ascii_lowercase, splits_of(case.text, trial)):
