@@ -67,7 +67,8 @@ def _save(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _together(tensors: list[Any], call: str) -> AbstractContextManager[None]:
-    split = next((each for each in tensors if each._is_split()), None)
+    """It reads only the placements, which another rank's part has too."""
+    split = next((each for each in tensors if not all(own.is_replicate() for own in each.placements)), None)
     return nullcontext() if split is None else every_rank(split.device_mesh, call)
 
 

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -107,6 +108,9 @@ def _work(
     def note(index: int, case: Case) -> None:
         begun.seek(index * _CASE_BYTES)
         begun.write(case.encoded().encode()[: _CASE_BYTES - 1] + b"\0")
+
+    # torch warns the layer of the odd sizes and options that it is given on purpose.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"hyper_parallel\.core")
 
     def die_with_parent() -> None:
         os.read(parent_pipe, 1)
