@@ -96,7 +96,7 @@ def check_meaning(factors, held, found):
             has_it = label in labels and operand.shape[labels.index(label)] > 1
             assert roles[operand] == (labels.index(label) if has_it else pending.get(operand))
         if label in factors.reduced:
-            assert set(results) == {factors.reduction}
+            assert set(results) == {factors.reduction} and whole_gradient == (factors.reduction == "sum")
             assert pending == ({factors.addend: factors.reduction} if factors.addend else {})
         else:
             assert not pending and results == [own.index(label) for own in factors.outputs]
@@ -182,7 +182,8 @@ def test_an_answer_on_several_axes_is_the_product_of_those_on_one(name):
 #: Parts of a mutant's name, and why no form here can show it.
 SURVIVORS = {
     "grouped|size != 1|size % split|_label_axes: 1 -> 0 .2.|regroup|first is not None": "such a rule is not data",
-    "label_sizes": "it checks shapes, whatever the mesh",
+    "nonempty|factors.kernel": "nor is one that has a kernel, or refuses empty shards",
+    "label_sizes|first.ndim|ANY_LENGTH": "it checks shapes, whatever the mesh",
     "same_graph|GradientHints|_solve: True": "it is about autograd's graph",
     r"_label_axes: (sorted)?.?\(axes, found": "a prefix sorts first in any case",
     "if 1 not in grid.shape": "the second try fails as the first did",

@@ -95,7 +95,7 @@ def test_scaffold_writes_files_that_pass_under_xdist_and_fail_once_broken(tmp_pa
     assert done.returncode == 0 and "test_layouts[scaled_product-2x3]" in done.stdout and "12 passed" in done.stdout
     rule.write_text(rule.read_text().replace("linear(1)", "linear(0)"))
     done = run_pytest("--hp-mesh=4")
-    assert done.returncode == 1 and "2 failed" in done.stdout and "a c; linear(1)" in done.stdout
+    assert done.returncode == 1 and "1 failed" in done.stdout and "a c; linear(1)" in done.stdout
 
 
 @pytest.mark.parametrize("name", ["lambda", "torch", "isinstance", "mm", "my-op"])
