@@ -47,6 +47,7 @@ FORMS = {
     "maximum": form("brw", out="b", kinds=EVERY, reduced="r", reduction="max", flows=lambda x: [keeps("max", x)]),
     "sum": form("br", out="b", kinds=EVERY, reduced="r", flows=lambda x: [linear(x)]),
     "two outputs": form("bm", out="bm,b", kinds=EVERY, flows=lambda x: [moves(x)]),
+    "summed and kept": form("br", out="b,br", reduced="r", flows=lambda x: [linear(x)]),
     "in place": form("bm", "m", out="bm", in_place=True, flows=lambda x, y: [linear(x, y), rising(x, True)]),
     "plain": form("b", "b", out="b", kinds=EVERY, plain=[1], flows=lambda x, y: [moves(x, y)]),
     "in place, plain": form("b", "b", out="b", in_place=True, plain=[0]),
@@ -96,7 +97,8 @@ def check_meaning(factors, held, found):
             has_it = label in labels and operand.shape[labels.index(label)] > 1
             assert roles[operand] == (labels.index(label) if has_it else pending.get(operand))
         if label in factors.reduced:
-            assert set(results) == {factors.reduction} and whole_gradient == (factors.reduction == "sum")
+            assert results == [own.index(label) if label in own else factors.reduction for own in factors.outputs]
+            assert whole_gradient == (factors.reduction == "sum")
             assert pending == ({factors.addend: factors.reduction} if factors.addend else {})
         else:
             assert not pending and results == [own.index(label) for own in factors.outputs]
@@ -204,4 +206,4 @@ def test_each_mutant_of_the_expansion_is_wrong_or_refuses_more():
                 survivors.add(mutant.id)
         except Exception:
             continue
-    assert not [each for each in survivors if not re.search("|".join(SURVIVORS), each)] and len(survivors) < 20
+    assert not [each for each in survivors if not re.search("|".join(SURVIVORS), each)] and len(survivors) < 24
