@@ -90,3 +90,29 @@ def test_bad_usage_in_one_worker_ends_the_others():
     with pytest.raises(UsageError, match="without dispatching mine"):
         check_layouts([OpSpec("mine", torch.sin, [(2,)], call=torch.sin)], jobs=2)
     assert psutil.Process().children() == children
+
+
+def test_the_seed_alone_decides_what_a_random_operator_draws():
+    """Ranks that draw apart agree by luck on a few elements, and luck must not be blamed on the cache."""
+    draws = []
+
+    class DrawsApart(DistributedOp):
+        def infer_layout(self, layouts, extra_args):
+            self._check_partial_inputs(layouts[:1])
+            return layouts[0]
+
+        def get_expand_impl(self, func, *_):
+            return lambda *args, **kwargs: (draws.append(torch.rand(()).item()), func(*args, **kwargs))[1]
+
+    DrawsApart("dropout")
+
+    def drawn(callers_seed, cases, seed=0):
+        draws.clear()
+        torch.manual_seed(callers_seed)
+        assert check_layouts(["dropout"], cases=cases, seed=seed).layouts
+        return set(draws)
+
+    first, second = "2/0/even/_/tp,_", "2/0/even/_/_,tp"
+    alone = drawn(1, [second])
+    assert len(alone) > 2 and alone == drawn(2, [second]) and alone < drawn(3, [first, second])
+    assert not alone & drawn(1, [second], seed=1)

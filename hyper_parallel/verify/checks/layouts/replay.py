@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ...hosts.host import Host, Rank, Rule
 from ...numerics.geometry import Layout, Mesh
+from ...numerics.values import Values
 from ...ranks.simulated import SimulatedRanks
 from ...results.errors import RankFailure
 from ...specs import OpSpec, moves
@@ -280,6 +281,10 @@ class Replayer:
 
     def _begin(self, step: int, case: Case) -> None:
         self._ranks.begin_step(step)
+        if self._spec.random:
+            # The processes of a job share no seed. And a case draws the same alone as it did among others.
+            values = Values(self._subject.seed, self._variation, case.encoded(), dist.get_rank())
+            torch.default_generator.manual_seed(int(values.rng.integers(1 << 62)))
         if Replayer.on_case is not None:
             Replayer.on_case(case)
 
@@ -295,8 +300,6 @@ class Replayer:
             if dist.get_rank() not in self._members:
                 return None
             rank = self._members.index(dist.get_rank())
-            if self._spec.random:  # the processes of a job do not share a seed unless the program gives them one
-                torch.default_generator.manual_seed(int(torch.randint(1 << 31, ())) + rank)
             with subject.host.join(self.mesh, self._spec, self._rules[rank]) as layer:
                 work = RankWork(layer, rank, self.mesh, self._spec, subject.rule.source, self._ranks.entered)
                 return function(layer, work)

@@ -191,7 +191,8 @@ def _second_call(
     if failure is None and [part.layout for part in first[0].outputs] != [part.layout for part in second[0].outputs]:
         failure = Failure("repeat", "its outputs have other layouts")
     if failure is not None:
-        failure.stage = "repeat"
+        if failure.symptom != "draws":  # those of the first call agreed by luck
+            failure.stage = "repeat"
         return failure, False
     return _gradients(case, problem, second)
 
