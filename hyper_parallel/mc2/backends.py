@@ -84,6 +84,10 @@ def check_name(name: str) -> None:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, LOADERS))}, not {name!r}")
 
 
+def default_for(device_type: str) -> str:
+    return DEVICE_DEFAULTS.get(device_type, PORTABLE)
+
+
 def load(name: str) -> Any:
     check_name(name)
     return LOADERS[name]()
@@ -110,7 +114,7 @@ class Route:
             return Route(name, True, _LOGS.get())
         alone = group is None or group.size() == 1
         unsupported = "the shards are uneven, so the ranks might not all be within its limits" if uneven else None
-        return Route(PORTABLE if alone else DEVICE_DEFAULTS.get(device_type, PORTABLE), False, _LOGS.get(), unsupported)
+        return Route(PORTABLE if alone else default_for(device_type), False, _LOGS.get(), unsupported)
 
     def lenient(self) -> "Route":
         """For backward, whose shapes the caller did not choose."""

@@ -11,7 +11,7 @@ from hyper_parallel.core.dtensor.checkpoint import stored_shape
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, distribute_tensor
 from hyper_parallel.core.dtensor.placement_types import Placement, Replicate, Shard
-from hyper_parallel.mc2.backends import DEVICE_DEFAULTS, PORTABLE, check_name
+from hyper_parallel.mc2.backends import PORTABLE, check_name, default_for
 from hyper_parallel.mc2.operators.all_reduce import matmul_all_reduce
 from hyper_parallel.mc2.operators.gather_scatter import all_gather_matmul, matmul_reduce_scatter
 from hyper_parallel.mc2.steps import is_autocasting
@@ -95,7 +95,7 @@ class SharedGather:
 
     def serves(self, x: DTensor, backend: str | None) -> bool:
         """Only the portable kernel can add the gathered input's gradient to its own."""
-        is_portable = (backend or DEVICE_DEFAULTS.get(x.device.type, PORTABLE)) == PORTABLE
+        is_portable = (backend or default_for(x.device.type)) == PORTABLE
         return self._is_open and is_portable and not (torch.compiler.is_compiling() or x.is_inference())
 
     def keep(self, x: DTensor, gathered: DTensor) -> None:

@@ -58,6 +58,8 @@ def test_an_operator_that_the_chip_lacks_is_checked_as_a_call_would_run_and_the_
     assert done.returncode == 0 and check["kernel"] == "built-in (portable)" and "not the vendor's" in done.stdout
     done, _ = precision(environment, tmp_path, *words, "--backend=torch_npu")
     assert done.returncode == 2 and "A3 only" in done.stderr
+    done, checks = precision(environment, tmp_path, "all_gather_matmul", *words, "--backend=torch_npu")
+    assert done.returncode == 1 and "INCOMPLETE" in done.stdout and [each["passed"] for each in checks] == [True, False]
 
 
 @pytest.mark.parametrize(("before", "status"), [("pass", 0), ("x1 = x1.clone(); x1[:, 256:] = 0", 1)])

@@ -154,6 +154,13 @@ class DTensorBase:
             self._layout  # noqa: B018  (made from the signature)
             self._copy_of, self._signature = original._copy_of or (original._local, None), None
 
+    def _write_count(self) -> int | None:
+        """Of its memory. None where none is kept."""
+        return None
+
+    def _count_writes(self) -> None:
+        """From now on, if the framework can. Only for a tensor whose memory is its own."""
+
     def _require_current(self) -> None:
         """Raises if the tensor that ``_copy_of`` names has been written to since."""
 
@@ -168,9 +175,7 @@ class DTensorBase:
         return False
 
     @staticmethod
-    def _run_on_replicas(
-        operator: Callable[..., Any], copies: Sequence[int], args: Args, kwargs: Kwargs
-    ) -> tuple[Any, GradientHints]:
+    def _run_on_replicas(operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Any, GradientHints]:
         raise NotLocal("")
 
     @abstractmethod

@@ -204,7 +204,15 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     def _note_if_view_of(self, copy: DTensorBase, original: DTensorBase, is_named_a_view: bool) -> None:
         if torch_versions.is_alias_of(self._local, copy._local):
             super()._note_if_view_of(copy, original, True)
-            self._copy_of = original._copy_of or (original._local, torch_versions.version_of(original._local))
+            self._copy_of = original._copy_of or (original._local, original._write_count())
+
+    def _write_count(self) -> int | None:
+        return torch_versions.version_of(self._local)
+
+    def _count_writes(self) -> None:
+        if self._local.is_inference():
+            with torch.inference_mode(False):
+                self._local = self._local.clone()
 
     def _require_current(self) -> None:
         if self._copy_of is not None and torch_versions.version_of(self._copy_of[0]) != self._copy_of[1]:

@@ -27,7 +27,7 @@ from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.placement_types import REDUCE_OPS
 from hyper_parallel.core.dtensor.redistribution import redistribute_local, weighted_as_sum
-from hyper_parallel.core.dtensor.sharding import LINEAR, Shape, Sharding
+from hyper_parallel.core.dtensor.sharding import Shape, Sharding, nonlinear_kinds
 from hyper_parallel.core.dtensor.torch_kernels import as_whole_would
 
 D = TypeVar("D", bound=DTensorBase)
@@ -69,8 +69,9 @@ class Writes:
             missed = tensor._epoch < cls.epoch and tensor._epoch < _last_write(tensor._local.untyped_storage())
         if missed:
             raise GradientRefusal(
-                "this DTensor was changed in place through another view of it, so its gradient would be wrong; "
-                "write to the tensor itself, as in x[i, j] = y or x[i] += y, and take other views afterwards"
+                "this DTensor was changed in place through another view of it or inside an operator, so its gradient "
+                "would be wrong; write to the tensor itself, as in x[i, j] = y or x[i] += y, and take other views "
+                "afterwards, or use the tensor that the operator returns"
             )
 
 
@@ -105,8 +106,7 @@ class Slot:
         return prod([size for size, kind in zip(self.mesh.mesh_shape, self.sharding.partial) if kind == "avg"])
 
     def nonlinear_kinds(self) -> list[str]:
-        pending = zip(self.mesh.mesh_shape, self.sharding.partial)
-        return [kind for size, kind in pending if size > 1 and kind and kind not in LINEAR]
+        return nonlinear_kinds(self.sharding.partial, self.mesh.mesh_shape)
 
     def gradient(self, local: Tensor, sharding: Sharding, fresh: bool = False) -> Any:
         if self.is_leaf:  # it will be accumulated into and updated in place, and may alias another gradient now

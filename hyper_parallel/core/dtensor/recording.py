@@ -68,6 +68,7 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
     # The rule sees twins whose local tensors carry the graph.
     locals_ = {key: tensor._local.detach() for key, tensor in operands.items()} | dict(zip(wanted, entered))
     twins = {key: tensor._holding(locals_[key], tensor._layout) for key, tensor in operands.items()}
+    histories = [local.grad_fn for local in locals_.values()]
     outer = INSIDE_RULE.set(True)
     try:
         result, call.hints = run(*map_dtensors(lambda tensor: twins[id(tensor)], (args, kwargs)))
@@ -76,10 +77,13 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
 
     originals = {id(twin): operands[key] for key, twin in twins.items()}
     outputs = [output for output in find_dtensors([result]) if _has_gradient(output, call.hints)]
+    written = originals.get(id(outputs[0])) if outputs else None  # only an in-place operator returns its own input
+    for (key, local), history in zip(locals_.items(), histories):
+        if local.grad_fn is not history and operands[key] is not written:  # its own history misses this write
+            Writes.note(twins[key])
     replacements = dict(originals)
     if outputs:
         call.outputs = [Slot.of(output) for output in outputs]
-        written = originals.get(id(outputs[0]))  # only an in-place operator returns its own input
         left = _Leave.apply(written, call, outputs, token, *[output._local for output in outputs])
         replacements.update(zip(map(id, outputs), left))
         if written is not None:

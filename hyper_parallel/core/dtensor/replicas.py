@@ -1,6 +1,6 @@
 """An operator that has no rule, on tensors that every rank holds whole. Each rank makes the one-device call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +18,9 @@ _RANDOM = "it draws random numbers, which would differ between ranks"
 class _Guard(QuickDispatchMode):
     """Stops a call before it has changed anything."""
 
-    def __init__(self, parts: list[Tensor], copies: list[Tensor]) -> None:
+    def __init__(self, parts: list[Tensor]) -> None:
         super().__init__()
-        self._parts, self._copied = parts, [each.untyped_storage() for each in copies]
+        self._parts = parts
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
@@ -33,20 +33,10 @@ class _Guard(QuickDispatchMode):
         is_own = bool(args) and any(args[0] is each for each in self._parts)
         if is_own and (torch.Tag.inplace_view in func.tags or func.__name__.startswith(("resize", "set_"))):
             raise NotLocal("it changes a tensor's shape or memory in place")
-        for each in schema_of(func).arguments if self._copied else ():
-            if each.alias_info and each.alias_info.is_write:
-                map_dtensors(self._check_write, named.get(each.name), Tensor)
         return func(*args, **kwargs)
 
-    def _check_write(self, target: Tensor) -> None:
-        if any(target.untyped_storage() is each for each in self._copied):
-            raise NotLocal("it writes to an input, and only a moved copy would change")
 
-
-def run_on_replicas(
-    operator: Callable[..., Any], copies: Sequence[int], args: Args, kwargs: Kwargs
-) -> tuple[Any, GradientHints]:
-    """``copies`` are the places, among the DTensors, of those that stand in for tensors that lie otherwise."""
+def run_on_replicas(operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> tuple[Any, GradientHints]:
     operands: list[Any] = find_dtensors(args, kwargs)
     mesh, parts = operands[0].device_mesh, [each._local for each in operands]
     if (getattr(operator, "__module__", None) or "").startswith("torch.distributed"):
@@ -54,7 +44,7 @@ def run_on_replicas(
     generator, versions = default_generator(parts[0]), list(map(version_of, parts))
     state = generator.get_state()
     local_args, local_kwargs = map_dtensors(lambda tensor: tensor._local, (args, kwargs))
-    with _Guard(parts, [parts[place] for place in copies]):
+    with _Guard(parts):
         result = operator(*local_args, **local_kwargs)
     if not torch.equal(state, generator.get_state()):  # inside an operator of the user's
         raise NotLocal(_RANDOM)

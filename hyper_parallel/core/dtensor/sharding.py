@@ -145,3 +145,7 @@ def to_placements(sharding: Sharding, mesh_shape: Shape) -> tuple[Placement, ...
             factor = split_count(tuple(major for major in axes[:position] if major > axis), mesh_shape)
             placements[axis] = StridedShard(dim, factor) if factor > 1 else Shard(dim)
     return tuple(placements)
+
+
+def nonlinear_kinds(partial: Sequence[str | None], mesh_shape: Shape) -> list[str]:
+    return [kind for size, kind in zip(mesh_shape, partial) if size > 1 and kind and kind not in LINEAR]

@@ -12,6 +12,7 @@ from functools import partial, wraps
 from typing import Any
 
 from hyper_parallel.core.dtensor.base import (
+    INSIDE_RULE,
     SKIP_DISPATCH,
     Args,
     DTensorBase,
@@ -133,12 +134,12 @@ class _Call:
             raise _Refused
         return self._recorded(partial(_run, self.rule, self.operator, self.overrides), args, kwargs)
 
-    def _on_replicas(self, args: Args, kwargs: Kwargs, copies: Sequence[int] = ()) -> Any:
+    def _on_replicas(self, args: Args, kwargs: Kwargs) -> Any:
         written = advice.written_by(self.operator.__name__, args, kwargs)
         if written and not isinstance(written[0], DTensorBase):  # its history, too, is a plain tensor's
             args, kwargs = map_dtensors(lambda tensor: tensor.to_local(), (args, kwargs))
             return self.operator(*args, **kwargs)
-        run = partial(find_dtensors(args, kwargs)[0]._run_on_replicas, self.operator, copies)
+        run = partial(find_dtensors(args, kwargs)[0]._run_on_replicas, self.operator)
         return self._recorded(run, args, kwargs)
 
     def _recorded(self, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], args: Args, kwargs: Kwargs) -> Any:
@@ -185,27 +186,26 @@ class _Call:
         written = find_dtensors(advice.written_by(name, args, kwargs))
         keeps_first = bool(written) and written[0] is operands[0]
         if rule is not None and rule._allows_moves(kwargs) and len(written) == keeps_first:
-            targets = automatic.chosen(
-                (rule, self.operator), self._accepts, args, kwargs, keeps_first, rule._is_of_factors
-            )
+            for_backward = operands[0]._needs_history(tuple(operands), {})
+            key, accepts = (rule, self.operator, for_backward), partial(self._accepts, for_backward=for_backward)
+            targets = automatic.chosen(key, accepts, args, kwargs, keeps_first, rule._is_of_factors)
             if targets is not None:
                 return automatic.call_moved(self._by_rule, name, args, kwargs, targets, lists)
         if not may_run_whole or any(each._is_split() for each in written):
             return _NO_RESULT
         stays = [any(each is own for own in written) for each in operands]
         targets = [x._layout.sharding if own else new for x, new, own in zip(operands, replicas(operands), stays)]
-        copies = [place for place, each in enumerate(operands) if each._layout.sharding != targets[place]]
-        return automatic.call_moved(partial(self._on_replicas, copies=copies), name, args, kwargs, targets, lists)
+        return automatic.call_moved(self._on_replicas, name, args, kwargs, targets, lists)
 
-    def _accepts(self, args: Args, kwargs: Kwargs) -> bool:
+    def _accepts(self, args: Args, kwargs: Kwargs, for_backward: bool = False) -> bool:
         assert self.rule is not None
+        operands = find_dtensors(args, kwargs)
         try:
-            mesh = find_dtensors(args, kwargs)[0].device_mesh
-            plan = decide(self.rule, self.operator, prepare(self.rule, args, kwargs)[2], mesh)
+            plan = decide(self.rule, self.operator, prepare(self.rule, args, kwargs)[2], operands[0].device_mesh)
             with_shapes(plan, self.operator, args, kwargs)
         except Exception:  # a trial layout that crashes the rule is no way out either
             return False
-        return True
+        return not (for_backward and plan.lacks_gradient(operands))
 
     def _refusal(self, args: Args, kwargs: Kwargs, why: BaseException | None) -> RefusalError:
         if not self.overrides.advise:
@@ -252,6 +252,8 @@ def _run(
         layouts, provisional = plan.layouts, False
         if not (rule._states_shapes and plan.states_shapes):
             layouts, provisional = _shaped(plan, operator, args, kwargs)
+        if INSIDE_RULE.get() and plan.lacks_gradient(operands) and moves.lists_for(mesh):
+            raise ValueError("its backward would need communication")
     except (ValueError, NotImplementedError) as error:
         raise _Refused from error
     wraps_plainly = type(rule).wrap_output is DistributedOp.wrap_output
@@ -259,6 +261,9 @@ def _run(
         is_plain = plan.kernel is None and wraps_plainly
         overrides.on_plan(operator.__name__, layouts, (local_args, local_kwargs) if is_plain else None)
 
+    # Only from a plan's second use: most plans that are used once never are again.
+    repeats = plan.used and not (plan.weighted or overrides.on_plan) and rule._is_pure()
+    counts = [each._write_count() for each in operands] if repeats else []
     local_result = (plan.kernel or operator)(*local_args, **local_kwargs)
     if provisional:
         layouts = confirmed(layouts, plan.layouts, local_result)
@@ -268,13 +273,13 @@ def _run(
         result = _wrap_with_shapes(rule, local_result, layouts)
     if plan.weighted:
         _inherit_weight(result, operands)
-    # Only from a plan's second use: most plans that are used once never are again.
-    repeats = plan.used and not (plan.weighted or overrides.on_plan) and rule._is_pure()
     if writes_in_place(operator.__name__, kwargs) and _is_first_argument(result, args):
         repeats = repeats and args[0]._layout == result._layout
         args[0]._layout, result = result._layout, args[0]
     if repeats and not (mesh.find_asker and _may_be_an_optimizers(operator.__name__, result)):
-        shortcut.record(rule, operator, args, kwargs, plan.kernel or operator, result, plan.hints)
+        only_reads = None not in counts and counts == [each._write_count() for each in operands]
+        is_recordable = only_reads and plan.hints.differentiable
+        shortcut.record(rule, operator, args, kwargs, plan.kernel or operator, result, is_recordable)
     plan.used = True
     return result, plan.hints
 

@@ -9,6 +9,7 @@ from hyper_parallel.core.dtensor.sharding import Sharding, has_empty_shard
 from hyper_parallel.core.shard.advice import VIEWS
 from hyper_parallel.core.shard.alternatives import Accepts, cheapest_accepted
 from hyper_parallel.core.shard.cache import Uncacheable, freeze, remember
+from hyper_parallel.core.shard.errors import RefusalError
 from hyper_parallel.core.shard.moves import Move, bytes_sent, moved
 
 #: Of two choices that send the same, the one that changes fewer axes is cheaper.
@@ -56,12 +57,19 @@ def call_moved(
         if (id(tensor), target) not in copies:
             copies[id(tensor), target] = moved(op, tensor, target, lists)
     given = [copies[id(tensor), target] for tensor, target in zip(operands, targets)]
-    supply = iter(given)
+    pairs = [(original, copy) for original, copy in zip(operands, given) if copy is not original]
+    for _, copy in pairs:
+        copy._count_writes()
+    supply, counts = iter(given), [copy._write_count() for _, copy in pairs]
     result = call(*map_dtensors(lambda _: next(supply), (args, kwargs)))
-    for output in find_dtensors([result]):
-        for original, copy in zip(operands, given):
-            if copy is not original:
-                output._note_if_view_of(copy, original, op in VIEWS)
+    for (original, copy), count in zip(pairs, counts):
+        if copy._write_count() != count:
+            raise RefusalError(
+                f"{op} writes to its input of shape {tuple(original._shape)}, and only a moved copy has changed; "
+                f"redistribute that tensor to {list(copy.placements)} yourself"
+            )
+        for output in find_dtensors([result]):
+            output._note_if_view_of(copy, original, op in VIEWS)
     return result
 
 

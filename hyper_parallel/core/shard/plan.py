@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from hyper_parallel.core.dtensor.base import Args, DTensorBase, GradientHints, Kwargs, find_dtensors, map_dtensors
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.layout import Layout
+from hyper_parallel.core.dtensor.sharding import nonlinear_kinds
 from hyper_parallel.core.shard.errors import RuleError
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
 from hyper_parallel.core.shard.ops.parallel_ops_register import SHAPE_FUNCTIONS
@@ -42,6 +43,13 @@ class Plan:
                 self.states_shapes &= layout.tensor_shape is not None
                 self.weighted |= "weighted" in layout._partial
         self.shaped: dict[Any, Shaped] = {}
+
+    def lacks_gradient(self, operands: Sequence[DTensorBase]) -> bool:
+        """Whether backward would meet a pending reduction that it cannot pass without communicating."""
+        if self.hints.whole_gradient or not self.hints.differentiable:
+            return False
+        layouts = [*filter(None, self.layouts), *(each._layout for each in operands)]
+        return any(nonlinear_kinds(layout._partial, layout.mesh_shape) for layout in layouts)
 
 
 def prepare(rule: DistributedOp, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, Sequence[Any]]:

@@ -7,7 +7,7 @@ builds its ``Layout`` only if someone asks.
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from hyper_parallel.core.dtensor.base import Args, DTensorBase, GradientHints, Kwargs, Signature, map_dtensors
+from hyper_parallel.core.dtensor.base import Args, DTensorBase, Kwargs, Signature, map_dtensors
 from hyper_parallel.core.shard.cache import remember
 
 _ATOMS = {int, str, type(None), type(...)}
@@ -51,7 +51,7 @@ def take(rule: Any, operator: Callable[..., Any], args: Args, kwargs: Kwargs) ->
 
 
 def record(
-    rule: Any, operator: Any, args: Args, kwargs: Kwargs, kernel: Callable[..., Any], result: Any, hints: GradientHints
+    rule: Any, operator: Any, args: Args, kwargs: Kwargs, kernel: Callable[..., Any], result: Any, is_recordable: bool
 ) -> None:
     key, tensors = [rule, operator, tuple(kwargs)], []  # type: ignore[var-annotated]
     if isinstance(result, DTensorBase) and _read((*args, *kwargs.values()), key, tensors):
@@ -61,7 +61,7 @@ def record(
         is_known = not any(size > 1 and sharding.is_replicated_on(axis) for axis, size in enumerate(mesh.mesh_shape))
         only_sums = all(kind in (None, "sum") for each in (*tensors, result) for kind in each._layout._partial)
         in_place = result is tensors[0]
-        is_plain = is_known and only_sums and hints.differentiable and not in_place
+        is_plain = is_known and only_sums and is_recordable and not in_place
         entry = Shortcut(
             kernel, None if in_place else _signed(result), places if len(places) == len(tensors) else None, is_plain
         )

@@ -24,7 +24,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 
 def default_backend(device: str) -> str:
     """The one that a user's call gets."""
-    return backends.DEVICE_DEFAULTS.get(device, PORTABLE)
+    return backends.default_for(device)
 
 
 def has_kernel(name: str, backend: str) -> bool:

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-import hyper_parallel
 from hyper_parallel.core.dtensor.base import find_dtensors, writes_in_place
 from hyper_parallel.core.dtensor.dtensor import DTensor
 from hyper_parallel.core.dtensor.layout import Layout as TheirLayout
@@ -22,7 +20,6 @@ from ..numerics.geometry import Layout, Mesh, Shape
 from .host import Held
 
 __all__ = [
-    "PACKAGE",
     "LiveCall",
     "LocalCall",
     "intercepting",
@@ -31,8 +28,6 @@ __all__ = [
     "replica_groups",
     "users_line",
 ]
-
-PACKAGE = Path(hyper_parallel.__file__).parent
 
 
 @contextmanager

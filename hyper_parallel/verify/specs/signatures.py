@@ -99,8 +99,7 @@ def values_of(parameter: Parameter, now: Any, sample: Sample, constants: Sequenc
         found = [*_ENUMERATIONS.get(name, ()), *(each for each in constants if isinstance(each, str))]
     elif kind == "int" and not isinstance(now, list | tuple):
         near = (each + step for each in constants if type(each) is int and each <= 1024 for step in (0, 1))
-        is_position = now == 0 or name.endswith(("idx", "index"))  # a count means nothing below 1
-        found = [1, 2, *((0, -1) if is_torch else (3, *(0, -1) * is_position)), *near]
+        found = [1, 2, 0, -1, *[3] * (not is_torch), *near]
     elif kind in ("float", "number") or (kind == "Tensor" and isinstance(now, int | float)):
         held = (each * times for each in constants if type(each) is float for times in (1, 2))
         found = [0.25, 2.0, *(() if kind == "float" else (-1.5, 0, 1, 3, inf)), *held]

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -18,9 +19,11 @@ from hyper_parallel import (
     auto_redistribute,
     distribute_tensor,
     distributed_operator,
+    factor_rule,
     mc2,
 )
 from hyper_parallel.core.shard import automatic, moves
+from hyper_parallel.core.shard._op_dispatch import _NO_RESULT
 from hyper_parallel.verify import check_layouts
 from tests.helpers import S0, S1, P, R, all_shardings, mesh_of, no_communication, numbers, on_mesh, placements_of
 
@@ -200,6 +203,20 @@ def test_replay_passes_the_mode_and_catches_a_move_that_loses_its_gradient(monke
     assert [each.title.partition(",")[0] for each in replay("cumsum").findings][:1] == ["a gradient is wrong"]
 
 
+@pytest.mark.parametrize(
+    ("name", "broken", "title"),
+    [
+        ("softmax", "_op_dispatch._Call._with_moves", "the call crashes"),
+        ("prod", "plan.Plan.lacks_gradient", "it crashes when gradients are needed"),
+    ],
+)
+def test_replay_owes_a_result_and_a_gradient_wherever_a_move_would_give_one(name, broken, title):
+    assert check_layouts([name], host="auto", meshes=["2"], effort=0.1).passed
+    with mock.patch(f"hyper_parallel.core.shard.{broken}", return_value=_NO_RESULT if name == "softmax" else False):
+        report = check_layouts([name], host="auto", meshes=["2"], effort=0.1)
+    assert report.findings[0].title.startswith(title)
+
+
 def test_a_mesh_with_a_model_still_refuses_other_calls():
     mesh = mesh_of(2)
     model = mc2.parallelize(torch.nn.Sequential(torch.nn.Linear(4, 4)), mesh, {"0": "column"})
@@ -223,12 +240,16 @@ def test_the_weight_of_l1_loss_counts_though_torch_does_not_pass_it_on():
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_call_that_turns_out_to_write_to_a_moved_input_is_refused(mode):
     append = distributed_operator("append")(lambda x, cache: cache[1:].add_(x).sum())
+    keep = distributed_operator("keep")(lambda x, cache: cache.add_(x).sum(0))
+    factor_rule("keep", "m^ n, m^ n -> n")
 
     def body(mesh):
         table = distribute_tensor(numbers(4, 4), mesh, [S0])
-        for call in (lambda: F.embedding(torch.tensor([0, 3]), table, max_norm=1.0), lambda: append(1, table)):
-            with mode(), auto_redistribute(), pytest.raises((RefusalError, NoRuleError)):
-                call()
+        x = distribute_tensor(numbers(4, 4), mesh, [S1])
+        embed = partial(F.embedding, torch.tensor([0, 3]), max_norm=1.0)
+        for call in (embed, partial(append, 1), partial(keep, x)):
+            with mode(), auto_redistribute(), pytest.raises((RefusalError, NoRuleError), match=r"writes|max_norm"):
+                call(table)
         assert torch.equal(table.full_tensor(), numbers(4, 4))
 
     on_mesh((2,), body)

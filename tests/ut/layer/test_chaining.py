@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from hyper_parallel import DTensor, distribute_tensor
+from hyper_parallel import DTensor, distribute_tensor, distributed_operator, factor_rule
 from tests.helpers import S0, R, mesh_of, numbers, on_mesh
 
 
@@ -142,4 +142,24 @@ def test_a_shortcut_tells_apart_what_the_rule_would():
         for call in calls * 3:
             assert_close(call(x).full_tensor(), call(numbers(4, 4)))
 
+    on_mesh((2,), body)
+
+
+def test_an_input_that_an_operator_writes_to_never_keeps_its_old_history():
+    """As a fused add and norm updates its residual."""
+    update = distributed_operator("update")(lambda x, residual: residual.mul_(x))
+    factor_rule("update", "m n, m n -> m n")
+
+    def gradients(x, w):
+        residual = w.requires_grad_().sin()
+        return torch.autograd.grad(update(x.requires_grad_(), residual).cos().sum(), (x, w)), residual
+
+    def body(mesh):
+        for _ in range(4):  # the later ones would take the shortcut
+            found, residual = gradients(*(distribute_tensor(numbers(4, 2, seed=n), mesh, [S0]) for n in (0, 1)))
+            assert_close([each.full_tensor() for each in found], expected)
+            with pytest.raises(NotImplementedError, match="inside an operator"):
+                residual.sum()
+
+    expected, _ = gradients(numbers(4, 2, seed=0), numbers(4, 2, seed=1))
     on_mesh((2,), body)

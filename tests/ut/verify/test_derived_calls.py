@@ -182,3 +182,43 @@ def test_where_the_golden_means_another_thing_the_rule_owes_what_the_kernel_give
     report = check_layouts([write(OWN_KERNEL.format(whole=whole))], meshes=["2"], effort=0.3)
     reasons = [group["reason"] for group in report.layouts[0].account.to_dict()["not_owed"]]
     assert report.passed == passes and any("the kernel differs" in reason for reason in reasons)
+
+
+SHORT = """
+import torch
+from hyper_parallel import factor_rule
+from hyper_parallel.verify import OpSpec, Sample, tensor
+
+def golden({parameters}):
+    {body}
+
+factor_rule("own", {rule!r})
+SPEC = OpSpec("own", golden, [Sample({tensors})])
+"""
+
+
+@pytest.mark.parametrize(
+    ("rule", "passes"), [("m n, n -> m n; writes(1); no_broadcast", True), ("m^ n, n -> m n", False)]
+)
+def test_an_input_that_the_golden_writes_to_is_judged_as_an_output_is(write, rule, passes):
+    body = "total.add_(x.detach().sum(0)); return 2 * x"
+    source = SHORT.format(parameters="x, total", body=body, rule=rule, tensors='tensor("m n"), tensor("n")')
+    report = check_layouts([write(source)], meshes=["2", "2x2"], effort=0.3)
+    assert report.layouts[0].total("sound") > 1
+    assert [each.title for each in report.findings] == ["an input is not left as one device leaves it"] * (not passes)
+
+
+@pytest.mark.parametrize(("rule", "passes"), [("m^ n^ -> m^ n^", True), ("m n^ -> m n^", False)])
+def test_any_integer_is_tried_below_one(write, rule, passes):
+    body = "return x.roll(shift, int(shift > 0))"
+    source = SHORT.format(parameters="x, shift=1", body=body, rule=rule, tensors='tensor("m n")')
+    assert check_layouts([write(source)], meshes=["2"], effort=0.3).passed == passes
+
+
+def test_ties_that_are_not_tried_are_listed(write):
+    body = "return x.topk(2).indices"
+    source = SHORT.format(parameters="x", body=body, rule="m n^ -> m _", tensors='tensor("m 9")')
+    report = check_layouts([write(source)], meshes=["2"], effort=0.3)
+    assert report.passed and "ties, where the golden does not settle them by place" in str(
+        report.layouts[0].account.to_dict()
+    )

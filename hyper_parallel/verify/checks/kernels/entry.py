@@ -73,7 +73,11 @@ def _run(kernels: Sequence[Kernel], options: Options, context: Context) -> Itera
             # As for a user's call.
             command = [word for word in kernel.command if word not in ("--backend", kernel.backend)]
             result = check(Kernel(kernel.spec, None, PORTABLE, [*command, "--backend", PORTABLE]))
-            result.warnings.append(f"the portable kernel was checked, and not the vendor's. {why}")
+            note = "the portable kernel was checked, and not the vendor's"
+            if options.backend:
+                result.account.not_checked(kernel.backend, note, "leave out this operator, or --backend", str(why))
+            else:
+                result.warnings.append(f"{note}. {why}")
             return result
         if kernel.source is None:
             context.note_code(kernel.spec.name, "kernel", kernel_files(kernel.spec.name, kernel.backend))

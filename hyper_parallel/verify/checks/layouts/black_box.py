@@ -18,6 +18,7 @@ _TITLES = {
     "gradient": ("wrong-layout", "a gradient is wrong"),
     "backward": ("crash", "it crashes when gradients are needed"),
     "input": ("input-modified", "the call changes its input"),
+    "written": ("wrong-layout", "an input is not left as one device leaves it"),
     "ranks": ("wrong-layout", "some ranks refuse and others do not"),
     "repeat": ("wrong-layout", "the same call gives another answer the second time, through the cache"),
 }

@@ -81,6 +81,7 @@ def _works(subject: Subject, call: Derived, runner: GoldenRunner) -> bool:
     if any(arg.values == "huge" for arg in call.tensors) and not _stays_exact(problem):
         return False
     if any(arg.values == "repeated" for arg in call.tensors) and not _has_one_answer(spec, call, sizes, runner):
+        subject.remarks[call.number] = "ties, where the golden does not settle them by place"
         return False
     finite = [np.isfinite(each) for each in problem.expected]
     if not any(map(np.any, finite)) or (call.aspect in ("values", "dtype") and not all(map(np.all, finite))):

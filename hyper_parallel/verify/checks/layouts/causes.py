@@ -45,7 +45,7 @@ def cause_of(failure: Failure, truth: Layout | None) -> Cause:
         return CACHE
     if failure.stage == "rule":
         return Cause("rule", f"{failure.symptom} {failure.place}")
-    if failure.stage in ("gradient", "ranks"):
+    if failure.stage in ("gradient", "ranks", "written"):
         return Cause(failure.stage)
     if failure.symptom != "values":
         return Cause(failure.stage, failure.symptom)

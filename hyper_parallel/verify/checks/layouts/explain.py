@@ -66,6 +66,11 @@ _EXPLANATIONS = {
         "and communicates only through hyper_parallel.collectives",
     ),
     Cause("input"): ("input-modified", "the call changes its input", "copy a layout or a tensor before changing it"),
+    Cause("written"): (
+        "wrong-layout",
+        "an input is not left as one device leaves it",
+        "refuse inputs on which a rank's write is not its part of the whole's; in a rule's string, add writes(N)",
+    ),
     Cause("ranks"): (
         "wrong-layout",
         "some ranks refuse and others do not",

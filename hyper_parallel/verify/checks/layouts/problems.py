@@ -173,8 +173,12 @@ class Problem:
         except GoldenFailure as error:
             self.undefined, self.outputs = error, []
         self.expected = [as_array(output) for output in self.outputs]
-        #: For each input, whether one device writes to it too, as embedding does under max_norm.
-        self.written = [not whole.holds(each) for each, whole in zip(copies, self.inputs)]
+        #: By position, the further inputs that one device writes to, such as a cache, as it leaves them.
+        self.written = {
+            place: copies[place]
+            for place in range(spec.in_place, len(copies))
+            if not self.inputs[place].holds(copies[place])
+        }
         if self._is_ill_conditioned and not spec.exact and self.lowest_precision == torch.float64:
             for arg, whole in zip(self.sample.tensors, self.inputs):
                 whole.spread = 64 if arg.values in ("real", "positive") else 1
@@ -262,7 +266,9 @@ class Problem:
         drawn = Problem.__new__(Problem)
         drawn.__dict__.update(self.__dict__, _result=torch.from_numpy(np.array(result)).to(self.outputs[0].dtype))
         drawn.__dict__.pop("gradients", None)
-        drawn.outputs = self._runner.run(self._key, partial(drawn._golden, self._copies()))
+        copies = self._copies()
+        drawn.outputs = self._runner.run(self._key, partial(drawn._golden, copies))
+        drawn.written = {position: copies[position] for position in self.written}
         drawn.expected = [as_array(output) for output in drawn.outputs]
         return drawn
 

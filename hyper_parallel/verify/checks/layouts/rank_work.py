@@ -48,6 +48,8 @@ class Trace:
     raised: Raised | None = None
     outputs: list[LocalPart] = field(default_factory=list)
     modified: str | None = None
+    #: By position, the inputs that the golden writes to, after the call.
+    written: dict[int, LocalPart] = field(default_factory=dict)
     #: For each backward pass, each input's gradient; or what it raised.
     gradients: list[list[LocalPart | None] | Raised] = field(default_factory=list)
     #: For each backward pass, by output, the layout of the gradient that it started from.
@@ -141,6 +143,7 @@ class RankWork:
             if self._spec.in_place:
                 outputs.append(tensors[0])
             trace.outputs = [self._local_part(output) for output in outputs]
+            trace.written = {position: self._local_part(tensors[position]) for position in problem.written}
         except (Exception, SystemExit) as error:
             trace.raised = self._raised(error)
             return None
@@ -180,12 +183,14 @@ class RankWork:
 
     def _modified(self, case: Case, problem: Problem, tensors: list[Any]) -> str | None:
         for position in range(self._spec.in_place, len(tensors)):
+            if position in problem.written:
+                continue
             whole, layout = problem.inputs[position], case.combination.layouts[position]
             local, claim, shape, _ = self._layer.observe(tensors[position])
             name = self._spec.operand_name(position)
             if claim != layout or shape != whole.array.shape:
                 return f"the layout of {name} is {claim.described(self._mesh) if claim else None} after the call"
-            if not (problem.written[position] or whole.holds(local, layout, self._rank)):
+            if not whole.holds(local, layout, self._rank):
                 return f"the values of {name} on rank {self._rank} are different after the call"
         return None
 

@@ -101,8 +101,6 @@ class _Script:
             yield "with contextlib.suppress(Exception):  # an earlier call, which the last one needs"
             yield f"    {call}"
             return
-        if failure.stage == "input":
-            yield f"before = [{', '.join(f'{x}.clone()' for x in plain)}]"
         written = [f" + [{names[0]}]" * spec.in_place for names in (plain, distributed)]
         if spec.random:
             yield "torch.manual_seed(rank)  # the processes of a job share no seed, though forks do"
@@ -116,9 +114,8 @@ class _Script:
             yield f"    expected = flat({golden[:-1]}, result=drawn)){written[0]}"
         if not failure.grad_outputs:  # with them, the outputs were right, and gathering them would add nothing
             yield "    compare('output', actual, expected)"
-        if failure.stage == "input":
-            first = int(spec.in_place)
-            yield f"    compare('input', [{', '.join(distributed[first:])}], before[{first}:])"
+        if failure.stage == "input" or problem.written:
+            yield f"    compare('input', [{', '.join(distributed)}], [{', '.join(plain)}])"
         source, target = moves.ends(spec, layouts)
         if spec.family == moves.FAMILY and source is None:  # the host's own gather may undo a wrong cut
             yield "    compare('piece', [actual[0].to_local()], [d0.to_local()])"

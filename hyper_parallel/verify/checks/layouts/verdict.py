@@ -13,7 +13,7 @@ from ...specs.derived import is_unusual
 from .case import Case
 from .goldens import GoldenFailure, means_no_backward
 from .judge import LocalPart, ShardedResult, weighted_pieces
-from .problems import Problem
+from .problems import Problem, as_array
 from .rank_work import Raised, Trace, is_slip
 
 CANNOT_EXPRESS = "the host cannot express these inputs"
@@ -39,7 +39,8 @@ class Skip(NamedTuple):
 
 @dataclass
 class Failure:
-    #: Where it showed: output, repeat (the second, cached call), gradient, input, ranks, claim, kernel, rule or hang.
+    #: Where it showed: output, repeat (the second, cached call), gradient, input, written (an input that one device
+    #: changes too), ranks, claim, kernel, rule or hang.
     stage: str
     text: str
     symptom: str = ""
@@ -156,6 +157,11 @@ def _outputs(mesh: Mesh, problem: Problem, traces: Sequence[Trace]) -> tuple[Fai
         if failure:
             # A random operator's golden follows the claim, so no other layout can be held against it.
             failure.symptom = "draws" if problem.spec.random and failure.symptom == "values" else failure.symptom
+            return failure, problem
+    for position, left in problem.written.items():
+        subject = f"{problem.spec.operand_name(position)}, which the call writes to,"
+        parts = [trace.written[position] for trace in traces]
+        if failure := _tensor("written", subject, mesh, parts, as_array(left), left.dtype, problem):
             return failure, problem
     return None, problem
 

@@ -84,6 +84,8 @@ class Factors:
     regroup: Callable[[tuple[Axes, ...], Shape], tuple[Axes, ...]] | None = None
     #: The first input is written to, and so cannot change its layout.
     in_place: bool = False
+    #: Further inputs that are written to, such as a cache. A slice of a replica would leave the ranks' copies apart.
+    written: Sequence[Operand] = ()
     differentiable: bool = True
     #: The operator fails on an empty shard.
     nonempty: bool = False

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hyper_parallel.core.dtensor.sharding import ANY_LENGTH
+from hyper_parallel.core.shard.ops.factors.expand import label_sizes
 from hyper_parallel.core.shard.ops.factors.model import Factors, Flow, New, falling, linear, moves, rising
 from hyper_parallel.core.shard.ops.factors.operands import Operand
 
@@ -16,7 +17,7 @@ _BATCH, _ANY, _WHOLE, _REDUCED = "...", "_", "^", "+"
 _FLOWS: dict[str, Callable[..., Flow]] = {"linear": linear, "moves": moves, "rising": rising, "falling": falling}
 _BY_NUMBER = ("whole", "resizes", "drops")
 _FLAGS = ("no_broadcast", "nonempty")
-_CLAUSES = (*_FLOWS, *_BY_NUMBER, *_FLAGS, "added", "grouped", "reduce")
+_CLAUSES = (*_FLOWS, *_BY_NUMBER, *_FLAGS, "added", "writes", "grouped", "reduce")
 _REDUCTIONS = ("sum", "max", "min", "prod")
 
 
@@ -60,7 +61,11 @@ class Pattern:
         apart = {_ANY, *resized, *dropped} - reduced
         for operand, labels in inputs.items():
             labels[:] = [(operand, dim) if label in apart else label for dim, label in enumerate(labels)]
-        sizes = self._sizes(inputs)
+        sizes = label_sizes(Factors(inputs, (), grouped=self.given_to("grouped")))
+        for operand, labels in inputs.items() if self.has("no_broadcast") else ():
+            for label, size in zip(labels, operand.shape):
+                if size != sizes[label]:
+                    raise ValueError(f"{operand} has a length of {size} where another input has {sizes[label]}")
 
         def output(dims: list[str]) -> Iterator[Hashable]:
             for label in (label for dim in dims for label in (batch if dim == _BATCH else [dim])):
@@ -81,6 +86,7 @@ class Pattern:
             reduction=(self.given_to("reduce") or ["sum"])[0],
             addend=next(iter(given(self.given_to("added"))), None),
             flows=[_FLOWS[name](*given(places)) for name, places in self.clauses if name in _FLOWS and given(places)],
+            written=given(self.given_to("writes")),
             kernel=kernel,
             grouped=self.given_to("grouped"),
             nonempty=self.has("nonempty"),
@@ -93,15 +99,6 @@ class Pattern:
         if None in dims or (self.has(clause) and not dims):
             return {label for labels in inputs.values() for label in labels}
         return {inputs[first][label] for label in map(first.label, dims) if first.ndim}
-
-    def _sizes(self, inputs: dict[Operand, list[Hashable]]) -> dict[Hashable, int]:
-        sizes: dict[Hashable, int] = {}
-        for operand, labels in inputs.items():
-            for label, size in zip(labels, operand.shape):
-                if sizes.setdefault(label, size) != size and self.has("no_broadcast"):
-                    raise ValueError(f"{operand} has a length of {size} where another input has {sizes[label]}")
-                sizes[label] = size if sizes[label] == 1 else sizes[label]
-        return sizes
 
 
 def _labels(operand: Operand, dims: list[str]) -> list[Hashable]:

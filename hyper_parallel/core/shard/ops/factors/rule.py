@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
-from itertools import repeat
+from itertools import product, repeat
 from typing import Any, TypeVar
 
 from hyper_parallel.core.dtensor.base import Args, GradientHints, Kwargs, writes_in_place
@@ -123,7 +123,12 @@ class FactorRule(DistributedOp):
 @lru_cache(maxsize=4096)
 def solve(rule: FactorRule, call: Frozen, shardings: tuple[Sharding, ...], grid: Grid) -> Solution:
     """No rank appears in this, so ranks that share a process can share it."""
-    return expand(rule.factors(call, shardings, grid.shape), grid)
+    factors = rule.factors(call, shardings, grid.shape)
+    for operand, axis in product(factors.written, range(len(grid.shape))):
+        is_sharded = operand.sharding is not None and any(axis in own for own in operand.sharding.dims)
+        if grid.shape[axis] > 1 and not is_sharded and not all(each.is_replicated_on(axis) for each in shardings):
+            raise ValueError(f"{operand} is written to, so axis {grid.names[axis]!r} must shard it or split no input")
+    return expand(factors, grid)
 
 
 @lru_cache(maxsize=4096)

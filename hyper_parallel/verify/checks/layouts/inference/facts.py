@@ -54,7 +54,7 @@ class Facts:
         self._inputs = [whole.tensor() for whole in problem.inputs]
         self._known: dict[Split, int] = {}
         self._kinds = [each.values for each in problem.sample.tensors]
-        outputs = None if is_random or any(problem.written[problem.spec.in_place :]) else self._run(self._inputs)
+        outputs = None if is_random or problem.written else self._run(self._inputs)
         #: None where no short rule can describe the call, even on replicas.
         self.outputs = outputs if outputs and self._equal(outputs, problem.outputs) else None
 
