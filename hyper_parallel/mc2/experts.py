@@ -65,7 +65,7 @@ class ParallelExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> DTensor:
         axis, tokens = self.axis, self.axis.distributed(hidden_states)
-        rows = tuple(dict.fromkeys((*tokens.layout.sharding.dims[0], axis.index)))
+        rows = tuple(dict.fromkeys((*tokens._layout.sharding.dims[0], axis.index)))
         sharding = Sharding((rows, ()), (None,) * axis.mesh.ndim)
         x, ids, weights = (
             moved("experts", axis.distributed(each), sharding).to_local()

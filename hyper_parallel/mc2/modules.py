@@ -59,7 +59,7 @@ class Axis:
         if not -x.ndim <= self.sequence_dim < x.ndim:
             raise ValueError(f"sequence_dim is {self.sequence_dim}, and the activation has shape {tuple(x.shape)}")
         dim = range(x.ndim)[self.sequence_dim]
-        outer = [axis for axis in x.layout.sharding.dims[dim] if axis != self.index]
+        outer = [axis for axis in x._layout.sharding.dims[dim] if axis != self.index]
         blocks = self.size * torch.Size([self.mesh.size(axis) for axis in outer]).numel()
         innermost = all(axis < self.index for axis in outer)
         return Shard(dim) if innermost and x.shape[dim] % blocks == 0 else None

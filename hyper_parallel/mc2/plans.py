@@ -177,7 +177,7 @@ def _cuts_a_head(layer: nn.Module, attention: nn.Module) -> bool:
 
 
 def _whole_heads(layer: Any, inputs: Any, output: DTensor) -> DTensor:
-    return moved("heads", output, output.layout.sharding.with_dim(output.ndim - 1, ()))
+    return moved("heads", output, output._layout.sharding.with_dim(output.ndim - 1, ()))
 
 
 def _move_sequence(axis: Axis, style: str, module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -56,14 +56,24 @@ class GradientHints:
     fresh: bool = False
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Signature:
-    """All that a rule can know of a tensor. The dispatcher keeps one object for each, by dtype too."""
+    """All that a rule can know of a tensor. Equal ones are one object, so that keys hash and compare by identity."""
 
     mesh: DeviceMesh
     tensor_map: TensorMap | None
-    partial: list[str | None]
+    partial: tuple[str | None, ...]
     shape: Shape
+
+    @staticmethod
+    def of(layout: Layout, shape: Shape, dtype: Any) -> "Signature":
+        fields = layout._tensor_map, tuple(layout._partial), shape
+        return layout.mesh.signatures.setdefault((*fields, dtype), Signature(layout.mesh, *fields))
+
+    def layout(self) -> Layout:
+        layout = Layout.from_device_mesh(self.mesh)
+        layout._tensor_map, layout._partial = self.tensor_map, list(self.partial)
+        return layout
 
 
 class ForeignPart(NamedTuple):
@@ -77,6 +87,8 @@ class ForeignPart(NamedTuple):
 class DTensorBase:
     _local: Any
     _signature: Signature | None = None
+    #: Someone else has its ``Layout``, and may change that at any time.
+    _shares_layout = False
     _shape: Shape
     #: Under Partial("weighted"), the weight of this rank's piece.
     _weight: Any = None
@@ -101,21 +113,36 @@ class DTensorBase:
         """Set when the tensor is made, except by ``_wrap_signed``."""
         self._require_own()
         assert self._signature is not None
-        layout = Layout.from_device_mesh(self._signature.mesh)
-        layout._tensor_map, layout._partial = self._signature.tensor_map, self._signature.partial[:]
-        return layout
+        return self._signature.layout()
 
-    @property
-    def layout(self) -> Layout:
+    def _set_layout(self, layout: Layout) -> None:
+        self._layout, self._signature = layout, None
+
+    def _sign(self) -> Any:
+        """Its signature, or None if a rule could know more of it."""
+        if self._copy_of is not None or self._weight is not None:
+            return None
+        signature = Signature.of(self._layout, self._shape, self._local.dtype)
+        if not self._shares_layout:
+            self._signature = signature
+        return signature
+
+    def _read_layout(self) -> Layout:
         return self._layout if self._foreign is None else self._foreign.layout
 
     @property
+    def layout(self) -> Layout:
+        layout = self._read_layout()
+        self._shares_layout, self._signature = True, None
+        return layout
+
+    @property
     def device_mesh(self) -> DeviceMesh:
-        return self.layout.mesh
+        return self._signature.mesh if self._signature else self._read_layout().mesh
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        layout = self.layout
+        layout = self._read_layout()
         return to_placements(layout.sharding, layout.mesh.mesh_shape)
 
     @property
@@ -165,7 +192,7 @@ class DTensorBase:
         """Raises if the tensor that ``_copy_of`` names has been written to since."""
 
     @staticmethod
-    def _parts_to_call(tensors: Sequence[Any], has_plain_backward: bool) -> Sequence[Any] | None:
+    def _parts_to_call(tensors: Sequence[Any], hints: GradientHints | None) -> list[Any] | None:
         """For a shortcut: what the kernel gets, or None if the call must take the full path."""
         return None if tensors[0]._needs_history(tuple(tensors), {}) else [each._local for each in tensors]
 

@@ -19,28 +19,28 @@ from torch import Tensor
 from torch.autograd import Function
 
 from hyper_parallel import torch_versions
-from hyper_parallel.core.dtensor.base import INSIDE_RULE, DTensorBase, Signature, wrap_local
+from hyper_parallel.core.dtensor.base import INSIDE_RULE, DTensorBase, GradientHints, Signature, wrap_local
 from hyper_parallel.core.dtensor.gradients import Writes, first_order_only, local_under, requires_grad
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Sharding, from_tensor_map
 
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 _STRIDED, _is_grad_enabled = torch.strided, torch.is_grad_enabled
-_local_of, _signature_of = attrgetter("_local"), attrgetter("_signature")
+_local_of = attrgetter("_local")
 
 
-def parts_to_call(tensors: Sequence[Any], has_plain_backward: bool) -> list[Tensor] | None:
+def parts_to_call(tensors: Sequence[Any], hints: GradientHints | None) -> list[Tensor] | None:
     """What a kernel gets for these DTensors, or None if the call must be recorded in full."""
     if _is_grad_enabled():
         if Writes.epoch:
             for tensor in tensors:
                 Writes.check(tensor)
         if requires_grad(*tensors):
-            return _with_history(tensors) if has_plain_backward else None
+            return hints and _with_history(tensors, hints)
     return [*map(_local_of, tensors)]
 
 
-def _with_history(tensors: Sequence[Any]) -> list[Tensor]:
+def _with_history(tensors: Sequence[Any], hints: GradientHints) -> list[Tensor]:
     parts, closed = [], []
     for tensor in tensors:
         live = tensor._live
@@ -54,7 +54,7 @@ def _with_history(tensors: Sequence[Any]) -> list[Tensor]:
         parts.append(live)
     if not closed:
         return parts
-    opened = [*_open(*closed)]
+    opened = [*_open(hints.fresh, *closed)]
     if len(closed) == len(parts):
         return opened
     return [opened.pop(0) if each is None else each for each in parts]
@@ -70,8 +70,8 @@ def wrap_signed(kind: type, local: Tensor, signature: Signature) -> Any:
 
 class _Open(Function):
     @staticmethod
-    def forward(ctx: Any, *tensors: Any) -> tuple[Tensor, ...]:
-        ctx.signatures = [*map(_signature_of, tensors)]
+    def forward(ctx: Any, fresh: bool, *tensors: Any) -> tuple[Tensor, ...]:
+        ctx.fresh, ctx.signatures = fresh, [each._signature or each._sign() for each in tensors]
         ctx.set_materialize_grads(False)
         return (*map(Tensor.detach, map(_local_of, tensors)),)
 
@@ -81,9 +81,9 @@ class _Open(Function):
         gradients = []
         for piece, signature, (node, _) in zip(pieces, ctx.signatures, ctx.next_functions):
             if piece is not None and hasattr(node, "variable"):  # a leaf keeps it, and it may alias another gradient
-                piece = piece.clone(memory_format=torch.contiguous_format)
+                piece = piece.contiguous() if ctx.fresh else piece.clone(memory_format=torch.contiguous_format)
             gradients.append(_as_gradient(piece, signature))
-        return tuple(gradients)
+        return None, *gradients
 
 
 class _Wrap(Function):
@@ -112,7 +112,7 @@ _open, _wrap = map(torch_versions.bare_apply, (_Open, _Wrap))
 
 def _gradient_sharding(signature: Signature) -> Sharding:
     assert signature.tensor_map is not None
-    own, sizes = from_tensor_map(signature.tensor_map, tuple(signature.partial)), signature.mesh.mesh_shape
+    own, sizes = from_tensor_map(signature.tensor_map, signature.partial), signature.mesh.mesh_shape
     kinds = ["sum" if size > 1 and own.is_replicated_on(axis) else None for axis, size in enumerate(sizes)]
     return Sharding(own.dims, tuple(kinds))
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -50,6 +51,8 @@ class DeviceMesh:
         self.root_mesh: DeviceMesh | None = None
         #: The dispatcher's cache. It lives here because its entries belong to this mesh and this rank.
         self.dispatch_cache: dict[Any, Any] = {}
+        #: Tensors keep theirs, so they outlive the cache's entries.
+        self.signatures: WeakValueDictionary[Any, Any] = WeakValueDictionary()
         #: Set for a mesh that has a model on it: finds the one that is running and has asked for moves, if any is.
         self.find_asker: Any = None
         self._coordinate = self._coordinate_of(self.rank) if self.rank in self.rank_list else None

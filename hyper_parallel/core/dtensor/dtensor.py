@@ -44,7 +44,7 @@ _any_requires_grad = torch_versions.any_requires_grad
 _STRIDED, _WRITES = torch.strided, gradients.Writes
 _NOT_STORED = (
     "_local", "_epoch", "_wrote_after", "_signature", "_foreign", "_copy_of", "_live", "_live_version", "_is_bypassed",
-    "_retained",
+    "_retained", "_shares_layout",
 )  # fmt: skip
 
 
@@ -179,7 +179,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = {name: value for name, value in self.__dict__.items() if name not in _NOT_STORED}
-        state["_layout"] = self.layout
+        state["_layout"] = self._read_layout()
         return _restore, (self._local.detach(), state, self.requires_grad, owner_of(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":

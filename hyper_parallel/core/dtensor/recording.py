@@ -87,7 +87,7 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
         left = _Leave.apply(written, call, outputs, token, *[output._local for output in outputs])
         replacements.update(zip(map(id, outputs), left))
         if written is not None:
-            written._layout = outputs[0]._layout
+            written._set_layout(outputs[0]._layout)
             Writes.note(written)
     return map_dtensors(
         lambda output: replacements[id(output)] if id(output) in replacements else detach(output, name == "detach"),

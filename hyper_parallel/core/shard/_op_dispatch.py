@@ -75,7 +75,7 @@ class OpDispatcher:
             with overriding(replace(overrides, around=None)):
                 return overrides.around(op_call, args, kwargs)
         rule = overrides.rules.get(name) or _DISTRIBUTED_OPS.get(name)
-        if rule is not None and rule._is_of_factors and overrides.on_plan is None:  # a watcher must see every call
+        if rule is not None and rule._is_pure and overrides.on_plan is None:  # a watcher must see every call
             result = shortcut.take(rule, op_call, args, kwargs)
             if result is not None:
                 return result
@@ -262,7 +262,8 @@ def _run(
         overrides.on_plan(operator.__name__, layouts, (local_args, local_kwargs) if is_plain else None)
 
     # Only from a plan's second use: most plans that are used once never are again.
-    repeats = plan.used and not (plan.weighted or overrides.on_plan) and rule._is_pure()
+    repeats = plan.used and not (plan.weighted or overrides.on_plan) and rule._is_pure
+    repeats = repeats and not (args and args[-1] is None and local_args[-1])  # a shortcut would not fill in a group
     counts = [each._write_count() for each in operands] if repeats else []
     local_result = (plan.kernel or operator)(*local_args, **local_kwargs)
     if provisional:
@@ -275,11 +276,12 @@ def _run(
         _inherit_weight(result, operands)
     if writes_in_place(operator.__name__, kwargs) and _is_first_argument(result, args):
         repeats = repeats and args[0]._layout == result._layout
-        args[0]._layout, result = result._layout, args[0]
+        args[0]._set_layout(result._layout)
+        result = args[0]
     if repeats and not (mesh.find_asker and _may_be_an_optimizers(operator.__name__, result)):
         only_reads = None not in counts and counts == [each._write_count() for each in operands]
-        is_recordable = only_reads and plan.hints.differentiable
-        shortcut.record(rule, operator, args, kwargs, plan.kernel or operator, result, is_recordable)
+        hints = plan.hints if only_reads else None
+        shortcut.record(rule, operator, args, kwargs, plan.kernel or operator, result, layouts, hints)
     plan.used = True
     return result, plan.hints
 

@@ -4,96 +4,136 @@ It makes no decision of its own: it repeats what the full path did for the same 
 builds its ``Layout`` only if someone asks.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
-from hyper_parallel.core.dtensor.base import Args, DTensorBase, Kwargs, Signature, map_dtensors
+from hyper_parallel.core.dtensor.base import (
+    Args,
+    DTensorBase,
+    GradientHints,
+    Kwargs,
+    Signature,
+    map_dtensors,
+    rebuild,
+)
+from hyper_parallel.core.dtensor.sharding import ANY_LENGTH
 from hyper_parallel.core.shard.cache import remember
+from hyper_parallel.core.shard.plan import Layouts
 
 _ATOMS = {int, str, type(None), type(...)}
 _PLAIN = DTensorBase._wrappers
 
+#: The kernel; the result's signature, or a function of the first operand and the local result; whether the DTensors
+#: are all among the positional arguments; and the hints, if the framework alone can record the call for backward.
+Shortcut = tuple[Callable[..., Any], Signature | Callable[[Any, Any], Any], bool, GradientHints | None]
 
-class Shortcut(NamedTuple):
-    kernel: Callable[..., Any]
-    #: None where the call returns its first argument.
-    result: Signature | None
-    #: Where the DTensors are among the positional arguments; None if some are elsewhere.
-    places: tuple[int, ...] | None
-    #: Whether the layout of each gradient is known now, so that the framework alone can record the call.
-    has_plain_backward: bool
+
+def record(
+    rule: Any,
+    operator: Any,
+    args: Args,
+    kwargs: Kwargs,
+    kernel: Callable[..., Any],
+    result: Any,
+    layouts: Layouts,
+    hints: GradientHints | None,
+) -> None:
+    """``hints`` are None for a call that writes to an input."""
+    key, tensors = [rule, operator], list[Any]()
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    if not (read(args, key, tensors) and (not kwargs or read_named(kwargs, key, tensors))):
+        return
+    if not all(isinstance(each, DTensorBase) for each in outputs):
+        return
+    stated = [layout and layout.tensor_shape for layout in layouts]
+    finish: Any
+    if result is tensors[0]:
+        finish = _first_operand
+    elif isinstance(result, tuple) or ANY_LENGTH in (stated[0] or ()):
+        finish = partial(_wrapped, [(each._sign(), shape or each._shape) for each, shape in zip(outputs, stated)])
+    else:
+        finish = result._sign()
+    is_flat = len(tensors) == sum(isinstance(value, DTensorBase) for value in args)
+    plain = hints if hints and result is not tensors[0] and _has_plain_backward(tensors, outputs, hints) else None
+    remember(tensors[0].device_mesh.dispatch_cache, tuple(key), (kernel, finish, is_flat, plain))
+
+
+def _has_plain_backward(inputs: Sequence[Any], outputs: Sequence[Any], hints: GradientHints) -> bool:
+    """Whether each gradient's layout is known now. If all results are replicas, theirs may come whole or in pieces."""
+    shardings, sizes = [each._layout.sharding for each in (*outputs, *inputs)], inputs[0].device_mesh.mesh_shape
+    for axis in (axis for axis, size in enumerate(sizes) if size > 1):
+        replicas = [each.is_replicated_on(axis) for each in shardings]
+        if all(replicas[: len(outputs)]) or (axis in hints.reduced_axes and any(replicas)):
+            return False
+    kinds = {kind for each in shardings for kind in each.partial if kind}
+    return hints.differentiable and kinds <= ({"sum"} if hints.same_graph else set())
+
+
+def _first_operand(first: Any, local: Any) -> Any:
+    return first
+
+
+def _wrapped(forms: Sequence[tuple[Signature, Sequence[int]]], first: Any, result: Any) -> Any:
+    """Several outputs, or one with a length that depends on values."""
+    is_one, outputs = not isinstance(result, tuple | list), []
+    for local, (signature, shape) in zip([result] if is_one else result, forms, strict=True):
+        if ANY_LENGTH in shape:
+            whole = tuple([own if size == ANY_LENGTH else size for size, own in zip(shape, local.shape)])
+            signature = Signature.of(signature.layout(), whole, local.dtype)
+        outputs.append(first._wrap_signed(local, signature))
+    return outputs[0] if is_one else rebuild(result, outputs) if isinstance(result, tuple) else tuple(outputs)
 
 
 def take(rule: Any, operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """The result, or None if there is no shortcut."""
-    key, tensors = [rule, operator, tuple(kwargs)], []  # type: ignore[var-annotated]
-    if not (_read((*args, *kwargs.values()) if kwargs else args, key, tensors) and tensors):
+    key, tensors = [rule, operator], []  # type: ignore[var-annotated]
+    if not (read(args, key, tensors) and (not kwargs or read_named(kwargs, key, tensors)) and tensors):
         return None
     first = tensors[0]
-    known = first._signature.mesh.dispatch_cache.get(tuple(key))
+    known = (first._signature or first._sign()).mesh.dispatch_cache.get(tuple(key))
     if known is None:
         return None
-    kernel, signature, places, has_plain_backward = known
-    parts = first._parts_to_call(tensors, has_plain_backward)
+    kernel, finish, is_flat, hints = known
+    parts = first._parts_to_call(tensors, hints)
     if parts is None:
         return None
-    if places is None:
-        supply = iter(parts)
-        given, kwargs = map_dtensors(lambda _: next(supply), (args, kwargs))
-    elif len(places) == len(args):
-        given = parts
+    if len(parts) == len(args) and is_flat:
+        local = kernel(*parts, **kwargs) if kwargs else kernel(*parts)
+    elif is_flat:
+        parts.reverse()
+        local = kernel(*[parts.pop() if isinstance(each, DTensorBase) else each for each in args], **kwargs)
     else:
-        given = list(args)
-        for place, part in zip(places, parts):
-            given[place] = part
-    local = kernel(*given, **kwargs)
-    return first if signature is None else first._wrap_signed(local, signature)
+        supply = iter(parts)
+        args, kwargs = map_dtensors(lambda _: next(supply), (args, kwargs))
+        local = kernel(*args, **kwargs)
+    return first._wrap_signed(local, finish) if type(finish) is Signature else finish(first, local)
 
 
-def record(
-    rule: Any, operator: Any, args: Args, kwargs: Kwargs, kernel: Callable[..., Any], result: Any, is_recordable: bool
-) -> None:
-    key, tensors = [rule, operator, tuple(kwargs)], []  # type: ignore[var-annotated]
-    if isinstance(result, DTensorBase) and _read((*args, *kwargs.values()), key, tensors):
-        places = tuple(place for place, value in enumerate(args) if isinstance(value, DTensorBase))
-        mesh, sharding = result.device_mesh, result._layout.sharding
-        # On an axis that replicates the result, its gradient may come whole or in pieces.
-        is_known = not any(size > 1 and sharding.is_replicated_on(axis) for axis, size in enumerate(mesh.mesh_shape))
-        only_sums = all(kind in (None, "sum") for each in (*tensors, result) for kind in each._layout._partial)
-        in_place = result is tensors[0]
-        is_plain = is_known and only_sums and is_recordable and not in_place
-        entry = Shortcut(
-            kernel, None if in_place else _signed(result), places if len(places) == len(tensors) else None, is_plain
-        )
-        remember(mesh.dispatch_cache, tuple(key), entry)
+def read_named(kwargs: Kwargs, key: list[Any], tensors: list[Any]) -> bool:
+    key.append((dict, *kwargs))
+    return read(kwargs.values(), key, tensors)
 
 
-def _read(values: Iterable[Any], key: list[Any], tensors: list[Any]) -> bool:
+def read(values: Iterable[Any], key: list[Any], tensors: list[Any]) -> bool:
     """Adds to the key all that a rule could tell apart. False if there is a value that it cannot hold."""
     for value in values:
-        kind = type(value)
-        if kind in _ATOMS:
-            key.append(value)
-        elif isinstance(value, DTensorBase):
-            signature, layout = value._signature, value.__dict__.get("_layout")
-            if signature is None or (  # someone may have changed it
-                layout is not None
-                and (layout._tensor_map is not signature.tensor_map or layout._partial != signature.partial)
-            ):
-                if value._copy_of is not None or value._weight is not None:
-                    return False
-                signature = _signed(value)
+        if isinstance(value, DTensorBase):
+            if (signature := value._signature or value._sign()) is None:
+                return False
             key.append(signature)
             tensors.append(value)
+        elif (kind := type(value)) in _ATOMS:
+            key.append(value)
         elif kind is float and getattr(key[0], "_numbers", False):  # a learning rate that changes costs no miss
             key.append((kind, value > 0, value < 0, value - value == 0))
         elif kind is tuple or kind is list:
             key.append((kind, len(value)))
-            if not _read(value, key, tensors):
+            if not read(value, key, tensors):
                 return False
         elif kind is slice:
             key.append(kind)
-            if not _read((value.start, value.stop, value.step), key, tensors):
+            if not read((value.start, value.stop, value.step), key, tensors):
                 return False
         elif kind in _PLAIN and _PLAIN[kind]._has_no_history(value):
             key.append((value.shape, value.dtype))
@@ -102,15 +142,3 @@ def _read(values: Iterable[Any], key: list[Any], tensors: list[Any]) -> bool:
         else:
             return False
     return True
-
-
-def _signed(tensor: DTensorBase) -> Signature:
-    """Equal signatures are one object, so that keys hash and compare by identity."""
-    layout = tensor._layout
-    key = (layout._tensor_map, tuple(layout._partial), tensor._shape, tensor._local.dtype)
-    signature = layout.mesh.dispatch_cache.get(key)
-    if signature is None:
-        signature = Signature(layout.mesh, layout._tensor_map, layout._partial[:], tensor._shape)
-        remember(layout.mesh.dispatch_cache, key, signature)
-    layout._tensor_map, tensor._signature = signature.tensor_map, signature
-    return signature

@@ -87,7 +87,7 @@ def test_a_users_rule_takes_the_short_path_and_refuses_what_it_does_not_describe
 
     with scratch_registry():
         factor_rule("product", "m k, k 2 -> m 2")
-        assert get_distributed_op("product")._is_pure()
+        assert get_distributed_op("product")._is_pure
         run_on_ranks(program, 2)
     with pytest.raises(TypeError, match="name first"):
         factor_rule("m -> m")

@@ -55,6 +55,9 @@ def _sequence_dim(call: Call) -> int:
 class LinearRule(FusedRule):
     operand_names: Sequence[str] = ("x1", "x2")
 
+    def __init_subclass__(cls) -> None:
+        cls._is_pure = cls.__module__ == __name__  # a user's may do anything in any step
+
     def group_dim(self, call: Call) -> int:
         return -1
 

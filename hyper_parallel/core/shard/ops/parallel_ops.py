@@ -35,6 +35,8 @@ class DistributedOp:
     _states_shapes = False
     #: It slices a replicated operand to match the others, and a repeated call may have a shortcut.
     _is_of_factors = False
+    #: Whether a repeated call may skip the five steps.
+    _is_pure = False
 
     def __init__(self, op_name: str) -> None:
         self.op_name = op_name
@@ -68,10 +70,6 @@ class DistributedOp:
             return py_output if layouts[0] is None else wrap_local(py_output, layouts[0])
         outputs = [local if layout is None else wrap_local(local, layout) for local, layout in zip(py_output, layouts)]
         return rebuild(py_output, outputs) if isinstance(py_output, tuple) else tuple(outputs)
-
-    def _is_pure(self) -> bool:
-        """Whether a repeated call may skip the five steps."""
-        return False
 
     def _yields_to_operator(self) -> bool:
         """Whether a call that it refuses may run on replicas, as if there were no rule."""

@@ -47,6 +47,7 @@ class FactorRule(DistributedOp):
         super().__init__(op_name)
         self._describe, self._numbers = self._own or _FUNCTIONS[op_name]
         self._in_place = writes_in_place(op_name, {})
+        self._is_pure = type(self) is FactorRule or "_own" in vars(type(self))  # a subclass may do anything in any step
 
     def preprocess(self, args: Args, kwargs: Kwargs) -> tuple[Any, Kwargs, list[Any]]:
         values: list[Any] = []
@@ -86,9 +87,6 @@ class FactorRule(DistributedOp):
     def _parameters(self) -> frozenset[str]:
         return frozenset(inspect.signature(self._describe).parameters)
 
-    def _is_pure(self) -> bool:
-        return type(self) is FactorRule or "_own" in vars(type(self))  # a subclass may do anything in any step
-
     def _yields_to_operator(self) -> bool:
         return self._own is None
 
@@ -101,7 +99,7 @@ class FactorRule(DistributedOp):
             factors = as_factors(self._describe, args, kwargs)
         except (LookupError, TypeError, ValueError):
             return False
-        return self._is_pure() and not (factors.kernel or factors.regroup or factors.grouped or factors.nonempty)
+        return self._is_pure and not (factors.kernel or factors.regroup or factors.grouped or factors.nonempty)
 
     def factors(self, call: Frozen, shardings: Any, mesh_shape: Shape) -> Factors:
         args, kwargs, operands = restore(call, shardings, mesh_shape, self._parameters)
