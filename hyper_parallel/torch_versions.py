@@ -155,6 +155,14 @@ def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hooks_after_accumulation(parameter: torch.Tensor) -> int:
+    return len(parameter._post_accumulate_grad_hooks or ())
+
+
 def dispatch_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 

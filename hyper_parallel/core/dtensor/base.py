@@ -26,6 +26,12 @@ INSIDE_RULE: ContextVar[bool] = ContextVar("inside_rule", default=False)
 PLUGINS: dict[str, Callable[[], Any]] = {}
 
 
+class Epoch:
+    """The number of in-place writes that have been recorded for backward."""
+
+    now = 0
+
+
 class GradientRefusal(NotImplementedError):
     """A gradient that cannot be had without communication that the program did not ask for."""
 
@@ -64,11 +70,12 @@ class Signature:
     tensor_map: TensorMap | None
     partial: tuple[str | None, ...]
     shape: Shape
+    dtype: Any
 
     @staticmethod
     def of(layout: Layout, shape: Shape, dtype: Any) -> "Signature":
-        fields = layout._tensor_map, tuple(layout._partial), shape
-        return layout.mesh.signatures.setdefault((*fields, dtype), Signature(layout.mesh, *fields))
+        fields = layout._tensor_map, tuple(layout._partial), shape, dtype
+        return layout.mesh.signatures.setdefault(fields, Signature(layout.mesh, *fields))
 
     def layout(self) -> Layout:
         layout = Layout.from_device_mesh(self.mesh)
@@ -93,6 +100,10 @@ class DTensorBase:
     #: Under Partial("weighted"), the weight of this rank's piece.
     _weight: Any = None
     _foreign: ForeignPart | None = None
+    #: Its local tensor with the framework's own history. See ``chaining``.
+    _live: Any = None
+    #: The first of two dimensions that a checkpoint stores as one. Results of the same shape inherit it.
+    _packed: int | None = None
     #: One device would have given a view of a tensor, and this is a view of a moved copy: that tensor's part, and its
     #: version then.
     _copy_of: tuple[Any, Any] | None = None
@@ -103,6 +114,8 @@ class DTensorBase:
     _dispatch: ClassVar[Callable[[Any, Args, Kwargs], Any]]
     #: Likewise: ``(operator's name, tensor, sharding)`` to the moved tensor, or to None if nobody has asked for moves.
     _moved_if_asked: ClassVar[Callable[[str, Any, Sharding], Any]]
+    #: Likewise: from a function such as ``_dispatch``, and the names that it must see, to a ``__torch_function__``.
+    _shortcut_before: ClassVar[Callable[..., Any]]
     #: By operator, a function that does without a large move. See ``by_parts``.
     _by_parts: ClassVar[Mapping[str, Callable[..., Any]]] = {}
     #: Each framework's tensor class, and the distributed tensor that wraps it.
@@ -190,6 +203,11 @@ class DTensorBase:
 
     def _require_current(self) -> None:
         """Raises if the tensor that ``_copy_of`` names has been written to since."""
+
+    @staticmethod
+    def _may_need_history(*tensors: Any) -> bool:
+        """At a glance."""
+        return True
 
     @staticmethod
     def _parts_to_call(tensors: Sequence[Any], hints: GradientHints | None) -> list[Any] | None:

@@ -11,7 +11,6 @@ piece's is whole, and a replica's is a piece of a sum. Such a result keeps its l
 
 import weakref
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,61 +18,66 @@ from torch import Tensor
 from torch.autograd import Function
 
 from hyper_parallel import torch_versions
-from hyper_parallel.core.dtensor.base import INSIDE_RULE, DTensorBase, GradientHints, Signature, wrap_local
+from hyper_parallel.core.dtensor.base import INSIDE_RULE, DTensorBase, Epoch, GradientHints, Signature, wrap_local
 from hyper_parallel.core.dtensor.gradients import Writes, first_order_only, local_under, requires_grad
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Sharding, from_tensor_map
 
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 _STRIDED, _is_grad_enabled = torch.strided, torch.is_grad_enabled
-_local_of = attrgetter("_local")
 
 
 def parts_to_call(tensors: Sequence[Any], hints: GradientHints | None) -> list[Tensor] | None:
     """What a kernel gets for these DTensors, or None if the call must be recorded in full."""
-    if _is_grad_enabled():
-        if Writes.epoch:
-            for tensor in tensors:
-                Writes.check(tensor)
-        if requires_grad(*tensors):
-            return hints and _with_history(tensors, hints)
-    return [*map(_local_of, tensors)]
-
-
-def _with_history(tensors: Sequence[Any], hints: GradientHints) -> list[Tensor]:
-    parts, closed = [], []
+    parts: list[Any] = []
+    closed, is_recording = [], _is_grad_enabled()
     for tensor in tensors:
-        live = tensor._live
+        if is_recording and Epoch.now:
+            Writes.check(tensor)
+        live = tensor._live if is_recording else None
         if live is not None and live._version == tensor._live_version:  # a write may have given it another history
+            if not hints:
+                return None
             tensor._is_bypassed = True
-        elif requires_grad(tensor):
+            parts.append(live)
+        elif is_recording and requires_grad(tensor):
             closed.append(tensor)
-            live = None
+            parts.append(None)
         else:
-            live = tensor._local
-        parts.append(live)
+            parts.append(tensor._local)
     if not closed:
         return parts
+    if not hints:
+        return None
     opened = [*_open(hints.fresh, *closed)]
-    if len(closed) == len(parts):
-        return opened
-    return [opened.pop(0) if each is None else each for each in parts]
+    return opened if len(closed) == len(parts) else [opened.pop(0) if each is None else each for each in parts]
 
 
 def wrap_signed(kind: type, local: Tensor, signature: Signature) -> Any:
+    if (dtype := local.dtype) is not signature.dtype:  # under autocast
+        signature = Signature.of(signature.layout(), signature.shape, dtype)
     if local.requires_grad and _is_grad_enabled() and not INSIDE_RULE.get():
-        return _wrap(local, kind, signature)
-    made = _make_wrapper(kind, signature.shape, None, None, None, local.dtype, _STRIDED, local.device)
-    made.__dict__ = {"_local": local, "_signature": signature, "_shape": signature.shape, "_epoch": Writes.epoch}
+        made = _wrap(local, (kind, signature))
+        made._live, made._live_version = local, local._version
+    else:
+        made = _make_wrapper(kind, signature.shape, None, None, None, dtype, _STRIDED, local.device)
+        made._local = local
+    made._signature, made._shape = signature, signature.shape
+    if Epoch.now:
+        made._epoch = Epoch.now
     return made
 
 
 class _Open(Function):
     @staticmethod
     def forward(ctx: Any, fresh: bool, *tensors: Any) -> tuple[Tensor, ...]:
-        ctx.fresh, ctx.signatures = fresh, [each._signature or each._sign() for each in tensors]
+        signatures, opened = [], []
+        for tensor in tensors:
+            signatures.append(tensor._signature or tensor._sign())
+            opened.append(tensor._local.detach())
+        ctx.fresh, ctx.signatures = fresh, signatures
         ctx.set_materialize_grads(False)
-        return (*map(Tensor.detach, map(_local_of, tensors)),)
+        return tuple(opened)
 
     @staticmethod
     def backward(ctx: Any, *pieces: Tensor | None) -> tuple[Any, ...]:
@@ -88,23 +92,15 @@ class _Open(Function):
 
 class _Wrap(Function):
     @staticmethod
-    def forward(ctx: Any, live: Tensor, kind: type, signature: Signature) -> Any:
-        ctx.signature = signature
+    def forward(ctx: Any, live: Tensor, form: tuple[type, Signature]) -> Any:
+        kind, ctx.signature = _, signature = form
         ctx.set_materialize_grads(False)
-        made = _make_wrapper(kind, signature.shape, None, None, None, live.dtype, _STRIDED, live.device)
-        made.__dict__ = {
-            "_live": live,
-            "_live_version": live._version,
-            "_signature": signature,
-            "_shape": signature.shape,
-            "_epoch": Writes.epoch,
-        }
-        return made
+        return _make_wrapper(kind, signature.shape, None, None, None, signature.dtype, _STRIDED, live.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         first_order_only()
-        return _as_piece(gradient, ctx.signature), None, None
+        return _as_piece(gradient, ctx.signature), None
 
 
 _open, _wrap = map(torch_versions.bare_apply, (_Open, _Wrap))

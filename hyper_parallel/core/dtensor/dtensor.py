@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hyper_parallel import torch_versions
 from hyper_parallel.core.dtensor import (
+    buckets,
     by_parts,
     chaining,
     checkpoint,
@@ -22,6 +23,7 @@ from hyper_parallel.core.dtensor import (
 from hyper_parallel.core.dtensor.base import (
     Args,
     DTensorBase,
+    Epoch,
     Kwargs,
     SkipDTensorDispatch,
     assumed_shape,
@@ -55,13 +57,9 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     the fused operators do. Gradients are DTensors; ``gradients`` explains their layouts.
     """
 
-    _epoch: float
-    #: See ``chaining``.
-    _live: Tensor | None = None
+    _epoch: float = 0
     _is_bypassed = False
     _reduces_gradient = False
-    #: The first of two dimensions that a checkpoint stores as one. Results of the same shape inherit it.
-    _packed: int | None = None
 
     def __new__(cls, local_tensor: Tensor, device_mesh: DeviceMesh, placements: Placements) -> "DTensor":
         return cls.from_local(local_tensor, device_mesh, placements)
@@ -141,7 +139,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     def _reduce_each_gradient(self) -> None:
         """For a parameter, and its copies: every backward ends by carrying out the gradient's pending sums."""
         trains, self._reduces_gradient = self.requires_grad, True  # a frozen one may be thawed later
-        self.requires_grad_().register_post_accumulate_grad_hook(_reduce_gradient)
+        self.requires_grad_().register_post_accumulate_grad_hook(buckets.reduce_gradient)
         self.requires_grad_(trains)
 
     def _redistribute(self, mesh: DeviceMesh, sharding: Sharding) -> "DTensor":
@@ -190,7 +188,9 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     __create_chunk_list__ = checkpoint.chunks_to_load
     __get_tensor_shard__ = checkpoint.box_at
 
-    __torch_function__: Any = classmethod(torch_protocol.torch_function)
+    __torch_function__: Any = classmethod(
+        untraced(DTensorBase._shortcut_before(torch_protocol.torch_function, torch_protocol.HANDLERS))
+    )
     __torch_dispatch__: Any = classmethod(torch_protocol.torch_dispatch)
 
     # What the dispatcher asks of a framework
@@ -198,7 +198,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     @classmethod
     def _wrap(cls, local: Tensor, layout: Layout, shape: Shape) -> "DTensor":
         made = _make_wrapper(cls, shape, None, None, None, local.dtype, _STRIDED, local.device)
-        made.__dict__ = {"_local": local, "_layout": layout, "_shape": shape, "_epoch": _WRITES.epoch}
+        made.__dict__ = {"_local": local, "_layout": layout, "_shape": shape, "_epoch": Epoch.now}
         return made
 
     def _note_if_view_of(self, copy: DTensorBase, original: DTensorBase, is_named_a_view: bool) -> None:
@@ -228,7 +228,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
 
     @staticmethod
     def _needs_history(args: Args, kwargs: Kwargs) -> bool:
-        if _WRITES.epoch and torch.is_grad_enabled():
+        if Epoch.now and torch.is_grad_enabled():
             for tensor in find_dtensors(args, kwargs):
                 _WRITES.check(tensor)
         return _any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
@@ -238,6 +238,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
         return not plain.requires_grad
 
     _record = staticmethod(recording.record)
+    _may_need_history: Any = staticmethod(_any_requires_grad)
     _parts_to_call = staticmethod(chaining.parts_to_call)
     _wrap_signed: Any = classmethod(chaining.wrap_signed)
     _run_on_replicas = staticmethod(replicas.run_on_replicas)
@@ -280,11 +281,6 @@ def _restore(local: Tensor, state: dict[str, Any], requires_grad: bool, owner: O
         restored._reduce_each_gradient()
     check_owner(restored, owner)
     return restored
-
-
-def _reduce_gradient(parameter: Any) -> None:
-    if parameter.grad is not None:
-        parameter.grad = parameter.grad.reduce_partial()
 
 
 def _require_plain(tensor: Tensor, caller: str) -> None:

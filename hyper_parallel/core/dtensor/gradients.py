@@ -20,6 +20,7 @@ from hyper_parallel import torch_versions
 from hyper_parallel.core.dtensor.base import (
     INSIDE_RULE,
     DTensorBase,
+    Epoch,
     GradientRefusal,
     wrap_local,
 )
@@ -36,18 +37,16 @@ requires_grad = torch_versions.any_requires_grad
 
 
 class Writes:
-    """Counts recorded in-place writes. One gives its target a new history, but not the target's other views."""
-
-    epoch = 0
+    """A recorded in-place write gives its target a new history, but not the target's other views."""
 
     @classmethod
     def note(cls, target: Any) -> None:
-        cls.epoch += 1
+        Epoch.now += 1
         storage, base = target._local.untyped_storage(), target._local._base
         target._wrote_after = _last_write(storage)
-        target._epoch = storage._written_in_epoch = cls.epoch
+        target._epoch = storage._written_in_epoch = Epoch.now
         if base is not None:  # even a detached tensor gets a history from its own views
-            base._written_in_epoch = cls.epoch
+            base._written_in_epoch = Epoch.now
 
     @staticmethod
     def is_only_change(writer: Any, tensor: Any) -> bool:
@@ -66,7 +65,7 @@ class Writes:
         if tensor._epoch == inf:
             missed = _last_write(tensor._local) > 0
         else:
-            missed = tensor._epoch < cls.epoch and tensor._epoch < _last_write(tensor._local.untyped_storage())
+            missed = tensor._epoch < Epoch.now and tensor._epoch < _last_write(tensor._local.untyped_storage())
         if missed:
             raise GradientRefusal(
                 "this DTensor was changed in place through another view of it or inside an operator, so its gradient "

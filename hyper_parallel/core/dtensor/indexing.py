@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.dtensor.assignment import MASKS
-from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, Kwargs, find_dtensors
+from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, Epoch, Kwargs, find_dtensors
 from hyper_parallel.core.dtensor.gradients import Writes, requires_grad
 
 
@@ -64,7 +64,7 @@ def set_item(func: Any, args: Args, kwargs: Kwargs) -> None:
     index = tuple(map(_entry, index)) if isinstance(index, tuple) else _entry(index, bare=True)
     epoch = getattr(target, "_epoch", None)
     if _is_changed_view(value, target, index):
-        target._epoch = Writes.epoch
+        target._epoch = Epoch.now
     try:
         DTensorBase._dispatch(__setitem__, (target, index, value), kwargs)
     except BaseException:

@@ -35,6 +35,7 @@ from hyper_parallel.core.dtensor.gradients import (
     requires_grad,
     varying_axes,
 )
+from hyper_parallel.torch_versions import bare_apply
 
 
 @dataclass
@@ -63,7 +64,7 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
         raise RuntimeError(f"{name} would write in place to a leaf that requires grad; do that under torch.no_grad()")
     wanted = [key for key, tensor in operands.items() if requires_grad(tensor)]
     call = _Call(name, [slots[key] for key in wanted], varying_axes(list(slots.values())))
-    token, *entered = _Enter.apply(call, *[operands[key] for key in wanted])
+    token, *entered = _enter(call, *[operands[key] for key in wanted])
 
     # The rule sees twins whose local tensors carry the graph.
     locals_ = {key: tensor._local.detach() for key, tensor in operands.items()} | dict(zip(wanted, entered))
@@ -84,7 +85,7 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
     replacements = dict(originals)
     if outputs:
         call.outputs = [Slot.of(output) for output in outputs]
-        left = _Leave.apply(written, call, outputs, token, *[output._local for output in outputs])
+        left = _leave(written, call, outputs, token, *[output._local for output in outputs])
         replacements.update(zip(map(id, outputs), left))
         if written is not None:
             written._set_layout(outputs[0]._layout)
@@ -170,3 +171,6 @@ class _Leave(Function):
             piece = None if gradient is None else local_under(gradient, slot.mesh, slot.dual(call.summed))
             pieces.append(piece / slot.averaged_over() if piece is not None and slot.averaged_over() > 1 else piece)
         return None, None, None, None, *pieces
+
+
+_enter, _leave = map(bare_apply, (_Enter, _Leave))

@@ -26,10 +26,10 @@ _Handler = Callable[[Any, Args, Kwargs], Any]
 
 
 @untraced
-def torch_function(cls: Any, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-    result = _HANDLERS.get(func.__name__, DTensorBase._dispatch)(func, args, kwargs or {})
+def torch_function(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = HANDLERS.get(func.__name__, DTensorBase._dispatch)(func, args, kwargs)
     first: Any = args[0] if args else None
-    if type(first) is cls and first._packed is not None and type(result) is cls:
+    if isinstance(first, DTensorBase) and first._packed is not None and type(result) is type(first):
         _follow_packing(first, result)
     return result
 
@@ -193,7 +193,7 @@ def _named(handler: _Handler, names: str) -> dict[str, _Handler]:
     return dict.fromkeys(names.split(), handler)
 
 
-_HANDLERS: dict[str, _Handler] = {
+HANDLERS: dict[str, _Handler] = {
     **_named(
         _on_wrapper,
         "size dim ndimension numel nelement element_size is_floating_point is_complex is_signed get_device stride "

@@ -4,10 +4,9 @@ It communicates only where the user has asked for moves.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any
 
@@ -32,54 +31,39 @@ from hyper_parallel.core.shard.alternatives import replicas
 from hyper_parallel.core.shard.cache import LayoutCacheManager, Uncacheable, freeze, remember
 from hyper_parallel.core.shard.errors import NoRuleError, RefusalError
 from hyper_parallel.core.shard.ops.parallel_ops import DistributedOp
-from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS
+from hyper_parallel.core.shard.overrides import OVERRIDES, Operator, Overrides
 from hyper_parallel.core.shard.plan import Layouts, Plan, Shaped, confirmed, decide, prepare, with_shapes
 
-Operator = Callable[..., Any]
 _NO_RESULT = object()
-
-
-@dataclass
-class Overrides:
-    """A private view of dispatch, for whoever examines rules. It holds in one thread, and changes no registry."""
-
-    rules: Mapping[str, DistributedOp] = field(default_factory=dict)
-    advise: bool = True  # searching for a valid redistribute costs far more than the refusal
-    #: Called before the kernel, and may raise to stop there. It gets the operator's name, the outputs' layouts, and
-    #: the local arguments if they go to the operator itself.
-    on_plan: Callable[[str, Layouts, tuple[Args, Kwargs] | None], None] | None = None
-    around: Callable[[Operator, Args, Kwargs], Any] | None = None  # makes each call in the dispatcher's place
-
-
-_OVERRIDES: ContextVar[Overrides] = ContextVar("dispatch_overrides", default=Overrides())  # noqa: B039
 
 
 @contextmanager
 def overriding(overrides: Overrides) -> Iterator[None]:
-    token = _OVERRIDES.set(overrides)
+    token = OVERRIDES.set(overrides)
     try:
         yield
     finally:
-        _OVERRIDES.reset(token)
+        OVERRIDES.reset(token)
 
 
 class OpDispatcher:
     def dispatch(self, op_call: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Call ``op_call``, whose ``__name__`` selects the rule, on arguments that include a distributed tensor."""
-        if SKIP_DISPATCH.get():
-            args, kwargs = map_dtensors(lambda tensor: tensor.to_local(), (args, kwargs))
-            return op_call(*args, **kwargs)
-        name = op_call.__name__
-        overrides = _OVERRIDES.get()
-        if overrides.around is not None:
-            with overriding(replace(overrides, around=None)):
-                return overrides.around(op_call, args, kwargs)
-        rule = overrides.rules.get(name) or _DISTRIBUTED_OPS.get(name)
-        if rule is not None and rule._is_pure and overrides.on_plan is None:  # a watcher must see every call
-            result = shortcut.take(rule, op_call, args, kwargs)
-            if result is not None:
-                return result
-        return _Call(rule, op_call, overrides).dispatch(args, kwargs)
+        return _shortcut_or_in_full(None, op_call, (), args, kwargs)
+
+
+def _in_full(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    if SKIP_DISPATCH.get():
+        args, kwargs = map_dtensors(lambda tensor: tensor.to_local(), (args, kwargs))
+        return operator(*args, **kwargs)
+    overrides = OVERRIDES.get()
+    if overrides.around is not None:
+        with overriding(replace(overrides, around=None)):
+            return overrides.around(operator, args, kwargs)
+    return _Call(overrides.rule(operator.__name__), operator, overrides).dispatch(args, kwargs)
+
+
+_shortcut_or_in_full = shortcut.tried_before(_in_full)
 
 
 class _Refused(Exception):
@@ -358,4 +342,5 @@ def distributed_operator(name: str) -> Callable[[Operator], Operator]:
 
 _OP_DISPATCHER = OpDispatcher()
 DTensorBase._dispatch = _OP_DISPATCHER.dispatch
+DTensorBase._shortcut_before = shortcut.tried_before
 DTensorBase._moved_if_asked = moves.moved_if_asked

@@ -4,29 +4,33 @@ It makes no decision of its own: it repeats what the full path did for the same 
 builds its ``Layout`` only if someone asks.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from hyper_parallel.core.dtensor.base import (
+    SKIP_DISPATCH,
     Args,
     DTensorBase,
+    Epoch,
     GradientHints,
     Kwargs,
     Signature,
+    find_dtensors,
     map_dtensors,
     rebuild,
 )
 from hyper_parallel.core.dtensor.sharding import ANY_LENGTH
 from hyper_parallel.core.shard.cache import remember
+from hyper_parallel.core.shard.ops.parallel_ops_register import _DISTRIBUTED_OPS
+from hyper_parallel.core.shard.overrides import NO_OVERRIDES, OVERRIDES
 from hyper_parallel.core.shard.plan import Layouts
 
 _ATOMS = {int, str, type(None), type(...)}
 _PLAIN = DTensorBase._wrappers
-
-#: The kernel; the result's signature, or a function of the first operand and the local result; whether the DTensors
-#: are all among the positional arguments; and the hints, if the framework alone can record the call for backward.
-Shortcut = tuple[Callable[..., Any], Signature | Callable[[Any, Any], Any], bool, GradientHints | None]
+_EVERY_ARGUMENT = object()
+#: In a key, for a value that it cannot hold. No such key is stored.
+_UNKNOWN = object()
 
 
 def record(
@@ -39,24 +43,31 @@ def record(
     layouts: Layouts,
     hints: GradientHints | None,
 ) -> None:
-    """``hints`` are None for a call that writes to an input."""
-    key, tensors = [rule, operator], list[Any]()
-    outputs = list(result) if isinstance(result, tuple) else [result]
-    if not (read(args, key, tensors) and (not kwargs or read_named(kwargs, key, tensors))):
+    """``hints`` are None for a call that may have written to an input.
+
+    An entry has the kernel; a function and a form that wrap its result, unless that is the first operand; where the
+    DTensors are, if all are positional; and the hints, if the framework alone can record the call for backward.
+    """
+    key, tensors = [rule, operator], find_dtensors(args, kwargs)
+    for value in (*args, kwargs) if kwargs else args:
+        _read(value, key)
+    cache = tensors[0].device_mesh.dispatch_cache
+    if (known := cache.get(tuple(key))) and known[-1] is not None:
         return
-    if not all(isinstance(each, DTensorBase) for each in outputs):
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    if _UNKNOWN in key or not outputs or not all(isinstance(each, DTensorBase) for each in outputs):
         return
     stated = [layout and layout.tensor_shape for layout in layouts]
-    finish: Any
+    wrap: Any = type(outputs[0])._wrap_signed
+    form: Any = outputs[0]._sign()
     if result is tensors[0]:
-        finish = _first_operand
+        wrap = None
     elif isinstance(result, tuple) or ANY_LENGTH in (stated[0] or ()):
-        finish = partial(_wrapped, [(each._sign(), shape or each._shape) for each, shape in zip(outputs, stated)])
-    else:
-        finish = result._sign()
-    is_flat = len(tensors) == sum(isinstance(value, DTensorBase) for value in args)
-    plain = hints if hints and result is not tensors[0] and _has_plain_backward(tensors, outputs, hints) else None
-    remember(tensors[0].device_mesh.dispatch_cache, tuple(key), (kernel, finish, is_flat, plain))
+        wrap, form = partial(_wrapped, wrap), [(x._sign(), shape or x._shape) for x, shape in zip(outputs, stated)]
+    places: Any = [place for place, value in enumerate(args) if isinstance(value, DTensorBase)]
+    places = None if len(places) < len(tensors) else places if kwargs or len(places) < len(args) else _EVERY_ARGUMENT
+    plain = result is not tensors[0] and hints and _has_plain_backward(tensors, outputs, hints) and hints
+    remember(cache, tuple(key), (kernel, wrap, form, places, plain))
 
 
 def _has_plain_backward(inputs: Sequence[Any], outputs: Sequence[Any], hints: GradientHints) -> bool:
@@ -70,75 +81,92 @@ def _has_plain_backward(inputs: Sequence[Any], outputs: Sequence[Any], hints: Gr
     return hints.differentiable and kinds <= ({"sum"} if hints.same_graph else set())
 
 
-def _first_operand(first: Any, local: Any) -> Any:
-    return first
-
-
-def _wrapped(forms: Sequence[tuple[Signature, Sequence[int]]], first: Any, result: Any) -> Any:
+def _wrapped(wrap: Callable[..., Any], result: Any, forms: Sequence[tuple[Signature, Sequence[int]]]) -> Any:
     """Several outputs, or one with a length that depends on values."""
     is_one, outputs = not isinstance(result, tuple | list), []
     for local, (signature, shape) in zip([result] if is_one else result, forms, strict=True):
         if ANY_LENGTH in shape:
             whole = tuple([own if size == ANY_LENGTH else size for size, own in zip(shape, local.shape)])
             signature = Signature.of(signature.layout(), whole, local.dtype)
-        outputs.append(first._wrap_signed(local, signature))
+        outputs.append(wrap(local, signature))
     return outputs[0] if is_one else rebuild(result, outputs) if isinstance(result, tuple) else tuple(outputs)
 
 
-def take(rule: Any, operator: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    """The result, or None if there is no shortcut."""
-    key, tensors = [rule, operator], []  # type: ignore[var-annotated]
-    if not (read(args, key, tensors) and (not kwargs or read_named(kwargs, key, tensors)) and tensors):
-        return None
-    first = tensors[0]
-    known = (first._signature or first._sign()).mesh.dispatch_cache.get(tuple(key))
-    if known is None:
-        return None
-    kernel, finish, is_flat, hints = known
-    parts = first._parts_to_call(tensors, hints)
-    if parts is None:
-        return None
-    if len(parts) == len(args) and is_flat:
-        local = kernel(*parts, **kwargs) if kwargs else kernel(*parts)
-    elif is_flat:
-        parts.reverse()
-        local = kernel(*[parts.pop() if isinstance(each, DTensorBase) else each for each in args], **kwargs)
-    else:
-        supply = iter(parts)
-        args, kwargs = map_dtensors(lambda _: next(supply), (args, kwargs))
-        local = kernel(*args, **kwargs)
-    return first._wrap_signed(local, finish) if type(finish) is Signature else finish(first, local)
+def tried_before(otherwise: Callable[[Any, Args, Kwargs], Any], skipped: Container[str] = ()) -> Callable[..., Any]:
+    """A function that takes a call's shortcut, if it has one.
 
+    It has the form of ``__torch_function__`` so that it can be that, and it is written for speed: each further Python
+    call would add a twentieth to the layer's time.
+    """
 
-def read_named(kwargs: Kwargs, key: list[Any], tensors: list[Any]) -> bool:
-    key.append((dict, *kwargs))
-    return read(kwargs.values(), key, tensors)
-
-
-def read(values: Iterable[Any], key: list[Any], tensors: list[Any]) -> bool:
-    """Adds to the key all that a rule could tell apart. False if there is a value that it cannot hold."""
-    for value in values:
-        if isinstance(value, DTensorBase):
-            if (signature := value._signature or value._sign()) is None:
-                return False
-            key.append(signature)
-            tensors.append(value)
-        elif (kind := type(value)) in _ATOMS:
-            key.append(value)
-        elif kind is float and getattr(key[0], "_numbers", False):  # a learning rate that changes costs no miss
-            key.append((kind, value > 0, value < 0, value - value == 0))
-        elif kind is tuple or kind is list:
-            key.append((kind, len(value)))
-            if not read(value, key, tensors):
-                return False
-        elif kind is slice:
-            key.append(kind)
-            if not read((value.start, value.stop, value.step), key, tensors):
-                return False
-        elif kind in _PLAIN and _PLAIN[kind]._has_no_history(value):
-            key.append((value.shape, value.dtype))
-        elif kind is float or kind is bool or kind.__name__ in ("dtype", "device", "memory_format", "Size"):
-            key.append((kind, value))
+    def call(kind: Any, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        name, overrides = operator.__name__, OVERRIDES.get()
+        if overrides is NO_OVERRIDES:
+            rule = _DISTRIBUTED_OPS.get(name)
+        else:  # a watcher must see every call
+            rule = None if overrides.around or overrides.on_plan else overrides.rule(name)
+        if rule is None or not rule._is_pure or name in skipped or SKIP_DISPATCH.get():
+            return otherwise(operator, args, kwargs or {})
+        key, mesh = [rule, operator], None
+        for value in args:
+            if type(value) is kind and (signature := value._signature):
+                key.append(signature)
+                mesh = signature.mesh
+            else:
+                _read(value, key)
+        if kwargs:
+            _read(kwargs, key)
+        if mesh is None and (found := find_dtensors(args, kwargs)):
+            mesh = found[0].device_mesh
+        if mesh is None or (known := mesh.dispatch_cache.get(tuple(key))) is None:
+            return otherwise(operator, args, kwargs or {})
+        kernel, wrap, form, places, hints = known
+        tensors: Any = args if places is _EVERY_ARGUMENT else find_dtensors(args, kwargs)
+        first = tensors[0]
+        if kind and first._packed is not None:
+            return otherwise(operator, args, kwargs or {})
+        if first._live is None and not (Epoch.now or first._may_need_history(*tensors)):
+            parts = []
+            for each in tensors:
+                parts.append(each._local)
+        elif (parts := first._parts_to_call(tensors, hints)) is None:
+            return otherwise(operator, args, kwargs or {})
+        if tensors is args:
+            local = kernel(*parts)
+        elif places:
+            given = list(args)
+            for place, part in zip(places, parts):
+                given[place] = part
+            local = kernel(*given, **kwargs) if kwargs else kernel(*given)
         else:
-            return False
-    return True
+            local = _call_with(kernel, iter(parts), args, kwargs or {})
+        return wrap(local, form) if wrap else first
+
+    return call
+
+
+def _call_with(kernel: Callable[..., Any], parts: Iterator[Any], args: Args, kwargs: Kwargs) -> Any:
+    args, kwargs = map_dtensors(lambda _: next(parts), (args, kwargs))
+    return kernel(*args, **kwargs)
+
+
+def _read(value: Any, key: list[Any]) -> None:
+    """Adds to the key all that a rule could tell apart."""
+    kind = type(value)
+    if kind in _ATOMS:
+        key.append(value)
+    elif isinstance(value, DTensorBase):
+        key.append(value._signature or value._sign() or _UNKNOWN)
+    elif kind is float and getattr(key[0], "_numbers", False):  # a learning rate that changes costs no miss
+        key.append((kind, value > 0, value < 0, value - value == 0))
+    elif kind is tuple or kind is list or kind is dict or kind is slice:
+        members = value.values() if kind is dict else (value.start, value.stop, value.step) if kind is slice else value
+        key.append((kind, *value) if kind is dict else (kind, len(members)))
+        for member in members:
+            _read(member, key)
+    elif kind in _PLAIN and _PLAIN[kind]._has_no_history(value):
+        key.append((value.shape, value.dtype))
+    elif kind is float or kind is bool or kind.__name__ in ("dtype", "device", "memory_format", "Size"):
+        key.append((kind, value))
+    else:
+        key.append(_UNKNOWN)

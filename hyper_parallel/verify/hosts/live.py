@@ -12,8 +12,9 @@ from hyper_parallel.core.dtensor.base import find_dtensors, writes_in_place
 from hyper_parallel.core.dtensor.dtensor import DTensor
 from hyper_parallel.core.dtensor.layout import Layout as TheirLayout
 from hyper_parallel.core.dtensor.sharding import Sharding
-from hyper_parallel.core.shard._op_dispatch import _OP_DISPATCHER, _OVERRIDES, overriding
+from hyper_parallel.core.shard._op_dispatch import _OP_DISPATCHER, overriding
 from hyper_parallel.core.shard.moves import users_line
+from hyper_parallel.core.shard.overrides import OVERRIDES
 from hyper_parallel.mc2.calling import AROUND
 
 from ..numerics.geometry import Layout, Mesh, Shape
@@ -47,7 +48,7 @@ def intercepting(handle: Callable[["LiveCall"], Any], handle_local: Callable[["L
 
     token = AROUND.set(around_local)
     try:
-        with overriding(replace(_OVERRIDES.get(), around=around)):
+        with overriding(replace(OVERRIDES.get(), around=around)):
             yield
     finally:
         AROUND.reset(token)
