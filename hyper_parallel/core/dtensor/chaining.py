@@ -136,7 +136,7 @@ def bypassed(tensor: Any) -> tuple[Tensor, Signature] | None:
     with torch_versions.DisableTorchFunctionSubclass():
         node = tensor.grad_fn  # type: ignore[attr-defined]
     if tensor._is_bypassed and type(node) is _Wrap._backward_cls:  # type: ignore[attr-defined]
-        return tensor._live, node.signature  # type: ignore[attr-defined]
+        return tensor._live, node.signature
     stop_chaining(tensor)
     return None
 

@@ -56,7 +56,7 @@ class _AutomaticRank(NativeRank):
         return result
 
     def _only_reads_replicas(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        given = find_dtensors(args, kwargs)
+        given: list[Any] = find_dtensors(args, kwargs)
         whole = [each.full_tensor().detach() for each in given]
         copies = [distribute_tensor(each, self._mesh, [Replicate()] * self._mesh.ndim) for each in whole]
         supply = iter(copies)

@@ -3,14 +3,16 @@
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from hyper_parallel import DTensor, distribute_tensor, distributed_operator, factor_rule
-from tests.helpers import S0, R, mesh_of, numbers, on_mesh
+from hyper_parallel import DTensor, Shard, distribute_tensor, distributed_operator, factor_rule, mc2
+from hyper_parallel.core.shard import _op_dispatch
+from tests.helpers import S0, S1, R, mesh_of, numbers, on_mesh
 
 
 class Doubles(torch.autograd.Function):
@@ -88,6 +90,8 @@ USES = {
     "checkpoint": lambda y, w: checkpoint(finish, y, y, w, use_reentrant=False).backward(),
     "reentrant checkpoint": lambda y, w: checkpoint(finish, y, y, w, use_reentrant=True).backward(),
     "pickle": stored,
+    "one of several outputs": lambda y, w: finish(y.split([1, 2], 1)[0], y.sort(1).values, w).backward(),
+    "a hook on one of several": lambda y, w: hooked(False, torch.neg)(y.max(1, True)[0], w),
 }
 
 
@@ -163,3 +167,62 @@ def test_an_input_that_an_operator_writes_to_never_keeps_its_old_history():
 
     expected, _ = gradients(numbers(4, 2, seed=0), numbers(4, 2, seed=1))
     on_mesh((2,), body)
+
+
+def test_a_length_that_depends_on_values_is_read_on_every_call():
+    first = distributed_operator("first")(lambda x, count: x[:, : int(count)])
+    factor_rule("first", "m _, -> m _")
+    x = distribute_tensor(numbers(4, 8), mesh_of(2), [S0])
+    assert [first(x, torch.tensor(count)).shape[1] for count in (2, 2, 2, 5, 0)] == [2, 2, 2, 5, 0]
+
+
+def test_a_result_under_autocast_is_not_taken_for_one_in_fp32():
+    x, w = (distribute_tensor(numbers(4, 4).float(), mesh_of(2), [own]) for own in (S1, S0))
+    for _ in range(3):
+        (x @ w).float()
+    with torch.autocast("cpu"):
+        product = x @ w
+    assert product._signature.dtype == product.dtype == torch.bfloat16
+
+
+def test_a_layout_that_was_handed_out_is_read_again_on_every_call():
+    x = distribute_tensor(numbers(4, 4), mesh_of(1), [S0])
+    before = [x.neg().placements for _ in range(3)]
+    held = x.layout
+    assert [*before, x.neg().placements] == [(S0,)] * 4
+    held.set_tensor_map((-1, 0))
+    assert x.neg().placements == (S1,)
+
+
+@pytest.mark.parametrize("group", ["tp", None])
+@pytest.mark.parametrize("biased", [False, True])
+def test_repeated_fused_calls_give_the_first_ones_gradients_and_layouts(group, biased):
+    wholes = [numbers(*shape, seed=n) for n, shape in enumerate([(2, 4, 6), (6, 4), (4, 6), (6,)])]
+
+    def body(mesh):
+        placed = [[S0, S1], [R, S1], [R, S0], [R, R]]
+        x, up, down, bias = leaves = [
+            distribute_tensor(*each).requires_grad_() for each in zip(wholes, [mesh] * 4, placed)
+        ]
+        layouts = set()
+        for _ in range(4):
+            hidden, gathered = mc2.all_gather_matmul(x, up, group)
+            y = mc2.matmul_reduce_scatter(hidden + gathered @ up, down, group, bias=bias if biased else None)
+            found = torch.autograd.grad((y * x).sum(), leaves[: 3 + biased])
+            assert_close([each.full_tensor() for each in found], expected)
+            layouts.add(tuple(each.placements for each in found))
+        assert len(layouts) == 1 and hidden.placements == (S0, Shard(2))
+        return hidden._live is not None, y._live is not None
+
+    x, up, down, bias = leaves = [each.clone().requires_grad_() for each in wholes]
+    expected = torch.autograd.grad(((2 * x @ up @ down + bias * biased) * x).sum(), leaves[: 3 + biased])
+    assert on_mesh((2, 2), body)[0] == (bool(group), bool(group) and not biased)
+
+
+def test_a_tensor_keeps_its_shortcuts_after_the_cache_was_cleared():
+    weight = distribute_tensor(numbers(4, 4), mesh := mesh_of(2), [S0]).requires_grad_()
+    for _ in range(2):
+        mesh.dispatch_cache.clear()
+        weight.sin(), weight.sin()
+        with mock.patch.object(_op_dispatch, "_Call", side_effect=AssertionError):
+            assert weight.sin().requires_grad

@@ -222,6 +222,14 @@ def test_optimizers_and_torchs_own_clipping(make):
     assert not matrices or make.func is transformers.Adafactor  # its state is plain, and so whole
 
 
+@pytest.mark.parametrize("name", MODELS[1:])
+def test_adafactor_on_each_models_own_plan(name):
+    model, batch = single(name), BATCHES["plain"]
+    expected = trained(copy.deepcopy(model), batch, optim.Adafactor)
+    for found in on_mesh((2,), lambda mesh: trained(spread(model, mesh), batch, optim.Adafactor)):
+        assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("make", [optim.Adafactor, transformers.Adafactor])
 def test_an_optimizer_that_factors_a_weight_refuses_one_in_parts(make):
     def body(mesh):

@@ -2,14 +2,16 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn, optim
+from torch.testing import assert_close
 
 from hyper_parallel import RefusalError, distribute_tensor
 from hyper_parallel.mc2 import ColumnParallelLinear, RowParallelLinear, clip_grad_norm_, parallelize
-from tests.helpers import S0, S1, on_mesh
+from tests.helpers import S0, S1, R, numbers, on_mesh
 
 PLAN = {"0": "column", "1": "row"}
 
@@ -84,3 +86,40 @@ def test_what_cannot_work_names_its_cause():
                 make(mesh, backend="rnig")
 
     with_model(body, (1, 2))
+
+
+@pytest.mark.parametrize(("layers", "width", "collectives"), [(3, 4, 1), (33, 2, 2), (1, 400, 2)])
+def test_small_gradients_share_a_collective(layers, width, collectives):
+    torch.manual_seed(0)
+    single, x = nn.Sequential(*[nn.Linear(width, width) for _ in range(layers)]).double(), numbers(4, width)
+    (reference := copy.deepcopy(single))(x).sum().backward()
+
+    def body(mesh):
+        model = parallelize(copy.deepcopy(single), mesh, {"0": "replicate"})
+        loss, get_group = model(distribute_tensor(x, mesh, [S0])).sum(), mesh.get_group
+        with mock.patch.object(mesh, "get_group", side_effect=get_group) as asked:
+            loss.backward()
+        assert {each.grad.placements for each in model.parameters()} == {(R,)}
+        assert_close([each.grad.to_local() for each in model.parameters()], [p.grad for p in reference.parameters()])
+        return asked.call_count
+
+    assert on_mesh((2,), body) == [collectives] * 2
+
+
+def test_a_later_hook_sees_the_summed_gradient_and_a_failed_backward_leaves_none_pending():
+    def fail(gradient):
+        raise KeyError
+
+    def body(mesh):
+        model = parallelize(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), mesh, {"0": "replicate"})
+        x, seen = distribute_tensor(numbers(4, 2).float(), mesh, [S0]), []
+        model[0].bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad.placements))
+        hidden = model[0](x)
+        hidden.register_hook(fail)
+        with pytest.raises(KeyError):
+            model[1](hidden).sum().backward()
+        model[0](x).sum().backward()
+        assert seen == [(R,)] and {each.grad.placements for each in model.parameters()} == {(R,)}
+        assert model[1].bias.grad.tolist() == [4, 4]
+
+    on_mesh((2,), body)
