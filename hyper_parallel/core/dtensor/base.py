@@ -7,7 +7,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -62,6 +62,17 @@ class GradientHints:
     fresh: bool = False
 
 
+class Backward(NamedTuple):
+    """How a repeated call's gradients lie, by the mesh axes on which a replica's is a piece of a sum."""
+
+    summed: frozenset[int]
+    #: Every tensor is a replica on these, so the operands' gradients are pieces if the result's is.
+    following: frozenset[int]
+    #: Whether all are summed, in which case the next such call can go on from torch's own history.
+    chains: bool
+    fresh: bool
+
+
 @dataclass(eq=False)
 class Signature:
     """All that a rule can know of a tensor. Equal ones are one object, so that keys hash and compare by identity."""
@@ -71,6 +82,8 @@ class Signature:
     partial: tuple[str | None, ...]
     shape: Shape
     dtype: Any
+    #: Those of its gradients, as they are found.
+    gradients: dict[Any, "Signature"] = field(default_factory=dict, repr=False)
 
     @staticmethod
     def of(layout: Layout, shape: Shape, dtype: Any) -> "Signature":
@@ -210,9 +223,9 @@ class DTensorBase:
         return True
 
     @staticmethod
-    def _parts_to_call(tensors: Sequence[Any], hints: GradientHints | None) -> list[Any] | None:
-        """For a shortcut: what the kernel gets, or None if the call must take the full path."""
-        return None if tensors[0]._needs_history(tuple(tensors), {}) else [each._local for each in tensors]
+    def _parts_to_call(tensors: Sequence[Any], backward: Backward | None, wrap: Any) -> tuple[list[Any], Any] | None:
+        """For a shortcut: what the kernel gets and what wraps its result, or None if it must take the full path."""
+        return None if tensors[0]._needs_history(tuple(tensors), {}) else ([each._local for each in tensors], wrap)
 
     @staticmethod
     def _has_no_history(plain: Any) -> bool:

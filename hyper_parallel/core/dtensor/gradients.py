@@ -95,12 +95,6 @@ class Slot:
         with torch_versions.DisableTorchFunctionSubclass():
             return Slot(layout.mesh, layout.sharding, tensor._shape, local.dtype, local.device, tensor.is_leaf)
 
-    def dual(self, summed: set[int]) -> Sharding:
-        """The gradient's sharding, given the axes on which a replicated tensor's gradient is Partial."""
-        axes = range(self.mesh.ndim)
-        partial = ["sum" if axis in summed and self.sharding.is_replicated_on(axis) else None for axis in axes]
-        return Sharding(self.sharding.dims, tuple(partial))
-
     def averaged_over(self) -> int:
         return prod([size for size, kind in zip(self.mesh.mesh_shape, self.sharding.partial) if kind == "avg"])
 
@@ -192,7 +186,7 @@ class _Redistribute(Function):
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         first_order_only()
         slot: Slot = ctx.source
-        sharding = slot.dual(ctx.varying | partial_axes(gradient, slot.mesh))
+        sharding = slot.sharding.dual(ctx.varying | partial_axes(gradient, slot.mesh))
         return slot.gradient(local_under(gradient, slot.mesh, sharding), sharding), None, None
 
 
@@ -222,7 +216,7 @@ class _FromLocal(Function):
         first_order_only()
         slot: Slot = ctx.slot
         if not slot.nonlinear_kinds():
-            return local_under(gradient, slot.mesh, slot.dual(set())) / slot.averaged_over(), None, None, None
+            return local_under(gradient, slot.mesh, slot.sharding.dual(set())) / slot.averaged_over(), None, None, None
         pending = tuple(kind and "sum" for kind in slot.sharding.partial)
         once = local_under(gradient, slot.mesh, Sharding(slot.sharding.dims, pending))
         with torch.enable_grad():
@@ -251,7 +245,7 @@ class _ToLocal(Function):
         if slot.nonlinear_kinds():
             raise GradientRefusal(f"a piece of Partial({slot.nonlinear_kinds()[0]!r}) has no gradient; reduce it first")
         return slot.gradient(
-            piece * slot.averaged_over() if slot.averaged_over() > 1 else piece, slot.dual(set())
+            piece * slot.averaged_over() if slot.averaged_over() > 1 else piece, slot.sharding.dual(set())
         ), None
 
 

@@ -137,7 +137,7 @@ class _Enter(Function):
             gathered = varying_axes([slot]).difference(call.summed, call.hints.reduced_axes)
             repeats = prod([mesh.mesh_shape[axis] for axis in gathered])
             piece = piece / repeats if repeats > 1 else piece
-            gradients.append(slot.gradient(piece, slot.dual(call.summed), call.hints.fresh))
+            gradients.append(slot.gradient(piece, slot.sharding.dual(call.summed), call.hints.fresh))
         return None, *gradients
 
 
@@ -168,7 +168,7 @@ class _Leave(Function):
         call.summed.difference_update(call.hints.reduced_axes)
         pieces = []
         for slot, gradient in zip(call.outputs, gradients):
-            piece = None if gradient is None else local_under(gradient, slot.mesh, slot.dual(call.summed))
+            piece = None if gradient is None else local_under(gradient, slot.mesh, slot.sharding.dual(call.summed))
             pieces.append(piece / slot.averaged_over() if piece is not None and slot.averaged_over() > 1 else piece)
         return None, None, None, None, *pieces
 

@@ -3,7 +3,7 @@
 Mesh axes are numbered here by position, as in ``mesh_shape``. Only ``tensor_map`` counts from the end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -44,6 +44,13 @@ class Sharding(NamedTuple):
 
     def with_partial(self, axis: int, reduce_op: str | None) -> "Sharding":
         return Sharding(self.dims, (*self.partial[:axis], reduce_op, *self.partial[axis + 1 :]))
+
+    def dual(self, summed: Container[int]) -> "Sharding":
+        """Its gradient's, given the axes on which a replicated tensor's gradient is Partial."""
+        axes = range(len(self.partial))
+        return Sharding(
+            self.dims, tuple(["sum" if at in summed and self.is_replicated_on(at) else None for at in axes])
+        )
 
     def reduced(self) -> "Sharding":
         return Sharding(self.dims, (None,) * len(self.partial))

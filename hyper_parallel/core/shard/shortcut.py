@@ -11,6 +11,7 @@ from typing import Any
 from hyper_parallel.core.dtensor.base import (
     SKIP_DISPATCH,
     Args,
+    Backward,
     DTensorBase,
     Epoch,
     GradientHints,
@@ -46,7 +47,7 @@ def record(
     """``hints`` are None for a call that may have written to an input.
 
     An entry has the kernel; a function and a form that wrap its result, unless that is the first operand; where the
-    DTensors are, if all are positional; and the hints, if the framework alone can record the call for backward.
+    DTensors are, if all are positional; and how its gradients lie, if that is known.
     """
     key, tensors = [rule, operator], find_dtensors(args, kwargs)
     for value in (*args, kwargs) if kwargs else args:
@@ -66,19 +67,28 @@ def record(
         wrap, form = partial(_wrapped, wrap), [(x._sign(), shape or x._shape) for x, shape in zip(outputs, stated)]
     places: Any = [place for place, value in enumerate(args) if isinstance(value, DTensorBase)]
     places = None if len(places) < len(tensors) else places if kwargs or len(places) < len(args) else _EVERY_ARGUMENT
-    plain = result is not tensors[0] and hints and _has_plain_backward(tensors, outputs, hints) and hints
-    remember(cache, tuple(key), (kernel, wrap, form, places, plain))
+    backward = wrap is not None and hints and _backward(tensors, outputs, hints, isinstance(form, Signature))
+    remember(cache, tuple(key), (kernel, wrap, form, places, backward))
 
 
-def _has_plain_backward(inputs: Sequence[Any], outputs: Sequence[Any], hints: GradientHints) -> bool:
-    """Whether each gradient's layout is known now. If all results are replicas, theirs may come whole or in pieces."""
+def _backward(inputs: Sequence[Any], outputs: Sequence[Any], hints: GradientHints, is_one: bool) -> Backward | bool:
+    """False if it takes more than labels on the local gradients."""
     shardings, sizes = [each._layout.sharding for each in (*outputs, *inputs)], inputs[0].device_mesh.mesh_shape
+    summed, following, chains = set(), set(), True
     for axis in (axis for axis, size in enumerate(sizes) if size > 1):
         replicas = [each.is_replicated_on(axis) for each in shardings]
-        if all(replicas[: len(outputs)]) or (axis in hints.reduced_axes and any(replicas)):
+        if axis in hints.reduced_axes and any(replicas):
+            chains = False
+        elif not all(replicas[: len(outputs)]):
+            summed.add(axis)
+        elif all(replicas):
+            following.add(axis)
+            chains = False
+        else:
             return False
     kinds = {kind for each in shardings for kind in each.partial if kind}
-    return hints.differentiable and kinds <= ({"sum"} if hints.same_graph else set())
+    is_known = hints.differentiable and kinds <= ({"sum"} if hints.same_graph else set()) and (chains or is_one)
+    return is_known and Backward(frozenset(summed), frozenset(following), chains, hints.fresh)
 
 
 def _wrapped(wrap: Callable[..., Any], result: Any, forms: Sequence[tuple[Signature, Sequence[int]]]) -> Any:
@@ -120,7 +130,7 @@ def tried_before(otherwise: Callable[[Any, Args, Kwargs], Any], skipped: Contain
             mesh = found[0].device_mesh
         if mesh is None or (known := mesh.dispatch_cache.get(tuple(key))) is None:
             return otherwise(operator, args, kwargs or {})
-        kernel, wrap, form, places, hints = known
+        kernel, wrap, form, places, backward = known
         tensors: Any = args if places is _EVERY_ARGUMENT else find_dtensors(args, kwargs)
         first = tensors[0]
         if kind and first._packed is not None:
@@ -129,7 +139,9 @@ def tried_before(otherwise: Callable[[Any, Args, Kwargs], Any], skipped: Contain
             parts = []
             for each in tensors:
                 parts.append(each._local)
-        elif (parts := first._parts_to_call(tensors, hints)) is None:
+        elif (taken := first._parts_to_call(tensors, backward, wrap)) is not None:
+            parts, wrap = taken
+        else:
             return otherwise(operator, args, kwargs or {})
         if tensors is args:
             local = kernel(*parts)

@@ -177,12 +177,15 @@ def test_a_length_that_depends_on_values_is_read_on_every_call():
 
 
 def test_a_result_under_autocast_is_not_taken_for_one_in_fp32():
-    x, w = (distribute_tensor(numbers(4, 4).float(), mesh_of(2), [own]) for own in (S1, S0))
-    for _ in range(3):
-        (x @ w).float()
-    with torch.autocast("cpu"):
-        product = x @ w
-    assert product._signature.dtype == product.dtype == torch.bfloat16
+    def body(mesh):
+        x, w = (distribute_tensor(numbers(4, 4).float(), mesh, [own]) for own in (S1, S0))
+        for _ in range(3):
+            (x @ w).float()
+        with torch.autocast("cpu"):
+            product = x @ w
+        return product._signature.dtype, product.dtype
+
+    assert on_mesh((2,), body)[0] == (torch.bfloat16,) * 2
 
 
 def test_a_layout_that_was_handed_out_is_read_again_on_every_call():
@@ -226,3 +229,20 @@ def test_a_tensor_keeps_its_shortcuts_after_the_cache_was_cleared():
         weight.sin(), weight.sin()
         with mock.patch.object(_op_dispatch, "_Call", side_effect=AssertionError):
             assert weight.sin().requires_grad
+
+
+@pytest.mark.parametrize("placements", [[R, R], [S0, R], [R, S1]])
+def test_a_repeated_call_labels_its_gradients_as_the_first_did_whether_they_come_whole_or_in_pieces(placements):
+    def gradients(x, w, weights):
+        return torch.autograd.grad(((x.requires_grad_() * w.requires_grad_()).sin() * weights).sum(), (x, w))
+
+    def body(mesh):
+        for use in ([R, R], [S0, S1], [S0, R], [R, S1]):
+            mesh.dispatch_cache.clear()
+            runs = [gradients(*map(distribute_tensor, wholes, [mesh] * 3, [placements, [R, R], use])) for _ in range(4)]
+            assert len({tuple(each.placements for each in run) for run in runs}) == 1
+            assert_close(plain(runs), [list(expected)] * 4)
+
+    wholes = [numbers(4, 4, seed=n) / 16 for n in range(3)]
+    expected = gradients(*[each.clone() for each in wholes])
+    on_mesh((2, 2), body)
