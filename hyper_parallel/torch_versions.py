@@ -52,6 +52,7 @@ def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
 
 #: It reads the flag without a trip through __torch_function__.
 any_requires_grad = getattr(_C, "_any_requires_grad", _any_requires_grad)
+backward_id = _C._current_graph_task_id
 is_alias_of = _C._is_alias_of
 parse_to = _C._nn._parse_to
 DisableTorchDispatch = _C._DisableTorchDispatch
@@ -152,15 +153,16 @@ def weight_of_l1_loss() -> Any:
 
 
 def is_in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def hooks_after_accumulation(parameter: torch.Tensor) -> int:
-    return len(parameter._post_accumulate_grad_hooks or ())
+def gradient_hooks(parameter: torch.Tensor) -> tuple[Any, Any]:
+    """By handle, those for before accumulation and those for after."""
+    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
 
 def dispatch_modes() -> list[Any]:

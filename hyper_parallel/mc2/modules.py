@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hyper_parallel.core.dtensor.buckets import inherit_hooks
 from hyper_parallel.core.dtensor.checkpoint import stored_shape
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, distribute_tensor
@@ -41,6 +42,7 @@ class Axis:
         parameter: Any = nn.Parameter(shard, requires_grad=like.requires_grad)
         if self._reduce_gradients and parameter.is_floating_point():
             parameter._reduce_each_gradient()
+        inherit_hooks(parameter, like)
         return parameter
 
     def distributed(self, x: Tensor) -> DTensor:

@@ -53,8 +53,6 @@ class DeviceMesh:
         self.dispatch_cache: dict[Any, Any] = {}
         #: Tensors keep theirs, so they outlive the cache's entries.
         self.signatures: WeakValueDictionary[Any, Any] = WeakValueDictionary()
-        #: The parameters whose gradients are to be summed when this backward ends, by id.
-        self.unreduced: dict[int, Any] = {}
         #: Set for a mesh that has a model on it: finds the one that is running and has asked for moves, if any is.
         self.find_asker: Any = None
         self._coordinate = self._coordinate_of(self.rank) if self.rank in self.rank_list else None

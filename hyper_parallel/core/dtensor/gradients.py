@@ -68,9 +68,8 @@ class Writes:
             missed = tensor._epoch < Epoch.now and tensor._epoch < _last_write(tensor._local.untyped_storage())
         if missed:
             raise GradientRefusal(
-                "this DTensor was changed in place through another view of it or inside an operator, so its gradient "
-                "would be wrong; write to the tensor itself, as in x[i, j] = y or x[i] += y, and take other views "
-                "afterwards, or use the tensor that the operator returns"
+                "this DTensor was changed in place through another view of it, so its gradient would be wrong; "
+                "write to the tensor itself, as in x[i, j] = y or x[i] += y, and take other views afterwards"
             )
 
 

@@ -78,18 +78,18 @@ def record(name: str, run: Callable[[Args, Kwargs], tuple[Any, GradientHints]], 
 
     originals = {id(twin): operands[key] for key, twin in twins.items()}
     outputs = [output for output in find_dtensors([result]) if _has_gradient(output, call.hints)]
-    written = originals.get(id(outputs[0])) if outputs else None  # only an in-place operator returns its own input
-    for (key, local), history in zip(locals_.items(), histories):
-        if local.grad_fn is not history and operands[key] is not written:  # its own history misses this write
-            Writes.note(twins[key])
+    # An input that was written to is an output too, whether or not it is returned.
+    rewritten = [twins[key] for (key, local), old in zip(locals_.items(), histories) if local.grad_fn is not old]
+    outputs = list({id(each): each for each in (*outputs, *rewritten)}.values())
     replacements = dict(originals)
     if outputs:
         call.outputs = [Slot.of(output) for output in outputs]
-        left = _leave(written, call, outputs, token, *[output._local for output in outputs])
+        written = {place: originals[id(each)] for place, each in enumerate(outputs) if id(each) in originals}
+        for place, target in written.items():
+            target._set_layout(outputs[place]._layout)
+            Writes.note(target)
+        left = _leave(call, outputs, written, token, *[output._local for output in outputs], *written.values())
         replacements.update(zip(map(id, outputs), left))
-        if written is not None:
-            written._set_layout(outputs[0]._layout)
-            Writes.note(written)
     return map_dtensors(
         lambda output: replacements[id(output)] if id(output) in replacements else detach(output, name == "detach"),
         result,
@@ -143,13 +143,17 @@ class _Enter(Function):
 
 class _Leave(Function):
     @staticmethod
-    def forward(ctx: Any, written: Any, call: _Call, outputs: list[Any], token: Tensor, *pieces: Tensor) -> Args:
-        ctx.call = call
+    def forward(
+        ctx: Any, call: _Call, outputs: list[Any], written: dict[int, Any], token: Tensor, *rest: Tensor
+    ) -> Args:
+        """``rest`` are the outputs' local tensors, and then those in ``written``."""
+        ctx.call, ctx.written = call, len(written)
         ctx.set_materialize_grads(False)
-        made = [output._holding(piece.detach(), output._layout) for output, piece in zip(outputs, pieces)]
-        if written is not None:
-            ctx.mark_dirty(written)
-            made[0] = written
+        ctx.mark_dirty(*written.values())
+        made = [
+            written[place] if place in written else output._holding(piece.detach(), output._layout)
+            for place, (output, piece) in enumerate(zip(outputs, rest))
+        ]
         return tuple(made)
 
     @staticmethod
@@ -170,7 +174,7 @@ class _Leave(Function):
         for slot, gradient in zip(call.outputs, gradients):
             piece = None if gradient is None else local_under(gradient, slot.mesh, slot.sharding.dual(call.summed))
             pieces.append(piece / slot.averaged_over() if piece is not None and slot.averaged_over() > 1 else piece)
-        return None, None, None, None, *pieces
+        return None, None, None, None, *pieces, *[None] * ctx.written
 
 
 _enter, _leave = map(bare_apply, (_Enter, _Leave))

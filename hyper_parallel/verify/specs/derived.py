@@ -229,6 +229,7 @@ def _dtypes_and_values(sample: Sample, spec: OpSpec) -> Iterator[Derived]:
     yield from changed("values", "a pending norm or weighted mean", reals, values="pending")
     if spec.family == "user":  # torch's own operators have samples with ties
         yield from changed("values", "repeated values", reals, values="repeated")
+        yield from changed("values", "values past the range of fp16", reals, values="enormous")
     for values in () if spec.exact else ("large", "very negative"):
         yield from changed("values", f"{values} values", reals[:1], values=values)
 

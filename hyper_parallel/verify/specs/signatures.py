@@ -18,6 +18,8 @@ REQUIRED = inspect.Parameter.empty
 ALIASES = {"dim": "axis", "keepdim": "keepdims"}
 
 #: They choose where a result is stored, or are deprecated.
+#: For a position that wraps around or is clamped.
+_PAST_ANY_LENGTH = 37
 _LEFT_ALONE = {"out", "generator", "layout", "device", "pin_memory", "memory_format", "requires_grad", "non_blocking"}
 _LEFT_ALONE |= {"inplace", "sparse", "sparse_grad", "implicit", "copy", "size_average", "reduce", "result"}
 #: torch's schemas and signatures say only that these are strings.
@@ -99,7 +101,7 @@ def values_of(parameter: Parameter, now: Any, sample: Sample, constants: Sequenc
         found = [*_ENUMERATIONS.get(name, ()), *(each for each in constants if isinstance(each, str))]
     elif kind == "int" and not isinstance(now, list | tuple):
         near = (each + step for each in constants if type(each) is int and each <= 1024 for step in (0, 1))
-        found = [1, 2, 0, -1, *[3] * (not is_torch), *near]
+        found = [1, 2, 0, -1, *(3, _PAST_ANY_LENGTH) * (not is_torch), *near]
     elif kind in ("float", "number") or (kind == "Tensor" and isinstance(now, int | float)):
         held = (each * times for each in constants if type(each) is float for times in (1, 2))
         found = [0.25, 2.0, *(() if kind == "float" else (-1.5, 0, 1, 3, inf)), *held]

@@ -14,7 +14,8 @@ from ..results.errors import UsageError
 from .fusion import Blocks, Fusion, Result
 
 VALUE_KINDS = ("real", "positive", "ties", "non-finite", "integer", "bool", "index")
-#: Drawn as floats. Derived calls add "large", "very negative", "repeated" and "pending" ones, and "huge" integers.
+#: Drawn as floats. Derived calls add "large", "enormous", "very negative", "repeated" and "pending" ones, and
+#: "huge" integers.
 REAL_KINDS = ("real", "positive", "ties", "non-finite")
 
 
@@ -135,7 +136,7 @@ class OpSpec:
     exact: on integers it is computed without rounding, so the tolerance is zero.
     in_place: it writes its result into its first argument.
     random: it draws random numbers. The golden then gets the operator's own result as ``result=``, and
-        returns what that result should be, given the draws that it shows.
+        returns what that result should be, given the draws that it shows. It first gets None, for the shapes.
     """
 
     name: str

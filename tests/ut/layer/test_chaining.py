@@ -149,23 +149,23 @@ def test_a_shortcut_tells_apart_what_the_rule_would():
     on_mesh((2,), body)
 
 
-def test_an_input_that_an_operator_writes_to_never_keeps_its_old_history():
+@pytest.mark.parametrize("tracked", [True, False])
+@pytest.mark.parametrize("returned", [lambda x, residual: residual, lambda x, residual: 2 * x])
+def test_an_input_that_an_operator_writes_to_gets_the_history_of_the_write(tracked, returned):
     """As a fused add and norm updates its residual."""
-    update = distributed_operator("update")(lambda x, residual: residual.mul_(x))
-    factor_rule("update", "m n, m n -> m n")
+    update = distributed_operator("update")(lambda x, residual: returned(x, residual.mul_(x)))
+    factor_rule("update", "m n, m n -> m n; writes(1)")
 
     def gradients(x, w):
-        residual = w.requires_grad_().sin()
-        return torch.autograd.grad(update(x.requires_grad_(), residual).cos().sum(), (x, w)), residual
+        residual = w.requires_grad_(tracked).sin()
+        loss = (update(x.requires_grad_(), residual).cos() * residual).sum()
+        return plain(torch.autograd.grad(loss, (x, w)[: 1 + tracked]))
 
     def body(mesh):
         for _ in range(4):  # the later ones would take the shortcut
-            found, residual = gradients(*(distribute_tensor(numbers(4, 2, seed=n), mesh, [S0]) for n in (0, 1)))
-            assert_close([each.full_tensor() for each in found], expected)
-            with pytest.raises(NotImplementedError, match="inside an operator"):
-                residual.sum()
+            found = gradients(*(distribute_tensor(numbers(4, 2, seed=n), mesh, [S0]) for n in (0, 1)))
+            assert_close(found, gradients(numbers(4, 2, seed=0), numbers(4, 2, seed=1)))
 
-    expected, _ = gradients(numbers(4, 2, seed=0), numbers(4, 2, seed=1))
     on_mesh((2,), body)
 
 
@@ -246,3 +246,17 @@ def test_a_repeated_call_labels_its_gradients_as_the_first_did_whether_they_come
     wholes = [numbers(4, 4, seed=n) / 16 for n in range(3)]
     expected = gradients(*[each.clone() for each in wholes])
     on_mesh((2, 2), body)
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (4, 2, 6)])
+def test_a_weight_whose_product_is_not_used_gets_no_gradient(shape):
+    def body(mesh):
+        x, w = (
+            distribute_tensor(numbers(*own), mesh, [at]).requires_grad_() for own, at in [(shape, S0), ((6, 4), S1)]
+        )
+        for _ in range(3):
+            mc2.all_gather_matmul(x, w, "tp", sequence_dim=0)[1].sum().backward()
+            assert w.grad is None
+        return x.grad.full_tensor()
+
+    assert_close(on_mesh((2,), body)[0], torch.full(shape, 3.0).double())

@@ -1,6 +1,8 @@
 """The steps of an ordinary training loop on parallel layers, against one device."""
 
 import copy
+import gc
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -106,20 +108,47 @@ def test_small_gradients_share_a_collective(layers, width, collectives):
     assert on_mesh((2,), body) == [collectives] * 2
 
 
-def test_a_later_hook_sees_the_summed_gradient_and_a_failed_backward_leaves_none_pending():
-    def fail(gradient):
-        raise KeyError
+@pytest.mark.parametrize("early", [True, False])
+def test_hooks_on_parameters_see_one_devices_gradients_until_they_are_removed(early):
+    def run(model, spread, x):
+        def hooked(model):
+            before = model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+            return before, model[1].bias.register_post_accumulate_grad_hook(
+                lambda bias: seen.append(bias.grad.tolist())
+            )
+
+        seen, found = [], []
+        handles = early and hooked(model)
+        model = spread(model)
+        for handle in (*(handles or hooked(model)), None):
+            model.zero_grad()
+            model(x).sum().backward()
+            found.append(model[0].weight.grad)
+            handle and handle.remove()
+        return found, seen
 
     def body(mesh):
+        spread = partial(parallelize, mesh=mesh, plan={"0": "replicate"})
+        found, seen = run(copy.deepcopy(single), spread, distribute_tensor(numbers(4, 2), mesh, [S0]))
+        return [each.full_tensor() for each in found], seen
+
+    torch.manual_seed(0)
+    single = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).double()
+    expected = run(copy.deepcopy(single), lambda model: model, numbers(4, 2) * 1)
+    assert not torch.equal(*expected[0][:2]) and len(expected[1]) == 2
+    assert_close(on_mesh((2,), body)[0], expected)
+
+
+def test_a_backward_that_raises_keeps_no_parameter_alive():
+    def body(mesh):
         model = parallelize(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), mesh, {"0": "replicate"})
-        x, seen = distribute_tensor(numbers(4, 2).float(), mesh, [S0]), []
-        model[0].bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad.placements))
-        hidden = model[0](x)
-        hidden.register_hook(fail)
+        hidden = model[0](distribute_tensor(numbers(4, 2).float(), mesh, [S0]))
+        hidden.register_hook(lambda gradient: {}[0])
         with pytest.raises(KeyError):
             model[1](hidden).sum().backward()
-        model[0](x).sum().backward()
-        assert seen == [(R,)] and {each.grad.placements for each in model.parameters()} == {(R,)}
-        assert model[1].bias.grad.tolist() == [4, 4]
+        assert model[1].bias.grad.full_tensor().tolist() == [4, 4]
+        return weakref.ref(model[1].bias)
 
-    on_mesh((2,), body)
+    biases = on_mesh((2,), body)
+    gc.collect()
+    assert [each() for each in biases] == [None] * 2

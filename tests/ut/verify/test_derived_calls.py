@@ -208,10 +208,18 @@ def test_an_input_that_the_golden_writes_to_is_judged_as_an_output_is(write, rul
     assert [each.title for each in report.findings] == ["an input is not left as one device leaves it"] * (not passes)
 
 
-@pytest.mark.parametrize(("rule", "passes"), [("m^ n^ -> m^ n^", True), ("m n^ -> m n^", False)])
-def test_any_integer_is_tried_below_one(write, rule, passes):
-    body = "return x.roll(shift, int(shift > 0))"
+@pytest.mark.parametrize("turns_rows", ["shift < 1", "shift >= x.shape[1] + 9"])
+@pytest.mark.parametrize(("rule", "passes"), [("m^ n^ -> m n", True), ("m n^ -> m n", False)])
+def test_any_integer_is_tried_below_one_and_past_the_lengths(write, turns_rows, rule, passes):
+    body = f"return x.roll(1, int(not ({turns_rows})))"
     source = SHORT.format(parameters="x, shift=1", body=body, rule=rule, tensors='tensor("m n")')
+    assert check_layouts([write(source)], meshes=["2"], effort=0.3).passed == passes
+
+
+@pytest.mark.parametrize(("rule", "passes"), [("..., ... -> ...", True), ("..., ... -> ...; linear(0, 1)", False)])
+def test_an_operator_that_saturates_is_not_linear(write, rule, passes):
+    body = "limit = torch.finfo(torch.float16).max; return (x + y).clamp(-limit, limit)"
+    source = SHORT.format(parameters="x, y", body=body, rule=rule, tensors='tensor("m n"), tensor("m n")')
     assert check_layouts([write(source)], meshes=["2"], effort=0.3).passed == passes
 
 

@@ -168,3 +168,16 @@ def test_a_guard_lets_in_no_numbers_of_dimensions_that_were_only_right_apart():
             assert all(size in (None, own) for size, own in zip(claimed, torch.kron(*operands).shape)), counts
             accepted += 1
     assert accepted > 10
+
+
+def test_an_in_place_operator_with_an_ordinary_name_is_told_to_guard_its_target(write):
+    spec = """
+from hyper_parallel.verify import OpSpec, Sample, tensor
+OpSpec("update", lambda total, x: total.add_(x), [Sample(tensor("m n"), tensor("m n"))], in_place=True)
+"""
+    assert "; writes(0)" in infer_rule(write(spec), meshes=["2"], effort=0.2).inferred
+    unguarded = write(
+        f'{spec}from hyper_parallel import factor_rule\nfactor_rule("update", "m n, m n -> m n")', "rule.py"
+    )
+    details = check_layouts([unguarded], meshes=["2"], effort=0.2).findings[0].details
+    assert "add writes(0)" in details["fix"] and "; writes(0)" in details["inferred"]

@@ -75,7 +75,7 @@ class AllGatherMatmulDistributedOp(DistributedOp):
         return (product, gathered), None
 
     def gradient_hints(self, infer_result: Any, cache_values: Sequence[Any]) -> GradientHints:
-        return GradientHints(redundant_axes=tuple(range(cache_values[0].mesh.ndim)))
+        return GradientHints(redundant_axes=tuple(range(cache_values[0].mesh.ndim)), same_graph=True)
 
 
 def _rows_after_gather(operands: Operands, group: GroupValues) -> Axes:

@@ -86,7 +86,8 @@ class AllGatherLinearDistributedOp(LinearRule):
         return result, call.output(call.shapes["x1"], (*rows, product.k1))
 
     def gradient_hints(self, infer_result: Any, cache_values: Sequence[Any]) -> GradientHints:
-        return GradientHints(redundant_axes=(Call(*cache_values).axis,), fresh=True)
+        keeps_bias = not infer_result[0][0].is_partial()
+        return GradientHints(redundant_axes=(Call(*cache_values).axis,), same_graph=keeps_bias, fresh=True)
 
 
 class QuantMatmulReduceScatterDistributedOp(LinearRule):

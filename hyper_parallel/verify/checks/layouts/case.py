@@ -16,7 +16,7 @@ SIZINGS = ("even", "unit", "uneven", "empty", "nested", "short", "tail", "single
 
 INTEGER_KINDS = ("integer", "index", "choices", "huge")
 
-_EXTREME = ("large", "very negative", "huge", "repeated")
+_EXTREME = ("large", "enormous", "very negative", "huge", "repeated")
 
 #: Elements of one case, over all ranks. Only large meshes come near it.
 MAX_ELEMENTS = 1 << 23

@@ -40,7 +40,8 @@ _EXPLANATIONS = {
     Cause("output", "draws"): (
         "wrong-layout",
         "the random operator's result does not fit its layout",
-        "draw the same numbers on replicas and on the pieces of a Partial, whatever seed each rank gave torch",
+        "draw the same numbers on replicas, on the pieces of a Partial, and on shards that share a draw on one device, "
+        "whatever seed each rank gave torch",
     ),
     Cause("output", "count"): ("wrong-layout", "the number of outputs is wrong", "return every output"),
     Cause("output", "ranks"): (
@@ -96,8 +97,18 @@ def explain(
         else:
             details["true"] += ", and no layout describes what the ranks hold"
         fix = _fix_without_layout(spec, case, problem, failure)
+    if spec.in_place and cause.stage == "output" and _writes_to_a_replica(case):
+        fix = "refuse a target that is replicated where another input is split; in a rule's string, add writes(0)"
     details["fix"] = fix
     return "hang" if failure.symptom == "hang" else kind, title, details
+
+
+def _writes_to_a_replica(case: Case) -> bool:
+    axes = range(case.mesh.ndim)
+    target, *others = [
+        {axis for axis in axes if own and own.role(axis) is not None} for own in case.combination.layouts
+    ]
+    return any(each - target for each in others)
 
 
 def claim_and_truth(case: Case, failure: Failure, truth: Layout | None) -> dict[str, str]:

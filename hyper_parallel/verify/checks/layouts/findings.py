@@ -291,7 +291,7 @@ class FailureLog:
         problem = Problem(self._spec, number, sizes, ONE_RANK, subject.seed, runner=subject.goldens)
         try:
             text = subject.goldens.run(
-                "inference", lambda: templates.exact(Facts(problem, is_random=False, cautious=True))
+                "inference", lambda: templates.exact(Facts(problem, is_random=False, cautious=True), self._spec)
             )
         except GoldenFailure:
             return {}

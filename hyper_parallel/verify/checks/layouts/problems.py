@@ -24,8 +24,8 @@ from .goldens import GoldenFailure, GoldenRunner, means_no_backward
 
 ONE_RANK = Mesh((1,))
 _MAX_CACHED_BYTES = 64 << 20
-#: A factor and an offset for values of about ±2, so that their exponentials leave the range of fp64.
-_AT_THE_EDGE = {"large": (512, 0), "very negative": (32, -1000)}
+#: A factor and an offset for values of about ±2, so that they saturate, or their exponentials leave the range of fp64.
+_AT_THE_EDGE = {"large": (512, 0), "enormous": (1 << 18, 0), "very negative": (32, -1000)}
 #: bf16 holds integers up to this, and also their pieces on two ranks.
 _NARROW_REACH = 63
 _NUMPY_DTYPES = {torch.float64, torch.float32, torch.float16, torch.int64, torch.int32, torch.bool}

@@ -141,7 +141,9 @@ class Search:
     def _cases(self, with_flows: bool) -> list[RuleCase]:
         guards, cases, taken = Guards(self._evidence.trials), [], 0
         for choice in self._choices():
-            for text, guard, served, score in self._with_flows(choice, guards) if with_flows else [choice]:
+            writes = templates.writing_clause(self._evidence.spec, choice.text.partition("->")[0].count(",") + 1)
+            options = self._with_flows(choice, guards) if with_flows and not writes else [choice]
+            for text, guard, served, score in options:
                 own = self._members(served & ~taken)
                 own = [each for each in own if {arg.values for arg in each.call.tensors} <= set(VALUE_KINDS)]
                 own.sort(key=lambda each: (-min(_count(text, each), 2), each.distance, len(each.call.tensors[0].dims)))
@@ -149,7 +151,7 @@ class Search:
                     conditions = guards.source(guard, SourceWriter())
                     splits = ((each, split) for each in own[:2] for split in splits_of(text, each))
                     nonempty = served & score.nonempty or any(each.facts.backward_needs_values(x) for each, x in splits)
-                    cases.append(RuleCase(conditions, text + "; nonempty" * bool(nonempty), own))
+                    cases.append(RuleCase(conditions, text + writes + "; nonempty" * bool(nonempty), own))
                     taken |= guards.passing(guard)
         return cases
 

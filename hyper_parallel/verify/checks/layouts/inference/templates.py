@@ -4,18 +4,25 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, product
 from string import ascii_lowercase
 
+from ....specs import OpSpec
 from .facts import Facts, Split
 
 _MOST_INPUTS_TO_VARY = 4
 Terms = list[list[str]]
 
 
-def exact(facts: Facts) -> str:
+def writing_clause(spec: OpSpec, tensors: int) -> str:
+    """The layer knows an in-place operator only by the underscore that ends its name. It takes the flows' place."""
+    return "; writes(0)" * (spec.in_place and not spec.name.endswith("_") and tensors > 1)
+
+
+def exact(facts: Facts, spec: OpSpec) -> str:
     """The most permissive string for this one call, flows included. It is empty if no string describes the call."""
     if not facts.outputs:
         return ""
     splits, flows = facts.splits(), [each for each in facts.flows() if facts.passes(*each)]
-    return _written(*_labelled(facts, splits), _reductions(splits) + clauses_of(flows))
+    last = writing_clause(spec, len(facts.shapes)) or clauses_of(flows)
+    return _written(*_labelled(facts, splits), _reductions(splits) + last)
 
 
 def suggested(facts: Facts, dim_arguments: Sequence[str]) -> Iterator[str]:
