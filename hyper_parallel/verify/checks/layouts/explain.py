@@ -97,8 +97,8 @@ def explain(
         else:
             details["true"] += ", and no layout describes what the ranks hold"
         fix = _fix_without_layout(spec, case, problem, failure)
-    if spec.in_place and cause.stage == "output" and _writes_to_a_replica(case):
-        fix = "refuse a target that is replicated where another input is split; in a rule's string, add writes(0)"
+    if spec.in_place and cause.stage in ("output", "gradient") and _writes_to_a_replica(case):
+        fix = "refuse a target that is plain, or replicated where another input is split; in a rule's string, add writes(0)"
     details["fix"] = fix
     return "hang" if failure.symptom == "hang" else kind, title, details
 
@@ -108,7 +108,7 @@ def _writes_to_a_replica(case: Case) -> bool:
     target, *others = [
         {axis for axis in axes if own and own.role(axis) is not None} for own in case.combination.layouts
     ]
-    return any(each - target for each in others)
+    return case.combination.layouts[0] is None or any(each - target for each in others)
 
 
 def claim_and_truth(case: Case, failure: Failure, truth: Layout | None) -> dict[str, str]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....torch_versions import QuickDispatchMode
+from ....torch_versions import QuickDispatchMode, version_of
 from ...numerics import trees
 from ...numerics.geometry import Layout, Mesh, Shape, blocks, coordinates, weight_at
 from ...numerics.values import Values
@@ -177,7 +177,7 @@ class Problem:
         self.written = {
             place: copies[place]
             for place in range(spec.in_place, len(copies))
-            if not self.inputs[place].holds(copies[place])
+            if version_of(copies[place]) or not self.inputs[place].holds(copies[place])
         }
         if self._is_ill_conditioned and not spec.exact and self.lowest_precision == torch.float64:
             for arg, whole in zip(self.sample.tensors, self.inputs):
@@ -187,6 +187,9 @@ class Problem:
     def _key(self) -> object:
         """A golden that hangs on one change to a sample is not waited for again with the others."""
         return self.sample.change if isinstance(self.sample, Derived) else self.sample
+
+    def is_written(self, position: int) -> bool:
+        return position < self.spec.in_place or position in self.written
 
     def _copies(self) -> list[Tensor]:
         return [whole.tensor() for whole in self.inputs]

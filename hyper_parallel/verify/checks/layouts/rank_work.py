@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,8 +106,8 @@ class RankWork:
         tensors, layouts = self._inputs(case, problem), case.combination.layouts
         wanted = [n for n, whole in enumerate(problem.inputs) if layouts[n] and whole.array.dtype == np.float64]
         leaves = [tensors[position].requires_grad_() for position in wanted]
-        if self._spec.in_place and 0 in wanted:
-            tensors[0] = self._layer.writable(tensors[0])
+        for position in filter(problem.is_written, wanted):
+            tensors[position] = self._layer.writable(tensors[position])
         trace = Trace()
         outputs = self._call(case, problem, tensors, trace)
         if outputs is None or len(outputs) != len(problem.grad_outputs):
@@ -182,9 +183,7 @@ class RankWork:
         return LocalPart(as_array(local), layout, shape, local.dtype, weight)
 
     def _modified(self, case: Case, problem: Problem, tensors: list[Any]) -> str | None:
-        for position in range(self._spec.in_place, len(tensors)):
-            if position in problem.written:
-                continue
+        for position in filterfalse(problem.is_written, range(len(tensors))):
             whole, layout = problem.inputs[position], case.combination.layouts[position]
             local, claim, shape, _ = self._layer.observe(tensors[position])
             name = self._spec.operand_name(position)

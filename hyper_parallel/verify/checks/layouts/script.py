@@ -93,9 +93,9 @@ class _Script:
         if wanted:
             yield f"for leaf in {', '.join(f'x{n}, d{n}' for n in wanted)}:"
             yield "    leaf.requires_grad_()"
-        if spec.in_place and 0 in wanted:
-            yield "y0, e0 = x0.clone(), d0.clone()"
-            plain[0], distributed[0] = "y0", "e0"
+        for n in filter(problem.is_written, wanted):
+            yield f"y{n}, e{n} = x{n}.clone(), d{n}.clone()"
+            plain[n], distributed[n] = f"y{n}", f"e{n}"
         golden, call = self._calls(case, problem, plain, distributed)
         if not is_last:
             yield "with contextlib.suppress(Exception):  # an earlier call, which the last one needs"

@@ -123,7 +123,9 @@ def solve(rule: FactorRule, call: Frozen, shardings: tuple[Sharding, ...], grid:
     """No rank appears in this, so ranks that share a process can share it."""
     factors = rule.factors(call, shardings, grid.shape)
     for operand, axis in product(factors.written, range(len(grid.shape))):
-        is_sharded = operand.sharding is not None and any(axis in own for own in operand.sharding.dims)
+        if operand.sharding is None:
+            raise ValueError(f"{operand} is written to, so it must be a DTensor")
+        is_sharded = operand.sharding.dim_of(axis) is not None
         if grid.shape[axis] > 1 and not is_sharded and not all(each.is_replicated_on(axis) for each in shardings):
             raise ValueError(f"{operand} is written to, so axis {grid.names[axis]!r} must shard it or split no input")
     return expand(factors, grid)
