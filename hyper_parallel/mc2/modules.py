@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hyper_parallel.core.dtensor.buckets import inherit_hooks
 from hyper_parallel.core.dtensor.checkpoint import stored_shape
 from hyper_parallel.core.dtensor.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor.dtensor import DTensor, distribute_tensor
+from hyper_parallel.core.dtensor.parameter_gradients import inherit_hooks
 from hyper_parallel.core.dtensor.placement_types import Placement, Replicate, Shard
 from hyper_parallel.mc2.backends import PORTABLE, check_name, default_for
 from hyper_parallel.mc2.operators.all_reduce import matmul_all_reduce

@@ -52,6 +52,7 @@ class GradientHints:
     whole_gradient: the local backward is right when each piece of a Partial max, min or prod output is
         given the whole gradient. Otherwise that backward is refused.
     same_graph: every rank's kernel uses the same inputs, so one that gets no gradient here gets none anywhere.
+    writes: the kernel may write to an input, if only for some values.
     """
 
     differentiable: bool = True
@@ -60,6 +61,7 @@ class GradientHints:
     same_graph: bool = False
     reduced_axes: tuple[int, ...] = ()
     fresh: bool = False
+    writes: bool = False
 
 
 class Backward(NamedTuple):

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from hyper_parallel import torch_versions
 from hyper_parallel.core.dtensor import (
-    buckets,
     by_parts,
     chaining,
     checkpoint,
     checkpoint_patches,
     gradients,
+    parameter_gradients,
     recording,
     replicas,
     torch_kernels,
@@ -139,7 +139,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     def _reduce_each_gradient(self) -> None:
         """For a parameter, and its copies: every backward ends by carrying out the gradient's pending sums."""
         trains, self._reduces_gradient = self.requires_grad, True  # a frozen one may be thawed later
-        self.requires_grad_().register_post_accumulate_grad_hook(buckets.reduce_gradient)
+        self.requires_grad_().register_post_accumulate_grad_hook(parameter_gradients.reduce_gradient)
         self.requires_grad_(trains)
 
     def _redistribute(self, mesh: DeviceMesh, sharding: Sharding) -> "DTensor":

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hyper_parallel.core.dtensor import buckets, chaining, foreach, gradients, indexing
+from hyper_parallel.core.dtensor import chaining, foreach, gradients, indexing, parameter_gradients
 from hyper_parallel.core.dtensor.base import SKIP_DISPATCH, Args, DTensorBase, Kwargs, map_dtensors
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.sharding import Shape, Sharding
@@ -117,7 +117,7 @@ def _get_property(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _watch_gradient(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if args[0]._reduces_gradient and func.__name__ == "register_hook":
-        args, kwargs = (args[0], partial(buckets.on_summed, *args[1:], *kwargs.values())), {}
+        args, kwargs = (args[0], partial(parameter_gradients.on_summed, *args[1:], *kwargs.values())), {}
     if (found := chaining.bypassed(args[0])) is None:
         return _on_wrapper(func, args, kwargs)
     if func.__name__ == "retain_grad":

@@ -264,7 +264,7 @@ def _run(
         result = args[0]
     if repeats and not (mesh.find_asker and _may_be_an_optimizers(operator.__name__, result)):
         only_reads = None not in counts and counts == [each._write_count() for each in operands]
-        hints = plan.hints if only_reads else None
+        hints = plan.hints if only_reads and not plan.hints.writes else None
         shortcut.record(rule, operator, args, kwargs, plan.kernel or operator, result, layouts, hints)
     plan.used = True
     return result, plan.hints

@@ -169,6 +169,19 @@ def test_an_input_that_an_operator_writes_to_gets_the_history_of_the_write(track
     on_mesh((2,), body)
 
 
+def test_a_declared_write_is_followed_though_the_first_calls_made_none():
+    update = distributed_operator("update")(lambda x, total, now: (total.add_(x) if now else total).sin())
+    factor_rule("update", "m n, m n, -> m n; writes(1)")
+
+    def body(mesh):
+        x = distribute_tensor(numbers(4, 2), mesh, [S0]).requires_grad_()
+        for now in (0, 0, 0, 1):
+            update(x, total := 2 * x, torch.tensor(now))
+        return torch.autograd.grad(total.sum(), x)[0].full_tensor().unique().tolist()
+
+    assert on_mesh((2,), body)[0] == [3]
+
+
 def test_a_length_that_depends_on_values_is_read_on_every_call():
     first = distributed_operator("first")(lambda x, count: x[:, : int(count)])
     factor_rule("first", "m _, -> m _")

@@ -98,7 +98,7 @@ def explain(
             details["true"] += ", and no layout describes what the ranks hold"
         fix = _fix_without_layout(spec, case, problem, failure)
     if spec.in_place and cause.stage in ("output", "gradient") and _writes_to_a_replica(case):
-        fix = "refuse a target that is plain, or replicated where another input is split; in a rule's string, add writes(0)"
+        fix = "refuse a target that is plain, or whole where an input is split; in a rule's string, add writes(0)"
     details["fix"] = fix
     return "hang" if failure.symptom == "hang" else kind, title, details
 

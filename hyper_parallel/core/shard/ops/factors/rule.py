@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from itertools import product, repeat
 from typing import Any, TypeVar
@@ -128,7 +129,8 @@ def solve(rule: FactorRule, call: Frozen, shardings: tuple[Sharding, ...], grid:
         is_sharded = operand.sharding.dim_of(axis) is not None
         if grid.shape[axis] > 1 and not is_sharded and not all(each.is_replicated_on(axis) for each in shardings):
             raise ValueError(f"{operand} is written to, so axis {grid.names[axis]!r} must shard it or split no input")
-    return expand(factors, grid)
+    solution = expand(factors, grid)
+    return solution._replace(hints=replace(solution.hints, writes=True)) if factors.written else solution
 
 
 @lru_cache(maxsize=4096)
