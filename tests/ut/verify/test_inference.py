@@ -170,6 +170,16 @@ def test_a_guard_lets_in_no_numbers_of_dimensions_that_were_only_right_apart():
     assert accepted > 10
 
 
+def test_a_rule_for_upstream_passes_with_the_default_options_which_owe_its_branches():
+    report, names = infer_rule("torch.cummax", layer="upstream"), {"__name__": "inferred"}
+    assert report.passed
+    exec(report.inferred, names)
+    rule = names["CummaxDistributedOp"]("cummax")
+    for extra_args, why in [([torch.ones(2), 0, [None]], "must be a DTensor"), ([0, [(), None]], "no dimensions")]:
+        with pytest.raises(ValueError, match=why):  # under the older protocol
+            rule.infer_layout([None, None], extra_args)
+
+
 def test_an_in_place_operator_with_an_ordinary_name_is_told_to_guard_its_target(write):
     spec = """
 from hyper_parallel.verify import OpSpec, Sample, tensor

@@ -73,7 +73,9 @@ def other_layer(layer: str, rules: Sequence[tuple[Inferred, str]], before: str, 
         )
         for own, operator in rules
     ]
-    return _joined(Template(head).substitute(reader=inspect.getsource(read_rule).strip()), before, *bodies, after)
+    shared = Template(head).substitute(reader=inspect.getsource(read_rule).strip())
+    # These functions serve any rule, so no one rule runs all their branches.
+    return _joined(re.sub(r"(?m)^ *def .*:$", r"\g<0>  # pragma: no cover", shared), before, *bodies, after)
 
 
 def spec_source(inferred: Inferred, golden: str, **options: Any) -> str:
