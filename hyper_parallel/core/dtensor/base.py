@@ -5,7 +5,7 @@ The dispatcher and the rules see only this class. Each framework subclasses it t
 
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -283,8 +283,13 @@ def wrap_local(local: Any, layout: Layout) -> Any:
     if shape is None:
         shape = assumed_shape(local.shape, layout)
     elif ANY_LENGTH in shape:
-        shape = tuple([own if size == ANY_LENGTH else size for size, own in zip(shape, local.shape)])
+        shape = filled_in(shape, local.shape)
     return wrapper._wrap(local, layout.bare_copy(), shape)
+
+
+def filled_in(shape: Sequence[int], local_shape: Shape) -> Shape:
+    """A dimension of ``ANY_LENGTH`` is whole, so the local tensor has its length."""
+    return tuple([own if size == ANY_LENGTH else size for size, own in zip(shape, local_shape)])
 
 
 def assumed_shape(local_shape: Shape, layout: Layout) -> Shape:
@@ -324,6 +329,12 @@ def map_dtensors(convert: Callable[[Any], Any], value: Any, kind: type = DTensor
     if type(value) is dict:
         return {key: map_dtensors(convert, item, kind) for key, item in value.items()}
     return value
+
+
+def replace_dtensors(value: Any, replacements: Iterable[Any]) -> Any:
+    """``value`` with these in the places of its distributed tensors, in order."""
+    supply = iter(replacements)
+    return map_dtensors(lambda _: next(supply), value)
 
 
 def rebuild(original: list[Any] | tuple[Any, ...], items: list[Any]) -> Any:

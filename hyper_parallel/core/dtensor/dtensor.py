@@ -43,7 +43,7 @@ __all__ = ["DTensor", "SkipDTensorDispatch", "distribute_tensor"]
 
 _make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 _any_requires_grad = torch_versions.any_requires_grad
-_STRIDED, _WRITES = torch.strided, gradients.Writes
+_STRIDED = torch.strided
 _NOT_STORED = (
     "_local", "_epoch", "_wrote_after", "_signature", "_foreign", "_copy_of", "_live", "_live_version", "_is_bypassed",
     "_retained", "_shares_layout",
@@ -230,7 +230,7 @@ class DTensor(DTensorBase, Tensor):  # type: ignore[misc]  # layout is ours, as 
     def _needs_history(args: Args, kwargs: Kwargs) -> bool:
         if Epoch.now and torch.is_grad_enabled():
             for tensor in find_dtensors(args, kwargs):
-                _WRITES.check(tensor)
+                gradients.Writes.check(tensor)
         return _any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
 
     @staticmethod

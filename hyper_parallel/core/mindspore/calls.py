@@ -22,7 +22,6 @@ from hyper_parallel.core.dtensor.base import (
 from hyper_parallel.core.mindspore.fused import fused_matmul
 from hyper_parallel.core.mindspore.primitives import PRIMITIVES, SPELLINGS, Entry
 from hyper_parallel.core.shard.errors import RefusalError, RuleError
-from hyper_parallel.core.shard.ops.parallel_ops_register import get_distributed_op
 from hyper_parallel.core.shard.overrides import OVERRIDES
 from hyper_parallel.platform import MINDSPORE_OPERATORS
 from hyper_parallel.platform.mindspore.primitives import composite, unpacked
@@ -58,7 +57,7 @@ def dispatch(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if name in ("typeof", "DType") or SKIP_DISPATCH.get():
         args, kwargs = map_dtensors(lambda tensor: tensor.to_local(), (args, kwargs))
         return run(*args, **kwargs)
-    if not (get_distributed_op(name) or name in OVERRIDES.get().rules):
+    if OVERRIDES.get().rule(name) is None:
         if name in PRIMITIVES:
             return _by_entry(name, PRIMITIVES[name], run, args, kwargs)
         if name in _ADAPTERS:

@@ -4,7 +4,7 @@ from collections.abc import Callable, MutableSequence, Sequence
 from functools import partial
 from typing import Any
 
-from hyper_parallel.core.dtensor.base import Args, DTensorBase, Kwargs, find_dtensors, map_dtensors
+from hyper_parallel.core.dtensor.base import Args, DTensorBase, Kwargs, find_dtensors, replace_dtensors
 from hyper_parallel.core.dtensor.sharding import Sharding, has_empty_shard
 from hyper_parallel.core.shard.advice import VIEWS
 from hyper_parallel.core.shard.alternatives import Accepts, cheapest_accepted
@@ -60,8 +60,8 @@ def call_moved(
     pairs = [(original, copy) for original, copy in zip(operands, given) if copy is not original]
     for _, copy in pairs:
         copy._count_writes()
-    supply, counts = iter(given), [copy._write_count() for _, copy in pairs]
-    result = call(*map_dtensors(lambda _: next(supply), (args, kwargs)))
+    counts = [copy._write_count() for _, copy in pairs]
+    result = call(*replace_dtensors((args, kwargs), given))
     for (original, copy), count in zip(pairs, counts):
         if copy._write_count() != count:
             raise RefusalError(

@@ -4,7 +4,7 @@ It makes no decision of its own: it repeats what the full path did for the same 
 builds its ``Layout`` only if someone asks.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,10 @@ from hyper_parallel.core.dtensor.base import (
     GradientHints,
     Kwargs,
     Signature,
+    filled_in,
     find_dtensors,
-    map_dtensors,
     rebuild,
+    replace_dtensors,
 )
 from hyper_parallel.core.dtensor.sharding import ANY_LENGTH
 from hyper_parallel.core.shard.cache import remember
@@ -96,8 +97,7 @@ def _wrapped(wrap: Callable[..., Any], result: Any, forms: Sequence[tuple[Signat
     is_one, outputs = not isinstance(result, tuple | list), []
     for local, (signature, shape) in zip([result] if is_one else result, forms, strict=True):
         if ANY_LENGTH in shape:
-            whole = tuple([own if size == ANY_LENGTH else size for size, own in zip(shape, local.shape)])
-            signature = Signature.of(signature.layout(), whole, local.dtype)
+            signature = Signature.of(signature.layout(), filled_in(shape, local.shape), local.dtype)
         outputs.append(wrap(local, signature))
     return outputs[0] if is_one else rebuild(result, outputs) if isinstance(result, tuple) else tuple(outputs)
 
@@ -151,15 +151,11 @@ def tried_before(otherwise: Callable[[Any, Args, Kwargs], Any], skipped: Contain
                 given[place] = part
             local = kernel(*given, **kwargs) if kwargs else kernel(*given)
         else:
-            local = _call_with(kernel, iter(parts), args, kwargs or {})
+            given, named = replace_dtensors((args, kwargs or {}), parts)
+            local = kernel(*given, **named)
         return wrap(local, form) if wrap else first
 
     return call
-
-
-def _call_with(kernel: Callable[..., Any], parts: Iterator[Any], args: Args, kwargs: Kwargs) -> Any:
-    args, kwargs = map_dtensors(lambda _: next(parts), (args, kwargs))
-    return kernel(*args, **kwargs)
 
 
 def _read(value: Any, key: list[Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hyper_parallel import Replicate, distribute_tensor
-from hyper_parallel.core.dtensor.base import GradientRefusal, find_dtensors, map_dtensors
+from hyper_parallel.core.dtensor.base import GradientRefusal, find_dtensors, replace_dtensors
 from hyper_parallel.core.shard._op_dispatch import Overrides, overriding
 from hyper_parallel.core.shard.errors import RefusalError
 from hyper_parallel.core.shard.moves import auto_redistribute
@@ -59,8 +59,7 @@ class _AutomaticRank(NativeRank):
         given: list[Any] = find_dtensors(args, kwargs)
         whole = [each.full_tensor().detach() for each in given]
         copies = [distribute_tensor(each, self._mesh, [Replicate()] * self._mesh.ndim) for each in whole]
-        supply = iter(copies)
-        args, kwargs = map_dtensors(lambda _: next(supply), (args, kwargs))
+        args, kwargs = replace_dtensors((args, kwargs), copies)
         try:
             self._operator(*args, **kwargs)
         except RefusalError:

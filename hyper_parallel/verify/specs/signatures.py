@@ -17,9 +17,9 @@ REQUIRED = inspect.Parameter.empty
 #: Numpy's names, which torch's own functions take too.
 ALIASES = {"dim": "axis", "keepdim": "keepdims"}
 
-#: They choose where a result is stored, or are deprecated.
 #: For a position that wraps around or is clamped.
 _PAST_ANY_LENGTH = 37
+#: They choose where a result is stored, or are deprecated.
 _LEFT_ALONE = {"out", "generator", "layout", "device", "pin_memory", "memory_format", "requires_grad", "non_blocking"}
 _LEFT_ALONE |= {"inplace", "sparse", "sparse_grad", "implicit", "copy", "size_average", "reduce", "result"}
 #: torch's schemas and signatures say only that these are strings.

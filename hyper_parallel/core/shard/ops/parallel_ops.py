@@ -33,7 +33,7 @@ class DistributedOp:
     _allow_partial_inputs = False
     #: The rule checks the arguments' shapes and states every output's, so the dispatcher need do neither.
     _states_shapes = False
-    #: It slices a replicated operand to match the others, and a repeated call may have a shortcut.
+    #: It slices a replicated operand to match the others.
     _is_of_factors = False
     #: Whether a repeated call may skip the five steps.
     _is_pure = False
