@@ -17,8 +17,10 @@ REQUIRED = inspect.Parameter.empty
 #: Numpy's names, which torch's own functions take too.
 ALIASES = {"dim": "axis", "keepdim": "keepdims"}
 
-#: For a position that wraps around or is clamped.
-_PAST_ANY_LENGTH = 37
+#: For a position that wraps around or is clamped. A sample's fixed lengths may ask for more.
+_PAST_DRAWN_LENGTHS = 37
+#: An integer may be a count, and a larger one could make the result huge.
+_LARGEST_INTEGER = 1024
 #: They choose where a result is stored, or are deprecated.
 _LEFT_ALONE = {"out", "generator", "layout", "device", "pin_memory", "memory_format", "requires_grad", "non_blocking"}
 _LEFT_ALONE |= {"inplace", "sparse", "sparse_grad", "implicit", "copy", "size_average", "reduce", "result"}
@@ -100,8 +102,10 @@ def values_of(parameter: Parameter, now: Any, sample: Sample, constants: Sequenc
     elif kind == "str" or (is_torch and name in _ENUMERATIONS):
         found = [*_ENUMERATIONS.get(name, ()), *(each for each in constants if isinstance(each, str))]
     elif kind == "int" and not isinstance(now, list | tuple):
-        near = (each + step for each in constants if type(each) is int and each <= 1024 for step in (0, 1))
-        found = [1, 2, 0, -1, *(3, _PAST_ANY_LENGTH) * (not is_torch), *near]
+        near = (each + step for each in constants if type(each) is int and each <= _LARGEST_INTEGER for step in (0, 1))
+        fixed = [dim for each in sample.tensors for dim in each.dims if isinstance(dim, int)]
+        past = max([_PAST_DRAWN_LENGTHS, *(dim + 1 for dim in fixed if dim <= _LARGEST_INTEGER)])
+        found = [1, 2, 0, -1, *(3, past) * (not is_torch), *near]
     elif kind in ("float", "number") or (kind == "Tensor" and isinstance(now, int | float)):
         held = (each * times for each in constants if type(each) is float for times in (1, 2))
         found = [0.25, 2.0, *(() if kind == "float" else (-1.5, 0, 1, 3, inf)), *held]

@@ -230,3 +230,10 @@ def test_ties_that_are_not_tried_are_listed(write):
     assert report.passed and "ties, where the golden does not settle them by place" in str(
         report.layouts[0].account.to_dict()
     )
+
+
+@pytest.mark.parametrize(("rule", "passes"), [("m^ n^ -> m n", True), ("m n^ -> m n", False)])
+def test_an_integer_is_tried_past_a_length_that_the_sample_fixes(write, rule, passes):
+    body = "return x.roll(1, int(step <= max(x.shape[1], 50)))"
+    source = SHORT.format(parameters="x, step=1", body=body, rule=rule, tensors='tensor("m 64")')
+    assert check_layouts([write(source)], meshes=["2"], effort=0.3).passed == passes
